@@ -1,0 +1,1 @@
+"""Private: the decorators, option checks and handles behind the public names."""

@@ -1,0 +1,271 @@
+"""Actor classes, their handles and their methods."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pickle
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+
+from tidegate._names import suggest
+from tidegate.api import checks
+from tidegate.api import options as opts
+from tidegate.api.functions import cached_variant
+from tidegate.api.lifecycle import engine
+from tidegate.api.signature import Parameters, Signature, parameters_of
+from tidegate.engine.ids import ActorID
+from tidegate.engine.protocol import ActorPort, Code, Submit
+from tidegate.engine.unsendable import UnsendableArguments
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_OPTIONS_ATTRIBUTE = "__tidegate_options__"
+
+
+class _MethodInfo(NamedTuple):
+    parameters: Parameters
+    is_generator: bool
+    options: dict[str, Any]
+
+
+class _Interface(NamedTuple):
+    """All that a handle knows of its actor's class. It needs none of the class's code."""
+
+    class_name: str
+    methods: dict[str, _MethodInfo]
+    groups: tuple[str, ...]
+    max_task_retries: int
+
+
+_BUILT_IN = {
+    "__ray_ready__": _MethodInfo((), False, {}),
+    "__ray_terminate__": _MethodInfo((), False, {"max_task_retries": 0}),
+    "__ray_call__": _MethodInfo(
+        (("fn", 0, False), ("args", 2, False), ("kw", 4, False)), False, {}
+    ),
+}
+
+
+def method(**options: Any) -> Callable[[F], F]:
+    """Set a method's default options: `num_returns`, `concurrency_group`, `max_task_retries`,
+    `retry_exceptions` or `_generator_backpressure_num_objects`."""
+    opts.check_names(options, opts.METHOD, "an actor's method")
+
+    def mark(function: F) -> F:
+        setattr(getattr(function, "__func__", function), _OPTIONS_ATTRIBUTE, options)
+        return function
+
+    return mark
+
+
+class ActorMethod:
+    def __init__(
+        self, port: ActorPort, interface: _Interface, name: str, options: opts.Options
+    ) -> None:
+        info = interface.methods[name]
+        self._port, self._interface, self._name, self._options = port, interface, name, options
+        defaults = {"max_task_retries": interface.max_task_retries, **info.options}
+        self._spec, self._retry_on = opts.method_spec(
+            interface.class_name,
+            name,
+            info.is_generator,
+            interface.groups,
+            opts.merged(defaults, options),
+        )
+        self._signature = Signature(f"{interface.class_name}.{name}", info.parameters)
+        self._submit: Submit | None = None
+        self._variants: dict[object, ActorMethod] = {}
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the method. One process's calls to an actor start in the order of their making."""
+        if kwargs or len(args) not in self._signature.accepted:
+            self._signature.check(args, kwargs)
+        submit = self._submit
+        if submit is None:
+            submit = self._submit = self._port.bind(self._spec, self._retry_on)
+        try:
+            return submit(args, kwargs)
+        except UnsendableArguments as problem:
+            raise self._signature.explain(problem, args, kwargs) from problem.cause
+
+    def options(self, **options: Any) -> ActorMethod:
+        """Return this method with some options changed."""
+        opts.check_names(options, opts.METHOD, "an actor's method")
+        parts = self._port, self._interface, self._name, {**self._options, **options}
+        return cached_variant(self._variants, options, lambda: ActorMethod(*parts))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._name
+        raise TypeError(f"{name} is a method of an actor. Call handle.{name}.remote(...) instead.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorMethod, (self._port, self._interface, self._name, self._options)
+
+
+_load_interface: Callable[[bytes], _Interface] = functools.lru_cache(maxsize=256)(pickle.loads)
+
+
+class ActorHandle(Generic[T]):
+    """Calls an actor's methods: `handle.method.remote(...)`. It can be passed to other processes.
+
+    The actor ends when its last handle is gone and its calls are done.
+    """
+
+    def __init__(self, port: ActorPort, interface: bytes) -> None:
+        self._tidegate_port, self._tidegate_interface = port, interface
+
+    @property
+    def _actor_id(self) -> ActorID:
+        return ActorID.from_hex(self._tidegate_port.actor_id)
+
+    def __getattr__(self, name: str) -> ActorMethod:
+        if name.startswith("_tidegate_"):
+            raise AttributeError(name)
+        interface = _load_interface(self._tidegate_interface)
+        if name not in interface.methods:
+            public = [other for other in interface.methods if not other.startswith("__")]
+            raise AttributeError(
+                f"Actor {interface.class_name} has no method {name!r}. {suggest(name, public)}"
+            )
+        found = vars(self)[name] = ActorMethod(self._tidegate_port, interface, name, {})
+        return found
+
+    def __dir__(self) -> list[str]:
+        return list(_load_interface(self._tidegate_interface).methods)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorHandle, (self._tidegate_port, self._tidegate_interface)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ActorHandle) and other._actor_id == self._actor_id
+
+    def __hash__(self) -> int:
+        return hash(self._actor_id)
+
+    def __repr__(self) -> str:
+        name = _load_interface(self._tidegate_interface).class_name
+        return f"Actor({name}, {self._tidegate_port.actor_id})"
+
+
+def _describe(cls: type) -> tuple[dict[str, _MethodInfo], bool]:
+    """Return a class's methods, and whether any of them is async."""
+    methods, is_async = dict(_BUILT_IN), False
+    for name in dir(cls):
+        declared = inspect.getattr_static(cls, name, None)
+        is_static = isinstance(declared, staticmethod)
+        function = (
+            declared.__func__ if isinstance(declared, staticmethod | classmethod) else declared
+        )
+        binds = hasattr(type(function), "__get__") and callable(function)
+        built_in = inspect.ismethoddescriptor(function) and name.startswith("__")
+        if name in ("__init__", "__new__", "__init_subclass__", "__class_getitem__", "__del__"):
+            continue
+        if binds and not built_in and not isinstance(function, type):
+            inner = inspect.unwrap(function)
+            yields_async = any(map(inspect.isasyncgenfunction, (function, inner)))
+            is_async |= yields_async or any(map(inspect.iscoroutinefunction, (function, inner)))
+            methods[name] = _MethodInfo(
+                parameters_of(function, skip_first=not is_static),
+                yields_async or inspect.isgeneratorfunction(function),
+                getattr(function, _OPTIONS_ATTRIBUTE, {}),
+            )
+    return methods, is_async
+
+
+class ActorClass(Generic[T]):
+    """What `@remote` makes of a class."""
+
+    def __init__(
+        self, code: Code, options: opts.Options, like: ActorClass[T] | None = None
+    ) -> None:
+        opts.check_names(options, opts.ACTOR, "an actor")
+        cls = code.target
+        self._code, self._options = code, opts.merged({}, options)
+        self._described: tuple[dict[str, _MethodInfo], bool]
+        self._signature: Signature
+        if like is None:
+            own_init = cls.__init__ is not object.__init__ or cls.__new__ is not object.__new__
+            parameters = parameters_of(cls.__init__, skip_first=True) if own_init else ()
+            self._described, self._signature = _describe(cls), Signature(code.name, parameters)
+            self.__name__, self.__doc__ = cls.__name__, cls.__doc__
+        else:
+            self._described, self._signature = like._described, like._signature
+        self._spec = opts.actor_spec(code.name, self._described[1], self._options)
+        self._interface: bytes | None = None
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle[T]:
+        """Start an actor in a process of its own. The handle can be used at once."""
+        self._signature.check(args, kwargs)
+        if self._interface is None:
+            self._interface = self._checked_interface()
+        try:
+            made = engine().create_actor(self._code, self._spec, self._interface, args, kwargs)
+        except UnsendableArguments as problem:
+            raise self._signature.explain(problem, args, kwargs) from problem.cause
+        return ActorHandle(*made)
+
+    def options(self, **options: Any) -> ActorClass[T]:
+        """Return this class with some options changed."""
+        return ActorClass(self._code, {**self._options, **options}, self)
+
+    def _checked_interface(self) -> bytes:
+        name, methods = self._code.name, self._described[0]
+        groups = tuple(group for group, _ in self._spec.concurrency_groups)
+        for method_name, info in methods.items():
+            if info.options:
+                given = opts.merged({}, info.options)
+                opts.method_spec(name, method_name, info.is_generator, groups, given)
+        import cloudpickle
+
+        retries = self._options.get("max_task_retries", 0)
+        return cloudpickle.dumps(_Interface(name, methods, groups, retries))  # type: ignore[no-any-return]
+
+    @property
+    def __ray_actor_class__(self) -> type[T]:
+        """The plain class, for inheriting from or for use in this process."""
+        return self._code.target  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._code.target, name)  # Its constants and static methods.
+
+    def __mro_entries__(self, bases: object) -> NoReturn:
+        raise TypeError(
+            f"{self._code.name} is an actor class, and cannot be inherited from. Inherit from the "
+            "plain class, and put @remote on the subclass."
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._code.name
+        raise TypeError(f"{name} is an actor class. Call {name}.remote(...) instead.")
+
+    def __repr__(self) -> str:
+        return f"ActorClass({self._code.name})"
+
+
+def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
+    """Return a handle to the live actor of that name, or raise ValueError."""
+    namespace = None if namespace is None else checks.text(namespace, "namespace")
+    found = engine().get_actor(checks.text(name, "name"), namespace)
+    if found is None:
+        raise ValueError(
+            f"Failed to look up actor {name!r}: no live actor has that name in namespace "
+            f"{namespace or engine().context().namespace!r}. An actor ends with its last handle "
+            "or its job, unless it has lifetime='detached'."
+        )
+    return ActorHandle(*found)
+
+
+def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
+    """Kill an actor at once. With `no_restart=False` it restarts if `max_restarts` allows."""
+    if not isinstance(actor, ActorHandle):
+        raise ValueError(f"kill() takes an actor handle, not {actor!r}. For a task, use cancel().")
+    actor._tidegate_port.kill(checks.flag(no_restart, "no_restart"))
+
+
+def exit_actor() -> NoReturn:
+    """End the calling actor in good order. It does not restart, and its other calls fail."""
+    engine().exit_actor()

@@ -1,0 +1,131 @@
+"""An autoscaling cluster's description, from keywords or from a cluster file."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from tidegate.api import checks
+from tidegate.api.lifecycle import node_spec
+from tidegate.engine.specs import NodeSpec, NodeType, ScalingSpec
+from tidegate.exceptions import TidegateWarning
+
+FILE_VERSION = 1
+
+_KEYS = (
+    "evacuate_idle_nodes",
+    "head_resources",
+    "idle_timeout_minutes",
+    "max_workers",
+    "object_spilling_directory",
+    "worker_node_types",
+)
+_TYPE_KEYS = ("labels", "max_workers", "min_workers", "node_config", "resources")
+_LARGEST_FILE_BYTES = 1 << 20
+
+
+def parse(config: Mapping[str, Any]) -> tuple[NodeSpec, ScalingSpec]:
+    """Return the head's node, and the rules for all others."""
+    checks.known_names(config, _KEYS, "A cluster")
+    config = {key: value for key, value in config.items() if value is not None}
+    spill_folder = config.get("object_spilling_directory")
+    if not isinstance(spill_folder, str | os.PathLike | None):
+        raise TypeError(f"object_spilling_directory must be a path, not {spill_folder!r}.")
+    head = _node(config.get("head_resources", {}), "head_resources", {}, spill_folder, None)
+    types = checks.mapping(config.get("worker_node_types", {}), "worker_node_types")
+    node_types = {
+        name: _node_type(described, f"worker_node_types.{name}", spill_folder)
+        for name, described in types.items()
+    }
+    most = config.get("max_workers")
+    least = sum(node_type.min_workers for node_type in node_types.values())
+    if most is not None and checks.count(most, "max_workers") < least:
+        raise ValueError(f"max_workers is {most}, but the types' min_workers add up to {least}.")
+    idle_minutes = checks.timeout(config.get("idle_timeout_minutes", 5), "idle_timeout_minutes")
+    evacuate = checks.flag(config.get("evacuate_idle_nodes", False), "evacuate_idle_nodes")
+    return head, ScalingSpec(node_types, idle_minutes * 60, most, evacuate)
+
+
+def _node_type(described: Any, key: str, spill_folder: Any) -> NodeType:
+    checks.known_names(checks.mapping(described, key), _TYPE_KEYS, key)
+    for required in ("resources", "max_workers"):
+        if described.get(required) is None:
+            raise ValueError(f"{key}.{required} is missing.")
+    if described.get("node_config"):
+        warnings.warn(
+            f"{key}.node_config has no effect: nodes are processes on this machine.",
+            TidegateWarning,
+            stacklevel=2,
+        )
+    least = checks.count(described.get("min_workers", 0), f"{key}.min_workers")
+    most = checks.count(described["max_workers"], f"{key}.max_workers")
+    if least > most:
+        raise ValueError(f"{key}.min_workers is {least}, which is above its max_workers, {most}.")
+    labels = checks.strings(described.get("labels") or {}, f"{key}.labels")
+    node = _node(described["resources"], f"{key}.resources", labels, spill_folder, 0)
+    return NodeType(node, least, most)
+
+
+def _node(
+    resources: Any, key: str, labels: dict[str, str], spill_folder: Any, default: int | None
+) -> NodeSpec:
+    rest = dict(checks.mapping(resources, key))
+    for name in rest:
+        if name != name.upper() and name.upper().rstrip("S") in ("CPU", "GPU"):
+            raise ValueError(f"{key}.{name}: write {name.upper().rstrip('S')!r} instead.")
+    cpus, gpus = rest.pop("CPU", default), rest.pop("GPU", default)
+    store, memory = rest.pop("object_store_memory", None), rest.pop("memory", None)
+    try:
+        for name, value in {"CPU": cpus, "GPU": gpus}.items():
+            checks.amount(value or 0, name)
+        return node_spec(cpus, gpus, rest, store, memory, labels, spill_folder)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{key}: {error}") from None
+
+
+def read_file(path: str | os.PathLike[str]) -> tuple[NodeSpec, ScalingSpec]:
+    """Read a cluster file. Whatever is wrong with it raises ValueError with its name."""
+    import yaml
+
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LARGEST_FILE_BYTES + 1)
+        if len(data) > _LARGEST_FILE_BYTES:
+            raise ValueError("it is over 1 MiB, which no cluster file needs.")
+        _refuse_repeated_keys(yaml.compose(data, yaml.SafeLoader))
+        config = yaml.safe_load(data)
+        if not isinstance(config, dict):
+            raise ValueError(f"it must hold keys and values, from: {', '.join(_KEYS)}.")
+        version = config.pop("version", FILE_VERSION)
+        if version != FILE_VERSION:
+            raise ValueError(
+                f"version is {version!r}, and this tidegate reads version {FILE_VERSION}."
+            )
+        return parse(config)
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}.") from None
+    except yaml.reader.ReaderError as error:
+        raise ValueError(f"{path}: save it as UTF-8 (byte {error.position} is not).") from None
+    except (yaml.YAMLError, TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _refuse_repeated_keys(root: Any) -> None:
+    """YAML would keep the last of them, and drop the others without a word."""
+    nodes, visited = [root], 0
+    while nodes:
+        node = nodes.pop()
+        visited += 1
+        if visited > 100_000:
+            raise ValueError("its aliases expand to over 100,000 values.")
+        if getattr(node, "id", "") == "sequence":
+            nodes += node.value
+        elif getattr(node, "id", "") == "mapping":
+            seen = set()
+            for key, value in node.value:
+                if str(key.value) in seen:
+                    raise ValueError(f"line {key.start_mark.line + 1} repeats {key.value!r}.")
+                seen.add(str(key.value))
+                nodes.append(value)

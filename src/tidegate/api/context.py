@@ -1,0 +1,167 @@
+"""What running code can learn about itself and the cluster."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from tidegate.api import checks
+from tidegate.api.actors import ActorHandle
+from tidegate.api.lifecycle import engine
+from tidegate.engine.ids import ActorID, JobID, NodeID, TaskID
+from tidegate.engine.specs import to_demand
+
+
+class RuntimeContext:
+    """Answers for the task or actor call that asks, at the time of asking."""
+
+    def get_job_id(self) -> str:
+        return engine().context().job_id
+
+    def get_node_id(self) -> str:
+        return engine().context().node_id
+
+    def get_worker_id(self) -> str:
+        return engine().context().worker_id
+
+    def get_task_id(self) -> str | None:
+        return engine().context().task_id
+
+    def get_task_name(self) -> str | None:
+        return engine().context().task_name
+
+    def get_actor_id(self) -> str | None:
+        return engine().context().actor_id
+
+    def get_actor_name(self) -> str | None:
+        context = engine().context()
+        return None if context.actor_id is None else context.actor_name or ""
+
+    def get_placement_group_id(self) -> str | None:
+        return engine().context().group_id
+
+    def get_assigned_resources(self) -> dict[str, float]:
+        return engine().context().resources
+
+    def get_accelerator_ids(self) -> dict[str, list[str]]:
+        return {"GPU": engine().context().gpu_ids}
+
+    def get_node_labels(self) -> dict[str, str]:
+        return dict(engine().context().node_labels)
+
+    def is_canceled(self) -> bool:
+        return engine().context().cancelled
+
+    @property
+    def job_id(self) -> JobID:
+        return JobID.from_hex(self.get_job_id())
+
+    @property
+    def node_id(self) -> NodeID:
+        return NodeID.from_hex(self.get_node_id())
+
+    @property
+    def task_id(self) -> TaskID | None:
+        task_id = self.get_task_id()
+        return None if task_id is None else TaskID.from_hex(task_id)
+
+    @property
+    def actor_id(self) -> ActorID | None:
+        actor_id = self.get_actor_id()
+        return None if actor_id is None else ActorID.from_hex(actor_id)
+
+    @property
+    def namespace(self) -> str:
+        return engine().context().namespace
+
+    @property
+    def gcs_address(self) -> str:
+        """The address at which another driver can join."""
+        return engine().context().address
+
+    @property
+    def runtime_env(self) -> dict[str, Any]:
+        return engine().context().runtime_env
+
+    @property
+    def was_current_actor_reconstructed(self) -> bool:
+        return engine().context().restarted
+
+    @property
+    def should_capture_child_tasks_in_placement_group(self) -> bool:
+        return engine().context().captures_children
+
+    @property
+    def current_actor(self) -> ActorHandle[Any]:
+        found = engine().current_actor()
+        if found is None:
+            raise RuntimeError("current_actor is only there inside an actor.")
+        return ActorHandle(*found)
+
+
+def get_runtime_context() -> RuntimeContext:
+    return RuntimeContext()
+
+
+def get_gpu_ids() -> list[int | str]:
+    """Return the GPUs given to this task or actor, as `CUDA_VISIBLE_DEVICES` names them."""
+    return [int(gpu) if gpu.isdigit() else gpu for gpu in engine().context().gpu_ids]
+
+
+def nodes() -> list[dict[str, Any]]:
+    """Describe each node, those that have died too."""
+    return [
+        {
+            "NodeID": node.node_id,
+            "Alive": node.state != "DEAD",
+            "alive": node.state != "DEAD",
+            "Resources": node.total if node.state != "DEAD" else {},
+            "Labels": node.labels,
+            "NodeManagerAddress": node.host,
+            "NodeName": node.host,
+            "DeathReasonMessage": node.reason if node.state == "DEAD" else "",
+        }
+        for node in engine().snapshot(["nodes"]).nodes
+        if node.state != "STARTING"
+    ]
+
+
+def cluster_resources() -> dict[str, float]:
+    """Return the resources of all live nodes together."""
+    everything = engine().snapshot(["nodes"]).nodes
+    return _sum(node.total for node in everything if node.state in ("ALIVE", "DRAINING"))
+
+
+def available_resources() -> dict[str, float]:
+    """Return what no task, actor or placement group holds. What is used up is left out."""
+    return _sum(node.available for node in engine().snapshot(["nodes"]).nodes)
+
+
+def _sum(each: Iterable[dict[str, float]]) -> dict[str, float]:
+    total: dict[str, float] = Counter()  # type: ignore[assignment]
+    for amounts in each:
+        total.update(amounts)
+    return {name: round(amount, 4) for name, amount in total.items() if amount > 0}
+
+
+def request_resources(
+    num_cpus: int | None = None, bundles: list[dict[str, float]] | None = None
+) -> None:
+    """Have the autoscaler keep the cluster at least this large, until the next call replaces it."""
+    cpus = 0 if num_cpus is None else checks.count(num_cpus, "num_cpus")
+    if bundles is not None and not isinstance(bundles, list):
+        raise TypeError(f"bundles must be a list of dicts of resources, not {bundles!r}.")
+    shapes = [to_demand(checks.bundle(bundle, "a bundle")) for bundle in bundles or []]
+    engine().request_resources([to_demand({"CPU": 1})] * cpus + [s for s in shapes if s])
+
+
+def drain_node(node_id: str, deadline_s: float | None = None) -> None:
+    """Remove a node without losing anything, and return when it is gone.
+
+    It takes no new work. Once its running work has ended, its objects move to the head's node.
+    What still runs after `deadline_s` is stopped: tasks run again elsewhere, and actors restart if
+    `max_restarts` allows. With no deadline, an actor keeps the node for as long as it lives.
+    """
+    deadline_s = None if deadline_s is None else checks.timeout(deadline_s, "deadline_s")
+    engine().drain_node(checks.text(node_id, "node_id"), deadline_s)

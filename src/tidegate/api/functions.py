@@ -1,0 +1,89 @@
+"""A function that runs as tasks."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Generic, NoReturn, TypeVar
+
+from tidegate.api import options as opts
+from tidegate.api.lifecycle import engine
+from tidegate.api.signature import Signature, parameters_of
+from tidegate.engine import current
+from tidegate.engine.protocol import Code, Engine, Submit
+from tidegate.engine.unsendable import UnsendableArguments
+
+Returned = TypeVar("Returned", covariant=True)
+Variant = TypeVar("Variant")
+
+_MOST_VARIANTS = 64
+
+
+def cached_variant(
+    cache: dict[object, Variant], options: dict[str, Any], make: Callable[[], Variant]
+) -> Variant:
+    """Reuse what `.options()` gave before, if the values are plain and so cannot have changed."""
+    if not all(type(value) in (int, float, str, bool) for value in options.values()):
+        return make()
+    key = repr(options)
+    variant = cache.get(key)
+    if variant is None:
+        if len(cache) >= _MOST_VARIANTS:
+            cache.clear()
+        variant = cache[key] = make()
+    return variant
+
+
+class RemoteFunction(Generic[Returned]):
+    """What `@remote` makes of a function. `Returned` is what `.remote()` gives."""
+
+    def __init__(
+        self, code: Code, options: opts.Options, signature: Signature | None = None
+    ) -> None:
+        function = code.target
+        opts.check_names(options, opts.TASK, "a task")
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise ValueError(
+                f"{code.name} is an `async def`, which a task cannot be. Call it with "
+                "asyncio.run() from a plain function, or make it a method of an actor."
+            )
+        self._code, self._options = code, opts.merged({}, options)
+        is_generator = inspect.isgeneratorfunction(function)
+        self._spec, self._retry_on = opts.task_spec(code.name, is_generator, self._options)
+        self._signature = signature or Signature(code.name, parameters_of(function))
+        self._bound: tuple[Engine, Submit] | None = None
+        self._variants: dict[object, RemoteFunction[Any]] = {}
+        if signature is None:
+            functools.update_wrapper(self, function, updated=())
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> Returned:
+        """Start the function as a task. An argument that is a reference arrives as its value."""
+        if kwargs or len(args) not in self._signature.accepted:
+            self._signature.check(args, kwargs)
+        bound = self._bound
+        if bound is None or bound[0] is not current.engine:
+            now = engine()
+            bound = self._bound = now, now.bind(self._code, self._spec, self._retry_on)
+        try:
+            return bound[1](args, kwargs)  # type: ignore[no-any-return]
+        except UnsendableArguments as problem:
+            raise self._signature.explain(problem, args, kwargs) from problem.cause
+
+    def options(self, **options: Any) -> RemoteFunction[Returned]:
+        """Return this function with some options changed."""
+        return cached_variant(
+            self._variants,
+            options,
+            lambda: RemoteFunction(self._code, {**self._options, **options}, self._signature),
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._code.name
+        raise TypeError(f"{name} is a remote function. Call {name}.remote(...) instead.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_bound": None, "_variants": {}}
+
+    def __repr__(self) -> str:
+        return f"RemoteFunction({self._code.name})"

@@ -1,0 +1,178 @@
+"""Starting and ending this process's session."""
+
+from __future__ import annotations
+
+import atexit
+import importlib
+import os
+import threading
+from typing import Any, Self
+
+from tidegate._names import suggest
+from tidegate._sizes import MIB, parse_size
+from tidegate.api import checks
+from tidegate.engine import current
+from tidegate.engine.protocol import Engine
+from tidegate.engine.specs import InitSpec, NodeSpec
+
+# By name, so that neither the API nor `import tidegate` depends on any engine.
+_ENGINES = {"embedded": "tidegate.embedded.client.connect"}
+
+_lock = threading.RLock()
+
+
+class Connection:
+    """What `init` returns. As a context manager, it shuts down at the end."""
+
+    def __init__(self, connected: Engine) -> None:
+        context = connected.context()
+        self.address_info = {"address": context.address, "node_id": context.node_id}
+
+    def __getitem__(self, key: str) -> str:
+        return self.address_info[key]
+
+    def disconnect(self) -> None:
+        shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutdown()
+
+
+def node_spec(
+    num_cpus: float | None = None,
+    num_gpus: int | None = None,
+    resources: dict[str, float] | None = None,
+    object_store_memory: int | str | None = None,
+    memory: int | str | None = None,
+    labels: dict[str, str] | None = None,
+    object_spilling_directory: str | os.PathLike[str] | None = None,
+) -> NodeSpec:
+    def size(value: object, name: str, least_mib: int) -> int | None:
+        if value is not None and parse_size(value, name) < least_mib * MIB:
+            raise ValueError(f"{name}={value!r} is under {least_mib} MiB. A number counts bytes.")
+        return None if value is None else parse_size(value, name)
+
+    if num_gpus is not None and checks.amount(num_gpus, "num_gpus") % 1:
+        raise ValueError(f"A node's num_gpus must be a whole number, not {num_gpus!r}.")
+    spill_folder = object_spilling_directory
+    return NodeSpec(
+        num_cpus=None if num_cpus is None else checks.amount(num_cpus, "num_cpus"),
+        num_gpus=None if num_gpus is None else int(num_gpus),
+        resources=checks.custom_resources({} if resources is None else resources),
+        object_store_bytes=size(object_store_memory, "object_store_memory", 1),
+        memory_bytes=size(memory, "memory", 64),
+        labels=checks.strings({} if labels is None else labels, "labels"),
+        spill_folder=None if spill_folder is None else os.fspath(spill_folder),
+    )
+
+
+def init(
+    address: str | None = None,
+    *,
+    num_cpus: float | None = None,
+    num_gpus: int | None = None,
+    resources: dict[str, float] | None = None,
+    labels: dict[str, str] | None = None,
+    object_store_memory: int | str | None = None,
+    memory: int | str | None = None,
+    object_spilling_directory: str | os.PathLike[str] | None = None,
+    namespace: str | None = None,
+    runtime_env: dict[str, Any] | None = None,
+    ignore_reinit_error: bool = False,
+    log_to_driver: bool = True,
+    engine: str | None = None,
+    **unknown: Any,
+) -> Connection:
+    """Start a cluster for this program, or join one. The first use of tidegate calls this itself.
+
+    Args:
+        address: "localhost:PORT" or "auto" joins a running cluster, and "local" starts one.
+            The default is `TIDEGATE_ADDRESS`, or else "local".
+        num_cpus: By default, what the machine or its container allows.
+        num_gpus: By default, the GPUs found.
+        resources: The node's custom resources.
+        labels: The node's labels, for `label_selector`.
+        object_store_memory: The size of the store; by default 30% of the memory.
+        memory: A budget for the workers' own memory, all together.
+        object_spilling_directory: Where objects go that do not fit the store; by default TMPDIR.
+        namespace: Where the names of actors and groups are looked up; by default a new one.
+        runtime_env: `env_vars`, `working_dir` and `py_modules` for all workers of this job.
+        ignore_reinit_error: Whether a second call does nothing, rather than raise.
+        log_to_driver: Whether workers' output is printed here.
+        engine: "embedded" or "ray". The default is `TIDEGATE_ENGINE`, or else "embedded".
+    """
+    for name in unknown:
+        known = init.__code__.co_varnames[: 1 + init.__code__.co_kwonlyargcount]
+        raise TypeError(f"init() does not take {name!r}. {suggest(name, known)}")
+    with _lock:
+        if current.engine is not None:
+            if ignore_reinit_error:
+                return Connection(current.engine)
+            raise RuntimeError(
+                "tidegate is initialized already, by init() or by its first use. Call shutdown() "
+                "first, or pass ignore_reinit_error=True."
+            )
+        address = address or os.environ.get("TIDEGATE_ADDRESS") or "local"
+        sizes = object_store_memory, memory
+        node = node_spec(num_cpus, num_gpus, resources, *sizes, labels, object_spilling_directory)
+        if checks.text(address, "address") != "local" and node != NodeSpec():
+            raise ValueError(
+                f"init() joins the running cluster at {address!r}, and cannot set its resources, "
+                "labels, memory or spill folder. Give those where its nodes are started."
+            )
+        spec = InitSpec(
+            address=None if address == "local" else address,
+            node=node,
+            namespace=None if namespace is None else checks.text(namespace, "namespace"),
+            runtime_env=checks.runtime_env({} if runtime_env is None else runtime_env),
+            log_to_driver=checks.flag(log_to_driver, "log_to_driver"),
+        )
+        connected: Engine = engine_module(engine).connect(spec)
+        current.engine = connected
+        atexit.unregister(shutdown)
+        atexit.register(shutdown)
+        return Connection(connected)
+
+
+def engine_module(name: str | None) -> Any:
+    name = name or os.environ.get("TIDEGATE_ENGINE") or "embedded"
+    if name not in _ENGINES:
+        raise ValueError(f"There is no engine {name!r}. {suggest(name, _ENGINES)}")
+    return importlib.import_module(_ENGINES[name])
+
+
+def shutdown() -> None:
+    """End the session. A cluster that `init` started stops; one that it joined goes on."""
+    with _lock:
+        ending = current.engine
+        if ending is not None and ending.is_driver:
+            try:
+                ending.shutdown()
+            finally:
+                current.engine = None
+
+
+def is_initialized() -> bool:
+    return current.engine is not None
+
+
+def engine() -> Engine:
+    """Return this process's engine, starting one if there is none."""
+    if current.engine is None:
+        init(ignore_reinit_error=True)
+    assert current.engine is not None
+    return current.engine
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    inherited, current.engine = current.engine, None
+    if inherited is not None:
+        inherited.disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)

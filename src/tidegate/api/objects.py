@@ -1,0 +1,94 @@
+"""`put`, `get`, `wait` and `cancel`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar, overload
+
+from tidegate.api import checks
+from tidegate.api.lifecycle import engine
+from tidegate.engine import current
+from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
+
+T = TypeVar("T")
+W = TypeVar("W", bound="ObjectRef[Any] | ObjectRefGenerator[Any]")
+
+
+def put(value: T) -> ObjectRef[T]:
+    """Store a copy of `value`, to be passed to many tasks without being sent each time."""
+    if isinstance(value, ObjectRef):
+        raise TypeError("put() was given an ObjectRef. Pass it on as it is, or put it in a list.")
+    return (current.engine or engine()).put(value)
+
+
+@overload
+def get(object_refs: ObjectRef[T], *, timeout: float | None = None) -> T: ...
+@overload
+def get(object_refs: Sequence[ObjectRef[T]], *, timeout: float | None = None) -> list[T]: ...
+def get(object_refs: Any, *, timeout: float | None = None) -> Any:
+    """Wait for a reference's value, or for a list's. Arrays come back read-only, and uncopied.
+
+    Raises what the task raised, or GetTimeoutError after `timeout` seconds.
+    """
+    if timeout is not None:
+        timeout = checks.timeout(timeout)
+    if isinstance(object_refs, ObjectRef):
+        return (current.engine or engine()).get((object_refs,), timeout)[0]
+    if not isinstance(object_refs, list | tuple):
+        raise ValueError(f"get() takes an ObjectRef or a list of them, not {_kind(object_refs)}.")
+    for kind in set(map(type, object_refs)):
+        if not issubclass(kind, ObjectRef):
+            odd = next(item for item in object_refs if type(item) is kind)
+            raise TypeError(f"get() takes a list of ObjectRefs, and this one holds {_kind(odd)}.")
+    return engine().get(object_refs, timeout)
+
+
+def wait(
+    ray_waitables: list[W],
+    *,
+    num_returns: int = 1,
+    timeout: float | None = None,
+    fetch_local: bool = True,
+) -> tuple[list[W], list[W]]:
+    """Wait until `num_returns` are ready, or for `timeout` seconds. Return those, and the rest.
+
+    Both lists keep the order given. A generator is ready when its next item is. With
+    `fetch_local`, a value counts only once it is on this node.
+    """
+    if not isinstance(ray_waitables, list):
+        raise TypeError(f"wait() takes a list of ObjectRefs, not {_kind(ray_waitables)}.")
+    if timeout is not None:
+        timeout = checks.timeout(timeout)
+    if not ray_waitables:
+        return [], []
+    if type(num_returns) is not int:
+        num_returns = checks.count(num_returns, "num_returns")
+    if not 0 < num_returns <= len(ray_waitables):
+        raise ValueError(
+            f"num_returns must be from 1 to the {len(ray_waitables)} given, not {num_returns}."
+        )
+    return engine().wait(ray_waitables, num_returns, timeout, fetch_local)
+
+
+def cancel(
+    ray_waitable: ObjectRef[Any] | ObjectRefGenerator[Any],
+    *,
+    force: bool = False,
+    recursive: bool = True,
+) -> None:
+    """Cancel a task or an actor's call, and with `recursive` what it started. It is not retried.
+
+    A running task gets a KeyboardInterrupt, or with `force` has its worker killed. A running
+    async method is cancelled. A running plain method can look at the context's `is_canceled()`.
+    """
+    if not isinstance(ray_waitable, ObjectRef | ObjectRefGenerator):
+        raise TypeError(
+            f"cancel() takes an ObjectRef, not {_kind(ray_waitable)}. For an actor, use kill()."
+        )
+    engine().cancel(ray_waitable, checks.flag(force, "force"), checks.flag(recursive, "recursive"))
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, ObjectRefGenerator):
+        return "a generator, which gives references when you iterate over it"
+    return f"a value of type {type(value).__name__}"

@@ -1,0 +1,212 @@
+"""Turns the keywords of `@remote` and `.options()` into specs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tidegate._names import suggest
+from tidegate._sizes import MIB, format_size, parse_size
+from tidegate.api import checks
+from tidegate.api.placement import placement_for
+from tidegate.engine.specs import (
+    STREAMING,
+    ActorSpec,
+    MethodSpec,
+    Needs,
+    RetryOn,
+    RuntimeEnv,
+    TaskSpec,
+    to_demand,
+)
+
+Options = Mapping[str, Any]
+
+_RUN_AHEAD = "_generator_backpressure_num_objects"
+_RESOURCES = ("num_cpus", "num_gpus", "memory", "resources")
+_COMMON = (
+    *_RESOURCES,
+    "label_selector",
+    "max_memory",
+    "name",
+    "placement_group",
+    "placement_group_bundle_index",
+    "placement_group_capture_child_tasks",
+    "runtime_env",
+    "scheduling_strategy",
+)
+TASK = (*_COMMON, "max_calls", "max_retries", "num_returns", "retry_exceptions", _RUN_AHEAD)
+ACTOR = (
+    *_COMMON,
+    "allow_out_of_order_execution",
+    "concurrency_groups",
+    "get_if_exists",
+    "lifetime",
+    "max_concurrency",
+    "max_pending_calls",
+    "max_restarts",
+    "max_task_retries",
+    "namespace",
+)
+METHOD = (
+    "concurrency_group",
+    "max_task_retries",
+    "name",
+    "num_returns",
+    "retry_exceptions",
+    _RUN_AHEAD,
+)
+
+_LEAST_MAX_MEMORY = 32 * MIB
+_MOST_RETURNS = 1_000_000
+
+
+def merged(base: Options, given: Options) -> dict[str, Any]:
+    """Lay `given` over `base`. None stands for the default."""
+    return {name: value for name, value in {**base, **given}.items() if value is not None}
+
+
+def check_names(options: Options, known: tuple[str, ...], what: str) -> None:
+    for name in options:
+        if name not in known:
+            others = [w for w, names in (("tasks", TASK), ("actors", ACTOR)) if name in names]
+            belongs = f"It is for {' and '.join(others)}. " if others else ""
+            raise ValueError(
+                f"{name!r} is not an option of {what}. {belongs}{suggest(name, known)}"
+            )
+
+
+def task_spec(name: str, is_generator: bool, options: Options) -> tuple[TaskSpec, RetryOn]:
+    needs = _needs(options, default_cpus=1)
+    # As in Ray, a process that has used a GPU exits, since little else gives its memory back.
+    default_calls = int(any(resource == "GPU" for resource, _ in needs.demand))
+    spec = TaskSpec(
+        name=checks.text(options.get("name") or name, "name"),
+        needs=needs,
+        num_returns=_num_returns(options, is_generator),
+        max_retries=checks.count(options.get("max_retries", 3), "max_retries", -1),
+        max_calls=checks.count(options.get("max_calls", default_calls), "max_calls"),
+        run_ahead=_run_ahead(options),
+    )
+    return spec, _retry_on(options)
+
+
+def method_spec(
+    class_name: str, method: str, is_generator: bool, groups: tuple[str, ...], options: Options
+) -> tuple[MethodSpec, RetryOn]:
+    group = options.get("concurrency_group")
+    if group is not None and group not in groups:
+        raise ValueError(
+            f"{class_name} has no concurrency group {group!r}. {suggest(group, groups)}"
+        )
+    spec = MethodSpec(
+        method=method,
+        name=checks.text(options.get("name") or f"{class_name}.{method}", "name"),
+        num_returns=_num_returns(options, is_generator),
+        max_retries=checks.count(options.get("max_task_retries", 0), "max_task_retries", -1),
+        concurrency_group=group,
+        run_ahead=_run_ahead(options),
+    )
+    return spec, _retry_on(options)
+
+
+def actor_spec(class_name: str, is_async: bool, options: Options) -> ActorSpec:
+    plain = not any(name in options for name in _RESOURCES)
+    needs = _needs(options, default_cpus=0 if plain else 1)
+    get_if_exists = checks.flag(options.get("get_if_exists", False), "get_if_exists")
+    if get_if_exists and "name" not in options:
+        raise ValueError("get_if_exists=True needs a name to look for. Give name= too.")
+    checks.count(options.get("max_task_retries", 0), "max_task_retries", -1)
+    width = options.get("max_concurrency", 1000 if is_async else 1)
+    groups = checks.mapping(options.get("concurrency_groups", {}), "concurrency_groups")
+    concurrent = is_async or checks.count(width, "max_concurrency", 1) > 1
+    out_of_order = options.get("allow_out_of_order_execution", concurrent)
+    if concurrent and not out_of_order:
+        raise ValueError(
+            "allow_out_of_order_execution=False cannot be kept by an async or threaded actor."
+        )
+    return ActorSpec(
+        class_name=class_name,
+        needs=needs,
+        wants_cpu_node=plain,
+        name=checks.text(options["name"], "name") if "name" in options else None,
+        namespace=checks.text(options["namespace"], "namespace")
+        if "namespace" in options
+        else None,
+        detached=checks.lifetime(options.get("lifetime")),
+        get_if_exists=get_if_exists,
+        max_restarts=checks.count(options.get("max_restarts", 0), "max_restarts", -1),
+        max_pending_calls=checks.count(
+            options.get("max_pending_calls", -1), "max_pending_calls", -1
+        ),
+        max_concurrency=checks.count(width, "max_concurrency", 1),
+        concurrency_groups=tuple(
+            (group, checks.count(size, f"concurrency_groups[{group!r}]", 1))
+            for group, size in groups.items()
+        ),
+        is_async=is_async,
+        out_of_order=checks.flag(out_of_order, "allow_out_of_order_execution"),
+    )
+
+
+def max_memory_bytes(value: Any) -> int:
+    size_bytes = parse_size(value, "max_memory")
+    if size_bytes < _LEAST_MAX_MEMORY:
+        meant = f' Did you mean "{size_bytes}MB"?' if 32 <= size_bytes < 1_000_000 else ""
+        raise ValueError(
+            f"max_memory={value!r} is {format_size(size_bytes)}, and a Python process needs at "
+            f"least {format_size(_LEAST_MAX_MEMORY)}. A bare number counts bytes.{meant}"
+        )
+    return size_bytes
+
+
+def _needs(options: Options, default_cpus: float) -> Needs:
+    demand = to_demand(
+        {
+            **checks.custom_resources(options.get("resources", {})),
+            "CPU": checks.amount(options.get("num_cpus", default_cpus), "num_cpus"),
+            "GPU": checks.gpus(options.get("num_gpus", 0), "num_gpus"),
+            "memory": parse_size(options.get("memory", 0), "memory"),
+        }
+    )
+    has_env, has_limit = "runtime_env" in options, "max_memory" in options
+    return Needs(
+        demand=demand,
+        placement=placement_for(options, demand),
+        runtime_env=checks.runtime_env(options["runtime_env"]) if has_env else RuntimeEnv(),
+        max_memory_bytes=max_memory_bytes(options["max_memory"]) if has_limit else None,
+    )
+
+
+def _num_returns(options: Options, is_generator: bool) -> int:
+    value = options.get("num_returns", "streaming" if is_generator else 1)
+    if value == "streaming" and is_generator:
+        return STREAMING
+    if isinstance(value, str):
+        raise ValueError(
+            f"num_returns={value!r} is not possible here. Give a number, or 'streaming' for a "
+            "function that yields."
+        )
+    if checks.count(value, "num_returns") > _MOST_RETURNS:
+        raise ValueError(f"num_returns may be at most {_MOST_RETURNS}. Yield the results instead.")
+    return int(value)
+
+
+def _run_ahead(options: Options) -> int:
+    value = checks.count(options.get(_RUN_AHEAD, -1), _RUN_AHEAD, -1)
+    if not value:
+        raise ValueError(f"{_RUN_AHEAD} must be 1 or more, or -1 for no limit.")
+    return value
+
+
+def _retry_on(options: Options) -> RetryOn:
+    value = options.get("retry_exceptions", False)
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, list | tuple) and all(
+        isinstance(kind, type) and issubclass(kind, BaseException) for kind in value
+    ):
+        return tuple(value)
+    raise TypeError(
+        f"retry_exceptions must be True, False or a list of exception classes, not {value!r}."
+    )

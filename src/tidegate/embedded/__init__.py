@@ -1,0 +1,1 @@
+"""Private: the engine for one machine. `docs/architecture.md` is its map."""

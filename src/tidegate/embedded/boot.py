@@ -1,0 +1,61 @@
+"""The head process's first moments. Descriptor 3 leads to its owner; 4 locks its folder."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import os
+import resource
+import signal
+import socket
+import sys
+
+import msgspec
+
+from tidegate import _linux
+from tidegate.embedded import folder, forkserver, wire
+from tidegate.embedded.link import Link
+
+_OWNER_FD, _LOCK_FD = 3, 4
+
+
+def main() -> None:
+    gc.disable()
+    for name in os.listdir("/dev/fd"):  # Whatever else the owner let us inherit.
+        if int(name) > _LOCK_FD:
+            os.closerange(int(name), int(name) + 1)
+    os.chdir("/")
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _linux.set_process_name("tidegate-head")
+    _linux.adopt_orphans()
+
+    owner = Link(socket.socket(fileno=_OWNER_FD))
+    first = owner.next_message()
+    if not isinstance(first, wire.Fork):
+        return
+    config = msgspec.msgpack.decode(first.payload, type=wire.ClusterConfig)
+    cluster = os.urandom(8).hex()
+
+    def unlock_and_tidy() -> None:
+        os.close(_LOCK_FD)
+        folder.tidy(config.folder)
+
+    def prepare_launcher() -> forkserver.ChildMain:
+        owner.close()  # Our death has to close it.
+        from tidegate.embedded.node.main import run  # While the head loads the ledger.
+
+        return functools.partial(run, cluster, config)
+
+    launcher = forkserver.start("tidegate-launch", prepare_launcher, [_LOCK_FD], unlock_and_tidy)
+    try:
+        from tidegate.embedded.head import Head
+
+        Head(cluster, config, launcher, owner, owned=sys.argv[1] == "owned").run()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        forkserver.kill_children()
+        unlock_and_tidy()
+        os._exit(0)

@@ -1,0 +1,1 @@
+"""What a driver, or a worker that submits, uses: the Engine protocol over the head."""

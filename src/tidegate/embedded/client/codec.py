@@ -1,0 +1,97 @@
+"""Values as bytes: a pickle, followed by the buffers that can be read in place.
+
+A value with no such buffers is a bare pickle. Any other starts with a zero byte and a table of
+lengths, and each part after that begins on a multiple of 64.
+"""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from typing import Any
+
+import cloudpickle
+
+from tidegate.embedded.client.ref import Ref, restore
+from tidegate.engine.serializers import custom_reducers
+
+INLINE_BYTES = 100 << 10
+"""Larger values go to the store."""
+
+PLAIN = frozenset({type(None), bool, int, float})
+_NO_REFS: list[Ref] = []
+_default_reducer = cloudpickle.Pickler.reducer_override
+
+
+class Parts:
+    """A serialized value that has not been copied together: pieces by their offset."""
+
+    __slots__ = ("pieces", "size_bytes")
+
+    def __init__(self, pieces: list[tuple[int, Any]], size_bytes: int) -> None:
+        self.pieces, self.size_bytes = pieces, size_bytes
+
+    def join(self) -> bytes:
+        joined, end = [], 0
+        for offset, piece in self.pieces:
+            joined += [bytes(offset - end), piece]
+            end = offset + len(piece)
+        return b"".join(joined)
+
+
+class _Chunks(list[Any]):
+    write = list.append  # Pickle hands large bytes to `write` as they are, which saves a copy.
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    refs: list[Ref]
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is Ref:
+            self.refs.append(obj)
+            return restore, (obj.session.seat.cluster, obj.key)
+        if kind in custom_reducers:
+            return custom_reducers[kind](obj)
+        return _default_reducer(self, obj)
+
+
+def dump(value: Any) -> tuple[bytes | Parts, list[Ref]]:
+    """Return bytes if the value is small, and the references inside it."""
+    kind = type(value)
+    if kind in PLAIN or ((kind is str or kind is bytes) and len(value) < INLINE_BYTES // 4):
+        return pickle.dumps(value, 5), _NO_REFS
+    chunks = _Chunks()
+    buffers: list[pickle.PickleBuffer] = []
+    pickler = _Pickler(chunks, 5, buffers.append)
+    refs = pickler.refs = []
+    pickler.dump(value)
+    if not buffers and len(chunks) == 1 and len(chunks[0]) <= INLINE_BYTES:
+        return chunks[0], refs
+    parts = _lay_out(chunks, [buffer.raw() for buffer in buffers])
+    return parts.join() if parts.size_bytes <= INLINE_BYTES else parts, refs
+
+
+def _lay_out(chunks: list[Any], buffers: list[memoryview]) -> Parts:
+    lengths = [sum(map(len, chunks)), *map(len, buffers)]
+    table = struct.pack(f"<xxxxI{len(lengths)}Q", len(lengths), *lengths)
+    pieces, end = [(0, table)], len(table)
+    for part in (chunks, *([buffer] for buffer in buffers)):
+        end += -end % 64
+        for piece in part:
+            pieces.append((end, piece))
+            end += len(piece)
+    return Parts(pieces, end)
+
+
+def load(data: bytes | memoryview) -> Any:
+    if data[0]:
+        return pickle.loads(data)
+    view = memoryview(data)
+    (count,) = struct.unpack_from("<I", view, 4)
+    parts, end = [], 8 + 8 * count
+    for length in struct.unpack_from(f"<{count}Q", view, 8):
+        start = end + -end % 64
+        end = start + length
+        parts.append(view[start:end])
+    return pickle.loads(parts[0], buffers=parts[1:])

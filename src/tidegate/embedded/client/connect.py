@@ -1,0 +1,85 @@
+"""How a driver, or a tool that manages a cluster, comes by its engine."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+
+import msgspec
+
+from tidegate._version import __version__
+from tidegate.embedded import folder, wire
+from tidegate.embedded.client.engine import EmbeddedEngine
+from tidegate.embedded.client.failures import to_exception
+from tidegate.embedded.client.role import Role
+from tidegate.embedded.client.session import Session
+from tidegate.embedded.launch import HeadProcess
+from tidegate.embedded.link import Link
+from tidegate.engine.specs import InitSpec
+from tidegate.exceptions import RaySystemError
+
+_JOIN_PATIENCE_S = 60.0
+_managers: weakref.WeakSet[EmbeddedEngine] = weakref.WeakSet()
+
+
+def _disown_managers() -> None:
+    for engine in list(_managers):
+        engine.disown()
+
+
+os.register_at_fork(after_in_child=_disown_managers)
+
+
+def connect(spec: InitSpec) -> EmbeddedEngine:
+    """Start a cluster of our own, or join the one at `spec.address`."""
+    job = wire.JobConfig(
+        name=os.path.basename(next(iter(sys.argv), "")).encode(errors="replace").decode(),
+        namespace=spec.namespace or os.urandom(8).hex(),
+        sys_path=[os.fsencode(os.path.abspath(entry)) for entry in sys.path],
+        cwd=os.getcwdb(),
+        environ=dict(os.environb),
+        runtime_env=spec.runtime_env,
+        log_to_driver=spec.log_to_driver,
+    )
+    if spec.address is None:
+        return own(HeadProcess(spec.node), job)
+    return join(spec.address, job)
+
+
+def join(address: str, job: wire.JobConfig | None = None) -> EmbeddedEngine:
+    path = folder.find(address)
+    link = Link(folder.connect(path, folder.HEAD_SOCKET))
+    try:
+        return _introduce(link, path, job, None)
+    except BaseException:
+        link.close()
+        raise
+
+
+def own(head: HeadProcess, job: wire.JobConfig | None = None) -> EmbeddedEngine:
+    """Return an engine whose `shutdown` stops the cluster."""
+    try:
+        return _introduce(head.link, head.folder, job, head)
+    except BaseException:
+        head.stop()
+        raise
+
+
+def _introduce(
+    link: Link, path: str, job: wire.JobConfig | None, head: HeadProcess | None
+) -> EmbeddedEngine:
+    link.send([wire.Join(__version__, os.getpid(), job)])
+    link.drain(_JOIN_PATIENCE_S)
+    reply = link.next_message(_JOIN_PATIENCE_S)
+    if not isinstance(reply, wire.Reply):
+        what = "stopped; its error is printed above" if link.ended else "does not answer"
+        raise RaySystemError(f"The head of the cluster at {folder.address_of(path)} {what}.")
+    if reply.error is not None:
+        raise to_exception(reply.error)
+    session = Session(link, msgspec.msgpack.decode(reply.body, type=wire.Seat), path, Role(job))
+    engine = EmbeddedEngine(session, head)
+    session.pump.start()
+    if job is None:
+        _managers.add(engine)
+    return engine

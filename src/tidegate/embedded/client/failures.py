@@ -1,0 +1,28 @@
+"""Errors as values, and back."""
+
+from __future__ import annotations
+
+import builtins
+
+import cloudpickle
+
+from tidegate import exceptions
+from tidegate.embedded import wire
+from tidegate.engine.errors import pack_error, unpack_error
+
+
+def to_failure(error: BaseException, name: str) -> wire.Failure:
+    """Describe what the user's function `name` raised."""
+    text, packed = pack_error(error, name, cloudpickle.dumps)
+    return wire.Failure("RayTaskError", text, packed)
+
+
+def to_exception(failure: wire.Failure) -> Exception:
+    cause = None if failure.packed is None else unpack_error(failure.packed)
+    if cause is not None and failure.kind == "RayTaskError":
+        return cause
+    kind = getattr(exceptions, failure.kind, None) or getattr(builtins, failure.kind)
+    error: Exception = kind(failure.text)
+    if cause is not None:
+        vars(error)["cause"] = cause
+    return error

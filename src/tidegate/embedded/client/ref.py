@@ -1,0 +1,93 @@
+"""The embedded engine's references. Each instance is one hold, and carries the value once known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tidegate.embedded import wire
+from tidegate.engine import current
+from tidegate.engine.refs import ObjectRef
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from tidegate.embedded.client.channel import Call
+    from tidegate.embedded.client.session import Session
+
+PRIVATE, HELD, WEAK = range(3)
+"""The head does not know the object; counts this instance; knows it, but does not count this."""
+
+
+class Ref(ObjectRef[Any]):
+    __slots__ = (
+        "call",
+        "callbacks",
+        "contained",
+        "expected",
+        "key",
+        "session",
+        "standing",
+        "unreported",
+        "value",
+    )
+
+    def __init__(
+        self, session: Session, key: int, standing: int, value: wire.Value | None, expected: bool
+    ) -> None:
+        self.session = session
+        self.key = key
+        self.standing = standing
+        self.value = value
+        self.expected = expected
+        """The value will come without our asking. Also, an error in it is ours to report."""
+        self.unreported = expected
+        self.call: Call | None = None
+        self.callbacks: list[Callable[[], object]] | None = None
+        self.contained: list[Ref] | None = None
+
+    def hex(self) -> str:
+        return wire.to_hex(self.session.seat.cluster, self.key)
+
+    def future(self) -> Future[Any]:
+        return self.session.futures.create(self)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            type(other) is Ref
+            and other.key == self.key
+            and other.session.seat.cluster == self.session.seat.cluster
+        )
+
+    def __hash__(self) -> int:
+        return self.key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickled by hand, so we cannot follow it: keep the object as long as this process lives.
+        self.session.share(self)
+        self.session.kept_for_good.add(self)
+        return restore, (self.session.seat.cluster, self.key)
+
+    def __del__(self) -> None:
+        # This runs anywhere, also inside our own locks, so it only leaves word for the pump.
+        try:
+            if self.standing == HELD:
+                session = self.session
+                session.dropped.append(self.key)
+                if session.pump.polling:
+                    session.ring_once()
+            if self.unreported and type(self.value) is wire.Failure:
+                self.session.report_unfetched(self)
+        except (AttributeError, TypeError):  # Half made, or the interpreter is half gone.
+            pass
+
+
+def restore(cluster: str, key: int) -> Ref:
+    session = getattr(current.engine, "session", None)
+    if session is None or session.seat.cluster != cluster:
+        raise ValueError(
+            f"ObjectRef({wire.to_hex(cluster, key)}) belongs to a cluster that this process is "
+            "not connected to. Connect with init(address=...) before you load it."
+        )
+    ref: Ref = session.hold(key)
+    return ref

@@ -1,0 +1,44 @@
+"""What a session needs to know about the process that it is in. This one is a driver's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from tidegate.embedded import wire
+from tidegate.engine.specs import Needs
+
+
+class Role:
+    title = "driver"
+    lends_cpu = False
+    actor: wire.Become | None = None
+
+    def __init__(self, job: wire.JobConfig | None) -> None:
+        self.job = job
+
+    def running_id(self) -> int:
+        """Return the task or actor call that the caller is part of, or 0."""
+        return 0
+
+    def inherit(self, needs: Needs) -> Needs:
+        """Return `needs` with what children take over from their parent."""
+        return needs
+
+    def captured_group(self) -> str | None:
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        """Return the fields of a `Context` that depend on what is running."""
+        return {"runtime_env": self.job.runtime_env.as_dict() if self.job else {}}
+
+    @contextlib.contextmanager
+    def blocked(self) -> Iterator[None]:
+        yield
+
+    def on_head_gone(self) -> None:
+        pass
+
+    def exit_actor(self) -> NoReturn:
+        raise TypeError("exit_actor() was called outside an actor. Call it in an actor's method.")

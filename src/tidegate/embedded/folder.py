@@ -1,0 +1,225 @@
+"""The private folder that holds a cluster's sockets. Its name is the port in the address.
+
+A cluster's processes hold a lock on its folder. One that nobody holds is stale, and is swept up.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from typing import Literal
+
+from tidegate import _linux
+
+HEAD_SOCKET = "head"
+
+Origin = Literal["script", "object", "command"]
+"""What started a cluster: `init`, a `Cluster`, or `tidegate start`. An empty file is named so."""
+
+_LOCAL_HOSTS = ("", "localhost", "127.0.0.1", "::1", "[::1]", "0.0.0.0")
+
+
+def temporary_folder() -> str:
+    folder = os.environ.get("TMPDIR", "")
+    return os.path.abspath(folder) if os.path.isdir(folder) else "/tmp"
+
+
+def _base() -> str:
+    return os.path.join(temporary_folder(), f"tidegate-{os.geteuid()}")
+
+
+def _open_private(path: str) -> int:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    status = os.fstat(fd)
+    if status.st_uid != os.geteuid() or stat.S_IMODE(status.st_mode) & 0o077:
+        os.close(fd)
+        raise PermissionError(
+            f"{path} must belong to you and be closed to others (mode 700), because whoever can "
+            "enter it can run code as you. Remove it, or set TMPDIR to a folder of your own."
+        )
+    return fd
+
+
+@contextlib.contextmanager
+def _locked_base(base: str) -> Iterator[None]:
+    while True:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(base, 0o700)
+        try:
+            fd = _open_private(base)
+        except FileNotFoundError:  # The last cluster to stop removed it just now.
+            continue
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            if os.path.isdir(base) and os.path.samestat(os.fstat(fd), os.stat(base)):
+                yield
+                return
+        finally:
+            os.close(fd)
+
+
+def _is_live(path: str) -> bool:
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return False
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(fd)
+    return False
+
+
+def _delete(path: str) -> None:
+    with contextlib.suppress(OSError):
+        for name in os.listdir(path):
+            os.unlink(os.path.join(path, name))
+        os.rmdir(path)
+
+
+def _sweep(base: str) -> None:
+    for name in os.listdir(base):
+        if not _is_live(os.path.join(base, name)):
+            _delete(os.path.join(base, name))
+
+
+def create(port: int | None, origin: Origin) -> tuple[str, int]:
+    """Make a cluster's folder. Return its path, and the descriptor that holds its lock."""
+    base = _base()
+    with _locked_base(base):
+        _sweep(base)
+        taken = os.listdir(base)
+        if str(port) in taken:
+            raise ValueError(
+                f"A cluster is running at localhost:{port} already. Connect to it, stop it with "
+                f"`tidegate stop --address localhost:{port}`, or choose another port."
+            )
+        while port is None or str(port) in taken:
+            port = 20_000 + int.from_bytes(os.urandom(4)) % 40_000
+        path = os.path.join(base, str(port))
+        os.mkdir(path, 0o700)
+        lock = _open_private(path)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        os.close(os.open(os.path.join(path, origin), os.O_CREAT, 0o600))
+    return path, lock
+
+
+def tidy(path: str) -> None:
+    """Remove a stopped cluster's folder, and the folder above it if that was the last."""
+    base = os.path.dirname(path)
+    with contextlib.suppress(OSError), _locked_base(base):
+        _sweep(base)
+        os.rmdir(base)
+
+
+def address_of(path: str) -> str:
+    return f"localhost:{os.path.basename(path)}"
+
+
+def running(origin: Origin | None = None) -> list[str]:
+    """Return the folders of this user's clusters, newest first, but scripts' own ones last."""
+    base, found = _base(), []
+    with contextlib.suppress(FileNotFoundError):
+        os.close(_open_private(base))
+        for name in os.listdir(base):
+            path = os.path.join(base, name)
+            with contextlib.suppress(FileNotFoundError):
+                if _is_live(path) and os.path.exists(os.path.join(path, origin or HEAD_SOCKET)):
+                    to_be_joined = not os.path.exists(os.path.join(path, "script"))
+                    started_at = os.stat(os.path.join(path, HEAD_SOCKET)).st_mtime_ns
+                    found.append((to_be_joined, started_at, path))
+    return [path for *_, path in sorted(found, reverse=True)]
+
+
+def wait_until_stopped(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_SH)
+        finally:
+            os.close(fd)
+    tidy(path)
+
+
+def find(address: str) -> str:
+    """Return the folder of the running cluster that `address` names."""
+    clusters = running()
+    if address == "auto" and clusters:
+        return clusters[0]
+    if address != "auto":
+        port = port_of(address)
+        for path in clusters:
+            if os.path.basename(path) == str(port):
+                return path
+    others = f" Running now: {', '.join(map(address_of, clusters))}." if clusters else ""
+    raise ConnectionError(
+        f"No cluster of yours was found at {address!r}.{others} Start one with `tidegate start "
+        "--head`, as the same user and with the same TMPDIR."
+    )
+
+
+def port_of(address: str) -> int:
+    host, _, port = address.rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65_536):
+        raise ValueError(f"{address!r} is not an address. Give 'localhost:PORT' or 'auto'.")
+    if host not in (*_LOCAL_HOSTS, socket.gethostname()):
+        raise ConnectionError(
+            f"{address!r} is on another host, and the embedded engine stays on one machine. For "
+            "a Ray cluster, use init(address, engine='ray'); for one here, 'localhost:PORT'."
+        )
+    return int(port)
+
+
+# Sockets
+
+
+@contextlib.contextmanager
+def _socket_at(folder: str, name: str) -> Iterator[tuple[socket.socket, str]]:
+    fd = _open_private(folder)
+    try:
+        endpoint = socket.socket(socket.AF_UNIX)
+        try:
+            yield endpoint, _linux.short_path(fd, name)
+        except BaseException:
+            endpoint.close()
+            raise
+    finally:
+        os.close(fd)
+
+
+def listen(folder: str, name: str | int) -> socket.socket:
+    with _socket_at(folder, str(name)) as (listener, path):
+        listener.bind(path)
+        listener.listen(4096)
+        listener.setblocking(False)
+    return listener
+
+
+def connect(folder: str, name: str | int) -> socket.socket:
+    with _socket_at(folder, str(name)) as (connection, path):
+        connection.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+        connection.connect(path)
+    return connection
+
+
+def accept(listener: socket.socket) -> socket.socket | None:
+    """Return the next connection, unless there is none or it comes from another user."""
+    try:
+        connection, _ = listener.accept()
+    except (BlockingIOError, ConnectionError):
+        return None
+    if _linux.peer_of(connection)[1] != os.geteuid():
+        connection.close()
+        return None
+    return connection
+
+
+def unlink(folder: str, name: str | int) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(os.path.join(folder, str(name)))

@@ -1,0 +1,148 @@
+"""A small process that forks children on request, and sees that nothing outlives them.
+
+The head has one for nodes, and each node one for workers. It has one thread and none of the
+user's modules. It adopts orphans, so whatever a dead child had started falls to it, to be killed.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Callable, Container, Sequence
+from typing import NoReturn
+
+from tidegate import _linux
+from tidegate.embedded import wire
+from tidegate.embedded.link import Link
+
+ChildMain = Callable[[int, bytes], object]
+
+
+def start(
+    name: str,
+    prepare: Callable[[], ChildMain],
+    own_fds: Sequence[int] = (),
+    at_end: Callable[[], object] | None = None,
+) -> Link:
+    """Fork a server, and return the link to it. It ends, after its children, when the link does.
+
+    `prepare` runs in the server and returns what each child runs. The server keeps `own_fds`
+    open, and its children do not.
+    """
+    ours, theirs = socket.socketpair()
+    if os.fork() == 0:
+        ours.close()
+        run_and_exit(lambda: _Server(name, Link(theirs), prepare(), own_fds).serve(at_end))
+    theirs.close()
+    return Link(ours)
+
+
+def run_and_exit(main: Callable[[], object]) -> NoReturn:
+    """Run a forked child's whole life, so that it never returns into its parent's code."""
+    status = 1
+    try:
+        main()
+        status = 0
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+def kill_children(spared: Container[int] = ()) -> None:
+    """Kill and reap our children, and then those that they leave to us, until there are none."""
+    unkillable = set()
+    while True:
+        doomed = [pid for pid in _linux.children(os.getpid()) if pid not in spared]
+        doomed = [pid for pid in doomed if pid not in unkillable]
+        if not doomed:
+            return
+        for pid in doomed:
+            try:
+                os.kill(pid, signal.SIGKILL)
+            except PermissionError:  # It has changed its user.
+                unkillable.add(pid)
+        for pid in set(doomed) - unkillable:
+            os.waitpid(pid, 0)
+
+
+class _Server:
+    def __init__(
+        self, name: str, link: Link, child_main: ChildMain, own_fds: Sequence[int]
+    ) -> None:
+        _linux.set_process_name(name)
+        _linux.adopt_orphans()
+        self._link, self._child_main = link, child_main
+        self._numbers: dict[int, int] = {}
+        self._pids: dict[int, int] = {}
+        self._signals, signal_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._own_fds = [*own_fds, self._signals, signal_writer]
+        signal.set_wakeup_fd(signal_writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # We go when our owner does, and last.
+        gc.freeze()  # So that children share these pages instead of writing to them.
+
+    def serve(self, at_end: Callable[[], object] | None) -> None:
+        link, poller = self._link, select.poll()
+        poller.register(link.fd, select.POLLIN)
+        poller.register(self._signals, select.POLLIN)
+        try:
+            while not link.ended:
+                if any(fd == self._signals for fd, _ in poller.poll()):
+                    os.read(self._signals, 4096)
+                    self._reap()
+                link.receive()
+                while link.inbox:
+                    self._obey(link.inbox.popleft())
+                link.drain()
+        finally:
+            kill_children()
+            if at_end is not None:
+                at_end()
+
+    def _obey(self, order: wire.Message) -> None:
+        if isinstance(order, wire.Kill):
+            if order.number in self._pids:
+                os.kill(self._pids[order.number], signal.SIGKILL)
+            return
+        assert isinstance(order, wire.Fork)
+        server = os.getpid()
+        try:
+            pid = os.fork()
+        except OSError as error:
+            print(f"tidegate could not start a process: {error}", file=sys.stderr, flush=True)
+            self._link.send([wire.Exited(order.number, 1)])
+            return
+        if pid == 0:
+            run_and_exit(lambda: self._become_child(server, order))
+        self._numbers[pid], self._pids[order.number] = order.number, pid
+        self._link.send([wire.Forked(order.number, pid)])
+
+    def _become_child(self, server: int, order: wire.Fork) -> None:
+        _linux.die_with_parent(server)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._link.close()
+        for fd in self._own_fds:
+            os.close(fd)
+        self._child_main(order.number, order.payload)
+
+    def _reap(self) -> None:
+        ended = []
+        while self._numbers:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                break
+            if pid in self._numbers:
+                number = self._numbers.pop(pid)
+                del self._pids[number]
+                ended.append(wire.Exited(number, os.waitstatus_to_exitcode(status)))
+        if ended:
+            kill_children(spared=self._numbers)  # First, so that "exited" means all of it.
+            self._link.send(ended)

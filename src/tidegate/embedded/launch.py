@@ -1,0 +1,143 @@
+"""Starts a cluster: fills in what the machine decides, and spawns the head."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import sys
+import time
+
+from tidegate import _linux, _machine
+from tidegate._sizes import format_size
+from tidegate._version import __version__
+from tidegate.embedded import folder, wire
+from tidegate.embedded.link import Link
+from tidegate.engine.specs import NodeSpec, ScalingSpec, to_demand
+
+_STORE_SHARE = 0.3
+_STOP_PATIENCE_S = 10.0
+
+
+def node_config(spec: NodeSpec) -> wire.NodeConfig:
+    cgroups = _linux.Cgroups()
+    memory_bytes = _machine.memory_bytes(cgroups)
+    store_bytes = spec.object_store_bytes or int((spec.memory_bytes or memory_bytes) * _STORE_SHARE)
+    if store_bytes > memory_bytes:
+        raise ValueError(
+            f"object_store_memory is {format_size(store_bytes)}, but there is only "
+            f"{format_size(memory_bytes)} of memory here. Choose less: what does not fit spills."
+        )
+    gpus = _machine.gpu_count() if spec.num_gpus is None else spec.num_gpus
+    visible = _machine.visible_gpus()
+    if visible is not None and gpus > len(visible):
+        raise ValueError(
+            f"num_gpus is {gpus}, but CUDA_VISIBLE_DEVICES allows {len(visible)}. Change either."
+        )
+    total = {
+        **spec.resources,
+        "CPU": _machine.cpu_count(cgroups) if spec.num_cpus is None else spec.num_cpus,
+        "GPU": gpus,
+        "memory": spec.memory_bytes or memory_bytes - store_bytes,
+        "object_store_memory": store_bytes,
+    }
+    devices = tuple(visible or map(str, range(gpus)))[:gpus]
+    spill_folder = _usable_folder(spec.spill_folder or folder.temporary_folder())
+    return wire.NodeConfig(
+        to_demand(total), devices, store_bytes, spec.memory_bytes, spec.labels, spill_folder
+    )
+
+
+def _usable_folder(path: str) -> str:
+    try:
+        os.makedirs(path, exist_ok=True)
+        os.close(_linux.nameless_file(path))
+    except OSError as error:
+        raise ValueError(
+            f"The spill folder {path!r} cannot be used: {error.strerror}. Give a folder that you "
+            "can write to as object_spilling_directory."
+        ) from None
+    return os.path.abspath(path)
+
+
+def _scaling_config(spec: ScalingSpec) -> wire.ScalingConfig:
+    node_types = {
+        name: wire.NodeTypeConfig(node_config(kind.node), kind.min_workers, kind.max_workers)
+        for name, kind in spec.node_types.items()
+    }
+    return wire.ScalingConfig(
+        node_types, spec.idle_timeout_s, spec.max_workers, spec.evacuate_idle_nodes
+    )
+
+
+def _silence_limit_s() -> float:
+    text = os.environ.get("TIDEGATE_NODE_TIMEOUT_S", "10")
+    if not text.replace(".", "", 1).isdecimal() or float(text) < 0.1:
+        raise ValueError(f"TIDEGATE_NODE_TIMEOUT_S={text!r} must be 0.1 or more seconds.")
+    return float(text)
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Return a command that runs a module's `main` with the tidegate that we are."""
+    homes = {
+        os.path.dirname(os.path.dirname(sys.modules[name].__file__ or ""))
+        for name in ("tidegate", "msgspec")
+    }
+    code = (
+        f"import sys; sys.path += [p for p in {sorted(homes)!r} if p not in sys.path]; "
+        f"from {module} import main; main()"
+    )
+    optimize = ["-" + "O" * sys.flags.optimize] if sys.flags.optimize else []
+    return [sys.executable, "-P", *optimize, "-c", code, *arguments]
+
+
+class HeadProcess:
+    """A head that we started. Unless a command did, it stops its cluster when `link` closes."""
+
+    def __init__(
+        self,
+        node: NodeSpec,
+        scaling: ScalingSpec | None = None,
+        port: int | None = None,
+        origin: folder.Origin = "script",
+    ) -> None:
+        detached = origin == "command"
+        parts = node_config(node), _scaling_config(scaling) if scaling else None, _silence_limit_s()
+        self.folder, lock = folder.create(port, origin)
+        config = wire.ClusterConfig(__version__, self.folder, *parts)
+        ours, theirs = socket.socketpair()
+        # Moved clear of 3 and 4 first, so that neither lands on the other.
+        spare = max(lock, theirs.fileno(), 4) + 1
+        actions: list[tuple[object, ...]] = [
+            (os.POSIX_SPAWN_DUP2, lock, spare),
+            (os.POSIX_SPAWN_DUP2, theirs.fileno(), 3),
+            (os.POSIX_SPAWN_DUP2, spare, 4),
+            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0),
+            (os.POSIX_SPAWN_DUP2, 0, 1),
+        ]
+        if detached:
+            actions.append((os.POSIX_SPAWN_DUP2, 0, 2))
+        command = python_command("tidegate.embedded.boot", "detached" if detached else "owned")
+        try:
+            self.pid = os.posix_spawn(
+                command[0], command, os.environ, file_actions=actions, setsid=True, setsigmask=()
+            )
+        finally:
+            os.close(lock)
+            theirs.close()
+        self.link = Link(ours)
+        self.link.send([wire.Fork(0, wire.encode(config))])
+
+    def stop(self) -> None:
+        """Stop the cluster, and return when all its processes are gone."""
+        self.link.send([wire.StopCluster()])
+        self.link.close()
+        deadline = time.monotonic() + _STOP_PATIENCE_S
+        try:
+            while not os.waitpid(self.pid, os.WNOHANG)[0]:
+                if time.monotonic() > deadline:
+                    os.kill(self.pid, signal.SIGKILL)
+                time.sleep(0.001)
+        except ChildProcessError:  # The program reaps children itself.
+            pass
+        folder.tidy(self.folder)

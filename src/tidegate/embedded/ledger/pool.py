@@ -1,0 +1,92 @@
+"""Resource arithmetic for a node, or for a bundle carved out of one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tidegate.engine.specs import UNIT, Demand, to_amounts
+
+GpuShares = tuple[tuple[int, int], ...]
+"""Amounts by the index of a node's GPU."""
+
+
+class Resources:
+    """Amounts that can be taken and given back. A fraction of a GPU never spans two devices."""
+
+    __slots__ = ("free", "free_gpus", "total", "total_gpus")
+
+    def __init__(self, total: Demand, gpus: GpuShares | None = None) -> None:
+        self.total = dict(total)
+        self.free = dict(total)
+        whole = ((index, UNIT) for index in range(self.total.get("GPU", 0) // UNIT))
+        self.total_gpus = dict(whole if gpus is None else gpus)
+        self.free_gpus = dict(self.total_gpus)
+
+    def copy(self) -> Resources:
+        twin = Resources.__new__(Resources)
+        twin.total, twin.total_gpus = self.total, self.total_gpus
+        twin.free, twin.free_gpus = dict(self.free), dict(self.free_gpus)
+        return twin
+
+    def emptied(self) -> Resources:
+        """Return a copy of which nothing is taken."""
+        return Resources(tuple(self.total.items()), tuple(self.total_gpus.items()))
+
+    def could_fit(self, demand: Demand) -> bool:
+        total = self.total
+        return all(total.get(name, 0) >= amount for name, amount in demand)
+
+    def fits(self, demand: Demand) -> bool:
+        free = self.free
+        for name, amount in demand:
+            if free.get(name, 0) < amount or (name == "GPU" and not self._pick_gpus(amount)):
+                return False
+        return True
+
+    def take(self, demand: Demand) -> GpuShares:
+        shares: GpuShares = ()
+        for name, amount in demand:
+            self.free[name] -= amount
+            if name == "GPU":
+                shares = self._pick_gpus(amount)
+                for index, share in shares:
+                    self.free_gpus[index] -= share
+        return shares
+
+    def give(self, demand: Demand, shares: GpuShares = ()) -> None:
+        for name, amount in demand:
+            self.free[name] += amount
+        for index, share in shares:
+            self.free_gpus[index] += share
+
+    def _pick_gpus(self, amount: int) -> GpuShares:
+        if amount < UNIT:  # The fullest device that fits, so that whole ones stay whole.
+            fitting = [(free, index) for index, free in self.free_gpus.items() if free >= amount]
+            return ((min(fitting)[1], amount),) if fitting else ()
+        whole = [(index, UNIT) for index, free in self.free_gpus.items() if free == UNIT]
+        count = amount // UNIT
+        return tuple(whole[:count]) if len(whole) >= count else ()
+
+
+def add_up(demands: Iterable[Demand]) -> Demand:
+    total: dict[str, int] = {}
+    for demand in demands:
+        for name, amount in demand:
+            total[name] = total.get(name, 0) + amount
+    return tuple(sorted(total.items()))
+
+
+def describe(demand: Demand | dict[str, int]) -> str:
+    amounts = (f"{name}: {amount:.12g}" for name, amount in to_amounts(demand).items())
+    return "{" + ", ".join(amounts) + "}"
+
+
+def matches(selector: tuple[tuple[str, str], ...], labels: dict[str, str]) -> bool:
+    """Say whether `labels` meet each of `value`, `!value`, `in(a,b)` and `!in(a,b)`."""
+    for key, condition in selector:
+        wanted = condition.removeprefix("!")
+        listed = wanted.startswith("in(") and wanted.endswith(")")
+        values = [value.strip() for value in wanted[3:-1].split(",")] if listed else [wanted]
+        if (labels.get(key) in values) == condition.startswith("!"):
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""A node: one process with its workers, its store and its watch on memory."""

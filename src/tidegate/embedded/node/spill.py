@@ -1,0 +1,76 @@
+"""Objects on disk. The files have no names, so they cannot outlive their node."""
+
+from __future__ import annotations
+
+import os
+import threading
+from dataclasses import dataclass
+
+from tidegate import _linux
+from tidegate.embedded import fileio, wire
+from tidegate.embedded.node.arena import whole_pages
+
+_FILE_BYTES = 64 << 20
+"""Objects share a file until it is this long."""
+
+
+@dataclass(eq=False)
+class _File:
+    descriptor: wire.Descriptor
+    length: int = 0
+    extents: int = 0
+
+
+@dataclass(eq=False)
+class Extent:
+    """One object's place in a file."""
+
+    file: _File
+    offset: int
+    size_bytes: int
+    checksum: int = 0
+
+    def write(self, data: memoryview) -> None:
+        self.checksum = fileio.write(self.file.descriptor.fd, self.offset, [(0, data)])
+
+    def read_into(self, target: memoryview | None) -> bool:
+        """Read into `target`, or only check. Return whether the bytes are those written."""
+        fd = self.file.descriptor.fd
+        try:
+            return fileio.read(fd, self.offset, self.size_bytes, target) == self.checksum
+        except (OSError, EOFError):
+            return False
+
+
+class SpillFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._lock = threading.Lock()
+        self._open: _File | None = None
+
+    def reserve(self, size_bytes: int) -> Extent:
+        """Set disk space aside, or raise OSError."""
+        with self._lock:
+            file = self._open
+            if file is None or file.length + size_bytes > _FILE_BYTES:
+                file = self._open = _File(fileio.describe(_linux.nameless_file(self.path)))
+            extent = Extent(file, file.length, size_bytes)
+            file.length += whole_pages(size_bytes)
+            file.extents += 1
+        try:
+            os.posix_fallocate(file.descriptor.fd, extent.offset, size_bytes)
+        except OSError:
+            self.release(extent)
+            raise
+        return extent
+
+    def release(self, extent: Extent) -> None:
+        file = extent.file
+        with self._lock:
+            file.extents -= 1
+            if file.extents:
+                _linux.punch_hole(file.descriptor.fd, extent.offset, whole_pages(extent.size_bytes))
+                return
+            if self._open is file:
+                self._open = None
+        os.close(file.descriptor.fd)

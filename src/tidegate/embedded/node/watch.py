@@ -1,0 +1,57 @@
+"""Tells the head when the node's memory runs short: of its budget, container or machine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tidegate import _linux
+from tidegate.embedded import wire
+from tidegate.memory._guard import MemoryGuard, next_look
+
+_SHORT_FROM = 0.85
+_SHORT_UNTIL = 0.80
+_CRITICAL_FROM = 0.95
+_OURS_AT_LEAST = 0.1
+"""If our workers hold less than this share, stopping one would not save the machine."""
+
+
+class PressureWatch:
+    def __init__(self, guard: MemoryGuard, budget_bytes: int | None) -> None:
+        self._guard, self._budget_bytes = guard, budget_bytes
+        self._machine_bytes = _linux.machine_memory_bytes()
+        container = _linux.Cgroups().memory_limit()
+        self._container = container if container and container[0] < self._machine_bytes else None
+        self._short = False
+        self.next_check = 0.0
+
+    def check(self, now: float, workers_by_pid: Mapping[int, int]) -> wire.Pressure | None:
+        """Measure, and return a report if there is news."""
+        gauges = [(self._machine_bytes - _linux.machine_available_bytes(), self._machine_bytes)]
+        if self._container is not None:
+            limit, group = self._container
+            gauges.append((_linux.Cgroups.memory_in_use(group), limit))
+        if self._budget_bytes is not None:
+            gauges.append((self._workers_bytes(self._budget_bytes), self._budget_bytes))
+        headroom = min(int(limit * _CRITICAL_FROM) - used for used, limit in gauges)
+        self.next_check = next_look(now, headroom, longest_s=1.1)
+
+        used, limit = max(gauges, key=lambda gauge: gauge[0] / gauge[1])
+        was_short = self._short
+        self._short = used > limit * (_SHORT_UNTIL if was_short else _SHORT_FROM)
+        usage = {}
+        if used > limit * _CRITICAL_FROM:
+            by_pid = self._guard.usage()
+            if sum(by_pid.values()) >= limit * _OURS_AT_LEAST:
+                usage = {workers_by_pid[pid]: size for pid, size in by_pid.items()}
+            else:
+                self.next_check = now + 0.1
+        if usage or self._short != was_short:
+            return wire.Pressure(self._short, usage, used, limit)
+        return None
+
+    def _workers_bytes(self, budget_bytes: int) -> int:
+        # The quick count has each worker's share of the fork server's pages in full.
+        used = sum(self._guard.usage().values())
+        if used > budget_bytes * _SHORT_UNTIL:
+            used = sum(self._guard.usage(exact=True).values())
+        return used

@@ -1,0 +1,154 @@
+"""A worker that runs tasks, one at a time, on its main thread."""
+
+from __future__ import annotations
+
+import os
+import signal
+import struct
+import threading
+import time
+from collections import deque
+from typing import Any
+
+from tidegate import _linux
+from tidegate.embedded import fileio, wire
+from tidegate.embedded.client import codec
+from tidegate.embedded.worker.host import Host, Results, failure_of, keys_of
+from tidegate.engine.specs import STREAMING
+
+_unpack_ticket = struct.Struct("Q").unpack
+
+
+class TaskHost(Host):
+    lends_cpu = True
+
+    def __init__(self, start: wire.WorkerStart, job: wire.JobConfig, kind: wire.WorkerKind) -> None:
+        super().__init__(start, job, kind)
+        self._tickets = _linux.two_way_pipe()
+        self._inbox: deque[wire.Run | wire.Load | wire.Forget] = deque()
+        self._templates: dict[int, wire.Load] = {}
+        self._code: dict[int, bytes] = {}
+        self._functions: dict[bytes, Any] = {}
+        """By their pickles, so that a function that several callers sent is loaded once."""
+        self._name = ""
+        self._running = self._cancelled = 0
+        self._interruptible = False
+        self.session.handlers |= {
+            wire.Run: self._inbox.append,
+            wire.Load: self._inbox.append,
+            wire.Forget: self._inbox.append,
+            wire.Cancel: self._on_cancel,
+            wire.Consumed: self._on_consumed,
+        }
+        signal.signal(signal.SIGINT, self._on_interrupt)
+
+    def serve(self) -> None:
+        _linux.set_process_name("tidegate-worker")
+        self.join(fileio.describe(self._tickets))
+        inbox, wait, tickets, read = self._inbox, self.session.pump.wait, self._tickets, os.read
+        ticket = 0
+
+        def has_news() -> object:
+            return inbox or self.retiring
+
+        while inbox or (wait(has_news) and inbox):
+            order = inbox.popleft()
+            if type(order) is not wire.Run:
+                self._update_code(order)  # type: ignore[arg-type]
+                continue
+            if ticket < order.ticket:
+                try:
+                    (ticket,) = _unpack_ticket(read(tickets, 8))
+                except BlockingIOError:
+                    pass
+            if ticket == order.ticket:  # Or else the head has taken the task back.
+                self._run(order)
+            del order
+        self.exit()
+
+    def _update_code(self, order: wire.Load | wire.Forget) -> None:
+        if isinstance(order, wire.Load):
+            self._templates[order.id] = order
+            if order.code_value is not None:
+                self._code[order.code], order.code_value = order.code_value, None
+            return
+        self._templates.pop(order.id, None)
+        code = self._code.pop(order.id, None)
+        if code is not None and code not in self._code.values():
+            self._functions.pop(code, None)
+
+    def _run(self, run: wire.Run) -> None:
+        template = self._templates[run.template]
+        spec = template.spec
+        self._name, self.needs = spec.name, spec.needs
+        started_at, wants_retry = time.time(), False
+        try:
+            try:
+                self._running, self._interruptible = run.id, True
+                values, contained = self._call(run, template)
+            finally:
+                self._interruptible = False
+        except SystemExit as error:
+            self.crash(error)
+        except BaseException as error:
+            failure, wants_retry = failure_of(error, spec.name, template.retry_on)
+            if self._cancelled == run.id:
+                failure, wants_retry = wire.cancelled(spec.name), False
+            elif not spec.num_returns:
+                os.write(2, failure.text.encode(errors="replace"))
+            values, contained = [failure] * abs(spec.num_returns), None
+        self._running = 0
+        duration_s = time.time() - started_at
+        self.session.send(
+            wire.Done(run.ticket, values, keys_of(contained), wants_retry, started_at, duration_s)
+        )
+        if self.kind.max_memory_bytes is not None:
+            _linux.release_free_heap()  # What this task left must not count against the next.
+
+    def _call(self, run: wire.Run, template: wire.Load) -> Results:
+        if self._cancelled == run.id:
+            raise KeyboardInterrupt
+        spec, code = template.spec, self._code[template.code]
+        function = self._functions.get(code)
+        if function is None:
+            function = self._functions[code] = codec.load(code)
+        args, kwargs = self.session.values.unpack_arguments(run.args, run.deps, run.values)
+        result = function(*args, **kwargs)
+        del args, kwargs  # Their room in the store may be what the result needs.
+        if spec.num_returns == STREAMING:
+            self.run_generator(run.id, result, spec.name, spec.run_ahead)
+        return self.pack_results(result, spec.num_returns, spec.name)
+
+    def _on_consumed(self, consumed: wire.Consumed) -> None:
+        self.consumed[consumed.stream] = consumed.count
+        for stream in list(self.consumed)[:-1000]:  # Word that came after its generator's end.
+            if stream != self._running:
+                del self.consumed[stream]
+
+    # Cancelling
+
+    def _on_cancel(self, cancel: wire.Cancel) -> None:
+        if self._cancelled != cancel.id:
+            self._cancelled = cancel.id
+            if cancel.recursive:
+                self.engine.actors.cancel_children(cancel.id)
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _on_interrupt(self, *_: object) -> None:
+        if self._interruptible and self._cancelled == self._running:
+            self._interruptible = False
+            raise KeyboardInterrupt
+
+    # The role
+
+    def is_cancelled(self, work_id: int) -> bool:
+        return self._cancelled == work_id
+
+    def running_id(self) -> int:
+        return self._running
+
+    def label(self) -> str:
+        return self._name
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"cancelled": self._cancelled == self._running != 0}

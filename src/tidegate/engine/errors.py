@@ -1,0 +1,93 @@
+"""Carries a user's exception from the process that raised it to the one that catches it."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from tidegate.exceptions import (
+    RayTaskError,
+    UnserializableException,
+    _build_exception,
+    _exception_state,
+)
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_Dumps = Callable[[Any], bytes]
+
+
+def pack_error(error: BaseException, name: str, dumps: _Dumps) -> tuple[str, bytes]:
+    """Return the traceback's text, and bytes for `unpack_error`, whatever `error` holds."""
+    import traceback
+
+    import tblib
+
+    frames = _users_frames(error.__traceback__)
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    parts = name, text, os.getpid(), _dump_cause(cause, dumps)
+    try:
+        return text, pickle.dumps((*parts, tblib.Traceback(frames).to_dict() if frames else None))
+    except RecursionError:  # Too deep to send as frames. The text has them all.
+        return text, pickle.dumps((*parts, None))
+
+
+def unpack_error(payload: bytes) -> RayTaskError:
+    name, text, pid, pickled, stack = pickle.loads(payload)
+    try:
+        cause = pickle.loads(pickled)
+    except Exception as problem:
+        cause = UnserializableException(f"The exception could not be loaded ({problem}):\n{text}")
+    if stack is not None:
+        import tblib
+
+        cause.with_traceback(tblib.Traceback.from_dict(stack).as_traceback())
+    error = RayTaskError(name, text, cause, pid)
+    # A task's SystemExit or KeyboardInterrupt must not end the process that reads its result.
+    return error.as_instanceof_cause() if isinstance(cause, Exception) else error
+
+
+def _users_frames(frames: TracebackType | None) -> TracebackType | None:
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        frames = frames.tb_next
+    return frames
+
+
+class _Rebuilt:
+    """Pickles as a copy of an exception that is made without calling its `__init__`."""
+
+    def __init__(self, error: BaseException, dumps: _Dumps) -> None:
+        self._parts = (
+            type(error),
+            tuple(_sendable(arg, dumps) for arg in error.args),
+            {name: _sendable(value, dumps) for name, value in _exception_state(error).items()},
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _build_exception, self._parts
+
+
+def _sendable(value: Any, dumps: _Dumps) -> Any:
+    try:
+        dumps(value)
+    except Exception:
+        return f"<{type(value).__name__}, which could not be sent>"
+    return value
+
+
+def _dump_cause(cause: BaseException, dumps: _Dumps) -> bytes:
+    # A class that says how it is pickled knows best. The default calls `__init__(*args)`, which
+    # fails, or garbles the message, for most classes with arguments of their own.
+    owner = next(base for base in type(cause).__mro__ if "__reduce__" in vars(base))
+    if owner.__module__ != "builtins":
+        try:
+            return dumps(cause)
+        except Exception:
+            pass
+    try:
+        return dumps(_Rebuilt(cause, dumps))
+    except Exception as problem:
+        return dumps(UnserializableException(f"{cause!r} could not be sent: {problem}"))

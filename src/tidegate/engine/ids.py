@@ -1,0 +1,64 @@
+"""Ids as users see them."""
+
+from __future__ import annotations
+
+from typing import Self
+
+
+class BaseID:
+    """An opaque id. Two ids are equal if they have the same class and the same bytes."""
+
+    __slots__ = ("_bytes",)
+
+    def __init__(self, id_bytes: bytes) -> None:
+        self._bytes = id_bytes
+
+    @classmethod
+    def from_hex(cls, text: str) -> Self:
+        return cls(bytes.fromhex(text))
+
+    @classmethod
+    def nil(cls) -> Self:
+        return cls(b"")
+
+    def is_nil(self) -> bool:
+        return not self._bytes
+
+    def binary(self) -> bytes:
+        return self._bytes
+
+    def hex(self) -> str:
+        return self._bytes.hex()
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and other._bytes == self._bytes
+
+    def __hash__(self) -> int:
+        return hash(self._bytes)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.hex()})"
+
+
+class ActorID(BaseID):
+    __slots__ = ()
+
+
+class JobID(BaseID):
+    __slots__ = ()
+
+
+class NodeID(BaseID):
+    __slots__ = ()
+
+
+class PlacementGroupID(BaseID):
+    __slots__ = ()
+
+
+class TaskID(BaseID):
+    __slots__ = ()
+
+
+class WorkerID(BaseID):
+    __slots__ = ()

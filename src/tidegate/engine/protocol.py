@@ -1,0 +1,111 @@
+"""All that the API knows about an engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+
+from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
+from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, MethodSpec, RetryOn, TaskSpec
+
+if TYPE_CHECKING:
+    from tidegate.engine.records import Context, GroupRecord, Section, Snapshot
+
+Submit = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+"""Starts one call. Returns a reference, a list of them, a generator or None, by `num_returns`."""
+
+Waitable = ObjectRef[Any] | ObjectRefGenerator[Any]
+
+
+class Code:
+    """A function or class, and the place where an engine keeps what it sent of it."""
+
+    __slots__ = ("engine", "exported", "name", "target")
+
+    def __init__(self, target: Any, name: str) -> None:
+        self.target = target
+        self.name = name
+        self.engine: Engine | None = None
+        self.exported: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Code, (self.target, self.name)
+
+
+class ActorPort(Protocol):
+    """The engine's half of an actor handle. It can be pickled, and keeps the actor alive."""
+
+    @property
+    def actor_id(self) -> str: ...
+
+    def bind(self, spec: MethodSpec, retry_on: RetryOn) -> Submit: ...
+
+    def kill(self, no_restart: bool) -> None: ...
+
+
+class Engine(Protocol):
+    """One process's connection to a cluster."""
+
+    @property
+    def is_driver(self) -> bool: ...
+
+    def shutdown(self) -> None: ...
+
+    def disown(self) -> None:
+        """In a forked child: let go of the parent's connection without disturbing it."""
+
+    def context(self) -> Context: ...
+
+    def snapshot(self, sections: Sequence[Section], limit: int | None = None) -> Snapshot: ...
+
+    # Objects
+
+    def put(self, value: Any) -> ObjectRef[Any]: ...
+
+    def get(self, refs: Sequence[ObjectRef[Any]], timeout_s: float | None) -> list[Any]: ...
+
+    def wait(
+        self, items: list[Any], count: int, timeout_s: float | None, fetch_local: bool
+    ) -> tuple[list[Any], list[Any]]:
+        """Split `items`, in their order, into at most `count` ready ones and the rest."""
+
+    # Tasks and actors
+
+    def bind(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Submit: ...
+
+    def cancel(self, item: Waitable, force: bool, recursive: bool) -> None: ...
+
+    def create_actor(
+        self,
+        code: Code,
+        spec: ActorSpec,
+        interface: bytes,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> tuple[ActorPort, bytes]:
+        """Start an actor, or find it under `get_if_exists`.
+
+        `interface` is the API's own note of the actor's methods. The engine keeps it, and hands it
+        back with every port that it makes.
+        """
+
+    def get_actor(self, name: str, namespace: str | None) -> tuple[ActorPort, bytes] | None: ...
+
+    def current_actor(self) -> tuple[ActorPort, bytes] | None: ...
+
+    def exit_actor(self) -> NoReturn: ...
+
+    # Placement groups and scaling
+
+    def create_group(self, spec: GroupSpec) -> str: ...
+
+    def group_ready(self, group_id: str, value: Any) -> ObjectRef[Any]:
+        """Return a reference that takes `value` once the group is placed."""
+
+    def remove_group(self, group_id: str) -> None: ...
+
+    def find_group(self, group_id: str | None, name: str | None) -> GroupRecord | None: ...
+
+    def request_resources(self, bundles: Sequence[Demand]) -> None: ...
+
+    def drain_node(self, node_id: str, deadline_s: float | None) -> None: ...

@@ -1,0 +1,163 @@
+"""What an engine reports about itself."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+Section = Literal[
+    "nodes",
+    "clients",
+    "tasks",
+    "actors",
+    "groups",
+    "objects",
+    "demand",
+    "events",
+    "history",
+    "usage",
+]
+"""`usage` fills in the nodes' stores and the actors' memory, which means asking each node."""
+
+
+class StoreRecord(Struct, frozen=True):
+    """One node's object store."""
+
+    capacity_bytes: int = 0
+    used_bytes: int = 0
+    objects_in_memory: int = 0
+    spilled_bytes: int = 0
+    objects_spilled: int = 0
+
+
+class NodeRecord(Struct, frozen=True):
+    node_id: str
+    state: Literal["STARTING", "ALIVE", "DRAINING", "DEAD"]
+    total: dict[str, float]
+    available: dict[str, float]
+    labels: dict[str, str]
+    is_head: bool
+    pid: int | None = None
+    host: str = "127.0.0.1"
+    node_type: str | None = None
+    workers: int = 0
+    reason: str = ""
+    """Why the node is being kept, or why it went."""
+    store: StoreRecord = StoreRecord()
+
+
+class ClientRecord(Struct, frozen=True):
+    """A connected driver."""
+
+    job_id: str
+    pid: int
+    name: str
+    namespace: str
+    started_at: float
+    actors: int
+
+
+class TaskRecord(Struct, frozen=True):
+    task_id: str
+    name: str
+    state: Literal["WAITING_FOR_ARGUMENTS", "QUEUED", "RUNNING", "FINISHED", "FAILED"]
+    job_id: str
+    resources: dict[str, float] = {}
+    node_id: str | None = None
+    pid: int | None = None
+    started_at: float | None = None
+    duration_s: float | None = None
+
+
+class ActorRecord(Struct, frozen=True):
+    actor_id: str
+    class_name: str
+    state: Literal["PENDING_CREATION", "ALIVE", "RESTARTING", "DEAD"]
+    job_id: str
+    name: str | None = None
+    namespace: str = ""
+    resources: dict[str, float] = {}
+    node_id: str | None = None
+    pid: int | None = None
+    restarts: int = 0
+    death_cause: str | None = None
+    memory_bytes: int | None = None
+    max_memory_bytes: int | None = None
+
+
+class GroupRecord(Struct, frozen=True):
+    group_id: str
+    name: str
+    state: Literal["PENDING", "CREATED", "RESCHEDULING", "REMOVED"]
+    strategy: str
+    bundles: list[dict[str, float]]
+    bundle_nodes: list[str | None]
+    job_id: str
+
+
+class ReferenceRecord(Struct, frozen=True):
+    """One holder's claim on one object."""
+
+    object_id: str
+    kind: Literal["LOCAL_REFERENCE", "ACTOR_HANDLE", "USED_BY_PENDING_TASK", "CAPTURED_IN_OBJECT"]
+    holder: str
+    size_bytes: int | None
+    place: Literal["pending", "inline", "memory", "disk", "lost"]
+    node_id: str | None = None
+    pid: int | None = None
+    call_site: str = ""
+
+
+class DemandRecord(Struct, frozen=True):
+    """Waiting work of one shape."""
+
+    kind: Literal["task", "actor", "group", "request"]
+    bundles: list[dict[str, float]]
+    count: int
+    feasible: bool
+
+
+class EventRecord(Struct, frozen=True):
+    at: float
+    kind: Literal["kill", "death", "scaling", "warning"]
+    message: str
+
+
+class Snapshot(Struct):
+    """The cluster at one moment. Sections that were not asked for are empty."""
+
+    taken_at: float
+    nodes: list[NodeRecord] = []
+    clients: list[ClientRecord] = []
+    tasks: list[TaskRecord] = []
+    actors: list[ActorRecord] = []
+    groups: list[GroupRecord] = []
+    objects: list[ReferenceRecord] = []
+    demand: list[DemandRecord] = []
+    events: list[EventRecord] = []
+    history: list[TaskRecord] = []
+    totals: dict[str, int] = {}
+    """Full counts, which the lists above may have been cut short of."""
+
+
+class Context(Struct, frozen=True):
+    """Where the calling code runs."""
+
+    job_id: str
+    node_id: str
+    worker_id: str
+    namespace: str
+    address: str
+    runtime_env: dict[str, object]
+    node_labels: dict[str, str]
+    task_id: str | None = None
+    task_name: str | None = None
+    actor_id: str | None = None
+    actor_name: str | None = None
+    restarted: bool = False
+    cancelled: bool = False
+    group_id: str | None = None
+    captures_children: bool = False
+    resources: dict[str, float] = {}
+    gpu_ids: list[str] = []

@@ -1,0 +1,155 @@
+"""What the API asks of an engine. Everything here has been checked already."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+UNIT = 10_000
+"""Resources are integers, in 1/10,000 of a unit, so that fractions add up exactly."""
+
+STREAMING = -1
+"""The `num_returns` of a generator whose items are handed out as they come."""
+
+Demand = tuple[tuple[str, int], ...]
+"""Amounts by resource name, sorted, without zeros. Memory is in bytes; all else in UNITs."""
+
+Strategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
+
+
+def to_demand(amounts: dict[str, float]) -> Demand:
+    scaled = ((name, round(amount * _scale(name))) for name, amount in amounts.items())
+    return tuple(sorted((name, amount) for name, amount in scaled if amount))
+
+
+def to_amounts(demand: Demand | dict[str, int]) -> dict[str, float]:
+    return {name: amount / _scale(name) for name, amount in dict(demand).items()}
+
+
+def _scale(name: str) -> int:
+    return 1 if name in ("memory", "object_store_memory") else UNIT
+
+
+class RuntimeEnv(Struct, frozen=True, array_like=True):
+    env_vars: tuple[tuple[str, str], ...] = ()
+    working_dir: str | None = None
+    py_modules: tuple[str, ...] = ()
+
+    def under(self, parent: RuntimeEnv) -> RuntimeEnv:
+        """Return this environment with what it leaves open filled in from `parent`."""
+        return RuntimeEnv(
+            tuple(sorted((dict(parent.env_vars) | dict(self.env_vars)).items())),
+            self.working_dir or parent.working_dir,
+            self.py_modules or parent.py_modules,
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        fields = {
+            "env_vars": dict(self.env_vars),
+            "working_dir": self.working_dir,
+            "py_modules": list(self.py_modules),
+        }
+        return {name: value for name, value in fields.items() if value}
+
+
+class GroupSpec(Struct, frozen=True, array_like=True):
+    bundles: tuple[Demand, ...]
+    strategy: Strategy
+    name: str = ""
+    detached: bool = False
+
+
+class Placement(Struct, frozen=True, array_like=True):
+    """Where work may run."""
+
+    spread: bool = False
+    node_id: str | None = None
+    soft: bool = False
+    labels: tuple[tuple[str, str], ...] = ()
+    group_id: str | None = None
+    bundle_index: int = -1
+    capture_children: bool = False
+
+
+class Needs(Struct, frozen=True, array_like=True):
+    """What a task or an actor needs of the worker that runs it."""
+
+    demand: Demand = ()
+    placement: Placement | None = None
+    """None: anywhere, or the parent's group if that captures its children."""
+    runtime_env: RuntimeEnv = RuntimeEnv()
+    max_memory_bytes: int | None = None
+
+
+class TaskSpec(Struct, frozen=True, array_like=True):
+    name: str
+    needs: Needs
+    num_returns: int = 1
+    max_retries: int = 3
+    max_calls: int = 0
+    run_ahead: int = -1
+    """How many items a generator may make beyond those taken; -1 for no bound."""
+
+
+class MethodSpec(Struct, frozen=True, array_like=True):
+    method: str
+    name: str
+    num_returns: int = 1
+    max_retries: int = 0
+    concurrency_group: str | None = None
+    run_ahead: int = -1
+
+
+class ActorSpec(Struct, frozen=True, array_like=True):
+    class_name: str
+    needs: Needs
+    wants_cpu_node: bool = False
+    """An actor with no stated resources holds none, but starts only on a node with CPUs."""
+    name: str | None = None
+    namespace: str | None = None
+    detached: bool = False
+    get_if_exists: bool = False
+    max_restarts: int = 0
+    max_pending_calls: int = -1
+    max_concurrency: int = 1
+    concurrency_groups: tuple[tuple[str, int], ...] = ()
+    is_async: bool = False
+    out_of_order: bool = False
+
+
+RetryOn = bool | tuple[type[BaseException], ...]
+"""Which of the user's exceptions earn a retry: none, all, or those of some classes."""
+
+
+class NodeSpec(Struct, frozen=True):
+    """A node to start. What is None is taken from the machine."""
+
+    num_cpus: float | None = None
+    num_gpus: int | None = None
+    resources: dict[str, float] = {}
+    object_store_bytes: int | None = None
+    memory_bytes: int | None = None
+    labels: dict[str, str] = {}
+    spill_folder: str | None = None
+
+
+class NodeType(Struct, frozen=True):
+    node: NodeSpec
+    min_workers: int = 0
+    max_workers: int = 0
+
+
+class ScalingSpec(Struct, frozen=True):
+    node_types: dict[str, NodeType]
+    idle_timeout_s: float = 300.0
+    max_workers: int | None = None
+    evacuate_idle_nodes: bool = False
+
+
+class InitSpec(Struct, frozen=True):
+    address: str | None = None
+    node: NodeSpec = NodeSpec()
+    namespace: str | None = None
+    runtime_env: RuntimeEnv = RuntimeEnv()
+    log_to_driver: bool = True
