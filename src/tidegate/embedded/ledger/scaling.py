@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ _GATHER_S = 0.02
 """Demand is left to gather for this long, so that a burst is packed as a whole."""
 _BACK_OFF_S = 5.0
 _MOST_OF_A_SHAPE = 10_000
+_MOST_GROUPS_OF_A_SHAPE = 100
 
 
 @dataclass
@@ -146,17 +148,17 @@ class Autoscaler:
 
     def _serve_waiting_work(self) -> list[Node]:
         """Start nodes for what waits, and return the present ones that it will use."""
-        hopeless: set[Group] = set()
+        left_out: set[Group | None] = set()
         while True:
-            wants = _by_size([want for want in self._wants() if want.group not in hopeless])
+            wants = _by_size([want for want in self._wants() if want.group not in left_out])
             useful = self._fill_existing(wants, empty=False)
             plan = self._plan(wants)
             # Nodes for part of a group would idle, so plan again without it.
             partial = [want.group for want in wants if want.count and want.group is not None]
-            if not partial or not (plan or useful):
+            if not partial:
                 break
-            served = {want.group for planned in plan for want, _ in planned.taken}
-            hopeless.update([group for group in partial if group in served][-1:] or partial)
+            partial.sort(key=lambda group: (group.stuck_since, group.id))
+            left_out.update(partial[len(partial) // 2 :])  # The youngest give way.
         for planned in plan:
             work = (f"{count} x {describe(want.demand)}" for want, count in planned.taken[:4])
             self._launch(planned.node_type, f"waiting work needs {', '.join(work)}")
@@ -170,8 +172,9 @@ class Autoscaler:
             ):
                 yield _Want(shape.demand, min(len(shape.queue), _MOST_OF_A_SHAPE), shape)
         for queue in ledger.groups.pending.values():
-            for _, group in zip(range(100), queue.values(), strict=False):
-                yield from _group_wants(group)
+            if self.could_serve(next(iter(queue.values()))):
+                for group in itertools.islice(queue.values(), _MOST_GROUPS_OF_A_SHAPE):
+                    yield from _group_wants(group)
 
     def _fill_existing(self, wants: list[_Want], empty: bool) -> list[Node]:
         useful = []

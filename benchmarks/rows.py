@@ -1,0 +1,88 @@
+"""The core rows, written once against Ray's API. `api` is the module tidegate, or ray."""
+
+import numpy as np
+
+from benchmarks.measure import MIB, rate
+
+BATCH, CHAIN = 1000, 200
+
+
+def increment(number):
+    return number + 1
+
+
+def check(found, expected):
+    if found != expected:
+        raise AssertionError(f"wrong result: {found!r:.80} instead of {expected!r:.80}")
+
+
+def measure(api, **timing):
+    """Yield each row's name and rate."""
+    task, expected = api.remote(lambda number: number + 1), list(range(1, BATCH + 1))
+
+    @api.remote
+    class Counter:
+        def increment(self, number):
+            return number + 1
+
+        def ends(self, array):
+            return int(array[0] + array[-1])
+
+    @api.remote
+    class AsyncCounter:
+        async def increment(self, number):
+            return number + 1
+
+    def one(function):
+        return rate(lambda: check(api.get(function.remote(1)), 2), 1, **timing)
+
+    def many(function):
+        def batch():
+            check(api.get([function.remote(number) for number in range(BATCH)]), expected)
+
+        return rate(batch, BATCH, **timing)
+
+    def chain():
+        ref = 0
+        for _ in range(CHAIN):
+            ref = task.remote(ref)
+        check(api.get(ref), CHAIN)
+
+    def wait_one_by_one():
+        pending, done = [task.remote(number) for number in range(BATCH)], []
+        while pending:
+            ready, pending = api.wait(pending)
+            done += ready
+        check(sorted(api.get(done)), expected)
+
+    def put_large():
+        large[0] += 1
+        array = api.get(api.put(large))
+        check((array[0], array[-1], array.size), (large[0], 1, large.size))
+
+    def actor_life():
+        actor = Counter.remote()
+        check(api.get(actor.increment.remote(1)), 2)
+        api.kill(actor)
+
+    def group_life():
+        group = api.util.placement_group([{"CPU": 1}])
+        check(group.wait(30), True)
+        api.util.remove_placement_group(group)
+
+    yield "task", one(task)
+    yield "tasks", many(task)
+    yield "chain", rate(chain, CHAIN, **timing)
+    yield "wait", rate(wait_one_by_one, BATCH, **timing)
+    counter, async_counter, medium = Counter.remote(), AsyncCounter.remote(), np.ones(MIB // 8)
+    yield "call", one(counter.increment)
+    yield "calls", many(counter.increment)
+    yield "async", many(async_counter.increment)
+    yield "array", rate(lambda: check(api.get(counter.ends.remote(medium)), 2), 1, **timing)
+    api.kill(counter)
+    api.kill(async_counter)
+    yield "small", rate(lambda: check(api.get(api.put(7)), 7), 1, **timing)
+    large = np.ones(100 * MIB // 8)
+    yield "large", rate(put_large, large.nbytes / 1e9, **timing)
+    yield "group", rate(group_life, 1, **timing)
+    yield "actor", rate(actor_life, 1, **timing)

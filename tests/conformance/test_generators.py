@@ -1,0 +1,129 @@
+import asyncio
+import os
+
+import numpy as np
+import pytest
+
+import tidegate as tg
+from tests.support import eventually
+from tidegate.exceptions import TaskCancelledError
+
+
+def numbers(count, made=None):
+    for number in range(count):
+        if made:
+            made.set()
+        yield number
+
+
+@tg.remote
+class Source:
+    def numbers(self, count, made=None):
+        yield from numbers(count, made)
+
+
+@tg.remote
+class AsyncSource:
+    async def numbers(self, count, made=None):
+        for number in numbers(count, made):
+            yield number
+
+
+@pytest.fixture(params=["task", "actor", "async actor"])
+def source(request):
+    """Makes a remote generator of numbers."""
+    if request.param == "task":
+        return lambda: tg.remote(numbers)
+    return lambda: (Source if request.param == "actor" else AsyncSource).remote().numbers
+
+
+def test_items_come_in_order(source):
+    method = source()
+    stream = method.remote(50)
+    assert isinstance(stream, tg.ObjectRefGenerator)
+    assert [tg.get(ref) for ref in stream] == list(range(50))
+    assert stream.is_finished()
+    assert list(method.remote(0)) == []
+
+
+def test_items_can_be_read_asynchronously(source):
+    async def main(method):
+        return [await ref async for ref in method.remote(20)]
+
+    assert asyncio.run(main(source())) == list(range(20))
+
+
+def test_generator_runs_only_so_far_ahead(source, flag):
+    made, method = flag(), source()
+    stream = method.options(_generator_backpressure_num_objects=3).remote(10, made)
+    made.wait(3)
+    assert tg.wait([stream.completed()], timeout=0.3)[0] == []
+    assert len(made.lines()) == 3
+    assert [tg.get(ref) for ref in stream] == list(range(10))
+
+
+def test_item_arrives_before_the_generator_ends(flag):
+    release = flag()
+
+    @tg.remote
+    def slow():
+        yield np.ones(100_000)
+        release.wait()
+        yield "last"
+
+    stream = slow.remote()
+    assert tg.wait([stream]) == ([stream], [])
+    assert tg.get(next(stream)).sum() == 100_000
+    assert not stream.next_ready()
+    release.set()
+    eventually(stream.next_ready)
+    assert tg.get(list(stream)) == ["last"]
+
+
+def test_error_is_the_last_item():
+    @tg.remote
+    def broken():
+        yield 1
+        raise KeyError("midway")
+
+    first, last = broken.remote()
+    assert tg.get(first) == 1
+    with pytest.raises(KeyError):
+        tg.get(last)
+
+
+def test_retried_generator_repeats_no_item(flag):
+    tries, read = flag(), flag()
+
+    @tg.remote
+    def fragile():
+        tries.set()
+        yield from range(3)
+        read.wait()
+        if len(tries.lines()) == 1:
+            os._exit(1)
+        yield 3
+
+    stream = fragile.remote()
+    early = [tg.get(next(stream)) for _ in range(3)]
+    read.set()
+    assert early + tg.get(list(stream)) == [0, 1, 2, 3]
+
+
+def test_generator_can_be_cancelled(flag):
+    never = flag()
+
+    @tg.remote
+    def stuck():
+        yield 1
+        never.wait()
+
+    stream = stuck.remote()
+    assert tg.get(next(stream)) == 1
+    tg.cancel(stream)
+    with pytest.raises(TaskCancelledError):
+        tg.get(next(stream))
+
+
+def test_generator_with_fixed_num_returns():
+    assert tg.get(tg.remote(numbers).options(num_returns=3).remote(3)) == [0, 1, 2]

@@ -1,0 +1,98 @@
+"""`max_memory`. Every hog here stops by itself at 600 MiB, whatever the guard does."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import tidegate as tg
+from tests.support import MIB, eventually, is_running
+from tidegate.exceptions import ActorDiedError, OutOfMemoryError
+
+
+def take(mib, seconds=20):
+    held = b"x" * (mib * MIB)
+    time.sleep(seconds)
+    return len(held)
+
+
+@tg.remote(max_memory="200MiB", num_cpus=1)
+class Limited:
+    def run(self, function, *args):
+        return function(*args)
+
+
+def test_actor_over_its_limit_is_stopped_and_says_why():
+    limited, neighbour = Limited.remote(), Limited.remote()
+    pid = tg.get(limited.run.remote(os.getpid))
+    message = rf"Actor Limited \(pid {pid}\) used .* max_memory of 200 MiB, in run\(\)"
+    with pytest.raises(OutOfMemoryError, match=message):
+        tg.get(limited.run.remote(take, 400))
+    with pytest.raises(ActorDiedError, match="max_memory of 200 MiB"):
+        tg.get(limited.run.remote(os.getpid))
+    eventually(lambda: tg.available_resources().get("CPU") == 1)
+    assert tg.get(neighbour.run.remote(take, 100, 0.3)) == 100 * MIB
+
+
+def test_actor_over_its_limit_restarts_if_allowed():
+    limited = Limited.options(max_restarts=1).remote()
+    with pytest.raises(OutOfMemoryError):
+        tg.get(limited.run.remote(take, 400))
+    assert tg.get(limited.run.options(max_task_retries=-1).remote(take, 1, 0)) == MIB
+
+
+def test_task_over_its_limit_is_not_retried(flag):
+    tries = flag()
+    hog = tg.remote(max_memory=200 * MIB, name="hog")(lambda: (tries.set(), take(400)))
+    with pytest.raises(OutOfMemoryError, match="Task hog"):
+        tg.get(hog.remote())
+    assert len(tries.lines()) == 1
+
+
+def test_limit_holds_inside_c_code_that_keeps_the_gil():
+    def hog():
+        libc = ctypes.PyDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        libc.memset(ctypes.c_void_p(libc.malloc(400 * MIB)), 1, 400 * MIB)
+        libc.sleep(20)
+
+    with pytest.raises(OutOfMemoryError):
+        tg.get(Limited.remote().run.remote(hog))
+
+
+def test_child_process_counts_and_is_stopped_too(flag):
+    child = flag()
+
+    def delegate():
+        code = "import time; held = b'x' * (400 << 20); time.sleep(20)"
+        process = subprocess.Popen([sys.executable, "-c", code])
+        child.set(process.pid)
+        process.wait()
+
+    with pytest.raises(OutOfMemoryError):
+        tg.get(Limited.remote().run.remote(delegate))
+    eventually(lambda: not is_running(child.lines()[0]))
+
+
+def test_pages_shared_with_forked_children_count_once():
+    def fork_three():
+        held = b"x" * (90 * MIB)
+        children = [os.fork() or (time.sleep(0.5), os._exit(0)) for _ in range(3)]
+        return [os.waitpid(child, 0)[1] for child in children], len(held)
+
+    assert tg.get(Limited.remote().run.remote(fork_three)) == ([0, 0, 0], 90 * MIB)
+
+
+def test_untouched_and_store_pages_do_not_count():
+    def read(array):
+        untouched = np.zeros(1 << 30, np.uint8)
+        total = array.sum()
+        time.sleep(0.3)
+        return total, untouched.size
+
+    large = tg.put(np.ones(50 * MIB))
+    assert tg.get(Limited.remote().run.remote(read, large)) == (50 * MIB, 1 << 30)

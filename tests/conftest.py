@@ -1,0 +1,60 @@
+import gc
+import itertools
+import os
+import shutil
+import tempfile
+import uuid
+
+import pytest
+from hypothesis import settings
+
+import tidegate
+from tests.support import MARK, Flag, eventually, marked_processes
+from tidegate.cluster_utils import Cluster
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left(monkeypatch):
+    """Give each test its own TMPDIR, and fail it if it leaves a process or a file of ours."""
+    scratch = tempfile.mkdtemp(prefix="tg")
+    monkeypatch.setenv("TMPDIR", scratch)
+    monkeypatch.setenv(MARK, uuid.uuid4().hex)
+    for name in ("TIDEGATE_ADDRESS", "TIDEGATE_ENGINE", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    yield
+    try:
+        tidegate.shutdown()
+        eventually(lambda: not marked_processes(), 15)
+        eventually(lambda: not [n for n in os.listdir(scratch) if n.startswith("tidegate")], 5)
+    finally:
+        for process in marked_processes():
+            process.kill()
+        shutil.rmtree(scratch)
+
+
+def all_is_given_back():
+    gc.collect()
+    total, free = tidegate.cluster_resources(), tidegate.available_resources()
+    return all(free.get(name) == total[name] for name in total if name != "object_store_memory")
+
+
+@pytest.fixture
+def flag(tmp_path):
+    """Makes flags: `started = flag()`."""
+    numbers = itertools.count()
+    return lambda: Flag(tmp_path / f"flag-{next(numbers)}")
+
+
+@pytest.fixture
+def embedded():
+    tidegate.init(num_cpus=2)
+
+
+@pytest.fixture
+def cluster():
+    """A joined cluster whose head has no CPU."""
+    with Cluster(True, True, {"num_cpus": 0}) as running:
+        yield running

@@ -1,0 +1,125 @@
+"""The GPU hooks: their logic against a model of a device, and on a real one where there is one."""
+
+import sys
+import threading
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import eventually
+from tidegate.memory import AllocationTimeout, CupyAllocator, retry_on_oom
+
+
+class DeviceFull(Exception):
+    pass
+
+
+class Device:
+    """Hands out buffers whose room comes back when they are dropped."""
+
+    def __init__(self, room):
+        self.room = room
+
+    def malloc(self, size):
+        if size > self.room:
+            raise DeviceFull(f"tried to allocate {size}")
+        self.room -= size
+        buffer = type("Buffer", (), {"ptr": 4096, "device_id": 0})()
+        weakref.finalize(buffer, self.give, size)
+        return buffer
+
+    def give(self, size):
+        self.room += size
+
+
+@pytest.fixture
+def device(monkeypatch):
+    device, space = Device(10), types.SimpleNamespace
+    cupy_cuda = space(
+        memory=space(OutOfMemoryError=DeviceFull),
+        runtime=space(getDevice=lambda: 0),
+        UnownedMemory=lambda ptr, size, owner, device_id: space(ptr=ptr, size=size, owner=owner),
+        MemoryPointer=lambda memory, offset: space(mem=memory, ptr=memory.ptr + offset),
+    )
+    torch_cuda = space(
+        OutOfMemoryError=DeviceFull,
+        empty_cache=lambda: None,
+        mem_get_info=lambda _: (device.room, 10),
+        memory_reserved=lambda _: 0,
+        memory_allocated=lambda _: 0,
+    )
+    cupy = space(cuda=cupy_cuda, get_default_memory_pool=lambda: device)
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setitem(sys.modules, "torch", space(cuda=torch_cuda))
+    return device
+
+
+@pytest.mark.parametrize("holder", ["this process", "another process"])
+def test_cupy_allocation_waits_for_room(device, holder):
+    allocator = CupyAllocator(timeout_s=60)
+    held = allocator(8) if holder == "this process" else device.malloc(8)
+    with ThreadPoolExecutor() as threads:
+        future = threads.submit(allocator, 5)
+        eventually(lambda: allocator.statistics().waiters)
+        del held
+        assert future.result(30).mem.size == 5
+    del future
+    assert device.room == 10
+
+
+def test_cupy_allocation_times_out(device):
+    with pytest.raises(AllocationTimeout, match="No room for 11 B"):
+        CupyAllocator(timeout_s=0.1)(11)
+
+
+def test_torch_step_runs_again_only_when_there_is_more_room(device):
+    elsewhere, rooms = device.malloc(4), []
+
+    @retry_on_oom(timeout_s=60)
+    def step(size):
+        rooms.append(device.room)
+        first = device.malloc(size)
+        return len([first, device.malloc(size)])
+
+    with ThreadPoolExecutor() as threads:
+        future = threads.submit(step, 5)
+        eventually(lambda: len(rooms) == 2 and device.room == 6)
+        with pytest.raises(TimeoutError):
+            future.result(0.3)
+        del elsewhere
+        assert future.result(30) == 2
+    assert rooms == [6, 6, 10]  # Each failed try had let go of what it took.
+
+
+def test_torch_step_gives_up_with_the_cause_and_passes_other_errors(device):
+    with pytest.raises(AllocationTimeout, match="tried to allocate 11"):
+        retry_on_oom(device.malloc, timeout_s=0.1)(11)
+    with pytest.raises(ZeroDivisionError):
+        retry_on_oom(lambda: 1 / 0)()
+
+
+def test_on_a_gpu_cupy_waits_for_a_free():
+    cupy = pytest.importorskip("cupy", reason="needs CuPy and a GPU")
+    if not cupy.cuda.is_available():
+        pytest.skip("needs a GPU")
+    pool = cupy.cuda.MemoryPool()
+    pool.set_limit(size=96 << 20)
+    with cupy.cuda.using_allocator(CupyAllocator(pool)):
+        held = [cupy.ones(64 << 20, cupy.uint8)]
+        threading.Timer(0.2, held.clear).start()
+        assert int(cupy.ones(64 << 20, cupy.uint8).sum()) == 64 << 20
+
+
+def test_on_a_gpu_torch_runs_the_step_again():
+    torch = pytest.importorskip("torch", reason="needs PyTorch and a GPU")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    torch.cuda.set_per_process_memory_fraction((96 << 20) / torch.cuda.mem_get_info()[1])
+    try:
+        held = [torch.ones(64 << 20, dtype=torch.uint8, device="cuda")]
+        threading.Timer(0.2, held.clear).start()
+        assert len(retry_on_oom(torch.ones)(64 << 20, dtype=torch.uint8, device="cuda")) == 64 << 20
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

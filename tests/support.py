@@ -1,0 +1,90 @@
+"""Helpers that tests, and the tasks that they run, share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+
+MIB = 1 << 20
+MARK = "TIDEGATE_TEST_MARK"
+
+
+def eventually(condition, timeout_s=30):
+    """Return `condition()` once it is true. Fail if it never is."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still {result!r} after {timeout_s} s"
+        time.sleep(0.005)
+    return result
+
+
+class Flag:
+    """A file that processes signal each other with, and that counts its signals."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def set(self, text="set"):
+        with open(self.path, "a") as file:
+            file.write(f"{text}\n")
+
+    def lines(self):
+        if not os.path.exists(self.path):
+            return []
+        with open(self.path) as file:
+            return file.read().splitlines()
+
+    def wait(self, count=1, timeout_s=60):
+        eventually(lambda: len(self.lines()) >= count, timeout_s)
+        return self.lines()
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def marked_processes(name=None):
+    """Return the processes that the current test started, at any remove."""
+    found = []
+    for process in psutil.process_iter():
+        try:
+            ours = process.environ().get(MARK) == os.environ[MARK] and process.pid != os.getpid()
+            if ours and name in (None, process.name()):
+                found.append(process)
+        except psutil.Error:
+            pass
+    return found
+
+
+def write_script(folder, source, name="script.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+def start_script(folder, source, **popen):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [sys.executable, write_script(folder, source)]
+    return subprocess.Popen(command, text=True, **pipes, **popen)
+
+
+def run_script(folder, source, status=0, **popen):
+    """Run a program to its end, and return what it printed."""
+    process = start_script(folder, source, **popen)
+    out, err = process.communicate(timeout=150)
+    assert process.returncode == status, out + err
+    return subprocess.CompletedProcess(process.args, status, out, err)
+
+
+def command(*arguments, status=0):
+    """Run `tidegate ...`, and return what it printed."""
+    full = [sys.executable, "-m", "tidegate", *map(str, arguments)]
+    done = subprocess.run(full, capture_output=True, text=True, timeout=150)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr if status else done.stdout
