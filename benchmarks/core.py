@@ -36,6 +36,7 @@ def starts_per_second(name):
     )
     seconds = []
     for _ in range(4):
+        measure.take_turn()
         start = time.perf_counter()
         with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as process:
             assert process.stdout.readline() == b"42\n"
@@ -45,6 +46,7 @@ def starts_per_second(name):
 
 def on_api(name):
     yield "start", starts_per_second(name)
+    measure.take_turn()
     api = importlib.import_module(name)
     api.init(**INIT[name])
     nap = api.remote(lambda: time.sleep(0.5))
@@ -56,15 +58,6 @@ def on_api(name):
 
     yield from rows.measure(api)
     api.shutdown()
-
-
-def in_own_process(module, *arguments):
-    """Run a module that prints JSON on its last line, and return that."""
-    command = [sys.executable, "-m", module, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 def growth_over_a_million_calls():
@@ -90,7 +83,9 @@ def run():
     names = (
         ["tidegate", "ray", "xoscar", "dask", "pool"] if measure.offline() else ["tidegate", "pool"]
     )
-    found = {name: in_own_process("benchmarks.core", name) for name in names}
+    found = measure.in_turns("benchmarks.core", [name for name in names if name in INIT])
+    for name in set(names) - set(INIT):
+        found |= measure.in_turns("benchmarks.core", [name])
     ours, ray = found["tidegate"], found.get("ray")
     table = []
     for key, label, floor, goal in ROWS:

@@ -1,9 +1,12 @@
 """What the benchmarks share: rates, memory, tables and verdicts."""
 
 import contextlib
+import json
 import os
 import platform
 import statistics
+import subprocess
+import sys
 import threading
 import time
 
@@ -16,10 +19,44 @@ console = Console(width=130)
 missed = []
 
 
-def rate(action, operations, seconds=0.6, rounds=5):
+def take_turn():
+    """Under `in_turns`, wait until the other runtime has had its round."""
+    if os.environ.get("TAKE_TURNS"):
+        print("turn", flush=True)
+        input()
+
+
+def in_turns(module, names):
+    """Run a module once a name, each in its own process, and return the JSON that each prints.
+
+    They alternate round by round, so that a machine whose speed drifts treats them alike.
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    env, running, found = {**os.environ, "TAKE_TURNS": "1"}, {}, {}
+    while len(found) < len(names):
+        for name in (name for name in names if name not in found):
+            if name in running:
+                running[name].stdin.write("\n")
+            else:
+                running[name] = subprocess.Popen(
+                    [sys.executable, "-m", module, name], env=env, **pipes
+                )
+            for line in running[name].stdout:
+                if line == "turn\n":
+                    break
+                if line.startswith("{"):
+                    found[name] = json.loads(line)
+            else:
+                if running[name].wait() or name not in found:
+                    raise RuntimeError(f"{module} failed on {name}")
+    return found
+
+
+def rate(action, operations, seconds=0.3, rounds=7):
     """Return the median over rounds of operations a second, after one round to warm up."""
     rates = []
     for _ in range(rounds + 1):
+        take_turn()
         count, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < seconds:
             action()

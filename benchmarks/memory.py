@@ -16,7 +16,7 @@ import numpy as np
 
 import tidegate as tg
 from benchmarks import measure
-from benchmarks.core import INIT, in_own_process
+from benchmarks.core import INIT
 from benchmarks.measure import MIB
 from tidegate.memory import RetryingAllocator
 
@@ -126,7 +126,7 @@ def spill(name):
 
 def spill_rows():
     def median_run(name):
-        runs = [in_own_process("benchmarks.memory", name) for _ in range(3)]
+        runs = [measure.in_turns("benchmarks.memory", [name])[name] for _ in range(3)]
         return statistics.median(r["seconds"] for r in runs), max(r["added_bytes"] for r in runs)
 
     seconds, added = median_run("tidegate")

@@ -66,7 +66,8 @@ def measure(api, **timing):
         api.kill(actor)
 
     def group_life():
-        group = api.util.placement_group([{"CPU": 1}])
+        # Small, because Ray backs off for half a second if the last one has not yet come back.
+        group = api.util.placement_group([{"CPU": 0.001}])
         check(group.wait(30), True)
         api.util.remove_placement_group(group)
 

@@ -82,7 +82,7 @@ def main():
         sys.exit("The parallel and the serial run disagree.")
     cpus = tidegate.cluster_resources()["CPU"]
     print(
-        f"The same as a serial run: {parallel_s:.1f} s on {cpus:.0f} CPUs, against {serial_s:.1f} s."
+        f"Equal to a serial run: {parallel_s:.1f} s on {cpus:.0f} CPUs, against {serial_s:.1f} s."
     )
 
 

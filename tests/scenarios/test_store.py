@@ -102,6 +102,25 @@ def test_small_store_serves_many_writers_and_readers(small_store):
     assert all(tg.get([check.remote(ref, value) for value, ref in enumerate(made)] * 2))
 
 
+def test_arguments_of_calls_are_freed_and_never_change_under_their_reader(embedded):
+    @tg.remote
+    class Collector:
+        def __init__(self):
+            self.kept = []
+
+        def add(self, array):
+            if array[0] % 2:
+                self.kept.append(array)
+            return [int(kept.max()) for kept in self.kept]
+
+    collector = Collector.remote()
+    for value in range(40):
+        assert tg.get(collector.add.remote(block(value, 1))) == list(range(1, value + 1, 2))
+    eventually(lambda: store().objects_in_memory == 20)
+    del collector
+    eventually(lambda: store().objects_in_memory == 0)
+
+
 def cut_short(file):
     file.truncate(1000)
 

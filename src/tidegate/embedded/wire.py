@@ -261,7 +261,6 @@ class Define(Message):
     code: int
     spec: TaskSpec
     retry_on: bytes
-    call_site: str = ""
 
 
 class Submit(Message):
@@ -605,6 +604,8 @@ class Greet(Message):
 class Create(Request):
     blob: int
     size_bytes: int
+    ahead: bool = False
+    """Asked on a guess, and so refused unless there is plenty of room."""
 
 
 class Seal(Message):

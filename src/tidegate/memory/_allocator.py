@@ -311,6 +311,8 @@ class RetryingAllocator(Generic[Block]):
             self._start_turn(self._patience_s * 2)
 
     def _may_pass(self, now: float) -> bool:
+        if self._waiters and self._waiters[0].tried_epoch < self._epoch:
+            return False  # What was freed is the first waiter's to try.
         return now >= self._passing_from or self._all_holders_wait()
 
     def _all_holders_wait(self) -> bool:

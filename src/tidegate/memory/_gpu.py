@@ -52,7 +52,7 @@ class CupyAllocator:
         self._by_device: dict[int, RetryingAllocator[_Pooled]] = {}
 
     def __call__(self, size: int) -> Any:
-        if size == 0:  # A null pointer, which UnownedMemory does not take.
+        if size == 0:  # A null pointer, with nothing to wait for or to free.
             return self._pool.malloc(0)
         allocator = self._for_current_device()
         block = allocator.allocate(size)

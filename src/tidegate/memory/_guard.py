@@ -10,16 +10,15 @@ from collections.abc import Iterator
 from tidegate import _linux
 from tidegate._sizes import MIB, format_size
 
-# We look again before a process that touches pages this fast could be this far over.
-_FASTEST_GROWTH_BYTES_PER_S = 8000 * MIB
-_SLACK_BYTES = 32 * MIB
+_FASTEST_GROWTH_BYTES_PER_S = 6000 * MIB
 _TICK_S = 0.004
 _LONGEST_GAP_S = 16 * _TICK_S
 
 
 def next_look(now: float, headroom_bytes: int, longest_s: float = _LONGEST_GAP_S) -> float:
     """Return when to look again. Times fall on a shared grid, so that looks share wake-ups."""
-    safe_s = min(longest_s, (max(headroom_bytes, 0) + _SLACK_BYTES) / _FASTEST_GROWTH_BYTES_PER_S)
+    slack_bytes = min(96 * MIB, 24 * MIB + headroom_bytes // 4)  # How far over we let it get.
+    safe_s = min(longest_s, max(headroom_bytes + slack_bytes, 0) / _FASTEST_GROWTH_BYTES_PER_S)
     gap_s = _TICK_S * (1 << max(0, int(safe_s / _TICK_S + 1e-9).bit_length() - 1))
     return (now // gap_s + 1) * gap_s
 

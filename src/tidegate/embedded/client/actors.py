@@ -22,7 +22,7 @@ class Actors:
     def __init__(self, session: Session) -> None:
         self._session = session
         self.channels: dict[int, Channel] = {}
-        self.calls: dict[int, Call] = {}
+        self.calls = session.calls
         session.handlers |= {
             wire.ActorUp: self._on_up,
             wire.ActorDown: self._on_down,
@@ -63,7 +63,7 @@ class Actors:
         with session.lock:
             if actor not in self.channels:
                 session.send(wire.WatchActor(actor))
-                self.channels[actor] = Channel(session, actor, in_order, self.calls)
+                self.channels[actor] = Channel(session, actor, in_order)
             return self.channels[actor]
 
     def cancel(self, key: int, recursive: bool) -> None:
@@ -149,7 +149,7 @@ class Port:
                 _refuse_if_still_full(session, channel, limit, spec)
             data, deps, nested = pack(args, kwargs)
             if deps:
-                _prepare(session, channel, deps)
+                _prepare(session, channel, deps, spec)
             if session.unsynced:
                 session.sync()
             result: Any
@@ -179,13 +179,17 @@ def pack_retry(retry_on: RetryOn) -> bytes:
     return cloudpickle.dumps(retry_on) if retry_on else b""
 
 
-def _prepare(session: Session, channel: Channel, deps: list[Ref]) -> None:
-    """Small values go with the call. For any other, the actor may have to turn to the head."""
+def _prepare(session: Session, channel: Channel, deps: list[Ref], spec: MethodSpec) -> None:
+    """Tell the head of large arguments, unless the actor is sure to find them in our store."""
+    goes_now = channel.is_open() and all(dep.value is not None for dep in deps)
     for dep in deps:
         if dep.session is not session:
             raise dep.session.error()
         session.mark_fetched(dep)
-        if type(dep.value) is wire.Stored and dep.value.node != channel.node:
+        if type(dep.value) is wire.Stored and (
+            dep.value.node != channel.node or spec.max_retries or not goes_now
+        ):
+            session.share(dep)
             session.unsynced = True
 
 

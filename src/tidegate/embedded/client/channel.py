@@ -57,10 +57,8 @@ class Call:
 class Channel:
     """Every method expects the session's lock to be held."""
 
-    def __init__(
-        self, session: Session, actor: int, in_order: bool, all_calls: dict[int, Call]
-    ) -> None:
-        self._session, self._in_order, self._all_calls = session, in_order, all_calls
+    def __init__(self, session: Session, actor: int, in_order: bool) -> None:
+        self._session, self._in_order, self._all_calls = session, in_order, session.calls
         self.actor = actor
         self.node = 0
         self.methods: dict[Any, wire.Method] = {}
@@ -70,6 +68,10 @@ class Channel:
         self._link: Link | None = None
         self._introduced: set[int] = set()
         self._advancing = False
+
+    def is_open(self) -> bool:
+        """Say whether a call would be sent at once. This needs no lock."""
+        return self._link is not None and not self.unsent
 
     def submit(self, call: Call) -> None:
         self._all_calls[call.id] = call

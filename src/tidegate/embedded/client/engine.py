@@ -72,6 +72,7 @@ class EmbeddedEngine:
         )
 
     def snapshot(self, sections: Sequence[Section], limit: int | None = None) -> Snapshot:
+        self.session.values.store.give_up_guess()
         self.session.values.store.flush()
         snapshot: Snapshot = self.session.request(wire.Inspect(0, list(sections), limit), Snapshot)
         return snapshot
@@ -85,7 +86,7 @@ class EmbeddedEngine:
         return exported
 
     def bind(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Submit:
-        return tasks.bind(self.session, self._exported(code), spec, retry_on, "")
+        return tasks.bind(self.session, self._exported(code), spec, retry_on)
 
     def cancel(self, item: Waitable, force: bool, recursive: bool) -> None:
         ref = item.end if isinstance(item, Stream) else item

@@ -76,6 +76,8 @@ class Ref(ObjectRef[Any]):
                 session.dropped.append(self.key)
                 if session.pump.polling:
                     session.ring_once()
+            elif self.standing == PRIVATE and type(self.value) is wire.Stored:
+                self.session.values.store.discard(self.value.blob)
             if self.unreported and type(self.value) is wire.Failure:
                 self.session.report_unfetched(self)
         except (AttributeError, TypeError):  # Half made, or the interpreter is half gone.

@@ -17,6 +17,7 @@ import msgspec
 
 from tidegate.embedded import wire
 from tidegate.embedded.client import console
+from tidegate.embedded.client.channel import Call
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.client.futures import Futures
 from tidegate.embedded.client.pump import Condition, Handlers, Pump
@@ -46,6 +47,8 @@ class Session:
         self.ended: str | None = None
         self.ids = itertools.count((seat.number << wire.COUNTER_BITS) + 1)
         self.awaited: dict[int, Ref] = {}
+        self.calls: dict[int, Call] = {}
+        """Our unfinished actor calls."""
         self.settled = 0
         """Counts values that have come, so that a waiter knows when to look again."""
         self.failures_seen = 0
@@ -110,6 +113,9 @@ class Session:
             return self._replies[number]
         finally:
             del self._replies[number]
+
+    def forget_request(self, number: int) -> None:
+        del self._replies[number]
 
     def request(self, request: wire.Request, kind: Any = None) -> Any:
         """Ask the head, and return its answer as a `kind`, or raise its error."""
@@ -246,8 +252,9 @@ class Session:
 
     def _before_poll(self) -> None:
         self._rung = False
-        if self.values.store.unpinned:
-            self.values.store.flush()
+        if not self.calls and not self.awaited:
+            self.values.store.give_up_guess()
+        self.values.store.flush()
         while self._chores:
             action, argument = self._chores.popleft()
             action(argument)

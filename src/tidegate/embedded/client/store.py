@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tidegate.embedded.client.session import Session
 
 _PREFAULT_FROM_BYTES = 4 << 20
+_AHEAD_UNDER_BYTES = 4 << 20
 _NODE_DIED = "The node that this process belongs to has died, and its store with it."
 
 
@@ -52,22 +53,40 @@ class StoreClient:
         self._windows: weakref.WeakValueDictionary[int, _Window] = weakref.WeakValueDictionary()
         self._open_windows = 0
         self._abandoned: dict[int, int] = {}
+        self._ahead: wire.Create | None = None
+        self._last_size = 0
         self._closed = False
-        self.unpinned: list[int] = []
+        self._unpinned: list[int] = []
+        self._discarded: list[int] = []
 
-    def write(self, parts: Parts) -> wire.Stored:
+    def write(self, parts: Parts, for_call: bool = False) -> wire.Stored:
         session, size = self._session, parts.size_bytes
         if session.dropped:
             session.send()  # What was just dropped may be the room that this needs.
-        blob = next(session.ids)
-        place = self._ask(wire.Create(0, blob, size))
+        with session.lock:
+            create, self._ahead = self._ahead, None
+        place = self._answer(create) if create else None
+        if create is None or place is None or create.size_bytes != size:
+            if create is not None and place is not None:
+                self._unpinned.append(create.blob)
+            create = wire.Create(0, next(session.ids), size)
+            place = self._ask(create)
         assert place is not None
+        blob = create.blob
         try:
             checksum = self._fill(place, parts)
         except BaseException:
-            self.unpinned.append(blob)
+            self._unpinned.append(blob)
             raise
-        self._send(wire.Seal(blob, checksum))
+        seal = wire.Seal(blob, checksum)
+        repeats, self._last_size = size == self._last_size, size
+        with session.lock:
+            if for_call and repeats and size < _AHEAD_UNDER_BYTES and self._ahead is None:
+                # A loop that sends one array a call: its next block comes while this call runs.
+                self._ahead = wire.Create(0, next(session.ids), size, ahead=True)
+                session.ask(self._ahead, lambda ask: self._send(seal, ask))
+            else:
+                self._send(seal)
         return wire.Stored(blob, size, session.seat.node)
 
     def _fill(self, place: wire.Place, parts: Parts) -> int:
@@ -103,7 +122,7 @@ class StoreClient:
                 with fileio.borrowed(place.file, os.O_RDONLY) as fd:
                     address = _linux.map_file(fd, place.offset, stored.size_bytes)
             except BaseException:
-                self.unpinned.append(stored.blob)
+                self._unpinned.append(stored.blob)
                 raise
         window = typing.cast(_Window, _Window.from_address(address))
         window.store, window.blob, window.mapped_bytes = self, stored.blob, stored.size_bytes
@@ -117,12 +136,28 @@ class StoreClient:
         if self._closed:
             self.close()
             return
-        self.unpinned.append(blob)
+        self._unpinned.append(blob)
         if self._session.pump.polling:
             self._session.ring_once()
 
+    def discard(self, blob: int) -> None:
+        """From a finalizer: free a blob of which the head never heard."""
+        self._discarded.append(blob)
+        if self._session.pump.polling:
+            self._session.ring_once()
+
+    def give_up_guess(self) -> None:
+        """Return the block that was asked for ahead of time, if any."""
+        if self._ahead is None:
+            return
+        with self._session.lock:
+            create, self._ahead = self._ahead, None
+            if create is not None:
+                self._session.forget_request(create.request)
+                self._unpinned.append(create.blob)  # Behind its Create, and harmless if refused.
+
     def flush(self) -> None:
-        if self.unpinned:
+        if self._unpinned or self._discarded:
             self._send()
 
     def _send(self, *messages: wire.Message) -> None:
@@ -131,18 +166,25 @@ class StoreClient:
             if self._closed:
                 return
             link = self._link or self._connect()
-            if self.unpinned:
-                blobs = self.unpinned[:]
-                del self.unpinned[: len(blobs)]
+            if self._unpinned:
+                blobs = self._unpinned[:]
+                del self._unpinned[: len(blobs)]
                 messages = (wire.Unpin(blobs), *messages)
+            if self._discarded:
+                blobs = self._discarded[:]
+                del self._discarded[: len(blobs)]
+                messages = (wire.Free(blobs), *messages)
             if not link.send(messages):
                 link.drain()
 
     def _ask(self, request: wire.Create | wire.Read) -> wire.Place | None:
-        session = self._session
+        self._session.ask(request, self._send)
+        return self._answer(request)
+
+    def _answer(self, request: wire.Create | wire.Read) -> wire.Place | None:
         answer = None
         try:
-            answer = session.answer(session.ask(request, self._send))
+            answer = self._session.answer(request.request)
         finally:
             if answer is None:  # Interrupted. The pin must go when its answer comes.
                 self._abandoned[request.request] = request.blob
@@ -152,7 +194,7 @@ class StoreClient:
 
     def _on_place(self, place: wire.Place) -> None:
         if not self._session.on_reply(place) and place.request in self._abandoned:
-            self.unpinned.append(self._abandoned.pop(place.request))
+            self._unpinned.append(self._abandoned.pop(place.request))
 
     def _connect(self) -> Link:
         session, seat = self._session, self._session.seat

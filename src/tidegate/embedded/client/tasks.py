@@ -15,7 +15,7 @@ from tidegate.engine.protocol import Submit
 from tidegate.engine.specs import STREAMING, RetryOn, TaskSpec
 
 
-def bind(session: Session, code: Ref, spec: TaskSpec, retry_on: RetryOn, call_site: str) -> Submit:
+def bind(session: Session, code: Ref, spec: TaskSpec, retry_on: RetryOn) -> Submit:
     """Return the function that starts one call. All that the calls share is sent just once."""
     role, count, awaited, ids = session.role, spec.num_returns, session.awaited, session.ids
     pack, send = session.values.pack_arguments, session.send
@@ -25,7 +25,7 @@ def bind(session: Session, code: Ref, spec: TaskSpec, retry_on: RetryOn, call_si
     def define() -> Ref:
         key = next(ids)
         inherited = msgspec.structs.replace(spec, needs=role.inherit(spec.needs))
-        send(wire.Define(key, code.key, inherited, pack_retry(retry_on), call_site))
+        send(wire.Define(key, code.key, inherited, pack_retry(retry_on)))
         return Ref(session, key, HELD, b"", False)
 
     def submit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -54,9 +54,12 @@ class Values:
             self._session.share_nested(refs)
         return data if isinstance(data, bytes) else self.store.write(data), refs
 
-    def put(self, obj: Any, call_site: str = "") -> Ref:
+    def put(self, obj: Any) -> Ref:
         value, refs = self.pack(obj, "put", "value")
-        return self.keep(value, refs, call_site)
+        ref = self.keep(value, refs)
+        if type(value) is wire.Stored:  # The head must know what keeps a store, and a node, in use.
+            self._session.share(ref)
+        return ref
 
     def export(self, target: Any, name: str) -> Ref:
         """Send a function or class to the head, which keeps it whatever becomes of any node."""
@@ -69,13 +72,12 @@ class Values:
         self._session.share(ref, wire.CODE)
         return ref
 
-    def keep(self, value: wire.Value, refs: list[Ref], call_site: str = "") -> Ref:
+    def keep(self, value: wire.Value, refs: list[Ref]) -> Ref:
+        """Return a private reference to a value."""
         session = self._session
         ref = Ref(session, next(session.ids), PRIVATE, value, False)
         if refs:
             ref.contained = refs
-        if type(value) is wire.Stored:
-            session.share(ref, call_site)
         return ref
 
     def pack_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -105,7 +107,7 @@ class Values:
             self._session.share_nested(nested)
         if isinstance(data, bytes):
             return data, deps, nested
-        return None, [*deps, self.keep(self.store.write(data), nested)], nested
+        return None, [*deps, self.keep(self.store.write(data, for_call=True), nested)], nested
 
     # Inward
 

@@ -39,7 +39,6 @@ class Tasks:
         obj = objects.hold(client, define.id, expected=True)
         objects.supply(obj, b"", [define.code])
         obj.role = Template(obj, obj.contained[0], define.spec, define.retry_on, client.scope)
-        obj.call_site = define.call_site
 
     def on_submit(self, client: Client, submit: wire.Submit) -> None:
         ledger = self._ledger

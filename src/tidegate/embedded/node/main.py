@@ -218,6 +218,8 @@ class _Node:
                 store.seal(reader, message.blob, message.checksum)
             elif isinstance(message, wire.Create | wire.Read):
                 self._locate(link, reader, message)
+            elif isinstance(message, wire.Free):
+                store.free(reader.written.intersection(message.blobs))
             elif isinstance(message, wire.Greet):
                 reader.number, reader.name = message.number, message.name
             else:
@@ -230,10 +232,15 @@ class _Node:
 
     def _locate(self, link: Link, reader: Reader, ask: wire.Create | wire.Read) -> None:
         store = self._store
-        if isinstance(ask, wire.Create):
+        if isinstance(ask, wire.Read):
+            location = store.try_read(reader, ask.blob)
+        elif not ask.ahead or store.arena.has_room(16 * ask.size_bytes):
             location = store.try_create(reader, ask.blob, ask.size_bytes)
         else:
-            location = store.try_read(reader, ask.blob)
+            location = None
+        if location is None and isinstance(ask, wire.Create) and ask.ahead:
+            self._board.send(link, [wire.Refused(ask.request, None)])
+            return
         if location is not None:
             self._board.send(link, [self._place(ask, location)])
             return
