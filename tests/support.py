@@ -88,3 +88,10 @@ def command(*arguments, status=0):
     done = subprocess.run(full, capture_output=True, text=True, timeout=150)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr if status else done.stdout
+
+
+def needs_namespace():
+    import pytest
+
+    if os.environ.get("TIDEGATE_OFFLINE") != "1":
+        pytest.skip("collectives bind outward addresses: run under scripts/offline (make test)")

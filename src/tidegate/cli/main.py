@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from tidegate._version import __version__
-from tidegate.cli import cluster
+from tidegate.cli import cluster, training
 from tidegate.exceptions import RayError
 
 
@@ -27,5 +27,5 @@ def main() -> None:
     """Run, manage and look into tidegate clusters."""
 
 
-for _command in (cluster.start, cluster.stop):
+for _command in (cluster.start, cluster.stop, training.train, training.predict):
     main.add_command(_command)

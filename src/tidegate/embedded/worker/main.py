@@ -24,7 +24,10 @@ def run_worker(_: int, payload: bytes, fresh: bool = False) -> None:
     start = _decode_start(payload)
     job, kind = _decode_job(start.job_config), _decode_kind(start.kind)
     if not fresh:
-        environment.redirect_output(start)
+        try:
+            environment.redirect_output(start)
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            return  # The node ended as we were born.
         os.setpgid(0, 0)  # A task that signals its group must not hit the engine.
         _linux.adopt_orphans()  # So that all that we start stays below us, and is counted.
         _linux.prefer_as_oom_victim()

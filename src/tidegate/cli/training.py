@@ -1,0 +1,155 @@
+"""`tidegate train` and `tidegate predict`."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+import tidegate
+from tidegate import train as training
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_address = click.option("--address", help="Run on this cluster. [a new one on this machine]")
+_workers = click.option("--workers", type=click.IntRange(1), default=1, show_default=True)
+_decimal = click.option("--decimal", type=click.Choice([".", ","]), help="If a CSV leaves doubt.")
+
+
+def _parameters(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    found = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE")
+        try:
+            found[key] = json.loads(text)
+        except ValueError:
+            found[key] = text
+    return found
+
+
+def _output(_: click.Context, __: click.Parameter, path: str | None) -> Path | None:
+    if path is not None and not os.access(Path(path).absolute().parent, os.W_OK):
+        raise click.BadParameter(f"the folder of {path} does not exist, or cannot be written to")
+    return None if path is None else Path(path)
+
+
+def _out(name: str, text: str, required: bool = True) -> Callable[[_F], _F]:
+    kind = click.Path(dir_okay=False)
+    return click.option(name, required=required, type=kind, callback=_output, help=text)
+
+
+def _save(model: Any, library: str, out: Path) -> None:
+    if library == "lightgbm":
+        data = model.model_to_string().encode()
+    else:
+        data = model.save_raw("json" if out.suffix == ".json" else "ubj")
+    partial = out.with_name(f".{out.name}.{os.getpid()}")
+    partial.write_bytes(data)
+    partial.replace(out)
+
+
+@click.command()
+@click.argument("data", nargs=-1, required=True)
+@click.option("--label", required=True, help="The column to predict.")
+@_out("--out", "Where to save the model, in the library's own format.")
+@click.option("--rounds", type=click.IntRange(1), default=100, show_default=True)
+@_workers
+@click.option("--library", type=click.Choice(["xgboost", "lightgbm"]), default="xgboost")
+@click.option("--param", "params", multiple=True, callback=_parameters, metavar="KEY=VALUE")
+@click.option("--valid", help="Data to score each round.")
+@click.option("--early-stopping-rounds", type=click.IntRange(1), help="Needs --valid.")
+@click.option("--weight", help="The column of weights.")
+@click.option("--group", help="The column of query ids, for ranking.")
+@click.option("--ignore", multiple=True, help="A column not to use.")
+@click.option("--categorical", multiple=True, help="A column of numbers that are categories.")
+@_decimal
+@click.option("--checkpoint-dir", help="Record each round here. The same command resumes.")
+@click.option("--max-memory", help="Each worker's limit, such as 2GB.")
+@click.option("--max-restarts", type=click.IntRange(-1), default=10, show_default=True)
+@_out("--report", "Write the learning curve and the events to this HTML file.", required=False)
+@_address
+def train(
+    data: tuple[str, ...],
+    out: Path,
+    report: Path | None,
+    address: str | None,
+    valid: str | None,
+    **options: Any,
+) -> None:
+    """Train boosted trees on DATA: Parquet or CSV files, folders or globs."""
+    from rich import progress
+    from rich.console import Console
+
+    from tidegate.train._html import render
+
+    if options["early_stopping_rounds"] and not valid:
+        raise click.UsageError("--early-stopping-rounds needs --valid.")
+    names = ("label", "weight", "group", "ignore", "categorical", "decimal")
+    described = {name: options.pop(name) for name in names}
+    evals = {"train": training.Dataset(data, **described)}
+    if valid is not None:
+        evals["valid"] = training.Dataset(valid, **described)
+    status = progress.TextColumn("{task.description}", markup=False)
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), status
+    stopped = None
+    with tidegate.init(address), progress.Progress(*columns, console=Console(stderr=True)) as bar:
+        task = bar.add_task("reading the data", total=options["rounds"])
+
+        def show(news: training.Round | training.Event) -> None:
+            if isinstance(news, training.Event):
+                bar.console.print(news.message, markup=False, highlight=False)
+                return
+            scores = "".join(f"{name} {value:.4g}, " for name, value in news.metrics.items())
+            text = f"{scores}{news.workers} of {options['workers']} workers"
+            bar.update(task, completed=news.round + 1, description=text)
+
+        try:
+            result = training.fit(data=evals["train"], evals=evals, on_progress=show, **options)
+        except training.TrainingError as error:
+            result, stopped = error.result, error
+    if result.model is not None:
+        _save(result.model, options["library"], out)
+        click.echo(f"Saved the model to {out}, after {len(result.history)} rounds.")
+    if report is not None:
+        report.write_text(render(result, f"Training of {out.name}"), "utf-8")
+    if stopped is not None:
+        raise stopped
+
+
+@click.command()
+@click.argument("model", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("data", nargs=-1, required=True)
+@_out("--out", "A .csv or .parquet file, with one row for each row of DATA.")
+@_workers
+@_decimal
+@_address
+def predict(
+    model: Path, data: tuple[str, ...], out: Path, workers: int, decimal: Any, address: str | None
+) -> None:
+    """Predict with MODEL for DATA: Parquet or CSV files, folders or globs."""
+    dataset = training.Dataset(data, decimal=decimal)
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    from tidegate.train._attempt import library
+
+    saved = model.read_bytes()
+    if not saved.startswith((b"{", b"tree")):
+        raise ValueError(f"{model} is not a model of XGBoost or LightGBM.")
+    backend = library("lightgbm" if saved.startswith(b"tree") else "xgboost")
+    booster = backend.load(saved, None)
+    with tidegate.init(address):
+        scores = training.predict(booster, dataset, workers=workers)
+    columns = {"prediction": scores}
+    if scores.ndim == 2:
+        classes = backend.schema_of(booster).classes or range(scores.shape[1])
+        columns = {f"prediction_{name}": scores[:, index] for index, name in enumerate(classes)}
+    write = pyarrow.parquet.write_table if out.suffix == ".parquet" else pyarrow.csv.write_csv
+    write(pyarrow.table(columns), out)
+    click.echo(f"Wrote {len(scores)} predictions to {out}.")

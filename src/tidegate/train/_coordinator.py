@@ -1,0 +1,276 @@
+"""Runs attempts with whichever workers there are, until the rounds are done."""
+
+from __future__ import annotations
+
+import pickle
+import signal
+import time
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import tidegate
+from tidegate.engine.errors import unpack_error
+from tidegate.exceptions import RayError, TidegateWarning
+from tidegate.train._attempt import TRAIN, Attempt, Score
+from tidegate.train._crew import Crew, Member, Plan, Policy
+from tidegate.train._progress import Progress
+from tidegate.train._result import Report, TrainingError
+
+_GATHER_S = 0.5
+"""At the start, workers get this long to appear before others take on their shards."""
+_PAUSE_S = 1.0
+_SUSPECT_S = 1.0
+"""When a collective breaks, the death behind it gets this long to show."""
+_WARN_AFTER_S = 15.0
+
+
+@dataclass
+class Rules:
+    datasets: list[str]
+    min_workers: int
+    max_restarts: int
+    missing_workers: Policy
+    freeze_timeout_s: float
+
+
+@dataclass
+class _Run:
+    """One attempt. It is over when each of `active` has confirmed its abort, or has died."""
+
+    number: int
+    plan: Plan
+    active: list[Member]
+    met: dict[Member, Any] = field(default_factory=dict)
+    rounds: dict[int, dict[Member, Any]] = field(default_factory=lambda: defaultdict(dict))
+    resting: set[Member] = field(default_factory=set)
+    ended: bool = False
+    pausing: bool = False
+    aborting: bool = False
+    abort_at: float | None = None
+    trouble: tuple[Member, str] | None = None
+    """A failure that some other worker's death may yet explain."""
+
+    def rank(self, member: Member) -> int:
+        return list(self.plan).index(member)
+
+
+class Coordinator:
+    def __init__(self, crew: Crew, progress: Progress, rules: Rules) -> None:
+        self._crew, self._progress, self._rules = crew, progress, rules
+        self._run: _Run | None = None
+        self._attempts = self._restarts = 0
+        self._last_members: set[Member] = set()
+        self._waiting_since: float | None = None
+        self._warned = False
+
+    def train(self) -> None:
+        while self._run is not None or not self._progress.finished:
+            self._listen()
+            if self._run is not None:
+                self._steer(self._run)
+            if self._run is None and not self._progress.finished:
+                self._start_if_possible()
+
+    # Starting
+
+    def _start_if_possible(self) -> None:
+        crew, rules, now = self._crew, self._rules, time.monotonic()
+        ready = crew.ready()
+        coming = [member for member in crew.members if member not in ready]
+        early = now < crew.hired_at + _GATHER_S or any(member.pid for member in coming)
+        if coming and not self._attempts and early:
+            return
+        plan = crew.plan(rules.missing_workers) if len(ready) >= rules.min_workers else None
+        if plan is None:
+            self._note_waiting(len(ready), now)
+        elif crew.is_in_place(plan):
+            self._start(plan)
+
+    def _note_waiting(self, ready: int, now: float) -> None:
+        rules = self._rules
+        why = "they lack the memory for more shards"
+        if ready < rules.min_workers:
+            why = f"min_workers is {rules.min_workers}"
+        elif rules.missing_workers == "wait":
+            why = "missing_workers is 'wait'"
+        text = f"Training waits, with {ready} of {len(self._crew.members)} workers ready: {why}."
+        if self._waiting_since is None:
+            self._waiting_since = now
+            self._progress.event("waiting", text)
+        elif not self._warned and now > self._waiting_since + _WARN_AFTER_S:
+            self._warned = True
+            warnings.warn(f"{text} Free resources, or add a node.", TidegateWarning, stacklevel=4)
+
+    def _start(self, plan: Plan) -> None:
+        crew, progress = self._crew, self._progress
+        for member in plan:
+            if self._attempts and member not in self._last_members:
+                verb = "is back" if member.is_replacement else "has joined"
+                progress.event("return", f"Worker {member.slot} {verb}: {len(plan)} now train.")
+        if absent := [str(member.slot) for member in crew.members if member not in plan]:
+            fate = "skip" if self._rules.missing_workers == "skip_rows" else "take over"
+            text = f"{len(plan)} workers {fate} the rows of worker {', '.join(absent)}."
+            progress.event("hand-over", text)
+        self._attempts += 1
+        self._last_members, self._waiting_since = set(plan), None
+        run = self._run = _Run(self._attempts, plan, list(plan))
+        if len(plan) == 1:
+            self._launch(run)
+        for rank, member in enumerate(plan if len(plan) > 1 else ()):
+            member.order("meet", run.number, member.host, rank, len(plan))
+
+    def _launch(self, run: _Run) -> None:
+        progress, rendezvous = self._progress, [run.met.get(member) for member in run.plan]
+        model = progress.model_so_far()
+        for rank, (member, keys) in enumerate(run.plan.items()):
+            shards = {n: sorted(s for of, s in keys if of == n) for n in self._rules.datasets}
+            size = len(run.plan)
+            member.order(
+                "train", Attempt(run.number, rank, size, shards, progress.done, model, rendezvous)
+            )
+
+    # Listening
+
+    def _listen(self) -> None:
+        members = list(self._crew.members)
+        tidegate.wait([member.news for member in members], timeout=0.05)
+        for member in members:
+            while member in self._crew.members and member.news.next_ready():
+                try:
+                    batch = tidegate.get(next(member.news))
+                except RayError as error:
+                    self._on_death(member, str(error), "max_memory" in str(error))
+                    break
+                for kind, *details in batch:
+                    if member in self._crew.members:
+                        self._hear(member, kind, details)
+        limit_s = self._rules.freeze_timeout_s
+        for member in list(self._crew.members):
+            # A keeper that is still starting gets far longer: it may be loading from a slow disk.
+            silent_s = time.monotonic() - (member.heard_at or time.monotonic())
+            if (
+                silent_s > (limit_s if member.idle_bytes else 60 + limit_s)
+                and not member.news.next_ready()
+            ):
+                self._on_death(member, f"It was silent for {limit_s:g} s.")
+
+    def _hear(self, member: Member, kind: str, details: list[Any]) -> None:
+        member.heard_at, run = time.monotonic(), self._run
+        if kind == "hello":
+            member.host, member.pid = details
+        elif kind == "loaded":
+            self._crew.on_loaded(member, *details)
+        elif kind == "unreadable":
+            raise ValueError(details[0])
+        elif kind == "lost":
+            self._on_death(member, f"The process with its shards {_ended(details[0])}.")
+        elif kind != "pulse" and run is not None and details[0] == run.number:
+            self._hear_of_run(run, member, kind, details[1:])
+
+    def _hear_of_run(self, run: _Run, member: Member, kind: str, details: list[Any]) -> None:
+        if kind == "round":
+            run.rounds[details[0]][member] = details[1:]
+            self._commit(run, everyone=True)
+        elif kind == "met":
+            run.met[member] = details[0]
+            if len(run.met) == len(run.plan) and not run.aborting:
+                self._launch(run)
+        elif kind in ("paused", "ended"):
+            if kind == "ended":
+                self._keep_reports(self._progress.done - 1, run.rank(member), details[0])
+                run.ended = True
+            run.resting.add(member)
+            self._abort_in(run, 0 if len(run.resting) == len(run.plan) else _PAUSE_S)
+        elif kind == "aborted":
+            run.active.remove(member)
+        elif kind == "raised":
+            raise unpack_error(details[0])
+        elif kind == "exited" and details[0] == -signal.SIGKILL:
+            self._on_death(member, f"Its training process {_ended(details[0])}.")
+        elif not run.aborting:
+            why = details[0] if kind == "broken" else f"Its training process {_ended(details[0])}."
+            run.trouble = run.trouble or (member, why)
+            self._abort_in(run, _SUSPECT_S)
+
+    def _commit(self, run: _Run, everyone: bool) -> None:
+        """Take the rounds that all have reported, or at the end of an attempt, that any has."""
+        progress = self._progress
+        rows = sum(b - a for keys in run.plan.values() for name, (a, b) in keys if name == TRAIN)
+        while not progress.finished and (by_member := run.rounds.get(progress.done)):
+            if everyone and len(by_member) < len(run.plan):
+                return
+            del run.rounds[progress.done]
+            ordered = sorted(by_member, key=run.rank)
+            scores: list[Score] = []
+            for member in reversed(ordered):  # Rank 0 has every metric, and its last is watched.
+                scores += by_member[member][1]
+            for member in ordered:
+                self._keep_reports(progress.done, run.rank(member), by_member[member][2])
+            stop = any(by_member[member][3] for member in ordered)
+            progress.add(by_member[ordered[0]][0], scores, len(run.plan), rows, stop)
+            if progress.stopped:
+                self._abort_in(run, _PAUSE_S if stop else 0)
+
+    def _keep_reports(self, round_index: int, rank: int, pickled: bytes) -> None:
+        reports = self._progress.result.reports
+        reports += [Report(round_index, rank, value) for value in pickle.loads(pickled)]
+
+    # Ending attempts
+
+    def _steer(self, run: _Run) -> None:
+        if not run.pausing and not run.aborting and set(self._crew.ready()) - set(run.plan):
+            run.pausing = True
+            for member in run.active:
+                member.order("pause")
+        if not run.aborting and run.abort_at is not None and time.monotonic() >= run.abort_at:
+            run.aborting = True
+            for member in run.active:
+                member.order("abort", run.number)
+        if run.active:
+            return
+        self._commit(run, everyone=False)
+        self._run, progress = None, self._progress
+        progress.stopped |= run.ended
+        if run.trouble is not None and not progress.finished:
+            member, why = run.trouble
+            progress.event("restart", f"The collective broke at worker {member.slot}. {why}")
+            self._count_restart(why)
+
+    def _abort_in(self, run: _Run, delay_s: float) -> None:
+        when = time.monotonic() + delay_s
+        run.abort_at = when if run.abort_at is None else min(run.abort_at, when)
+
+    def _on_death(self, member: Member, why: str, out_of_memory: bool = False) -> None:
+        crew, run = self._crew, self._run
+        rank = f", rank {run.rank(member)}" if run is not None and member in run.plan else ""
+        self._progress.event("death", f"Worker {member.slot} (pid {member.pid}{rank}) died. {why}")
+        if run is not None and member in run.active:
+            run.active.remove(member)
+            run.trouble = None
+            self._abort_in(run, 0)
+            self._steer(run)
+        if out_of_memory and crew.has_extra_shards(member):
+            crew.may_take_over = False
+        elif not self._progress.finished:
+            self._count_restart(why)
+        crew.replace(member)
+
+    def _count_restart(self, why: str) -> None:
+        self._restarts += 1
+        limit = self._rules.max_restarts
+        if 0 <= limit < self._restarts:
+            if self._run is not None:
+                self._commit(self._run, everyone=False)
+            raise TrainingError(
+                f"Training stopped after {self._progress.done} rounds: failure {self._restarts} "
+                f"is past max_restarts={limit}. {why} The error's `model` has those rounds.",
+                self._progress.result,
+            )
+
+
+def _ended(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by {signal.Signals(-status).name}"

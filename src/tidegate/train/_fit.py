@@ -1,0 +1,171 @@
+"""`fit`: checks the request, prepares the data, and hands over to the coordinator."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import xxhash
+
+import tidegate
+from tidegate._names import suggest
+from tidegate._sizes import parse_size
+from tidegate.exceptions import RayError
+from tidegate.train import _attempt
+from tidegate.train._attempt import TRAIN, Recipe
+from tidegate.train._bins import fix_bins
+from tidegate.train._checkpoint import Checkpoint
+from tidegate.train._coordinator import Coordinator, Rules
+from tidegate.train._crew import Crew, Policy
+from tidegate.train._dataset import Dataset
+from tidegate.train._progress import Progress
+from tidegate.train._result import Event, Result, Round, TrainingError
+from tidegate.train._schema import Block
+from tidegate.train._survey import survey
+
+
+def fit(
+    params: Mapping[str, Any],
+    data: Dataset,
+    rounds: int = 100,
+    *,
+    workers: int = 1,
+    library: str = "xgboost",
+    cpus_per_worker: float | None = None,
+    gpus_per_worker: float = 0,
+    resources_per_worker: dict[str, float] | None = None,
+    max_memory: int | str | None = None,
+    min_workers: int = 1,
+    max_restarts: int = 10,
+    missing_workers: Policy = "hand_over",
+    freeze_timeout_s: float = 10,
+    evals: Mapping[str, Dataset] | None = None,
+    early_stopping_rounds: int | None = None,
+    maximize: bool | None = None,
+    objective: Callable[..., Any] | None = None,
+    metric: Callable[..., Any] | None = None,
+    callbacks: Sequence[Any] = (),
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    start_from: Any = None,
+    on_progress: Callable[[Round | Event], object] | None = None,
+) -> Result:
+    """Train a model of `rounds` rounds, on workers that may come and go.
+
+    Args:
+        params: The library's own parameters.
+        library: "xgboost" or "lightgbm".
+        cpus_per_worker: By default, an even share of the cluster's CPUs.
+        max_memory: Each worker's limit, as for any actor.
+        min_workers: Training starts, and goes on, with this many.
+        max_restarts: How many deaths to survive; -1 for any number.
+        missing_workers: What becomes of a missing worker's rows. "hand_over": the others take
+            them on, or wait if they lack the memory. "wait": they always wait. "skip_rows":
+            they go on without them.
+        freeze_timeout_s: A worker that is silent for this long counts as dead.
+        evals: Datasets to score each round, by name. `data` itself may be one.
+        early_stopping_rounds: Stop when the last metric on the last of `evals` has not improved
+            for this long. The model then ends at its best round.
+        maximize: Whether higher is better for that metric, if its name does not tell.
+        objective: A custom objective, as the library's own `train` takes it.
+        metric: A custom metric, likewise. The workers' values are averaged by their rows.
+        callbacks: The library's own. Each worker runs fresh copies after each change of workers.
+        checkpoint_dir: Where to record each round. The same call resumes from there.
+        start_from: A model to which the rounds are added.
+        on_progress: Called here, in the driver, with each `Round` and `Event`.
+    """
+    backend, params, evals = _attempt.library(library), dict(params), evals or {}
+    max_bin = backend.check(params)
+    _check_counts(rounds=rounds, workers=workers, min_workers=min_workers)
+    if not isinstance(evals, Mapping):
+        raise TypeError("evals takes datasets by name, such as {'valid': Dataset(...)}.")
+    for dataset in (data, *evals.values()):
+        if not isinstance(dataset, Dataset) or "label" not in dataset._roles:
+            raise ValueError("Data to train or evaluate on must be a train.Dataset with a label.")
+    if any(not name or ":" in name or "\t" in name for name in evals):
+        raise ValueError("The names in evals must not be empty, or hold a colon or a tab.")
+    if min_workers > workers:
+        raise ValueError(f"min_workers is {min_workers}, which is above workers, {workers}.")
+    if missing_workers not in (policies := typing.get_args(Policy)):
+        raise ValueError(
+            f"missing_workers is {missing_workers!r}. {suggest(missing_workers, policies)}"
+        )
+    if early_stopping_rounds is not None:
+        _check_counts(early_stopping_rounds=early_stopping_rounds)
+        if not evals:
+            raise ValueError("early_stopping_rounds needs evals to watch.")
+    if not freeze_timeout_s >= 1:
+        raise ValueError(f"freeze_timeout_s must be 1 or more, not {freeze_timeout_s!r}.")
+    if gpus_per_worker:
+        params.setdefault("device", "cuda" if library == "xgboost" else "gpu")
+    user_code = cloudpickle.dumps((objective, metric, list(callbacks)))
+    start = None if start_from is None else backend.dump(start_from)
+    cpus = _even_share(workers) if cpus_per_worker is None else cpus_per_worker
+    options = {"num_cpus": cpus, "num_gpus": gpus_per_worker, "resources": resources_per_worker}
+    if max_memory is not None:
+        options["max_memory"] = parse_size(max_memory, "max_memory")
+    progress = Progress(backend, rounds, start, early_stopping_rounds, maximize, on_progress)
+
+    with contextlib.ExitStack() as cleanup:
+        checkpoint = None
+        if checkpoint_dir is not None:
+            checkpoint = cleanup.enter_context(contextlib.closing(Checkpoint(checkpoint_dir)))
+        crew = Crew(workers, library, options)  # They load their library while we survey.
+        cleanup.callback(_dismiss, crew)
+        tasks = max(1, min(workers, int(tidegate.cluster_resources().get("CPU", 1))))
+        layout = survey(data, tasks, None if start_from is None else backend.schema_of(start_from))
+        schema, layouts = layout.schema, {TRAIN: layout}
+        layouts |= {name: survey(d, tasks, schema) for name, d in evals.items() if d is not data}
+        bins = fix_bins(layout, max_bin, tasks)
+        if checkpoint is not None:
+            job = {
+                "library": library,
+                "parameters": params,
+                "data": bins.fingerprint,
+                "evals": {name: layouts.get(name, layout).rows for name in evals},
+                "objective": getattr(objective, "__qualname__", objective is not None),
+                "start_from": start and xxhash.xxh3_64_hexdigest(start),
+            }
+            progress.resume(checkpoint, job)
+        names = {name: name if name in layouts else TRAIN for name in evals}
+        sample = Block(None, bins.label, bins.weight)
+        crew.prepare(
+            Recipe(params, schema, bins.edges, sample, names, rounds, max(1, int(cpus)), user_code)
+        )
+        crew.share_out(layouts)
+        if (hired := len(crew.members)) < workers:
+            progress.event("note", f"The data has rows or queries for only {hired} workers.")
+        rules = Rules(
+            list(layouts), min(min_workers, hired), max_restarts, missing_workers, freeze_timeout_s
+        )
+        try:
+            Coordinator(crew, progress, rules).train()
+        except TrainingError:
+            progress.conclude(schema)
+            raise
+        return progress.conclude(schema)
+
+
+def _check_counts(**counts: Any) -> None:
+    for name, value in counts.items():
+        if not hasattr(value, "__index__") or value < 1:
+            raise ValueError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+
+
+def _dismiss(crew: Crew) -> None:
+    with contextlib.suppress(RayError):  # The cluster's end has dismissed them already.
+        crew.dismiss()
+
+
+def _even_share(workers: int) -> float:
+    """Return the most CPUs that each worker can have with all of them placed; 1 if none exist."""
+    cpus = [node["Resources"].get("CPU", 0) for node in tidegate.nodes() if node["Alive"]]
+    shares = sorted(
+        (each / count for each in cpus for count in range(1, workers + 1)), reverse=True
+    )
+    share = float(shares[workers - 1])
+    return 1 if not share else math.floor(share) or math.floor(share * 1000) / 1000

@@ -1,0 +1,64 @@
+"""What training gives back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tidegate.exceptions import RayError
+
+
+@dataclass(frozen=True)
+class Round:
+    """One finished round, counted from 0. `metrics` are by name, such as "valid-logloss"."""
+
+    round: int
+    workers: int
+    rows: int
+    metrics: dict[str, float]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened before `round` finished, `seconds` after the start."""
+
+    kind: Literal["death", "hand-over", "return", "waiting", "restart", "resume", "note"]
+    round: int
+    seconds: float
+    message: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """A value that a callback gave to `train.report`."""
+
+    round: int
+    rank: int
+    value: Any
+
+
+@dataclass
+class Result:
+    model: Any = None
+    """A plain `xgboost.Booster` or `lightgbm.Booster`."""
+    history: list[Round] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    reports: list[Report] = field(default_factory=list)
+    best_round: int | None = None
+    """With early stopping, the round with the best score, at which `model` ends."""
+    classes: list[str] | None = None
+    """If the label is text, the text of class 0, 1, and so on."""
+
+
+class TrainingError(RayError):
+    """Training cannot go on. `result` has all that was finished."""
+
+    def __init__(self, message: str, result: Result | None = None) -> None:
+        super().__init__(message)
+        self.result = result or Result()
+
+    @property
+    def model(self) -> Any:
+        """The model as of the last finished round, or None if there was none."""
+        return self.result.model
