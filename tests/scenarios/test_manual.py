@@ -36,4 +36,6 @@ def test_block_runs_without_complaint(tmp_path, name):
 def test_example_runs(name, expected):
     if "training" in name:
         needs_namespace()
-    assert expected in subprocess.check_output([sys.executable, ROOT / f"examples/{name}.py"], text=True)
+    assert expected in subprocess.check_output(
+        [sys.executable, ROOT / f"examples/{name}.py"], text=True
+    )

@@ -53,6 +53,7 @@ class Crew:
 
     def _hire(self, slot: int, is_replacement: bool) -> Member:
         handle = _Worker.options(**self._options).remote(self._library)
+        handle.warm_up.remote()
         return Member(slot, handle, handle.news.remote(), is_replacement)
 
     def share_out(self, layouts: dict[str, Layout]) -> None:

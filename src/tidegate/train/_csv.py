@@ -116,7 +116,9 @@ def _texts(opener: Opener, dialect: Dialect) -> Iterator[dict[str, Any]]:
                     encoding=dialect.encoding,
                 ),
                 pyarrow.csv.ParseOptions(
-                    dialect.delimiter, newlines_in_values=True, invalid_row_handler=_on_odd_row
+                    delimiter=dialect.delimiter,
+                    newlines_in_values=True,
+                    invalid_row_handler=_on_odd_row,
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(slots, pa.string())),
             )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import pickle
 import re
 import socket
@@ -114,7 +116,8 @@ def boost(recipe: Recipe, attempt: Attempt, data: dict[str, list[Block]]) -> Ite
             "num_machines": attempt.world_size,
             "local_listen_port": attempt.rendezvous[attempt.rank][1],
         }
-    booster = lightgbm.Booster(params, sets[TRAIN])
+    with _silenced():  # The thread that listens for peers ignores `verbosity`.
+        booster = lightgbm.Booster(params, sets[TRAIN])
     if earlier is not None:  # So that callbacks see the whole model. Python has no name for this.
         lightgbm.basic._LIB.LGBM_BoosterMerge(booster._handle, earlier._handle)
     own = [name for name, dataset in recipe.evals.items() if dataset == TRAIN]
@@ -127,7 +130,7 @@ def boost(recipe: Recipe, attempt: Attempt, data: dict[str, list[Block]]) -> Ite
         seen = lightgbm.callback.CallbackEnv(booster, params, done, 0, recipe.rounds, results)
         try:
             for callback in callbacks:
-                if getattr(callback, "before_iteration", False) == (results is None):
+                if bool(getattr(callback, "before_iteration", False)) == (results is None):
                     callback(seen)
         except lightgbm.callback.EarlyStopException:
             return True
@@ -151,6 +154,18 @@ def boost(recipe: Recipe, attempt: Attempt, data: dict[str, list[Block]]) -> Ite
         )
         if stop:
             return
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    saved = os.dup(1)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _add_intercept(booster: Any, intercept: Any) -> None:

@@ -48,6 +48,10 @@ class Worker:
                 batch.append(self._news.get())
             yield batch
 
+    def warm_up(self) -> None:
+        """Import pyarrow while the driver surveys. Not in a thread: NumPy's import is not safe."""
+        importlib.import_module("tidegate.train._layout")
+
     def order(self, *message: Any) -> None:
         with self._sending:
             try:
@@ -78,8 +82,6 @@ class Worker:
         return used, psutil.virtual_memory().available
 
     def _load_for_ever(self) -> None:
-        importlib.import_module("tidegate.train._layout")  # While the driver is still surveying.
-
         while True:
             try:
                 self._loads.get()()

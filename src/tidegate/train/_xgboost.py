@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import pickle
 from collections.abc import Callable, Iterator
@@ -118,7 +119,8 @@ def boost(recipe: Recipe, attempt: Attempt, data: dict[str, list[Block]]) -> Ite
             dmlc_task_id=task, **attempt.rendezvous[0]
         )
     # Never left: shutting a broken collective down can hang, and this process is thrown away.
-    collective.__enter__()
+    with contextlib.redirect_stdout(io.StringIO()):  # It prints its rank.
+        collective.__enter__()
     model = bytearray(attempt.model) if attempt.model else None
     booster = xgboost.Booster(params, list(matrices.values()), model)
     log: dict[str, dict[str, list[float]]] = {}
