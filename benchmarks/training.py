@@ -73,7 +73,8 @@ def ray_train(folder, rounds, callbacks):
         table, model = pq.read_table(files), saved and RayTrainReportCallback.get_model(saved)
         matrix = xgboost.QuantileDMatrix(table.drop("y"), table["y"])
         left = rounds - (model.num_boosted_rounds() if model else 0)
-        hooks = [RayTrainReportCallback(frequency=5), *callbacks]
+        # Its checkpoints are dear, so it takes them only in the run that has a death.
+        hooks = [RayTrainReportCallback(frequency=10 if callbacks else 0), *callbacks]
         xgboost.train(PARAMS, matrix, left, xgb_model=model, callbacks=hooks)
 
     ray.init(num_cpus=2, include_dashboard=False)
@@ -90,7 +91,7 @@ def dask(folder, rounds, _):
     from xgboost import dask as on_dask
 
     with distributed.Client(n_workers=WORKERS, threads_per_worker=1, dashboard_address=None) as c:
-        frame = dask.dataframe.read_parquet(folder)
+        frame = dask.dataframe.read_parquet(folder).persist()
         matrix = on_dask.DaskQuantileDMatrix(c, frame.drop(columns="y"), frame["y"])
         return on_dask.train(c, PARAMS, matrix, rounds)["booster"]
 

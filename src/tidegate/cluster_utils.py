@@ -62,7 +62,7 @@ class _Owner:
 
     def _running(self) -> EmbeddedEngine:
         if self._manager is None:
-            raise RuntimeError("The cluster is not running. Its first add_node() starts it.")
+            raise RuntimeError("The cluster is not running. Call add_node() or start() first.")
         return self._manager
 
 
@@ -170,3 +170,8 @@ class AutoscalingCluster(_Owner):
         if self._manager is not None:
             raise RuntimeError("The cluster is running already.")
         self._start(*self._specs, None)
+
+    def decisions(self) -> list[str]:
+        """Return the recent decisions to start, keep or remove a node, each with its reason."""
+        events = self._running().snapshot(["events"]).events
+        return [event.message for event in reversed(events) if event.kind == "scaling"]

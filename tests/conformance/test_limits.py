@@ -45,12 +45,13 @@ def test_actor_over_its_limit_restarts_if_allowed():
     assert tg.get(limited.run.options(max_task_retries=-1).remote(take, 1, 0)) == MIB
 
 
-def test_task_over_its_limit_is_not_retried(flag):
+@pytest.mark.parametrize(("retry_on", "runs"), [(False, 1), ([OutOfMemoryError], 2)])
+def test_task_over_its_limit_is_retried_only_on_request(flag, retry_on, runs):
     tries = flag()
     hog = tg.remote(max_memory=200 * MIB, name="hog")(lambda: (tries.set(), take(400)))
     with pytest.raises(OutOfMemoryError, match="Task hog"):
-        tg.get(hog.remote())
-    assert len(tries.lines()) == 1
+        tg.get(hog.options(retry_exceptions=retry_on, max_retries=1).remote())
+    assert len(tries.lines()) == runs
 
 
 def test_limit_holds_inside_c_code_that_keeps_the_gil():

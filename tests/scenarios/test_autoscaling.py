@@ -19,16 +19,12 @@ def scaling(types=None, idle_s=3, store="100MiB", **config):
     with AutoscalingCluster(head, types, idle_s / 60, **config) as cluster:
         cluster.start()
         tg.init("auto")
-        yield
+        yield cluster
 
 
 def workers():
     nodes = current.engine.snapshot(["nodes"]).nodes
     return [node for node in nodes if not node.is_head and node.state != "DEAD"]
-
-
-def decisions():
-    return [event.message for event in current.engine.snapshot(["events"]).events]
 
 
 def held():
@@ -49,7 +45,7 @@ class Worker:
 
 @pytest.mark.parametrize("evacuate", [False, True])
 def test_spare_copies_keep_no_node(evacuate):
-    with scaling(evacuate_idle_nodes=evacuate):
+    with scaling(evacuate_idle_nodes=evacuate) as cluster:
         actors = [Worker.remote() for _ in range(5)]
         homes = tg.get([actor.node.remote() for actor in actors])
         assert len(set(homes)) == len(workers()) == 5
@@ -57,8 +53,10 @@ def test_spare_copies_keep_no_node(evacuate):
         assert tg.get([actor.read.remote(array) for actor in actors]) == [40] * 5
         del actors
         eventually(lambda: [node.node_id for node in workers()] == ([] if evacuate else homes[:1]))
-        assert evacuate or "only lasting copy" in workers()[0].reason
-        assert evacuate or any(text.startswith(f"Keeping node {homes[0]}") for text in decisions())
+        assert evacuate or any("only lasting copy" in row["KeptBecause"] for row in tg.nodes())
+        assert evacuate or any(
+            text.startswith(f"Keeping node {homes[0]}") for text in cluster.decisions()
+        )
         assert tg.get(array).sum() == 40 * MIB
 
 
@@ -86,14 +84,14 @@ def test_work_and_reads_that_meet_a_removal_are_never_lost():
     make = tg.remote(max_retries=0)(lambda value: np.full(200_000, value))
     total = tg.remote(max_retries=0)(lambda array: array.sum())
     rng = random.Random(0)
-    with scaling(idle_s=0.02, evacuate_idle_nodes=True):
+    with scaling(idle_s=0.02, evacuate_idle_nodes=True) as cluster:
         for value in range(60):
             ref = make.remote(value)
             tg.wait([ref], fetch_local=False)
             time.sleep(rng.uniform(0.02, 0.06))  # Varies where in the removal the next use lands.
             found = tg.get(ref).sum() if value % 2 else tg.get(total.remote(ref))
             assert found == 200_000 * value
-        assert sum("it was idle" in text for text in decisions()) > 5
+        assert sum("it was idle" in text for text in cluster.decisions()) > 5
 
 
 TYPES = {
@@ -113,12 +111,14 @@ TYPES = {
     ],
 )
 def test_group_brings_the_fewest_nodes_of_the_best_types(bundles, strategy, expected):
-    with scaling(TYPES):
+    with scaling(TYPES) as cluster:
         hopeless = tg.util.placement_group([{"GPU": 1}] * 2, "STRICT_SPREAD")
         assert tg.util.placement_group(bundles, strategy).wait(30)
         assert sorted(node.node_type for node in workers()) == expected
         assert not hopeless.wait(0)
-        assert all("waiting work needs" in text for text in decisions() if "Starting" in text)
+        assert all(
+            "waiting work needs" in text for text in cluster.decisions() if "Starting" in text
+        )
 
 
 def test_request_resources_and_min_workers_keep_nodes():
@@ -133,7 +133,7 @@ def test_request_resources_and_min_workers_keep_nodes():
 
 
 def test_killed_drivers_demand_starts_nothing(tmp_path):
-    with scaling({"small": {"resources": {"CPU": 1}, "max_workers": 1}}, idle_s=0.1):
+    with scaling({"small": {"resources": {"CPU": 1}, "max_workers": 1}}, idle_s=0.1) as cluster:
         blocker = Worker.remote()
         tg.get(blocker.node.remote())
         other = start_script(
@@ -153,4 +153,4 @@ def test_killed_drivers_demand_starts_nothing(tmp_path):
         eventually(lambda: not current.engine.snapshot(["demand"]).demand)
         del blocker
         eventually(lambda: not workers())
-        assert sum("Starting" in text for text in decisions()) == 1
+        assert sum("Starting" in text for text in cluster.decisions()) == 1

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -170,6 +171,38 @@ def test_one_cpu_serves_tasks_nested_twenty_deep():
         return depth and 1 + tg.get(descend.remote(depth - 1))
 
     assert tg.get(descend.remote(20)) == 20
+
+
+def test_thread_left_waiting_by_one_task_does_not_stall_the_next():
+    tg.init(num_cpus=1)
+    never = tg.remote(resources={"absent": 1})(lambda: 0).remote()
+
+    @tg.remote
+    def leave_a_thread(refs):
+        threading.Thread(target=lambda: tg.get(refs), daemon=True).start()
+        eventually(lambda: tg.available_resources().get("CPU"))
+
+    tg.get(leave_a_thread.remote([never]))
+    assert (
+        tg.get(tg.remote(lambda: tg.get(tg.remote(lambda: 0).remote())).remote(), timeout=30) == 0
+    )
+
+
+def test_actors_beyond_the_limit_on_open_files_wait_with_a_warning(tmp_path):
+    done = run_script(
+        tmp_path,
+        """
+        import resource, tidegate as tg
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+        Plain = tg.remote(type("Plain", (), {}))
+        calls = {(actor := Plain.remote()).__ray_ready__.remote(): actor for _ in range(60)}
+        tg.wait(list(calls), num_returns=17)
+        while calls:
+            tg.kill(calls.pop(tg.wait(list(calls))[0][0]))
+        """,
+    )
+    assert done.stderr.count("limit on open files") == 1
+    assert "Traceback" not in done.stderr
 
 
 def test_unanswered_call_of_a_dead_caller_is_an_error(embedded, flag):

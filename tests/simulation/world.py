@@ -31,7 +31,9 @@ class World:
         }
         scaling = wire.ScalingConfig(types, 0.2, None, seed % 4 == 0) if self.scaling else None
         self.now = 0.0
-        self.ledger = Ledger("00", wire.ClusterConfig("", "", node_config(1), scaling, 1e9), 0.0)
+        self.ledger = Ledger(
+            "00", wire.ClusterConfig("", "", node_config(1), scaling, 1e9, 1000), 0.0
+        )
         self.ledger.lineage.budget_bytes = 30_000
         self.peers, self.started = {}, Counter()
         self.trace = []

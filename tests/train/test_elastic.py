@@ -10,10 +10,12 @@ import psutil
 import pytest
 import xgboost
 
+import tidegate as tg
 from tests.conftest import all_is_given_back
 from tests.support import eventually, start_script
 from tests.train.helpers import BINARY, Faults, kinds, make_table, write_files
 from tidegate import train
+from tidegate.cluster_utils import AutoscalingCluster
 
 
 @pytest.fixture
@@ -93,6 +95,14 @@ def test_training_starts_short_handed_and_grows(cluster, data, tmp_path):
     assert (result.history[0].workers, result.history[-1].workers) == (1, 2)
 
 
+def test_missing_workers_bring_nodes(data):
+    types = {"small": {"resources": {"CPU": 1}, "max_workers": 2}}
+    with AutoscalingCluster({"CPU": 0}, types) as scaling:
+        scaling.start()
+        tg.init(scaling.address)
+        assert train.fit(BINARY, data, 3, workers=2, min_workers=2).history[0].workers == 2
+
+
 class Complains(xgboost.callback.TrainingCallback):
     def after_iteration(self, model, epoch, evals_log):
         if train.rank() == 1:
@@ -119,6 +129,7 @@ def test_killed_driver_resumes_and_other_jobs_are_told_apart(data, tmp_path):
     program = f"""
         import os, signal
         from tidegate import train
+from tidegate.cluster_utils import AutoscalingCluster
         def die(news):
             if news.round == 6:
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -120,6 +120,7 @@ def nodes() -> list[dict[str, Any]]:
             "Labels": node.labels,
             "NodeManagerAddress": node.host,
             "NodeName": node.host,
+            "KeptBecause": node.reason if node.state == "ALIVE" else "",
             "DeathReasonMessage": node.reason if node.state == "DEAD" else "",
         }
         for node in engine().snapshot(["nodes"]).nodes

@@ -102,7 +102,7 @@ def init(
         runtime_env: `env_vars`, `working_dir` and `py_modules` for all workers of this job.
         ignore_reinit_error: Whether a second call does nothing, rather than raise.
         log_to_driver: Whether workers' output is printed here.
-        engine: "embedded" or "ray". The default is `TIDEGATE_ENGINE`, or else "embedded".
+        engine: Only "embedded" so far. The default is `TIDEGATE_ENGINE`, or else that.
     """
     for name in unknown:
         known = init.__code__.co_varnames[: 1 + init.__code__.co_kwonlyargcount]
@@ -140,7 +140,7 @@ def init(
 def engine_module(name: str | None) -> Any:
     name = name or os.environ.get("TIDEGATE_ENGINE") or "embedded"
     if name not in _ENGINES:
-        raise ValueError(f"There is no engine {name!r}. {suggest(name, _ENGINES)}")
+        raise ValueError(f"This release has no engine {name!r}. {suggest(name, _ENGINES)}")
     return importlib.import_module(_ENGINES[name])
 
 

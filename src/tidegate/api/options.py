@@ -19,6 +19,7 @@ from tidegate.engine.specs import (
     TaskSpec,
     to_demand,
 )
+from tidegate.exceptions import OutOfMemoryError
 
 Options = Mapping[str, Any]
 
@@ -80,6 +81,7 @@ def task_spec(name: str, is_generator: bool, options: Options) -> tuple[TaskSpec
     needs = _needs(options, default_cpus=1)
     # As in Ray, a process that has used a GPU exits, since little else gives its memory back.
     default_calls = int(any(resource == "GPU" for resource, _ in needs.demand))
+    retry_on = _retry_on(options)
     spec = TaskSpec(
         name=checks.text(options.get("name") or name, "name"),
         needs=needs,
@@ -87,8 +89,9 @@ def task_spec(name: str, is_generator: bool, options: Options) -> tuple[TaskSpec
         max_retries=checks.count(options.get("max_retries", 3), "max_retries", -1),
         max_calls=checks.count(options.get("max_calls", default_calls), "max_calls"),
         run_ahead=_run_ahead(options),
+        retry_over_limit=retry_on is True or issubclass(OutOfMemoryError, retry_on or ()),
     )
-    return spec, _retry_on(options)
+    return spec, retry_on
 
 
 def method_spec(

@@ -170,8 +170,9 @@ def port_of(address: str) -> int:
         raise ValueError(f"{address!r} is not an address. Give 'localhost:PORT' or 'auto'.")
     if host not in (*_LOCAL_HOSTS, socket.gethostname()):
         raise ConnectionError(
-            f"{address!r} is on another host, and the embedded engine stays on one machine. For "
-            "a Ray cluster, use init(address, engine='ray'); for one here, 'localhost:PORT'."
+            f"{address!r} is on another host, and the embedded engine stays on one machine. "
+            "Other hosts are for the Ray engine (engine='ray'), which this release does not yet "
+            "have. For a cluster here, give 'localhost:PORT'."
         )
     return int(port)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 import signal
 import socket
 import sys
@@ -77,6 +78,11 @@ def _silence_limit_s() -> float:
     return float(text)
 
 
+def _most_workers() -> int:
+    """A worker costs its node four descriptors, and the engine raises its limit to the hard one."""
+    return max(4, (resource.getrlimit(resource.RLIMIT_NOFILE)[1] - 128) // 4)
+
+
 def python_command(module: str, *arguments: str) -> list[str]:
     """Return a command that runs a module's `main` with the tidegate that we are."""
     homes = {
@@ -104,7 +110,7 @@ class HeadProcess:
         detached = origin == "command"
         parts = node_config(node), _scaling_config(scaling) if scaling else None, _silence_limit_s()
         self.folder, lock = folder.create(port, origin)
-        config = wire.ClusterConfig(__version__, self.folder, *parts)
+        config = wire.ClusterConfig(__version__, self.folder, *parts, _most_workers())
         ours, theirs = socket.socketpair()
         # Moved clear of 3 and 4 first, so that neither lands on the other.
         spare = max(lock, theirs.fileno(), 4) + 1

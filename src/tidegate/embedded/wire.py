@@ -27,9 +27,6 @@ UNBOUNDED = 1 << 62
 HEARTBEATS_PER_LIMIT = 10
 NODE_ID_LABEL = "ray.io/node-id"
 
-CODE = "<code>"
-"""The call site of an object that holds a function or class, and so is not the user's."""
-
 _tags = itertools.count()
 
 
@@ -109,6 +106,7 @@ class ClusterConfig(Struct, frozen=True):
     head_node: NodeConfig
     scaling: ScalingConfig | None
     silence_limit_s: float
+    most_workers: int
 
 
 class JobConfig(Struct, frozen=True):
@@ -220,7 +218,7 @@ class Share(Message):
     id: int
     value: Value | None
     contained: list[int]
-    call_site: str = ""
+    is_code: bool = False
 
 
 class Resolve(Message):

@@ -106,7 +106,6 @@ class ReferenceRecord(Struct, frozen=True):
     place: Literal["pending", "inline", "memory", "disk", "lost"]
     node_id: str | None = None
     pid: int | None = None
-    call_site: str = ""
 
 
 class DemandRecord(Struct, frozen=True):

@@ -90,6 +90,7 @@ class TaskSpec(Struct, frozen=True, array_like=True):
     max_calls: int = 0
     run_ahead: int = -1
     """How many items a generator may make beyond those taken; -1 for no bound."""
+    retry_over_limit: bool = False
 
 
 class MethodSpec(Struct, frozen=True, array_like=True):

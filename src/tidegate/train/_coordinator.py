@@ -84,6 +84,7 @@ class Coordinator:
             return
         plan = crew.plan(rules.missing_workers) if len(ready) >= rules.min_workers else None
         if plan is None:
+            crew.start_replacements()
             self._note_waiting(len(ready), now)
         elif crew.is_in_place(plan):
             self._start(plan)
@@ -147,7 +148,7 @@ class Coordinator:
                     if member in self._crew.members:
                         self._hear(member, kind, details)
         limit_s = self._rules.freeze_timeout_s
-        for member in list(self._crew.members):
+        for member in [member for member in self._crew.members if member.asked]:
             # A keeper that is still starting gets far longer: it may be loading from a slow disk.
             silent_s = time.monotonic() - (member.heard_at or time.monotonic())
             if (
@@ -210,6 +211,8 @@ class Coordinator:
                 self._keep_reports(progress.done, run.rank(member), by_member[member][2])
             stop = any(by_member[member][3] for member in ordered)
             progress.add(by_member[ordered[0]][0], scores, len(run.plan), rows, stop)
+            if everyone and len(run.active) == len(run.plan):
+                self._crew.start_replacements()
             if progress.stopped:
                 self._abort_in(run, _PAUSE_S if stop else 0)
 

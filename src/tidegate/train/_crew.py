@@ -33,7 +33,7 @@ class Member:
     host: str = ""
     pid: int = 0
     heard_at: float | None = None
-    """None until its keeper has spoken."""
+    """None until it has been placed."""
     asked: set[Key] = field(default_factory=set)
     held: set[Key] = field(default_factory=set)
     idle_bytes: int = 0
@@ -52,8 +52,9 @@ class Crew:
         self._homes: list[list[Key]] = []
 
     def _hire(self, slot: int, is_replacement: bool) -> Member:
-        handle = _Worker.options(**self._options).remote(self._library)
-        handle.warm_up.remote()
+        handle = _Worker.options(**self._options).remote()
+        if not is_replacement:
+            handle.start.remote(self._library)
         return Member(slot, handle, handle.news.remote(), is_replacement)
 
     def share_out(self, layouts: dict[str, Layout]) -> None:
@@ -78,9 +79,15 @@ class Crew:
 
     def replace(self, member: Member) -> None:
         tidegate.kill(member.handle)
-        heir = self.members[member.slot] = self._hire(member.slot, True)
-        heir.handle.prepare.remote(self._recipe)
-        self._ask_for(heir, self._homes[member.slot])
+        self.members[member.slot] = self._hire(member.slot, True)
+
+    def start_replacements(self) -> None:
+        """Have them load. That takes CPU, so it is put off until the survivors train again."""
+        for heir in (member for member in self.members if not member.asked):
+            heir.handle.start.remote(self._library)
+            heir.handle.prepare.remote(self._recipe)
+            heir.heard_at = heir.heard_at and time.monotonic()
+            self._ask_for(heir, self._homes[heir.slot])
 
     def dismiss(self, keep: int = 0) -> None:
         while len(self.members) > keep:

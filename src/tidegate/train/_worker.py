@@ -20,7 +20,12 @@ from tidegate import _linux
 
 
 class Worker:
-    def __init__(self, library: str) -> None:
+    def __init__(self) -> None:
+        self._sending = threading.Lock()
+        self._loads: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def start(self, library: str) -> None:
         ours, theirs = socket.socketpair()
         program = (
             f"import sys; sys.path[:] = {sys.path!r}; from tidegate.train._keeper import main; "
@@ -31,11 +36,10 @@ class Worker:
         )
         theirs.close()
         self._keeper = Connection(ours.detach())
-        self._sending = threading.Lock()
-        self._loads: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._news: queue.SimpleQueue[Any] = queue.SimpleQueue()
         for target in (self._listen, self._load_for_ever):
             threading.Thread(target=target, daemon=True).start()
+        # While the driver surveys, and not in a thread: NumPy's import is not safe in two.
+        importlib.import_module("tidegate.train._layout")
 
     @tidegate.method(concurrency_group="news")
     def news(self) -> Iterator[list[tuple[Any, ...]]]:
@@ -47,10 +51,6 @@ class Worker:
             while not self._news.empty():
                 batch.append(self._news.get())
             yield batch
-
-    def warm_up(self) -> None:
-        """Import pyarrow while the driver surveys. Not in a thread: NumPy's import is not safe."""
-        importlib.import_module("tidegate.train._layout")
 
     def order(self, *message: Any) -> None:
         with self._sending:

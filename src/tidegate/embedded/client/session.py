@@ -164,7 +164,7 @@ class Session:
         self.unsynced = True
         return Ref(self, key, HELD, None, False)
 
-    def share(self, ref: Ref, call_site: str = "") -> None:
+    def share(self, ref: Ref, is_code: bool = False) -> None:
         """Have the head account for an object, because its reference is about to leave us."""
         if ref.session is not self or self.ended is not None:
             raise ref.session.error()
@@ -174,7 +174,7 @@ class Session:
             with self.lock:
                 if ref.standing == PRIVATE:
                     contained = [inner.key for inner in ref.contained or ()]
-                    self.send(wire.Share(ref.key, ref.value, contained, call_site))
+                    self.send(wire.Share(ref.key, ref.value, contained, is_code))
                     ref.standing, ref.contained = HELD, None
 
     def share_nested(self, refs: list[Ref]) -> list[int]:

@@ -69,7 +69,7 @@ class Values:
             raise value_error(name, name, target, error, codec.dump) from error
         self._session.share_nested(refs)
         ref = self.keep(data if isinstance(data, bytes) else data.join(), refs)
-        self._session.share(ref, wire.CODE)
+        self._session.share(ref, is_code=True)
         return ref
 
     def keep(self, value: wire.Value, refs: list[Ref]) -> Ref:

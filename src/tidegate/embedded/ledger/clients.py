@@ -70,6 +70,5 @@ class Clients:
         if worker is None or worker.scope is None:
             return
         output.label = output.label or worker.label
-        self._ledger.reports.keep_output(output)
         if worker.scope.config.log_to_driver:
             self._ledger.send(worker.scope.job, output)

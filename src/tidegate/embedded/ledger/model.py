@@ -241,7 +241,8 @@ class Obj:
     loss: str = ""
     role: Template | Actor | Group | None = None
     known_by: dict[int, Worker] | None = None
-    call_site: str = ""
+    is_code: bool = False
+    """It holds a function or class, and so is not one of the user's objects."""
 
 
 @dataclass(eq=False, slots=True)

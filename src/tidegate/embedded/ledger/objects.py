@@ -29,7 +29,7 @@ class Objects:
 
     def on_share(self, client: Client, share: wire.Share) -> None:
         obj = self.hold(client, share.id, expected=True)
-        obj.call_site = share.call_site
+        obj.is_code = share.is_code
         if share.value is not None:
             self.supply(obj, share.value, share.contained)
         elif obj.pending:

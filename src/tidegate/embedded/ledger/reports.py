@@ -48,11 +48,7 @@ class Reports:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self.history: deque[_Finished] = deque(maxlen=10_000)
-        self.output: deque[wire.Output] = deque(maxlen=1000)
         self._surveys: dict[int, _Survey] = {}
-
-    def keep_output(self, output: wire.Output) -> None:
-        self.output.append(output)
 
     # Asking around
 
@@ -259,7 +255,7 @@ class Reports:
         ledger = self._ledger
         everything = ledger.objects.all
         row = functools.partial(self._reference, survey)
-        internal = {obj for obj in everything.values() if obj.call_site == wire.CODE}
+        internal = {obj for obj in everything.values() if obj.is_code}
         for client in ledger.clients.connected.values():
             for obj in map(everything.__getitem__, client.holds):
                 if obj not in internal and not isinstance(obj.role, Template):
@@ -287,9 +283,7 @@ class Reports:
             place = "disk" if (value.node, value.blob) in survey.on_disk else "memory"
             size, node = value.size_bytes, ledger.hex(value.node)
         object_id = ledger.hex(obj.id)
-        return records.ReferenceRecord(
-            object_id, kind, holder, size, place, node, pid, obj.call_site
-        )
+        return records.ReferenceRecord(object_id, kind, holder, size, place, node, pid)
 
 
 def describe_client(client: Client) -> str:

@@ -50,6 +50,7 @@ class Workers:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self.all: dict[int, Worker] = {}
+        self._quiet_until = 0.0
 
     # Finding a worker for a lease
 
@@ -90,12 +91,29 @@ class Workers:
         ledger = self._ledger
         for crew in list(node.short_crews):
             while crew.starting < len(crew.unstaffed) and node.starting < _MOST_STARTING:
+                if len(self.all) >= ledger.config.most_workers:
+                    self._make_way(crew)
+                    return
                 allowed_at = node.last_spawn_at + _spawn_gap_s(crew)
                 if allowed_at > ledger.now:
                     ledger.timers.at(allowed_at, lambda: self.grow(node), ("grow", node.number))
                     break
                 self._spawn(crew)
                 node.short_crews.move_to_end(crew)
+
+    def _make_way(self, crew: Crew) -> None:
+        """There are no descriptors for another worker. Wait for one to go, and say so."""
+        ledger, node = self._ledger, crew.node
+        for other in ledger.nodes.schedulable:
+            self.retire_idle(other)
+        ledger.timers.at(ledger.now + 0.1, lambda: self.grow(node), ("grow", node.number))
+        if ledger.now >= self._quiet_until:
+            self._quiet_until = ledger.now + 60
+            ledger.warn(
+                crew.scope,
+                f"Work waits for a worker: {len(self.all)} are all that the limit on open files "
+                "allows. Raise the hard limit (`ulimit -Hn`), or use fewer actors.",
+            )
 
     def _new_crew(self, node: Node, scope: Scope, kind: bytes) -> Crew:
         crew = node.crews[kind] = Crew(kind, _decode_kind(kind), scope, node)
@@ -260,7 +278,8 @@ class Workers:
             during = worker.running.method if worker.running else ""
             text = over_limit_message(who, worker.pid, exited.used_bytes, limit, during)
             self._ledger.record("kill", text)
-            self.remove(worker, wire.Failure("OutOfMemoryError", text), retry=False)
+            retry = task is not None and task.template.spec.retry_over_limit
+            self.remove(worker, wire.Failure("OutOfMemoryError", text), retry)
         elif worker.fate is not None:
             self.remove(worker, worker.fate, retry=worker.retry_freely, free=True)
         else:

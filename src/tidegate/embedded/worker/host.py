@@ -43,7 +43,7 @@ class Host(Role):
         self.retiring = False
         self.consumed: dict[int, int] = {}
         """By generator, how many of its items have been taken."""
-        self._blocked_threads = 0
+        self._blocked: dict[int, int] = {}
         self._blocked_lock = threading.Lock()
         head = Link(folder.connect(start.folder, folder.HEAD_SOCKET))
         self.session = Session(head, start.seat, start.folder, self)
@@ -107,17 +107,19 @@ class Host(Role):
 
     @contextlib.contextmanager
     def blocked(self) -> Iterator[None]:
+        # By task: a thread that an earlier task left waiting must not speak for this one.
+        task, thread = self.running_id(), threading.get_ident()
         try:
-            self._count_blocked(1)
+            with self._blocked_lock:
+                if task and task not in self._blocked.values():
+                    self.session.post(wire.Blocked(True))
+                self._blocked[thread] = task
             yield
         finally:
-            self._count_blocked(-1)
-
-    def _count_blocked(self, change: int) -> None:
-        with self._blocked_lock:
-            self._blocked_threads += change
-            if self._blocked_threads == (change > 0):
-                self.session.post(wire.Blocked(change > 0))
+            with self._blocked_lock:
+                self._blocked.pop(thread, None)
+                if task == self.running_id() and task not in self._blocked.values():
+                    self.session.post(wire.Blocked(False))
 
     # Results
 
