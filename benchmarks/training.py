@@ -67,15 +67,24 @@ def ray_train(folder, rounds, callbacks):
     import ray
     from ray.train.xgboost import RayTrainReportCallback, XGBoostTrainer
 
+    class Saver(xgboost.callback.TrainingCallback):
+        """A report holds training up, so: one at the end, and with a death one each five rounds."""
+
+        def after_iteration(self, model, epoch, evals_log):
+            done = model.num_boosted_rounds()
+            if done == rounds or (callbacks and done % 5 == 0):
+                with tempfile.TemporaryDirectory() as saved:
+                    model.save_model(f"{saved}/{RayTrainReportCallback.CHECKPOINT_NAME}")
+                    ray.train.report({}, ray.train.Checkpoint.from_directory(saved))
+            return False
+
     def loop():
         context, saved = ray.train.get_context(), ray.train.get_checkpoint()
         files = sorted(Path(folder).iterdir())[context.get_world_rank() :: WORKERS]
         table, model = pq.read_table(files), saved and RayTrainReportCallback.get_model(saved)
         matrix = xgboost.QuantileDMatrix(table.drop("y"), table["y"])
         left = rounds - (model.num_boosted_rounds() if model else 0)
-        # Its checkpoints are dear, so it takes them only in the run that has a death.
-        hooks = [RayTrainReportCallback(frequency=10 if callbacks else 0), *callbacks]
-        xgboost.train(PARAMS, matrix, left, xgb_model=model, callbacks=hooks)
+        xgboost.train(PARAMS, matrix, left, xgb_model=model, callbacks=[Saver(), *callbacks])
 
     ray.init(num_cpus=2, include_dashboard=False)
     with tempfile.TemporaryDirectory() as storage:

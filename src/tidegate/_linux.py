@@ -17,6 +17,7 @@ Poller = select.epoll
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _MADV_POPULATE_WRITE = 23
+_M_MMAP_THRESHOLD = -3
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -83,6 +84,12 @@ def release_free_heap() -> None:
     """Give the C allocator's free pages back to the system, where the C library can."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+def keep_heap_lean() -> None:
+    """Have glibc return large blocks as they are freed. It would keep up to 64 MiB a thread."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_MMAP_THRESHOLD, 256 << 10)
 
 
 def flush_c_streams() -> None:

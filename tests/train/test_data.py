@@ -12,6 +12,7 @@ import tidegate as tg
 from tests.support import command
 from tests.train.helpers import BINARY, kinds, make_table, write_files
 from tidegate import train
+from tidegate.train._bins import fix_bins
 from tidegate.train._layout import join
 from tidegate.train._survey import survey
 
@@ -105,6 +106,16 @@ def test_shard_without_a_class_a_category_or_a_column_changes_nothing(tmp_path):
     assert np.array_equal(in_order, train.predict(joined, frame[frame.columns[::-1]]))
     plain = frame.drop(columns=["y", "w"]).astype({"colour": "category"})
     assert np.array_equal(in_order, split.predict(xgboost.DMatrix(plain, enable_categorical=True)))
+
+
+def test_model_is_the_plain_librarys_on_the_same_edges():
+    frame = make_table(3000).to_pandas().drop(columns="colour")
+    data, params = train.Dataset(frame, "y"), {**BINARY, "base_score": 0.4}
+    x = frame.drop(columns="y").to_numpy()
+    edges = xgboost.QuantileDMatrix(fix_bins(survey(data, 1), 256, 1).edges)
+    plain = xgboost.train(params, xgboost.QuantileDMatrix(x, frame["y"], ref=edges), 20)
+    ours = train.fit(params, data, 20, workers=2).model
+    assert np.array_equal(train.predict(ours, data), plain.inplace_predict(x))
 
 
 def test_more_workers_than_rows_trains_with_fewer():

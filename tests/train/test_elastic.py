@@ -70,7 +70,7 @@ def test_waiting_and_skipping_rows_are_options(local, data, tmp_path):
 
 def test_survivors_without_the_memory_wait_for_the_replacement(local, tmp_path):
     x = np.random.default_rng(0).random((500_000, 100), np.float32)
-    options = {"max_memory": "520MB", "callbacks": [Faults(tmp_path, {1: 1}, 0)]}
+    options = {"max_memory": "460MB", "callbacks": [Faults(tmp_path, {1: 1}, 0)]}
     result = train.fit({"max_depth": 1}, train.Dataset(x, x[:, 0]), 3, workers=2, **options)
     assert kinds(result) == ["death", "waiting", "return"]
     assert "lack the memory" in result.events[1].message

@@ -64,6 +64,9 @@ class Library(Protocol):
     def meeting_point(self, host: str, rank: int, world_size: int) -> Any:
         """Return what the others need to find this worker. Its process then stays."""
 
+    def compact(self, recipe: Recipe, block: Block) -> Block:
+        """Return the smallest form of a block from which `boost` gives the same trees."""
+
     def boost(
         self, recipe: Recipe, attempt: Attempt, data: dict[str, list[Block]]
     ) -> Iterator[Step]: ...

@@ -96,10 +96,9 @@ class Crew:
     def ready(self) -> list[Member]:
         return [member for member in self.members if member.held >= set(self._homes[member.slot])]
 
-    def on_loaded(self, member: Member, keys: list[Key], memory: tuple[int, int]) -> None:
+    def on_loaded(self, member: Member, keys: list[Key], idle_bytes: int, spare_bytes: int) -> None:
         member.held |= member.asked.intersection(keys)
-        used_bytes, member.spare_bytes = memory
-        member.idle_bytes = member.idle_bytes or used_bytes - self._bytes(member.held)
+        member.idle_bytes, member.spare_bytes = idle_bytes, spare_bytes
 
     def has_extra_shards(self, member: Member) -> bool:
         return len(member.asked) > len(self._homes[member.slot])

@@ -69,15 +69,18 @@ class _Keeper:
         self._recipe = recipe
 
     def _hold(self, dataset: str, shard: tuple[int, int], block: Block) -> None:
-        self._blocks[dataset, shard] = block
+        self._blocks[dataset, shard] = self._library.compact(self._recipe, block)
 
     def _drop(self, keys: list[Any]) -> None:
         for key in keys:
             del self._blocks[key]
         _linux.release_free_heap()
 
-    def _echo(self, message: tuple[Any, ...]) -> None:
-        self._worker.send(message)
+    def _confirm(self, keys: list[Any]) -> None:
+        _linux.release_free_heap()  # The buffers in which the shards came.
+        used = sum(map(_linux.anonymous_bytes, (os.getpid(), os.getppid())))
+        held = sum(getattr(block.x, "nbytes", 0) for block in self._blocks.values())
+        self._worker.send(("loaded", keys, used - held, _linux.machine_available_bytes()))
 
     def _meet(self, attempt: int, host: str, rank: int, world_size: int) -> None:
         def meet(send: Send) -> None:
@@ -135,6 +138,8 @@ class _Keeper:
         data = {n: [self._blocks[n, shard] for shard in held] for n, held in attempt.shards.items()}
         steps = self._library.boost(self._recipe, attempt, data)
         for done, (piece, scores, stop) in enumerate(steps, attempt.done):
+            if done == attempt.done:
+                _linux.release_free_heap()  # What binning took.
             reports, seat.outbox = seat.outbox, []
             send(("round", attempt.number, done, piece, scores, cloudpickle.dumps(reports), stop))
             if self._pausing[0] and not stop and done + 1 < self._recipe.rounds:

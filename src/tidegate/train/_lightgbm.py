@@ -51,6 +51,10 @@ def is_network_error(error: BaseException) -> bool:
     return ours and bool(re.search(r"(?i)socket|binding port|connect", str(error)))
 
 
+def compact(recipe: Recipe, block: Block) -> Block:
+    return block  # Its bins end between the edges, and it resumes from the exact values.
+
+
 def _initial_score(recipe: Recipe, params: dict[str, Any]) -> Any:
     """Have LightGBM work it out from the sample: a tree that cannot split is just that score."""
     sample, x = recipe.sample, np.zeros((len(recipe.sample.label), 1))

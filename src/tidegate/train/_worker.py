@@ -13,8 +13,6 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-import psutil
-
 import tidegate
 from tidegate import _linux
 
@@ -26,6 +24,7 @@ class Worker:
         self._news: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def start(self, library: str) -> None:
+        _linux.keep_heap_lean()
         ours, theirs = socket.socketpair()
         program = (
             f"import sys; sys.path[:] = {sys.path!r}; from tidegate.train._keeper import main; "
@@ -72,14 +71,9 @@ class Worker:
                     del block
             pyarrow.default_memory_pool().release_unused()
             _linux.release_free_heap()
-            self.order("echo", ("loaded", keys, self._memory()))
+            self.order("confirm", keys)
 
         self._loads.put(load)
-
-    def _memory(self) -> tuple[int, int]:
-        """Return the bytes that we use, and those that the machine has to spare."""
-        used = sum(map(_linux.anonymous_bytes, (os.getpid(), self._process.pid)))
-        return used, psutil.virtual_memory().available
 
     def _load_for_ever(self) -> None:
         while True:

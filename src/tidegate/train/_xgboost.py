@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import json
 import pickle
@@ -55,11 +56,40 @@ def _described(schema: Schema) -> dict[str, Any]:
     }
 
 
+def _bin_values(recipe: Recipe) -> Any:
+    """Return for each feature its edges in order, and then NaN."""
+    columns = [np.unique(column[~np.isnan(column)]) for column in recipe.edges.T]
+    table = np.full((len(columns), max(map(len, columns)) + 1), np.nan, np.float32)
+    for row, values in zip(table, columns, strict=True):
+        row[: len(values)] = values
+    return table
+
+
+def compact(recipe: Recipe, block: Block) -> Block:
+    """XGBoost sees only which bin a value is in, so two bytes do for four."""
+    if hasattr(block.x, "nnz") or hasattr(recipe.edges, "nnz") or len(recipe.edges) >= 1 << 16:
+        return block
+    table, codes = _bin_values(recipe), np.empty(block.x.shape, np.uint16)
+    for index, edges in enumerate(table):
+        values = np.ascontiguousarray(block.x[:, index])
+        codes[:, index] = np.searchsorted(edges, values, "right").clip(1) - 1  # NaN sorts last.
+    return dataclasses.replace(block, x=codes)
+
+
+def _expanded(codes: Any, table: Any) -> Any:
+    x, offsets = np.empty(codes.shape, np.float32), np.arange(len(table)) * table.shape[1]
+    step = max(1, 32_768 // len(table))  # So that the indexes stay in the processor's cache.
+    for row in range(0, len(codes), step):
+        table.take(codes[row : row + step] + offsets, out=x[row : row + step], mode="clip")
+    return x
+
+
 class _Batches(xgboost.DataIter):  # type: ignore[misc]
     """Hands over the blocks one by one, so that they are never copied together."""
 
-    def __init__(self, blocks: list[Block], schema: Schema) -> None:
-        self._blocks, self._described, self._next = blocks, _described(schema), 0
+    def __init__(self, blocks: list[Block], recipe: Recipe) -> None:
+        self._blocks, self._described, self._next = blocks, _described(recipe.schema), 0
+        self._table = _bin_values(recipe) if blocks[0].x.dtype == np.uint16 else None
         super().__init__()
 
     def reset(self) -> None:
@@ -68,14 +98,15 @@ class _Batches(xgboost.DataIter):  # type: ignore[misc]
     def next(self, input_data: Callable[..., None]) -> bool:
         if self._next == len(self._blocks):
             return False
-        input_data(data=self._blocks[self._next].x, **self._described)
+        x = self._blocks[self._next].x
+        input_data(data=x if self._table is None else _expanded(x, self._table), **self._described)
         self._next += 1
         return True
 
 
 def _matrix(recipe: Recipe, blocks: list[Block], reference: Any) -> Any:
     settings = {"nthread": recipe.threads, "max_bin": check(recipe.params), "ref": reference}
-    batches = _Batches(blocks or [Block(recipe.edges[:0])], recipe.schema)
+    batches = _Batches(blocks or [Block(recipe.edges[:0])], recipe)
     matrix = xgboost.QuantileDMatrix(batches, enable_categorical=True, **settings)
     if blocks and blocks[0].label is not None:
         sizes, weight = column(blocks, "group_sizes"), column(blocks, "weight")
