@@ -147,7 +147,9 @@ def boost(recipe: Recipe, attempt: Attempt, data: dict[str, list[Block]]) -> Ite
         booster.update(fobj=objective)
         if not index:
             _add_intercept(booster, intercept)
-        results = [(name, *row[1:]) for name in own for row in booster.eval_train(metric)]
+        results: list[Any] = [
+            (name, *row[1:]) for name in own for row in booster.eval_train(metric)
+        ]
         results += booster.eval_valid(metric)
         stop = call_back(done, results)
         piece = booster.model_to_string(1, index, "split").encode()
