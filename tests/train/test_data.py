@@ -52,6 +52,7 @@ SAVED = {
     "semicolons and decimal commas": "size;town;y\n1,5;Köln;0\n;Graz;1\n1.200,25;Köln;1\n".encode(),
     "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "decomposed accents": CLEAN.replace("ö", "o\u0308", 1).encode(),
     "windows-1252": CLEAN.encode("cp1252"),
     "title and blank rows": f"Towns,,\nAs of May\n\n{CLEAN},,\n\n".encode(),
     "order and case": ' Y ,TOWN,Size\n0, Köln ,1.5\n1,Graz,N/A\n1,Köln,"1,200.25"\n'.encode(),

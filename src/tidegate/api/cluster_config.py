@@ -99,7 +99,7 @@ def read_file(path: str | os.PathLike[str]) -> tuple[NodeSpec, ScalingSpec]:
         if not isinstance(config, dict):
             raise ValueError(f"it must hold keys and values, from: {', '.join(_KEYS)}.")
         version = config.pop("version", FILE_VERSION)
-        if version != FILE_VERSION:
+        if str(version) != str(FILE_VERSION):
             raise ValueError(
                 f"version is {version!r}, and this tidegate reads version {FILE_VERSION}."
             )

@@ -7,6 +7,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -218,9 +219,18 @@ def tables(opener: Opener, dialect: Dialect, columns: list[str]) -> Iterator[Any
         yield pa.table({name: _typed(batch[name], name, dialect) for name in columns})
 
 
+def _composed(column: Any) -> Any:
+    """Spell each accented letter as one character, as some systems save two."""
+    if pc.all(pc.string_is_ascii(column)).as_py() is not False:
+        return column
+    coded = column.dictionary_encode()
+    texts = [unicodedata.normalize("NFC", text) for text in coded.dictionary.to_pylist()]
+    return pa.array(texts).take(coded.indices)
+
+
 def _typed(column: Any, name: str, dialect: Dialect) -> Any:
     if name not in dialect.numeric:
-        return _blanked(column, _EMPTY)
+        return _composed(_blanked(column, _EMPTY))
     if dialect.decimal == "." and (plain := _plain_numbers(column)) is not None:
         return plain
     thousands = "," if dialect.decimal == "." else r"\."

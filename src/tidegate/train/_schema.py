@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import unicodedata
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ _VERSION = 1
 
 def key_of(name: str) -> str:
     """Return the form in which column names are compared: no case, and no odd spaces or signs."""
-    return safe_name(" ".join(name.split())).casefold()
+    return safe_name(" ".join(unicodedata.normalize("NFC", name).split())).casefold()
 
 
 def safe_name(name: str) -> str:
