@@ -115,6 +115,8 @@ def _build_exception(cls: Any, args: tuple[Any, ...], state: dict[str, Any]) -> 
     builtin = next(base for base in cls.__mro__ if _has_builtin_new(base, cls))
     error = builtin.__new__(cls, *args)
     BaseException.args.__set__(error, args)  # type: ignore[attr-defined]
+    if isinstance(error, StopIteration):
+        error.value = None  # CPython reads it without checking that `__init__` has set it.
     for name, value in state.items():
         try:
             object.__setattr__(error, name, value)

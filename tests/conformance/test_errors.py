@@ -51,6 +51,8 @@ def test_exception_keeps_its_class_attributes_and_traceback():
         (lambda: ModuleNotFoundError("no", name="spam"), "name"),
         (lambda: FrozenError(5), "code"),
         (lambda: ExceptionGroup("both", [KeyError(1), OSError()]), "message"),
+        (lambda: ValueError("a file name that is not UTF-8: \udcff"), "args"),
+        (lambda: StopIteration(), "value"),
         (lambda: MemoryError("full"), "args"),
     ],
 )

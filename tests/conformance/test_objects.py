@@ -122,6 +122,25 @@ def test_reference_can_be_awaited():
     assert asyncio.run(main()) == [1, 2, bytes(200_000)]
 
 
+def test_awaited_stop_iteration_is_an_error_and_not_a_result():
+    async def main():
+        return await tg.remote(lambda: next(iter([]))).remote()
+
+    with pytest.raises(tg.exceptions.RayTaskError, match="StopIteration"):
+        asyncio.run(main())
+
+
+def test_task_that_awaits_or_waits_on_a_future_lends_its_cpu():
+    @tg.remote(num_cpus=2)
+    def parent():
+        async def both():
+            return await asyncio.gather(same.remote(1), same.remote(2))
+
+        return [*asyncio.run(both()), same.remote(3).future().result()]
+
+    assert tg.get(parent.remote(), timeout=30) == [1, 2, 3]
+
+
 def test_future_resolves_while_nobody_waits(flag):
     done = flag()
     same.remote("value").future().add_done_callback(lambda future: done.set(future.result()))

@@ -14,7 +14,7 @@ from tidegate.engine.errors import pack_error, unpack_error
 def to_failure(error: BaseException, name: str) -> wire.Failure:
     """Describe what the user's function `name` raised."""
     text, packed = pack_error(error, name, cloudpickle.dumps)
-    return wire.Failure("RayTaskError", text, packed)
+    return wire.Failure("RayTaskError", text.encode(errors="backslashreplace").decode(), packed)
 
 
 def to_exception(failure: wire.Failure) -> Exception:

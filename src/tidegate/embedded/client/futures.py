@@ -6,6 +6,8 @@ import queue
 import threading
 from typing import TYPE_CHECKING, Any
 
+from tidegate.exceptions import RayTaskError
+
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
@@ -21,10 +23,10 @@ class Futures:
         self._thread: threading.Thread | None = None
 
     def create(self, ref: Ref) -> Future[Any]:
-        from concurrent.futures import Future
+        from tidegate.embedded.client.lending import LendingFuture
 
         session = self._session
-        future: Future[Any] = Future()
+        future = LendingFuture(session.role)
         future.set_running_or_notify_cancel()
         with session.lock:
             if session.ended is not None:
@@ -53,6 +55,11 @@ class Futures:
             assert future is not None
             try:
                 (value,) = self._session.values.get([self._open.pop(future)], None)
+            except StopIteration as error:  # `await` would take it for a result.
+                cause: Any = error
+                future.set_exception(
+                    RayTaskError(cause.function_name, cause.traceback_str, cause.cause, cause.pid)
+                )
             except BaseException as error:
                 future.set_exception(error)
             else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 from tidegate.embedded import wire
@@ -51,6 +51,10 @@ class Ref(ObjectRef[Any]):
 
     def future(self) -> Future[Any]:
         return self.session.futures.create(self)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        with self.session.role.blocked():
+            return (yield from super().__await__())
 
     def __eq__(self, other: object) -> bool:
         return (

@@ -43,7 +43,7 @@ class Host(Role):
         self.retiring = False
         self.consumed: dict[int, int] = {}
         """By generator, how many of its items have been taken."""
-        self._blocked: dict[int, int] = {}
+        self._blocked: dict[object, int] = {}
         self._blocked_lock = threading.Lock()
         head = Link(folder.connect(start.folder, folder.HEAD_SOCKET))
         self.session = Session(head, start.seat, start.folder, self)
@@ -108,17 +108,17 @@ class Host(Role):
     @contextlib.contextmanager
     def blocked(self) -> Iterator[None]:
         # By task: a thread that an earlier task left waiting must not speak for this one.
-        task, thread = self.running_id(), threading.get_ident()
+        task, wait = self.running_id() if self.lends_cpu else 0, object()
         try:
             with self._blocked_lock:
                 if task and task not in self._blocked.values():
                     self.session.post(wire.Blocked(True))
-                self._blocked[thread] = task
+                self._blocked[wait] = task
             yield
         finally:
             with self._blocked_lock:
-                self._blocked.pop(thread, None)
-                if task == self.running_id() and task not in self._blocked.values():
+                self._blocked.pop(wait, None)
+                if task and task == self.running_id() and task not in self._blocked.values():
                     self.session.post(wire.Blocked(False))
 
     # Results
