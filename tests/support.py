@@ -91,7 +91,19 @@ def command(*arguments, status=0):
 
 
 def needs_namespace():
-    import pytest
+    import pytest  # Here, because workers import this module too.
 
     if os.environ.get("TIDEGATE_OFFLINE") != "1":
         pytest.skip("collectives bind outward addresses: run under scripts/offline (make test)")
+
+
+def printed(capfd, *texts):
+    """Return what has been printed, once it holds each of `texts`."""
+    seen = []
+
+    def arrived():
+        seen.extend(capfd.readouterr())
+        return all(text in "".join(seen) for text in texts)
+
+    eventually(arrived)
+    return "".join(seen)

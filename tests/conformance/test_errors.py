@@ -7,7 +7,7 @@ import traceback
 import pytest
 
 import tidegate as tg
-from tests.support import eventually
+from tests.support import printed
 from tidegate.exceptions import RayTaskError
 
 
@@ -142,17 +142,6 @@ def test_unsendable_closure_is_named():
 def test_mistake_fails_at_the_call(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
-
-
-def printed(capfd, *texts):
-    seen = []
-
-    def arrived():
-        seen.extend(capfd.readouterr())
-        return all(text in "".join(seen) for text in texts)
-
-    eventually(arrived)
-    return "".join(seen)
 
 
 def test_prints_and_logs_reach_the_driver_with_their_source(capfd):

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import tidegate as tg
-from tests.support import MIB
+from tests.support import MIB, printed
 from tidegate.exceptions import OutOfMemoryError
 
 
@@ -63,7 +63,7 @@ def test_task_that_does_not_fit_alone_fails(flag):
         tg.get(hold.options(max_retries=-1).remote(400, flag(), flag()))
 
 
-def test_node_that_is_short_starts_no_more_work(flag):
+def test_node_that_is_short_starts_no_more_work(flag, capfd):
     tg.init(num_cpus=2, memory="500MiB")
     started, release = flag(), flag()
     heavy = hold.remote(425, started, release)
@@ -72,5 +72,6 @@ def test_node_that_is_short_starts_no_more_work(flag):
     deadline = time.monotonic() + 30
     while tg.wait([held_back := light.remote()], timeout=0.5)[0]:
         assert time.monotonic() < deadline
+    printed(capfd, "because memory is short")
     release.set()
     assert tg.get([heavy, held_back]) == [425, "ran"]

@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 import tidegate as tg
-from tests.conformance.test_errors import printed
-from tests.support import eventually, run_script, write_script
+from tests.support import eventually, printed, run_script, write_script
 from tidegate.exceptions import RaySystemError
 
 ROOT = Path(__file__).parents[2]

@@ -101,6 +101,11 @@ class Fairness:
             labels = f" and labels {dict(stuck.placement.labels)}" if stuck.placement.labels else ""
             what = f"{'Actor' if stuck.for_actor else 'Task'} {name} needs {demand}{labels}"
             pools = list(ledger.scheduler.candidates(stuck))
+            if any(p.node.short_of_memory and p.resources.fits(stuck.demand) for p in pools):
+                stuck.warned = True
+                text = f"{name} waits for running tasks to end, because memory is short."
+                ledger.warn(stuck.scope, text)
+                return
             if any(pool.resources.could_fit(stuck.demand) for pool in pools):
                 held = not any(without_tasks(pool).fits(stuck.demand) for pool in pools)
                 if held and waited_s >= _WARN_IF_HELD_AFTER_S:

@@ -12,7 +12,7 @@ _SHORT_FROM = 0.85
 _SHORT_UNTIL = 0.80
 _CRITICAL_FROM = 0.95
 _OURS_AT_LEAST = 0.1
-"""If our workers hold less than this share, stopping one would not save the machine."""
+"""If our workers hold less than this share, the shortage is not theirs to relieve."""
 
 
 class PressureWatch:
@@ -37,14 +37,14 @@ class PressureWatch:
 
         used, limit = max(gauges, key=lambda gauge: gauge[0] / gauge[1])
         was_short = self._short
-        self._short = used > limit * (_SHORT_UNTIL if was_short else _SHORT_FROM)
+        short = used > limit * (_SHORT_UNTIL if was_short else _SHORT_FROM)
+        by_pid = self._guard.usage() if short else {}
+        self._short = sum(by_pid.values()) >= limit * _OURS_AT_LEAST
         usage = {}
-        if used > limit * _CRITICAL_FROM:
-            by_pid = self._guard.usage()
-            if sum(by_pid.values()) >= limit * _OURS_AT_LEAST:
-                usage = {workers_by_pid[pid]: size for pid, size in by_pid.items()}
-            else:
-                self.next_check = now + 0.1
+        if short and not self._short:
+            self.next_check = max(self.next_check, now + 0.1)
+        elif used > limit * _CRITICAL_FROM:
+            usage = {workers_by_pid[pid]: size for pid, size in by_pid.items()}
         if usage or self._short != was_short:
             return wire.Pressure(self._short, usage, used, limit)
         return None
