@@ -2,6 +2,7 @@ import gc
 import itertools
 import os
 import shutil
+import signal
 import tempfile
 import uuid
 
@@ -14,6 +15,9 @@ from tidegate.cluster_utils import Cluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell has its background jobs ignore SIGINT, and the programs that we interrupt would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
