@@ -53,7 +53,7 @@ def test_driver_that_ends_takes_everything_with_it(tmp_path, ending, status):
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_signalled_driver_leaves_nothing(tmp_path, signal_number):
     program = start_busy(tmp_path, "tg.get(running)")
-    assert len(marked_processes("sleep")) == 2
+    eventually(lambda: len(marked_processes("sleep")) == 2)
     program.send_signal(signal_number)
     _, err = program.communicate(timeout=60)
     assert program.returncode == -signal_number

@@ -137,8 +137,8 @@ from tidegate.cluster_utils import AutoscalingCluster
         train.fit({BINARY!r}, data, 12, workers=2, checkpoint_dir="saved", on_progress=die)
     """
     driver = start_script(tmp_path, program, cwd=tmp_path)
-    driver.communicate(timeout=100)
-    assert driver.returncode == -signal.SIGKILL
+    _, err = driver.communicate(timeout=100)
+    assert driver.returncode == -signal.SIGKILL, err
     with open(tmp_path / "saved/rounds.log", "ab") as log:
         log.write(b"\x40\0\0\0\0\0\0\0half a record")
     saved = {"checkpoint_dir": tmp_path / "saved"}
