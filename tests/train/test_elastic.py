@@ -129,7 +129,6 @@ def test_killed_driver_resumes_and_other_jobs_are_told_apart(data, tmp_path):
     program = f"""
         import os, signal
         from tidegate import train
-from tidegate.cluster_utils import AutoscalingCluster
         def die(news):
             if news.round == 6:
                 os.kill(os.getpid(), signal.SIGKILL)
