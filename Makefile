@@ -3,13 +3,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+OLD_RAY := $(VENV)/ray-2.52.0
+
+.PHONY: demo test test-oldest-ray lint bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-dev
 	scripts/offline $(BIN)/python -m pytest $(ARGS)
+
+# The Ray engine on the oldest Ray that it supports. `test` has the newest.
+test-oldest-ray: $(VENV)/.has-dev $(OLD_RAY)
+	PYTHONPATH=$(abspath $(OLD_RAY)) scripts/offline $(BIN)/python -m pytest \
+		tests/conformance tests/on_ray/test_engine.py -k 'not embedded' $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -24,6 +31,9 @@ bench: $(VENV)/.has-bench
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tidegate needs Python 3.11 or later: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(VENV)
+
+$(OLD_RAY): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ ray==$(subst ray-,,$(notdir $@))
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.$(if $(filter core,$*),,[$*])'

@@ -5,7 +5,7 @@ import sys
 
 from benchmarks import measure
 
-SUITES = ["core", "memory", "clusters", "training"]
+SUITES = ["core", "memory", "clusters", "training", "on_ray"]
 
 chosen = sys.argv[1:] or SUITES
 if unknown := set(chosen) - set(SUITES):

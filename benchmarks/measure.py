@@ -52,16 +52,20 @@ def in_turns(module, names):
     return found
 
 
+def one_round(action, operations, seconds):
+    count, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        action()
+        count += operations
+    return count / elapsed
+
+
 def rate(action, operations, seconds=0.3, rounds=7):
     """Return the median over rounds of operations a second, after one round to warm up."""
     rates = []
     for _ in range(rounds + 1):
         take_turn()
-        count, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < seconds:
-            action()
-            count += operations
-        rates.append(count / elapsed)
+        rates.append(one_round(action, operations, seconds))
     return statistics.median(rates[1:])
 
 

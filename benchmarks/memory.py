@@ -13,6 +13,7 @@ import threading
 import time
 
 import numpy as np
+import psutil
 
 import tidegate as tg
 from benchmarks import measure
@@ -65,24 +66,32 @@ def overrun(most_bytes, huge_pages):
     return gone_at - crossed_at if crossed_at else 0.0, max(0, peak - LIMIT)
 
 
-def limit_rows():
+def limit_rows(runs=20, calm_runs=100):
     for label, most_bytes in (("takes 500 MB", 500_000_000), ("grows on", 2_000_000_000)):
-        delays, overs = zip(*(overrun(most_bytes, run % 2) for run in range(20)), strict=True)
+        delays, overs = zip(*(overrun(most_bytes, run % 2) for run in range(runs)), strict=True)
         spread = f"{statistics.median(delays) * 1000:.0f} ms, worst {max(delays) * 1000:.0f} ms"
         yield f"{label}: gone after", spread, "100 ms", max(delays) < 0.1
         yield f"{label}: over by", f"worst {max(overs) / 1e6:.0f} MB", "150 MB", max(overs) < 150e6
     with tempfile.NamedTemporaryFile() as notes:
         notes.truncate(16)
-        calls = (Hog.remote().grow.remote(notes.name, int(LIMIT * 0.8), n % 2) for n in range(100))
+        calls = (
+            Hog.remote().grow.remote(notes.name, int(LIMIT * 0.8), n % 2) for n in range(calm_runs)
+        )
         stopped = sum(call.future().exception() is not None for call in calls)
-    yield "stopped at 80% of the limit", f"{stopped} of 100", "0", not stopped
+    yield "stopped at 80% of the limit", f"{stopped} of {calm_runs}", "0", not stopped
 
 
-def watching_row():
+def watching_row(only=None):
     hogs = [Hog.remote() for _ in range(50)]
     tg.get([hog.pid.remote() for hog in hogs])
-    share = measure.cpu_share(measure.family(), 5)
-    return "50 idle limited actors, all processes", f"{share:.2%} of a core", "2%", share < 0.02
+    named = only and [p for p in psutil.process_iter(["name"]) if p.info["name"] == only]
+    share = measure.cpu_share(named if only else measure.family(), 5)
+    return (
+        f"50 idle limited actors, {only or 'all processes'}",
+        f"{share:.2%} of a core",
+        "2%",
+        share < 0.02,
+    )
 
 
 def sharing_row():

@@ -16,8 +16,14 @@ def check(found, expected):
         raise AssertionError(f"wrong result: {found!r:.80} instead of {expected!r:.80}")
 
 
-def measure(api, **timing):
+def measure(api):
     """Yield each row's name and rate."""
+    for name, action, operations in actions(api):
+        yield name, rate(action, operations)
+
+
+def actions(api):
+    """Yield each row's name, what it does, and how many operations that counts for."""
     task, expected = api.remote(lambda number: number + 1), list(range(1, BATCH + 1))
 
     @api.remote
@@ -34,13 +40,13 @@ def measure(api, **timing):
             return number + 1
 
     def one(function):
-        return rate(lambda: check(api.get(function.remote(1)), 2), 1, **timing)
+        return lambda: check(api.get(function.remote(1)), 2), 1
 
     def many(function):
         def batch():
             check(api.get([function.remote(number) for number in range(BATCH)]), expected)
 
-        return rate(batch, BATCH, **timing)
+        return batch, BATCH
 
     def chain():
         ref = 0
@@ -71,19 +77,19 @@ def measure(api, **timing):
         check(group.wait(30), True)
         api.util.remove_placement_group(group)
 
-    yield "task", one(task)
-    yield "tasks", many(task)
-    yield "chain", rate(chain, CHAIN, **timing)
-    yield "wait", rate(wait_one_by_one, BATCH, **timing)
+    yield "task", *one(task)
+    yield "tasks", *many(task)
+    yield "chain", chain, CHAIN
+    yield "wait", wait_one_by_one, BATCH
     counter, async_counter, medium = Counter.remote(), AsyncCounter.remote(), np.ones(MIB // 8)
-    yield "call", one(counter.increment)
-    yield "calls", many(counter.increment)
-    yield "async", many(async_counter.increment)
-    yield "array", rate(lambda: check(api.get(counter.ends.remote(medium)), 2), 1, **timing)
+    yield "call", *one(counter.increment)
+    yield "calls", *many(counter.increment)
+    yield "async", *many(async_counter.increment)
+    yield "array", lambda: check(api.get(counter.ends.remote(medium)), 2), 1
     api.kill(counter)
     api.kill(async_counter)
-    yield "small", rate(lambda: check(api.get(api.put(7)), 7), 1, **timing)
+    yield "small", lambda: check(api.get(api.put(7)), 7), 1
     large = np.ones(100 * MIB // 8)
-    yield "large", rate(put_large, large.nbytes / 1e9, **timing)
-    yield "group", rate(group_life, 1, **timing)
-    yield "actor", rate(actor_life, 1, **timing)
+    yield "large", put_large, large.nbytes / 1e9
+    yield "group", group_life, 1
+    yield "actor", actor_life, 1

@@ -3,6 +3,7 @@
 import ast
 import os
 import signal
+import socket
 import sys
 import sysconfig
 import time
@@ -28,7 +29,7 @@ def count_calls(path):
 
 @tidegate.remote
 def parse(path):
-    return count_calls(path), os.getpid()
+    return count_calls(path), (socket.gethostname(), os.getpid())
 
 
 @tidegate.remote
@@ -48,13 +49,16 @@ class Tally:
 def in_parallel(paths):
     tally = Tally.remote()
     pending = [tally.add.remote(parse.remote(path)) for path in paths]
+    killed = False
     with Progress() as progress:
         bar = progress.add_task(f"Parsing {len(paths)} files", total=len(paths))
         while pending:
             (done,), pending = tidegate.wait(pending)
             progress.advance(bar)
-            if len(pending) == len(paths) // 2:
-                os.kill(worker := tidegate.get(done), signal.SIGKILL)
+            host, worker = tidegate.get(done)
+            if not killed and len(pending) <= len(paths) // 2 and host == socket.gethostname():
+                os.kill(worker, signal.SIGKILL)
+                killed = True
                 progress.console.print(f"Halfway: killed worker {worker} with SIGKILL.")
     return tidegate.get(tally.total.remote())
 

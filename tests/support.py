@@ -94,7 +94,17 @@ def needs_namespace():
     import pytest  # Here, because workers import this module too.
 
     if os.environ.get("TIDEGATE_OFFLINE") != "1":
-        pytest.skip("collectives bind outward addresses: run under scripts/offline (make test)")
+        pytest.skip(
+            "Ray and collectives bind outward addresses: run under scripts/offline (make test)"
+        )
+
+
+def embedded_only(engine, difference):
+    """Skip on Ray. Each such difference has a row in the table of docs/ray.md."""
+    import pytest
+
+    if engine != "embedded":
+        pytest.skip(f"on Ray, {difference}")
 
 
 def printed(capfd, *texts):

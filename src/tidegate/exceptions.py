@@ -38,6 +38,11 @@ __all__ = [
     "WorkerCrashedError",
 ]
 
+ENDED_SESSION = (
+    "This reference, actor handle or call belongs to a session that was shut down, or to the "
+    "process that this one was forked from. Make it again after init()."
+)
+
 
 class TidegateWarning(UserWarning):
     """Something was accepted, but will not do what its author may expect."""

@@ -123,7 +123,7 @@ def test_unsendable_closure_is_named():
         (lambda: add.options(num_cpus=-1), "num_cpus must be 0, or from"),
         (lambda: add.options(num_gpus=1.5), "whole number"),
         (lambda: add.options(resources={"CPU": 1}), "Use num_cpus="),
-        (lambda: add.options(runtime_env={"pip": ["x"]}), "does not take 'pip'"),
+        (lambda: add.options(runtime_env={"pipp": ["x"]}), "Did you mean 'pip'"),
         (lambda: add.options(max_memory=350), 'Did you mean "350MB"'),
         (lambda: add.options(max_memory="lots"), "is not a size"),
         (lambda: add.remote(1, c=2), "unexpected keyword argument 'c'"),

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 import tidegate as tg
+from tests.support import embedded_only
 
 
 @tg.remote
@@ -130,7 +131,9 @@ def test_awaited_stop_iteration_is_an_error_and_not_a_result():
         asyncio.run(main())
 
 
-def test_task_that_awaits_or_waits_on_a_future_lends_its_cpu():
+def test_task_that_awaits_or_waits_on_a_future_lends_its_cpu(engine):
+    embedded_only(engine, "only get and wait lend out a task's CPU")
+
     @tg.remote(num_cpus=2)
     def parent():
         async def both():

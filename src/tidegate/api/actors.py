@@ -189,6 +189,7 @@ class ActorClass(Generic[T]):
             own_init = cls.__init__ is not object.__init__ or cls.__new__ is not object.__new__
             parameters = parameters_of(cls.__init__, skip_first=True) if own_init else ()
             self._described, self._signature = _describe(cls), Signature(code.name, parameters)
+            code.methods = {name: info.is_generator for name, info in self._described[0].items()}
             self.__name__, self.__doc__ = cls.__name__, cls.__doc__
         else:
             self._described, self._signature = like._described, like._signature

@@ -14,6 +14,19 @@ from tidegate._sizes import parse_size
 from tidegate.engine.specs import UNIT, RuntimeEnv
 
 _HAVE_OWN_OPTION = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+_EVERYWHERE = ("env_vars", "py_modules", "working_dir")
+_ON_RAY = (
+    "conda",
+    "config",
+    "container",
+    "excludes",
+    "image_uri",
+    "nsight",
+    "pip",
+    "py_executable",
+    "uv",
+    "worker_process_setup_hook",
+)
 
 
 def known_names(given: Collection[str], known: Collection[str], where: str) -> None:
@@ -107,21 +120,35 @@ def bundle(value: Any, name: str) -> dict[str, float]:
 
 
 def runtime_env(value: Any) -> RuntimeEnv:
-    known_names(mapping(value, "runtime_env"), RuntimeEnv.__struct_fields__, "runtime_env")
+    known_names(mapping(value, "runtime_env"), (*_EVERYWHERE, *_ON_RAY), "runtime_env")
+    for_ray = {key: value[key] for key in _ON_RAY if value.get(key) is not None}
     env_vars = strings(value.get("env_vars") or {}, "runtime_env['env_vars']")
     for key, item in env_vars.items():
         if "=" in key or "\0" in key + item:
             raise ValueError(f"{key!r} cannot be set in an environment: it holds '=' or a NUL.")
     working_dir = value.get("working_dir")
-    if working_dir is not None:
+    if _is_uri(working_dir):
+        for_ray["working_dir"], working_dir = working_dir, None
+    elif working_dir is not None:
         working_dir = _local_path(working_dir, "working_dir")
         if not os.path.isdir(working_dir):
             raise ValueError(f"runtime_env's working_dir {working_dir!r} is not a folder.")
     modules = value.get("py_modules") or []
     if not isinstance(modules, list | tuple):
         raise TypeError(f"runtime_env's py_modules must be a list, not {modules!r}.")
-    paths = tuple(_local_path(_path_of(module), "py_modules") for module in modules)
-    return RuntimeEnv(tuple(sorted(env_vars.items())), working_dir, paths)
+    paths = tuple(_local_path(_path_of(m), "py_modules") for m in modules if not _is_uri(m))
+    if len(paths) < len(modules):
+        for_ray["py_modules"] = list(filter(_is_uri, modules))
+    pickled = b""
+    if for_ray:
+        import cloudpickle
+
+        pickled = cloudpickle.dumps(for_ray)
+    return RuntimeEnv(tuple(sorted(env_vars.items())), working_dir, paths, pickled)
+
+
+def _is_uri(path: Any) -> bool:
+    return isinstance(path, str) and "://" in path
 
 
 def _path_of(module: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import importlib
 import os
+import sys
 import threading
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from tidegate.engine.protocol import Engine
 from tidegate.engine.specs import InitSpec, NodeSpec
 
 # By name, so that neither the API nor `import tidegate` depends on any engine.
-_ENGINES = {"embedded": "tidegate.embedded.client.connect"}
+_ENGINES = {"embedded": "tidegate.embedded.client.connect", "ray": "tidegate.on_ray.connect"}
 
 _lock = threading.RLock()
 
@@ -89,7 +90,7 @@ def init(
     """Start a cluster for this program, or join one. The first use of tidegate calls this itself.
 
     Args:
-        address: "localhost:PORT" or "auto" joins a running cluster, and "local" starts one.
+        address: "HOST:PORT" or "auto" joins a running cluster, and "local" starts one.
             The default is `TIDEGATE_ADDRESS`, or else "local".
         num_cpus: By default, what the machine or its container allows.
         num_gpus: By default, the GPUs found.
@@ -102,7 +103,8 @@ def init(
         runtime_env: `env_vars`, `working_dir` and `py_modules` for all workers of this job.
         ignore_reinit_error: Whether a second call does nothing, rather than raise.
         log_to_driver: Whether workers' output is printed here.
-        engine: Only "embedded" so far. The default is `TIDEGATE_ENGINE`, or else that.
+        engine: "embedded", for one machine, or "ray". The default is `TIDEGATE_ENGINE`, or else
+            "embedded", except in one of Ray's workers.
     """
     for name in unknown:
         known = init.__code__.co_varnames[: 1 + init.__code__.co_kwonlyargcount]
@@ -130,6 +132,8 @@ def init(
             runtime_env=checks.runtime_env({} if runtime_env is None else runtime_env),
             log_to_driver=checks.flag(log_to_driver, "log_to_driver"),
         )
+        if engine is None and spec == InitSpec() and _is_ray_worker():
+            engine = "ray"
         connected: Engine = engine_module(engine).connect(spec)
         current.engine = connected
         atexit.unregister(shutdown)
@@ -137,10 +141,15 @@ def init(
         return Connection(connected)
 
 
+def _is_ray_worker() -> bool:
+    worker = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
+    return worker is not None and worker.mode == sys.modules["ray"].WORKER_MODE
+
+
 def engine_module(name: str | None) -> Any:
     name = name or os.environ.get("TIDEGATE_ENGINE") or "embedded"
     if name not in _ENGINES:
-        raise ValueError(f"This release has no engine {name!r}. {suggest(name, _ENGINES)}")
+        raise ValueError(f"There is no engine {name!r}. {suggest(name, _ENGINES)}")
     return importlib.import_module(_ENGINES[name])
 
 

@@ -9,6 +9,7 @@ from tidegate.api import checks
 from tidegate.api.lifecycle import engine
 from tidegate.engine import current
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
+from tidegate.exceptions import ENDED_SESSION, RaySystemError
 
 T = TypeVar("T")
 W = TypeVar("W", bound="ObjectRef[Any] | ObjectRefGenerator[Any]")
@@ -32,15 +33,25 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     """
     if timeout is not None:
         timeout = checks.timeout(timeout)
-    if isinstance(object_refs, ObjectRef):
-        return (current.engine or engine()).get((object_refs,), timeout)[0]
+    single = isinstance(object_refs, ObjectRef)
+    refs = (object_refs,) if single else _checked_list(object_refs)
+    try:
+        values = (current.engine or engine()).get(refs, timeout)
+    except AttributeError as error:
+        if any(error.obj is ref for ref in refs):  # It is another engine's.
+            raise RaySystemError(ENDED_SESSION) from None
+        raise
+    return values[0] if single else values
+
+
+def _checked_list(object_refs: Any) -> Sequence[ObjectRef[Any]]:
     if not isinstance(object_refs, list | tuple):
         raise ValueError(f"get() takes an ObjectRef or a list of them, not {_kind(object_refs)}.")
     for kind in set(map(type, object_refs)):
         if not issubclass(kind, ObjectRef):
             odd = next(item for item in object_refs if type(item) is kind)
             raise TypeError(f"get() takes a list of ObjectRefs, and this one holds {_kind(odd)}.")
-    return engine().get(object_refs, timeout)
+    return object_refs
 
 
 def wait(

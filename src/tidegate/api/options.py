@@ -24,9 +24,12 @@ from tidegate.exceptions import OutOfMemoryError
 Options = Mapping[str, Any]
 
 _RUN_AHEAD = "_generator_backpressure_num_objects"
-_RESOURCES = ("num_cpus", "num_gpus", "memory", "resources")
 _COMMON = (
-    *_RESOURCES,
+    "accelerator_type",
+    "memory",
+    "num_cpus",
+    "num_gpus",
+    "resources",
     "label_selector",
     "max_memory",
     "name",
@@ -114,7 +117,8 @@ def method_spec(
 
 
 def actor_spec(class_name: str, is_async: bool, options: Options) -> ActorSpec:
-    plain = not any(name in options for name in _RESOURCES)
+    plain = not ("num_cpus" in options or "num_gpus" in options or options.get("resources"))
+    plain = plain and "accelerator_type" not in options
     needs = _needs(options, default_cpus=0 if plain else 1)
     get_if_exists = checks.flag(options.get("get_if_exists", False), "get_if_exists")
     if get_if_exists and "name" not in options:
@@ -164,8 +168,14 @@ def max_memory_bytes(value: Any) -> int:
 
 
 def _needs(options: Options, default_cpus: float) -> Needs:
+    model = options.get("accelerator_type")
     demand = to_demand(
         {
+            **(
+                {f"accelerator_type:{checks.text(model, 'accelerator_type')}": 0.001}
+                if model
+                else {}
+            ),
             **checks.custom_resources(options.get("resources", {})),
             "CPU": checks.amount(options.get("num_cpus", default_cpus), "num_cpus"),
             "GPU": checks.gpus(options.get("num_gpus", 0), "num_gpus"),

@@ -12,7 +12,6 @@ from tidegate.api.lifecycle import engine
 from tidegate.engine.ids import PlacementGroupID
 from tidegate.engine.refs import ObjectRef
 from tidegate.engine.specs import Demand, GroupSpec, Placement, Strategy, to_amounts, to_demand
-from tidegate.exceptions import GetTimeoutError, TaskPlacementGroupRemoved
 
 if TYPE_CHECKING:
     from tidegate.engine.records import GroupRecord
@@ -48,14 +47,7 @@ class PlacementGroup:
     def wait(self, timeout_seconds: float | None = 30) -> bool:
         """Return whether the group is placed within the time."""
         timeout_s = None if timeout_seconds is None else checks.timeout(timeout_seconds)
-        try:
-            engine().get([engine().group_ready(self.id.hex(), None)], timeout_s)
-        except TaskPlacementGroupRemoved:
-            return False
-        except GetTimeoutError:
-            record = engine().find_group(self.id.hex(), None)
-            return record is not None and record.state == "CREATED"
-        return True
+        return engine().wait_for_group(self.id.hex(), timeout_s)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PlacementGroup) and other.id == self.id

@@ -171,8 +171,7 @@ def port_of(address: str) -> int:
     if host not in (*_LOCAL_HOSTS, socket.gethostname()):
         raise ConnectionError(
             f"{address!r} is on another host, and the embedded engine stays on one machine. "
-            "Other hosts are for the Ray engine (engine='ray'), which this release does not yet "
-            "have. For a cluster here, give 'localhost:PORT'."
+            "For a Ray cluster, pass engine='ray'. For a cluster here, give 'localhost:PORT'."
         )
     return int(port)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+from tidegate.engine.specs import RetryOn
 from tidegate.exceptions import (
     RayTaskError,
     UnserializableException,
@@ -48,6 +49,20 @@ def unpack_error(payload: bytes) -> RayTaskError:
     error = RayTaskError(name, text, cause, pid)
     # A task's SystemExit or KeyboardInterrupt must not end the process that reads its result.
     return error.as_instanceof_cause() if isinstance(cause, Exception) else error
+
+
+def earns_retry(error: BaseException, retry_on: RetryOn) -> bool:
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    return retry_on if isinstance(retry_on, bool) else isinstance(cause, retry_on)
+
+
+def fit_for_await(error: BaseException) -> BaseException:
+    """`await` would take a StopIteration for a result, so that one comes as a plain error."""
+    if not isinstance(error, StopIteration):
+        return error
+    if isinstance(error, RayTaskError):
+        return RayTaskError(error.function_name, error.traceback_str, error.cause, error.pid)
+    return RayTaskError("get", "StopIteration was raised while the value was loaded.", error)
 
 
 def _users_frames(frames: TracebackType | None) -> TracebackType | None:

@@ -20,16 +20,18 @@ Waitable = ObjectRef[Any] | ObjectRefGenerator[Any]
 class Code:
     """A function or class, and the place where an engine keeps what it sent of it."""
 
-    __slots__ = ("engine", "exported", "name", "target")
+    __slots__ = ("engine", "exported", "methods", "name", "target")
 
-    def __init__(self, target: Any, name: str) -> None:
+    def __init__(self, target: Any, name: str, methods: dict[str, bool] | None = None) -> None:
         self.target = target
         self.name = name
+        self.methods = methods or {}
+        """A class's methods that can be called remotely, and whether each is a generator."""
         self.engine: Engine | None = None
         self.exported: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Code, (self.target, self.name)
+        return Code, (self.target, self.name, self.methods)
 
 
 class ActorPort(Protocol):
@@ -47,12 +49,18 @@ class Engine(Protocol):
     """One process's connection to a cluster."""
 
     @property
+    def name(self) -> str: ...
+
+    @property
     def is_driver(self) -> bool: ...
 
     def shutdown(self) -> None: ...
 
     def disown(self) -> None:
         """In a forked child: let go of the parent's connection without disturbing it."""
+
+    def update_serializer(self, cls: type) -> None:
+        """Take note that `serializers.custom` has changed for this class."""
 
     def context(self) -> Context: ...
 
@@ -101,6 +109,9 @@ class Engine(Protocol):
 
     def group_ready(self, group_id: str, value: Any) -> ObjectRef[Any]:
         """Return a reference that takes `value` once the group is placed."""
+
+    def wait_for_group(self, group_id: str, timeout_s: float | None) -> bool:
+        """Return whether the group is placed in time. One that was removed is not."""
 
     def remove_group(self, group_id: str) -> None: ...
 

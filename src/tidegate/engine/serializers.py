@@ -1,13 +1,9 @@
-"""The classes that this process sends in a way of its own choosing, or its user's."""
+"""The classes that this process sends in a way of its user's choosing."""
 
 from __future__ import annotations
 
-import marshal
 from collections.abc import Callable
-from types import CodeType
 from typing import Any
 
-custom_reducers: dict[type, Callable[[Any], tuple[Any, ...]]] = {
-    # cloudpickle drops a function's file name, and with it the source lines of its tracebacks.
-    CodeType: lambda code: (marshal.loads, (marshal.dumps(code),)),
-}
+custom: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {}
+"""By class, the function that takes an instance apart, and the one that makes it again."""

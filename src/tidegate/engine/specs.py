@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -35,6 +36,11 @@ class RuntimeEnv(Struct, frozen=True, array_like=True):
     env_vars: tuple[tuple[str, str], ...] = ()
     working_dir: str | None = None
     py_modules: tuple[str, ...] = ()
+    pickled_for_ray: bytes = b""
+
+    def for_ray(self) -> dict[str, Any]:
+        """Return the entries that only Ray knows what to do with, such as `pip`."""
+        return pickle.loads(self.pickled_for_ray) if self.pickled_for_ray else {}
 
     def under(self, parent: RuntimeEnv) -> RuntimeEnv:
         """Return this environment with what it leaves open filled in from `parent`."""
@@ -42,15 +48,14 @@ class RuntimeEnv(Struct, frozen=True, array_like=True):
             tuple(sorted((dict(parent.env_vars) | dict(self.env_vars)).items())),
             self.working_dir or parent.working_dir,
             self.py_modules or parent.py_modules,
+            self.pickled_for_ray or parent.pickled_for_ray,
         )
 
     def as_dict(self) -> dict[str, Any]:
-        fields = {
-            "env_vars": dict(self.env_vars),
-            "working_dir": self.working_dir,
-            "py_modules": list(self.py_modules),
-        }
-        return {name: value for name, value in fields.items() if value}
+        fields: dict[str, Any] = {"env_vars": dict(self.env_vars), "working_dir": self.working_dir}
+        for_ray = self.for_ray()
+        fields["py_modules"] = [*self.py_modules, *for_ray.pop("py_modules", ())]
+        return {name: value for name, value in fields.items() if value} | for_ray
 
 
 class GroupSpec(Struct, frozen=True, array_like=True):

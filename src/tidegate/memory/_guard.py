@@ -31,6 +31,14 @@ def over_limit_message(who: str, pid: int, used_bytes: int, limit_bytes: int, du
     )
 
 
+def signal_tree(pid: int, number: signal.Signals) -> None:
+    for each in [pid, *_linux.descendants(pid)]:
+        try:
+            os.kill(each, number)
+        except (ProcessLookupError, PermissionError):
+            pass
+
+
 class _Tree:
     """A process and its descendants."""
 
@@ -93,11 +101,7 @@ class MemoryGuard:
 
     def stop(self, pid: int) -> None:
         """SIGKILL a watched process and its descendants, and watch it no longer."""
-        for victim in [pid, *_linux.descendants(pid)]:
-            try:
-                os.kill(victim, signal.SIGKILL)
-            except (ProcessLookupError, PermissionError):
-                pass
+        signal_tree(pid, signal.SIGKILL)
         self.forget(pid)
 
     def _measure(self, tree: _Tree, newest_pid: bytes) -> int:

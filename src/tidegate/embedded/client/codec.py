@@ -6,14 +6,16 @@ lengths, and each part after that begins on a multiple of 64.
 
 from __future__ import annotations
 
+import marshal
 import pickle
 import struct
+from types import CodeType
 from typing import Any
 
 import cloudpickle
 
 from tidegate.embedded.client.ref import Ref, restore
-from tidegate.engine.serializers import custom_reducers
+from tidegate.engine.serializers import custom
 
 INLINE_BYTES = 100 << 10
 """Larger values go to the store."""
@@ -51,8 +53,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is Ref:
             self.refs.append(obj)
             return restore, (obj.session.seat.cluster, obj.key)
-        if kind in custom_reducers:
-            return custom_reducers[kind](obj)
+        if kind is CodeType:  # cloudpickle drops the file name, and so the lines of tracebacks.
+            return marshal.loads, (marshal.dumps(obj),)
+        if kind in custom:
+            take_apart, make_again = custom[kind]
+            return make_again, (take_apart(obj),)
         return _default_reducer(self, obj)
 
 

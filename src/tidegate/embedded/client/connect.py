@@ -10,7 +10,7 @@ import msgspec
 
 from tidegate._version import __version__
 from tidegate.embedded import folder, wire
-from tidegate.embedded.client.engine import EmbeddedEngine
+from tidegate.embedded.client.engine import EmbeddedEngine, check_environment
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.client.role import Role
 from tidegate.embedded.client.session import Session
@@ -33,6 +33,7 @@ os.register_at_fork(after_in_child=_disown_managers)
 
 def connect(spec: InitSpec) -> EmbeddedEngine:
     """Start a cluster of our own, or join the one at `spec.address`."""
+    check_environment(spec.runtime_env)
     job = wire.JobConfig(
         name=os.path.basename(next(iter(sys.argv), "")).encode(errors="replace").decode(),
         namespace=spec.namespace or os.urandom(8).hex(),

@@ -16,13 +16,27 @@ from tidegate.embedded.client.stream import Stream
 from tidegate.embedded.launch import HeadProcess
 from tidegate.engine.protocol import Code, Submit, Waitable
 from tidegate.engine.records import Context, GroupRecord, Section, Snapshot
-from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, RetryOn, TaskSpec
-from tidegate.exceptions import RayError
+from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, RetryOn, RuntimeEnv, TaskSpec
+from tidegate.exceptions import GetTimeoutError, RayError, TaskPlacementGroupRemoved
 
 _FAREWELL_S = 2.0
 
 
+def check_environment(env: RuntimeEnv) -> None:
+    # `excludes` and `config` only tune the copying and installing, which we do not do.
+    if lacking := sorted(env.for_ray().keys() - {"excludes", "config"}):
+        what = [
+            f"{key} as a URI" if key in ("working_dir", "py_modules") else key for key in lacking
+        ]
+        raise ValueError(
+            f"The embedded engine has no runtime_env with {', '.join(what)}. Install what is "
+            "needed on this machine and leave that out, or use engine='ray'."
+        )
+
+
 class EmbeddedEngine:
+    name = "embedded"
+
     def __init__(self, session: Session, head: HeadProcess | None = None) -> None:
         self.session = session
         self.actors = Actors(session)
@@ -59,6 +73,9 @@ class EmbeddedEngine:
         self.session.disown()
         self.actors.close()
 
+    def update_serializer(self, cls: type) -> None:
+        pass  # Our pickler looks at the table itself.
+
     def context(self) -> Context:
         session, seat = self.session, self.session.seat
         return Context(
@@ -86,6 +103,7 @@ class EmbeddedEngine:
         return exported
 
     def bind(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Submit:
+        check_environment(spec.needs.runtime_env)
         return tasks.bind(self.session, self._exported(code), spec, retry_on)
 
     def cancel(self, item: Waitable, force: bool, recursive: bool) -> None:
@@ -110,6 +128,7 @@ class EmbeddedEngine:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> tuple[Port, bytes]:
+        check_environment(spec.needs.runtime_env)
         return self.actors.create(self._exported(code), spec, interface, args, kwargs)
 
     def get_actor(self, name: str, namespace: str | None) -> tuple[Port, bytes] | None:
@@ -138,6 +157,16 @@ class EmbeddedEngine:
         ref = session.awaited[key] = Ref(session, key, HELD, None, True)
         session.send(wire.AwaitGroup(key, self._id(group_id), pickle.dumps(value, 5)))
         return ref
+
+    def wait_for_group(self, group_id: str, timeout_s: float | None) -> bool:
+        try:
+            self.get([self.group_ready(group_id, None)], timeout_s)
+        except TaskPlacementGroupRemoved:
+            return False
+        except GetTimeoutError:
+            record = self.find_group(group_id, None)
+            return record is not None and record.state == "CREATED"
+        return True
 
     def remove_group(self, group_id: str) -> None:
         self.session.send(wire.RemoveGroup(self._id(group_id)))

@@ -6,7 +6,7 @@ import queue
 import threading
 from typing import TYPE_CHECKING, Any
 
-from tidegate.exceptions import RayTaskError
+from tidegate.engine.errors import fit_for_await
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -55,13 +55,8 @@ class Futures:
             assert future is not None
             try:
                 (value,) = self._session.values.get([self._open.pop(future)], None)
-            except StopIteration as error:  # `await` would take it for a result.
-                cause: Any = error
-                future.set_exception(
-                    RayTaskError(cause.function_name, cause.traceback_str, cause.cause, cause.pid)
-                )
             except BaseException as error:
-                future.set_exception(error)
+                future.set_exception(fit_for_await(error))
             else:
                 future.set_result(value)
         return future is not None

@@ -27,15 +27,11 @@ from tidegate.embedded.client.stream import Stream
 from tidegate.embedded.client.values import Values
 from tidegate.embedded.link import Link
 from tidegate.engine.records import ReferenceRecord
-from tidegate.exceptions import RaySystemError
+from tidegate.exceptions import ENDED_SESSION, RaySystemError
 
 _HEAD_DIED = (
     "The cluster is gone: its head process died or was stopped. Call tidegate.shutdown() and "
     "tidegate.init() to start again."
-)
-_SHUT_DOWN = (
-    "This reference, actor handle or call belongs to a session that was shut down, or to the "
-    "process that this one was forked from. Make it again after init()."
 )
 
 
@@ -292,13 +288,13 @@ class Session:
     # The end
 
     def error(self) -> RaySystemError:
-        return RaySystemError(self.ended or _SHUT_DOWN)
+        return RaySystemError(self.ended or ENDED_SESSION)
 
     def _on_head_gone(self) -> None:
         self.role.on_head_gone()
         self.end(_HEAD_DIED)
 
-    def end(self, why: str = _SHUT_DOWN) -> None:
+    def end(self, why: str = ENDED_SESSION) -> None:
         """Make every wait, now or later, raise."""
         self.ended = self.ended or why
         self.pump.close()
@@ -306,7 +302,7 @@ class Session:
 
     def close(self) -> None:
         self.end()
-        self.ended = _SHUT_DOWN
+        self.ended = ENDED_SESSION
         self.pump.join()
         with self.lock, self._sending:
             self.pump.board.close()
@@ -319,7 +315,7 @@ class Session:
 
     def disown(self) -> None:
         """In a forked child: let go of the parent's sockets without a word, taking no lock."""
-        self.ended, self.pump.closed, self.pump.polling = _SHUT_DOWN, True, False
+        self.ended, self.pump.closed, self.pump.polling = ENDED_SESSION, True, False
         self.lock = self.pump.lock = self._sending = threading.RLock()
         self._failed.clear()
         self.pump.board.close()

@@ -24,8 +24,8 @@ from tidegate.embedded.client.session import Session
 from tidegate.embedded.link import Link
 from tidegate.embedded.worker import environment
 from tidegate.engine import current
+from tidegate.engine.errors import earns_retry
 from tidegate.engine.specs import Needs, Placement, to_amounts
-from tidegate.exceptions import RayTaskError
 
 NONE = pickle.dumps(None, 5)
 
@@ -180,10 +180,7 @@ class Host(Role):
 
 def failure_of(error: BaseException, name: str, retry_on: bytes) -> tuple[wire.Failure, bool]:
     """Return what the user's code raised as a value, and whether it earns a retry."""
-    wanted = pickle.loads(retry_on) if retry_on else False
-    cause = error.cause if isinstance(error, RayTaskError) else error
-    retry = wanted is True or (wanted is not False and isinstance(cause, wanted))
-    return to_failure(error, name), retry
+    return to_failure(error, name), bool(retry_on) and earns_retry(error, pickle.loads(retry_on))
 
 
 def keys_of(contained: list[list[Ref]] | None) -> list[list[int]] | None:

@@ -1,0 +1,82 @@
+"""Starting a task or an actor's call through Ray, and the port behind an actor's handle."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import ray
+import ray.cloudpickle
+
+from tidegate.engine.protocol import Submit
+from tidegate.engine.specs import STREAMING, MethodSpec, RetryOn
+from tidegate.engine.unsendable import UnsendableArguments
+from tidegate.on_ray import hosts, options
+from tidegate.on_ray.errors import translated
+from tidegate.on_ray.refs import RayRef, RayStream
+
+if TYPE_CHECKING:
+    from tidegate.on_ray.engine import RayEngine
+
+
+def call(engine: RayEngine, remote: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call one of Ray's `.remote`s, with Ray's own references in place of ours."""
+    if engine.ended:
+        engine.check()
+    for arg in args:
+        if type(arg) is RayRef:
+            args = [_unwrapped(each) for each in args]
+            break
+    if kwargs:
+        kwargs = {name: _unwrapped(each) for name, each in kwargs.items()}
+    try:
+        return remote(*args, **kwargs)
+    except ray.exceptions.RayError as error:
+        raise translated(error) from None
+    except (TypeError, pickle.PicklingError) as error:  # The API has checked the signature.
+        raise UnsendableArguments(error, ray.cloudpickle.dumps) from error
+
+
+def _unwrapped(arg: Any) -> Any:
+    if type(arg) is not RayRef:
+        return arg
+    arg.engine.check()
+    arg.engine.is_resolving = True
+    return arg.inner
+
+
+def submitter(engine: RayEngine, remote: Callable[..., Any], count: int) -> Submit:
+    if count == 1:
+        return lambda args, kwargs: RayRef(engine, call(engine, remote, args, kwargs))
+    if count == STREAMING:
+        return lambda args, kwargs: RayStream(engine, call(engine, remote, args, kwargs))
+
+    def submit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[RayRef] | None:
+        return [RayRef(engine, ref) for ref in call(engine, remote, args, kwargs) or ()] or None
+
+    return submit
+
+
+class RayPort:
+    def __init__(self, engine: RayEngine, inner: Any) -> None:
+        self.engine, self.inner = engine, inner
+
+    @property
+    def actor_id(self) -> str:
+        return self.inner._actor_id.hex()  # type: ignore[no-any-return]
+
+    def bind(self, spec: MethodSpec, retry_on: RetryOn) -> Submit:
+        method = getattr(self.inner, hosts.method_name(spec.method))
+        remote = method.options(**options.for_method(spec, retry_on)).remote
+        submit = submitter(self.engine, remote, spec.num_returns)
+        if not retry_on:
+            return submit
+        return lambda args, kwargs: submit(args, {**kwargs, hosts.RETRY_KEYWORD: retry_on})
+
+    def kill(self, no_restart: bool) -> None:
+        self.engine.check()
+        ray.kill(self.inner, no_restart=no_restart)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ray.cloudpickle.loads, (ray.cloudpickle.dumps(self),)  # As for a reference.

@@ -1,0 +1,134 @@
+"""How a driver comes by a Ray engine: it starts Ray, joins it, or uses the one that it has."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import sys
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from tidegate._names import import_extra
+from tidegate.engine.specs import InitSpec, NodeSpec
+from tidegate.exceptions import TidegateWarning
+
+if TYPE_CHECKING:
+    from tidegate.on_ray.engine import RayEngine
+
+OLDEST, NEWEST = (2, 52), (2, 61)
+_REACH_PATIENCE_S = 5.0
+
+
+def connect(spec: InitSpec) -> RayEngine:
+    ray = _import_ray()
+    from tidegate.on_ray.engine import RayEngine
+
+    if ray.is_initialized():
+        _check_adoption(ray.get_runtime_context(), spec)
+        return RayEngine(owns_ray=False, base_env=spec.runtime_env)
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    options = {
+        "namespace": spec.namespace,
+        "runtime_env": spec.runtime_env.as_dict() or None,
+        "log_to_driver": spec.log_to_driver,
+        "logging_level": logging.WARNING,
+    }
+    if spec.address is None:
+        # Workers on this machine can use all of our path, as they do on the embedded engine.
+        job = ray.job_config.JobConfig(_py_driver_sys_path=list(map(os.path.abspath, sys.path)))
+        ray.init("local", include_dashboard=False, job_config=job, **options, **_node(spec.node))
+    else:
+        _join(ray, spec.address, options)
+    return RayEngine(owns_ray=True)
+
+
+def _import_ray() -> Any:
+    ray = import_extra("ray", "ray")
+    if ray.__name__ != "ray" or not hasattr(ray, "_raylet"):
+        raise RuntimeError(
+            "In this process `ray` is answered by tidegate's embedded engine, so the Ray engine "
+            "cannot start. Choose it first: `tidegate run --engine ray`, or TIDEGATE_ENGINE=ray."
+        )
+    version = tuple(int(part) for part in ray.__version__.split(".")[:2])
+    span = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
+    advice = f"tidegate works with Ray {span}, and this is Ray {ray.__version__}."
+    if version < OLDEST:
+        raise ImportError(f"{advice} Install a newer Ray, here and on every node.")
+    if version > NEWEST:
+        warnings.warn(f"{advice} It may not work.", TidegateWarning, stacklevel=4)
+    return ray
+
+
+def _node(node: NodeSpec) -> dict[str, Any]:
+    if node.memory_bytes is not None:
+        warnings.warn(
+            "On the Ray engine, init(memory=) bounds what is scheduled, but is no enforced budget. "
+            "Give tasks and actors a max_memory.",
+            TidegateWarning,
+            stacklevel=4,
+        )
+    cpus = node.num_cpus
+    if cpus is not None and cpus % 1:
+        raise ValueError(f"On the Ray engine, num_cpus must be a whole number, not {cpus:g}.")
+    return {
+        "num_cpus": None if cpus is None else int(cpus),
+        "num_gpus": node.num_gpus,
+        "resources": node.resources,
+        "labels": node.labels,
+        "object_store_memory": node.object_store_bytes,
+        "object_spilling_directory": node.spill_folder,
+        "_memory": node.memory_bytes,
+    }
+
+
+def _join(ray: Any, address: str, options: dict[str, Any]) -> None:
+    if "://" in address:
+        raise ValueError(
+            f"{address!r} is for Ray Client, which the Ray engine does not support. Run the "
+            "program on a node, for instance with `ray job submit`, and give address='auto'."
+        )
+    if address != "auto":
+        _reach(address)
+    try:
+        ray.init(address, **options)
+    except Exception as error:
+        ray.shutdown()
+        if "Version mismatch" in str(error):
+            raise RuntimeError(
+                f"{error}Install the cluster's versions of Ray and Python here, or start the "
+                "cluster again with these."
+            ) from None
+        raise
+
+
+def _reach(address: str) -> None:
+    """Ray would try an address that nobody answers for many minutes."""
+    host, _, port = address.rpartition(":")
+    if not (
+        host and port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65_536
+    ):
+        raise ValueError(f"{address!r} is not an address. Give 'HOST:PORT' or 'auto'.")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _REACH_PATIENCE_S).close()
+    except (OSError, UnicodeError) as error:
+        raise ConnectionError(
+            f"No Ray cluster answers at {address} ({error}). Give the address that `ray start "
+            "--head` printed, and check that no firewall is in between. For a cluster from "
+            "`tidegate start`, use engine='embedded'."
+        ) from None
+
+
+def _check_adoption(context: Any, spec: InitSpec) -> None:
+    port = context.gcs_address.rpartition(":")[2]
+    conflicts = {
+        "resources": spec.node != NodeSpec(),
+        "namespace": spec.namespace not in (None, context.namespace),
+        "address": (spec.address or "auto").rpartition(":")[2] not in ("auto", port),
+        "log_to_driver": not spec.log_to_driver,
+    }
+    if given := [name for name, conflict in conflicts.items() if conflict]:
+        raise ValueError(
+            f"This process is connected to the Ray at {context.gcs_address} already, so init() "
+            f"cannot set its {' or '.join(given)}. Give that to ray.init(), or leave that call out."
+        )

@@ -1,0 +1,104 @@
+"""Users' exceptions on their way through Ray, and Ray's own as tidegate's classes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+import ray.cloudpickle
+import ray.exceptions as theirs
+
+from tidegate import exceptions as ours
+from tidegate._version import __version__
+from tidegate.engine.errors import earns_retry, pack_error, unpack_error
+from tidegate.engine.specs import RetryOn
+from tidegate.on_ray import notes
+
+_DEATHS = (theirs.WorkerCrashedError, theirs.RayActorError)
+_COLOUR = re.compile(r"\x1b\[\d+m")
+_NO_TIDEGATE = re.compile(r"No module named 'tidegate'|This node has tidegate \S+,")
+
+
+class Carried(Exception):
+    """Holds what a user's code raised, packed as on every engine. Ray's packing loses more."""
+
+    def __init__(self, text: str, packed: bytes | None) -> None:
+        super().__init__(text, packed)
+        self.text, self.packed = text, packed
+
+    def __str__(self) -> str:
+        return self.text
+
+    def unpacked(self) -> Exception:
+        assert self.packed is not None
+        return unpack_error(self.packed)
+
+
+class Retryable(Carried):
+    """The only class that Ray is told to retry on."""
+
+
+class OverLimit(Carried):
+    """Ray has started a task again that was stopped for its memory, and it declines to run."""
+
+    def unpacked(self) -> Exception:
+        return ours.OutOfMemoryError(self.text)
+
+
+def carried(error: Exception, name: str, retry_on: RetryOn) -> Exception:
+    """Return what to raise in a Ray worker in place of `error`."""
+    if isinstance(error, theirs.AsyncioActorExit | OverLimit):
+        return error
+    text, packed = pack_error(error, name, ray.cloudpickle.dumps)
+    kind = Retryable if earns_retry(error, retry_on) else Carried
+    return kind(text.encode(errors="backslashreplace").decode(), packed)
+
+
+def translated(error: Exception, refs: Sequence[Any] = ()) -> Exception:
+    """Return tidegate's form of an error that Ray raised, perhaps for one of its `refs`."""
+    cause: Any = error.cause if isinstance(error, theirs.RayTaskError) else error
+    if isinstance(cause, Carried):
+        return cause.unpacked()
+    if not isinstance(error, theirs.RayError):
+        return error
+    text = _COLOUR.sub("", str(cause if isinstance(cause, theirs.RayError) else error))
+    if _NO_TIDEGATE.search(text):
+        host = re.search(r"ip=([^,)]+)", text)
+        return ours.RuntimeEnvSetupError(
+            f"The Ray node{f' at {host[1]}' if host else ''} lacks tidegate {__version__}. Install "
+            f"that version on every node, into the Python that runs Ray there.\n\n{text}"
+        )
+    if not isinstance(cause, theirs.RayError):  # Ray's own complaint about a call or its result.
+        source = re.search(r"(?:ray::)?(\S+)\(\) \(pid=(\d+)", text)
+        name, pid = (source[1], int(source[2])) if source else ("A task", None)
+        plain = ours.RayTaskError(name, text, cause, pid)
+        return plain.as_instanceof_cause() if isinstance(cause, Exception) else plain
+    if isinstance(cause, _DEATHS) and (blamed := _blamed(cause, refs)):
+        return blamed
+    names = (base.__name__ for base in type(cause).__mro__)
+    kind: type[Exception] = getattr(ours, next(name for name in names if name in ours.__all__))
+    return kind(text)
+
+
+def _blamed(death: Exception, refs: Sequence[Any]) -> Exception | None:
+    """Return the error for a death that a memory limit caused, if one did."""
+    by_task = {ref.task_id().hex(): ref for ref in refs}
+    actor_id = (
+        getattr(death, "actor_id", None) if isinstance(death, theirs.ActorDiedError) else None
+    )
+    verdicts = notes.verdicts([*by_task, actor_id] if actor_id else list(by_task))
+    for task_id in by_task.keys() & verdicts.keys():
+        # In a list, another call may be at fault, and this one have done well in a retry.
+        if len(refs) == 1 or _has_died(by_task[task_id]):
+            return ours.OutOfMemoryError(verdicts[task_id])
+    return ours.ActorDiedError(verdicts[actor_id]) if actor_id and actor_id in verdicts else None
+
+
+def _has_died(ref: Any) -> bool:
+    try:
+        ray.get(ref, timeout=0)
+    except theirs.RayError as error:
+        return isinstance(error, _DEATHS)
+    return False

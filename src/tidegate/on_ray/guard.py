@@ -1,0 +1,156 @@
+"""The process that enforces `max_memory` on one Ray node. It ends when no worker needs it.
+
+Ray can only say that a worker died. So the guard freezes it, leaves the reason with Ray's head,
+and then kills it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import ray
+
+from tidegate import _linux
+from tidegate.memory._guard import MemoryGuard, over_limit_message, signal_tree
+from tidegate.on_ray.notes import Notes, Topic
+
+_LINGER_S = 2.0
+_USAGE_EVERY_S = 2.0
+_MOST_NOTES = 10_000
+_LARGEST_STATUS_BYTES = 1 << 17
+
+
+class Status(msgspec.Struct, array_like=True):
+    """What a worker runs. Each message replaces the one before."""
+
+    limit_bytes: int | None = None
+    who: str = ""
+    actor_id: str = ""
+    task_ids: list[str] = []
+    during: str = ""
+
+
+class _Worker:
+    def __init__(self, link: socket.socket, pid: int) -> None:
+        self.link, self.pid, self.status = link, pid, Status()
+
+
+class _Guard:
+    def __init__(self, listener: socket.socket, notes: Notes, node_id: str) -> None:
+        self._listener, self._notes, self._node_id = listener, notes, node_id
+        self._memory = MemoryGuard()
+        self._workers: dict[int, _Worker] = {}
+        self._written: deque[tuple[Topic, str]] = deque()
+        self._poller = _linux.Poller()
+        self._poller.register(listener, select.EPOLLIN)
+
+    def serve(self) -> None:
+        needed_at = report_at = now = time.monotonic()
+        while now < needed_at + _LINGER_S:
+            wake_at = min(self._memory.next_check, report_at)
+            for fd, _ in self._poller.poll(max(0.0, wake_at - time.monotonic())):
+                if fd in self._workers:
+                    self._listen(self._workers[fd])
+                else:
+                    self._accept()
+            now = time.monotonic()
+            needed_at = now if self._workers else needed_at
+            if now >= self._memory.next_check:
+                for pid, used_bytes in list(self._memory.check(now)):
+                    self._stop(pid, used_bytes)
+            if now >= report_at:
+                report_at = now + _USAGE_EVERY_S
+                self._report_usage()
+        self._listener.close()
+        with contextlib.suppress(Exception):  # Ray's head may have gone before us.
+            self._notes.delete("usage", self._node_id)
+
+    def _accept(self) -> None:
+        link, _ = self._listener.accept()
+        pid, uid = _linux.peer_of(link)
+        if uid != os.geteuid():
+            link.close()
+            return
+        link.setblocking(False)
+        self._workers[link.fileno()] = _Worker(link, pid)
+        self._poller.register(link, select.EPOLLIN)
+        with contextlib.suppress(OSError):
+            link.send(b"!")
+
+    def _listen(self, worker: _Worker) -> None:
+        limit_bytes = worker.status.limit_bytes
+        try:
+            while True:
+                data = worker.link.recv(_LARGEST_STATUS_BYTES)
+                worker.status = msgspec.msgpack.decode(data, type=Status)
+        except BlockingIOError:
+            if worker.status.limit_bytes != limit_bytes:
+                self._memory.watch(worker.pid, worker.status.limit_bytes)
+        except (OSError, msgspec.DecodeError):  # Its end reads as an empty message.
+            self._forget(worker)
+
+    def _forget(self, worker: _Worker) -> None:
+        self._memory.forget(worker.pid)
+        self._workers.pop(worker.link.fileno(), None)
+        worker.link.close()
+
+    def _stop(self, pid: int, used_bytes: int) -> None:
+        signal_tree(pid, signal.SIGSTOP)
+        worker = next(worker for worker in self._workers.values() if worker.pid == pid)
+        self._listen(worker)
+        status = worker.status
+        if status.limit_bytes is None:  # Its task has ended just now.
+            signal_tree(pid, signal.SIGCONT)
+            return
+        self._memory.forget(pid)
+        text = over_limit_message(status.who, pid, used_bytes, status.limit_bytes, status.during)
+        keys: list[tuple[Topic, str]] = [("kill", f"{time.time():.6f}")]
+        keys += [("verdict", key) for key in (status.actor_id, *status.task_ids) if key]
+
+        def record_and_kill() -> None:
+            try:
+                for key in reversed(keys):
+                    self._notes.put(*key, text.encode(errors="replace"))
+            finally:
+                signal_tree(pid, signal.SIGKILL)
+            self._written += keys
+            while len(self._written) > _MOST_NOTES:
+                self._notes.delete(*self._written.popleft())
+
+        _aside(record_and_kill)
+
+    def _report_usage(self) -> None:
+        used = self._memory.usage()
+        report = {
+            worker.status.actor_id: (used[worker.pid], worker.status.limit_bytes)
+            for worker in self._workers.values()
+            if worker.status.actor_id and worker.pid in used
+        }
+        _aside(lambda: self._notes.put("usage", self._node_id, msgspec.msgpack.encode(report)))
+
+
+def _aside(talk_to_ray: Callable[[], Any]) -> None:
+    """A head that is slow or gone must not hold up the watching."""
+
+    def run() -> None:
+        with contextlib.suppress(Exception):
+            talk_to_ray()
+
+    threading.Thread(target=run, daemon=True).start()
+
+
+def main(listener_fd: int, ray_address: str, node_id: str) -> None:
+    _linux.set_process_name("tidegate-guard")
+    client = ray._raylet.GcsClient(ray_address)
+    _Guard(socket.socket(fileno=listener_fd), Notes(client), node_id).serve()
+    os._exit(0)

@@ -1,0 +1,46 @@
+"""What tidegate keeps in the key-value store of Ray's head, by topic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+Topic = Literal["verdict", "kill", "usage", "training"]
+"""Why a task or actor was stopped, by its id; the same as events; each node's limited actors;
+and the progress of each training job."""
+
+_NAMESPACE = b"tidegate"
+_PATIENCE_S = 2.0
+
+
+class Notes:
+    def __init__(self, client: Any = None) -> None:
+        self._client = client or internal_kv_get_gcs_client()
+
+    def put(self, topic: Topic, key: str, value: bytes) -> None:
+        self._client.internal_kv_put(
+            f"{topic}/{key}".encode(), value, True, _NAMESPACE, _PATIENCE_S
+        )
+
+    def delete(self, topic: Topic, key: str) -> None:
+        self._client.internal_kv_del(f"{topic}/{key}".encode(), False, _NAMESPACE, _PATIENCE_S)
+
+    def keys(self, topic: Topic) -> list[str]:
+        found = self._client.internal_kv_keys(f"{topic}/".encode(), _NAMESPACE, _PATIENCE_S)
+        return sorted(key.decode().partition("/")[2] for key in found)
+
+    def read(self, topic: Topic, keys: Sequence[str] | None = None) -> dict[str, bytes]:
+        """Return the values of those `keys` that exist, or of all."""
+        full = [f"{topic}/{key}".encode() for key in (self.keys(topic) if keys is None else keys)]
+        found = self._client.internal_kv_multi_get(full, _NAMESPACE, _PATIENCE_S) if full else {}
+        return {key.decode().partition("/")[2]: value for key, value in found.items()}
+
+
+def verdicts(ids: Sequence[str]) -> dict[str, str]:
+    """Return why each of these tasks and actors was stopped, for those that were."""
+    try:
+        return {key: value.decode() for key, value in Notes().read("verdict", ids).items()}
+    except Exception:  # Ray's head is out of reach. The caller has Ray's own error to go by.
+        return {}

@@ -1,0 +1,101 @@
+"""Specs as the keywords of Ray's `.options()`."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+import ray
+from ray.util import scheduling_strategies as strategies
+from ray.util.placement_group import PlacementGroup
+
+from tidegate.engine.specs import (
+    STREAMING,
+    ActorSpec,
+    MethodSpec,
+    Needs,
+    Placement,
+    RetryOn,
+    RuntimeEnv,
+    TaskSpec,
+    to_amounts,
+)
+from tidegate.on_ray.environments import work_environment
+from tidegate.on_ray.errors import Retryable
+
+_LIMIT_VARIABLE = "TIDEGATE_WORKER_MAX_MEMORY"
+
+
+@functools.lru_cache(maxsize=1024)
+def group_of(group_id: str) -> Any:
+    """Cached, because each new instance asks Ray's head for its bundles."""
+    return PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id)))
+
+
+def for_task(spec: TaskSpec, retry_on: RetryOn, base_env: RuntimeEnv) -> dict[str, Any]:
+    return _needs(spec.needs, base_env) | _call(spec, retry_on) | {"max_retries": spec.max_retries}
+
+
+def for_method(spec: MethodSpec, retry_on: RetryOn) -> dict[str, Any]:
+    lane = {"max_task_retries": spec.max_retries, "concurrency_group": spec.concurrency_group}
+    return _call(spec, retry_on) | lane
+
+
+def for_actor(spec: ActorSpec, base_env: RuntimeEnv) -> dict[str, Any]:
+    options = _needs(spec.needs, base_env)
+    if spec.wants_cpu_node:
+        del options["num_cpus"]
+    return options | {
+        "name": spec.name,
+        "namespace": spec.namespace,
+        "lifetime": "detached" if spec.detached else None,
+        "get_if_exists": spec.get_if_exists,
+        "max_restarts": spec.max_restarts,
+        "max_pending_calls": spec.max_pending_calls,
+        "max_concurrency": spec.max_concurrency,
+        "allow_out_of_order_execution": spec.out_of_order,
+    }
+
+
+def _call(spec: TaskSpec | MethodSpec, retry_on: RetryOn) -> dict[str, Any]:
+    options = {
+        "name": spec.name,
+        "num_returns": "streaming" if spec.num_returns == STREAMING else spec.num_returns,
+        "retry_exceptions": [Retryable] if retry_on else False,
+    }
+    if spec.run_ahead > 0:
+        options["_generator_backpressure_num_objects"] = spec.run_ahead
+    return options
+
+
+def _needs(needs: Needs, base_env: RuntimeEnv) -> dict[str, Any]:
+    custom = to_amounts(needs.demand)
+    options: dict[str, Any] = {"num_cpus": custom.pop("CPU", 0)}
+    given = {
+        "num_gpus": custom.pop("GPU", 0),
+        "memory": int(custom.pop("memory", 0)),
+        "resources": custom,
+        "runtime_env": work_environment(_kept_apart(needs).under(base_env)),
+        "label_selector": needs.placement and dict(needs.placement.labels),
+        "scheduling_strategy": needs.placement and _strategy(needs.placement),
+    }
+    return options | {name: value for name, value in given.items() if value}
+
+
+def _kept_apart(needs: Needs) -> RuntimeEnv:
+    """Ray shares workers by environment. What others left in one must not count against a limit."""
+    if needs.max_memory_bytes is None and not os.environ.get(_LIMIT_VARIABLE):
+        return needs.runtime_env
+    mark = (_LIMIT_VARIABLE, str(needs.max_memory_bytes or ""))
+    return RuntimeEnv((mark,)).under(needs.runtime_env)
+
+
+def _strategy(placement: Placement) -> Any:
+    if placement.group_id is not None:
+        return strategies.PlacementGroupSchedulingStrategy(
+            group_of(placement.group_id), placement.bundle_index, placement.capture_children
+        )
+    if placement.node_id is not None:
+        return strategies.NodeAffinitySchedulingStrategy(placement.node_id, placement.soft)
+    return "SPREAD" if placement.spread else "DEFAULT"

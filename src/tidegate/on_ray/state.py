@@ -1,0 +1,296 @@
+"""A snapshot, from the tables of Ray's head and the counts of its nodes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+import ray
+from ray._private.internal_api import node_stats
+from ray._private.state import state as ray_state
+from ray.core.generated import common_pb2, gcs_pb2
+
+from tidegate.engine import records
+from tidegate.engine.records import Section, Snapshot
+from tidegate.on_ray.notes import Notes
+
+_OF_A_BUNDLE = re.compile(r"(.+?)_group_(?:\d+_)?[0-9a-f]{36}")
+_NODE_PATIENCE_S = 2.0
+_TASK_STATES = {
+    "PENDING_ARGS_AVAIL": "WAITING_FOR_ARGUMENTS",
+    "RUNNING": "RUNNING",
+    "FINISHED": "FINISHED",
+    "FAILED": "FAILED",
+}
+
+
+def snapshot(sections: Sequence[Section], limit: int | None) -> Snapshot:
+    survey, taken = _Survey(sections), Snapshot(time.time())
+    for section in set(sections) - {"usage"}:
+        found: list[Any] = list(getattr(survey, section)())
+        setattr(taken, section, found[:limit])
+        if section in ("tasks", "actors", "groups", "objects"):
+            gone = ("DEAD", "REMOVED")
+            taken.totals[section] = sum(getattr(row, "state", "") not in gone for row in found)
+        elif section == "history":
+            taken.totals["tasks_finished"] = len(found)
+            taken.totals["tasks_failed"] = sum(row.state == "FAILED" for row in found)
+    return taken
+
+
+def group_record(row: dict[str, Any]) -> records.GroupRecord:
+    group_id = row["placement_group_id"]
+    return records.GroupRecord(
+        group_id=group_id,
+        name=row["name"],
+        state="PENDING" if row["state"] == "PREPARED" else row["state"],
+        strategy=row["strategy"],
+        bundles=[dict(bundle) for _, bundle in sorted(row["bundles"].items())],
+        bundle_nodes=[node or None for _, node in sorted(row["bundles_to_node_id"].items())],
+        job_id=group_id[-8:],
+    )
+
+
+def _own(amounts: Any) -> dict[str, float]:
+    """Leave out the resources by which Ray accounts for bundles."""
+    return {name: amount for name, amount in amounts.items() if not _OF_A_BUNDLE.fullmatch(name)}
+
+
+def _asked(amounts: Any) -> dict[str, float]:
+    """Return a request under its plain names, whether or not it is made within a bundle."""
+    plain = {_OF_A_BUNDLE.sub(r"\1", name): amount for name, amount in amounts.items()}
+    return {name: amount for name, amount in plain.items() if amount and name != "bundle"}
+
+
+class _Survey:
+    """Has a method for each section, and fetches each table once."""
+
+    def __init__(self, sections: Sequence[Section]) -> None:
+        self._asks_nodes = "usage" in sections or "objects" in sections
+        self._with_references = "objects" in sections
+        self._tables = ray_state._connect_and_get_accessor()
+
+    @functools.cached_property
+    def _nodes(self) -> list[dict[str, Any]]:
+        return ray.nodes()  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def _node_stats(self) -> dict[str, Any]:
+        """Ask every node at once. One that fails or is slow is left out."""
+        asked = [node for node in self._nodes if node["Alive"] and self._asks_nodes]
+        pool, stats = ThreadPoolExecutor(32), {}
+        calls = {
+            node["NodeID"]: pool.submit(
+                node_stats,
+                node["NodeManagerAddress"],
+                node["NodeManagerPort"],
+                self._with_references,
+            )
+            for node in asked
+        }
+        pool.shutdown(wait=False)
+        deadline = time.monotonic() + _NODE_PATIENCE_S
+        for node_id, call in calls.items():
+            try:
+                stats[node_id] = call.result(max(0.0, deadline - time.monotonic()))
+            except ImportError:
+                raise
+            except Exception:
+                continue
+        return stats
+
+    @functools.cached_property
+    def _actors(self) -> list[Any]:
+        return list(
+            map(gcs_pb2.ActorTableData.FromString, self._tables.get_actor_table(None, None))
+        )
+
+    @functools.cached_property
+    def _tasks(self) -> list[records.TaskRecord]:
+        events = map(gcs_pb2.TaskEvents.FromString, self._tables.get_task_events())
+        kinds = common_pb2.NORMAL_TASK, common_pb2.ACTOR_TASK
+        return [_task_record(e) for e in events if e.task_info.name and e.task_info.type in kinds]
+
+    def nodes(self) -> Iterator[records.NodeRecord]:
+        available, draining = (
+            ray_state.available_resources_per_node(),
+            ray_state.get_draining_nodes(),
+        )
+        for node in self._nodes:
+            node_id, total = node["NodeID"], _own(node["Resources"])
+            stats = self._node_stats.get(node_id)
+            store = records.StoreRecord(int(total.get("object_store_memory", 0)))
+            if stats is not None:
+                counts = stats.store_stats
+                store = records.StoreRecord(
+                    counts.object_store_bytes_avail,
+                    counts.object_store_bytes_used,
+                    counts.num_local_objects,
+                    counts.spilled_bytes_total,
+                    counts.spilled_objects_total,
+                )
+            yield records.NodeRecord(
+                node_id=node_id,
+                state="DEAD"
+                if not node["Alive"]
+                else "DRAINING"
+                if node_id in draining
+                else "ALIVE",
+                total=total,
+                available=_own(available.get(node_id, {})) if node["Alive"] else {},
+                labels=dict(node["Labels"]),
+                is_head="node:__internal_head__" in total,
+                host=node["NodeManagerAddress"],
+                workers=stats.num_workers if stats else 0,
+                reason=node.get("DeathReasonMessage") or "",
+                store=store,
+            )
+
+    def clients(self) -> Iterator[records.ClientRecord]:
+        alive = gcs_pb2.ActorTableData.ALIVE
+        actors = Counter(actor.job_id for actor in self._actors if actor.state == alive)
+        rows = self._tables.get_job_table(
+            skip_submission_job_info_field=True, skip_is_running_tasks_field=True
+        )
+        for job in sorted(map(gcs_pb2.JobTableData.FromString, rows), key=lambda j: j.start_time):
+            if not job.is_dead:
+                yield records.ClientRecord(
+                    job_id=job.job_id.hex(),
+                    pid=job.driver_pid,
+                    name=job.entrypoint,
+                    namespace=job.config.ray_namespace,
+                    started_at=job.start_time / 1000,
+                    actors=actors[job.job_id],
+                )
+
+    def tasks(self) -> list[records.TaskRecord]:
+        unfinished = (task for task in self._tasks if task.state not in ("FINISHED", "FAILED"))
+        return sorted(unfinished, key=lambda task: task.state != "RUNNING")
+
+    def history(self) -> list[records.TaskRecord]:
+        finished = (task for task in self._tasks if task.state in ("FINISHED", "FAILED"))
+        return sorted(finished, key=lambda task: -(task.started_at or 0))
+
+    def actors(self) -> Iterator[records.ActorRecord]:
+        notes = Notes()
+        usage: dict[str, tuple[int, int]] = {}
+        for report in notes.read("usage").values():
+            usage |= msgspec.msgpack.decode(report)
+        dead = gcs_pb2.ActorTableData.DEAD
+        verdicts = notes.read(
+            "verdict", [a.actor_id.hex() for a in self._actors if a.state == dead]
+        )
+        for actor in sorted(
+            self._actors, key=lambda a: (a.state == dead, -a.end_time, a.start_time)
+        ):
+            actor_id, cause = actor.actor_id.hex(), actor.death_cause
+            state = gcs_pb2.ActorTableData.ActorState.Name(actor.state)
+            kind = cause.WhichOneof("context")
+            why = (
+                getattr(getattr(cause, kind), "error_message", "Its constructor raised.")
+                if kind
+                else None
+            )
+            used, limit = usage.get(actor_id, (None, None)) if state == "ALIVE" else (None, None)
+            yield records.ActorRecord(
+                actor_id=actor_id,
+                class_name=actor.class_name,
+                state="PENDING_CREATION" if state == "DEPENDENCIES_UNREADY" else state,
+                job_id=actor.job_id.hex(),
+                name=actor.name or None,
+                namespace=actor.ray_namespace,
+                resources=_asked(actor.required_resources),
+                node_id=actor.node_id.hex() or None,
+                pid=actor.pid or None,
+                restarts=actor.num_restarts,
+                death_cause=verdicts[actor_id].decode() if actor_id in verdicts else why,
+                memory_bytes=used,
+                max_memory_bytes=limit,
+            )
+
+    def groups(self) -> list[records.GroupRecord]:
+        rows = map(group_record, ray.util.placement_group_table().values())
+        return sorted(rows, key=lambda group: group.state == "REMOVED")
+
+    def objects(self) -> Iterator[records.ReferenceRecord]:
+        for node_id, stats in self._node_stats.items():
+            for process in stats.core_workers_stats:
+                holder = "driver" if process.worker_type == common_pb2.DRIVER else "worker"
+                for ref in process.object_refs:
+                    yield from _references(ref, holder, process.pid, node_id)
+
+    def demand(self) -> Iterator[records.DemandRecord]:
+        totals = [_own(node["Resources"]) for node in self._nodes if node["Alive"]]
+
+        def fits(bundle: dict[str, float]) -> bool:
+            return any(all(t.get(k, 0) >= v for k, v in bundle.items()) for t in totals)
+
+        usage = gcs_pb2.ResourceUsageBatchData.FromString(self._tables.get_all_resource_usage())
+        for load in usage.resource_load_by_shape.resource_demands:
+            queued = load.num_ready_requests_queued + load.num_infeasible_requests_queued
+            if count := queued + load.backlog_size:
+                shape = _asked(load.shape)
+                yield records.DemandRecord("task", [shape], count, fits(shape))
+        for group in self.groups():
+            if group.state in ("PENDING", "RESCHEDULING"):
+                yield records.DemandRecord("group", group.bundles, 1, all(map(fits, group.bundles)))
+
+    def events(self) -> Iterable[records.EventRecord]:
+        kills = (
+            records.EventRecord(float(at), "kill", text.decode())
+            for at, text in Notes().read("kill").items()
+        )
+        deaths = (
+            records.EventRecord(
+                node.get("EndTimeMs", 0) / 1000,
+                "death",
+                f"Node {node['NodeID']} died: {node.get('DeathReasonMessage')}",
+            )
+            for node in self._nodes
+            if not node["Alive"]
+        )
+        return sorted(itertools.chain(kills, deaths), key=lambda event: -event.at)
+
+
+def _task_record(event: Any) -> records.TaskRecord:
+    info, updates = event.task_info, event.state_updates
+    times = {common_pb2.TaskStatus.Name(k): ns / 1e9 for k, ns in updates.state_ts_ns.items()}
+    ended = next((name for name in ("FAILED", "FINISHED") if name in times), None)
+    latest = ended or (
+        "RUNNING" if "RUNNING" in times else max(times, key=times.__getitem__, default="")
+    )
+    state: Any = _TASK_STATES.get(latest, "QUEUED")
+    started_at = times.get("RUNNING")
+    return records.TaskRecord(
+        task_id=event.task_id.hex(),
+        name=info.name,
+        state=state,
+        job_id=event.job_id.hex(),
+        resources=_asked(info.required_resources),
+        node_id=updates.node_id.hex() or None,
+        pid=updates.worker_pid or None,
+        started_at=started_at,
+        duration_s=times[ended] - started_at if ended and started_at else None,
+    )
+
+
+def _references(ref: Any, holder: str, pid: int, node_id: str) -> Iterator[records.ReferenceRecord]:
+    object_id, size = ref.object_id.hex(), ref.object_size if ref.object_size > 0 else None
+    is_handle = object_id.startswith("f" * 16) and object_id[16:40] != "f" * 24
+    claims = {
+        "ACTOR_HANDLE" if is_handle else "LOCAL_REFERENCE": ref.local_ref_count
+        or ref.pinned_in_memory,
+        "USED_BY_PENDING_TASK": ref.submitted_task_ref_count,
+        "CAPTURED_IN_OBJECT": ref.contained_in_owned,
+    }
+    place: Any = "memory" if size else "pending"
+    kind: Any
+    for kind in (kind for kind, claim in claims.items() if claim):
+        yield records.ReferenceRecord(object_id, kind, holder, size, place, node_id, pid)
