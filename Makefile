@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 
 OLD_RAY := $(VENV)/ray-2.52.0
 
-.PHONY: demo test test-oldest-ray lint bench
+.PHONY: demo test test-oldest-ray test-modin lint bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ test: $(VENV)/.has-dev
 test-oldest-ray: $(VENV)/.has-dev $(OLD_RAY)
 	PYTHONPATH=$(abspath $(OLD_RAY)) scripts/offline $(BIN)/python -m pytest \
 		tests/conformance tests/on_ray/test_engine.py -k 'not embedded' $(ARGS)
+
+test-modin: $(VENV)/.has-dev $(VENV)/modin
+	PYTHONPATH=$(abspath $(VENV)/modin) scripts/offline $(BIN)/python -m pytest tests/compat -k modin
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -34,6 +37,9 @@ $(BIN)/python:
 
 $(OLD_RAY): | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ ray==$(subst ray-,,$(notdir $@))
+
+$(VENV)/modin: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ modin==0.37.1 'pandas<2.4' fsspec pytz
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.$(if $(filter core,$*),,[$*])'

@@ -42,10 +42,12 @@ def run():
         "start": paired(
             lambda: 1 / seconds_to_first_result("tidegate", engine="ray"),
             lambda: 1 / seconds_to_first_result("ray", include_dashboard=False),
-            3,
+            7,
         )
     }
-    with tidegate.init(num_cpus=2, engine="ray"):  # One Ray serves both, so they differ in no more.
+    with tidegate.init(
+        num_cpus=2, engine="ray", log_to_driver=False
+    ):  # One Ray serves both, so they differ in no more.
         both = zip(rows.actions(tidegate), rows.actions(ray), strict=True)
         for (key, ours, count), (_, theirs, _) in both:
             found[key] = paired(

@@ -12,6 +12,7 @@ from tidegate.api.context import (
     nodes,
     request_resources,
 )
+from tidegate.api.dynamic import DynamicObjectRefGenerator
 from tidegate.api.functions import RemoteFunction
 from tidegate.api.lifecycle import init, is_initialized, shutdown
 from tidegate.api.objects import cancel, get, put, wait
@@ -19,9 +20,11 @@ from tidegate.api.remote import remote
 from tidegate.api.summary import MemorySummary, memory_summary
 from tidegate.engine.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID, WorkerID
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
+from tidegate.observe.timeline import timeline
 
 __all__ = [
     "ActorID",
+    "DynamicObjectRefGenerator",
     "JobID",
     "MemorySummary",
     "NodeID",
@@ -52,6 +55,7 @@ __all__ = [
     "remote",
     "request_resources",
     "shutdown",
+    "timeline",
     "util",
     "wait",
 ]
@@ -59,7 +63,7 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """Load a public module on first use, so that `import tidegate` stays quick."""
-    if name in ("cluster_utils", "memory", "train"):
+    if name in ("cluster_utils", "compat", "memory", "state", "train"):
         import importlib
 
         return importlib.import_module(f"{__name__}.{name}")

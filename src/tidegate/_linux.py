@@ -71,9 +71,17 @@ def descendants(pid: int) -> list[int]:
     return found
 
 
-def newest_pid() -> bytes:
-    """Return a token that changes whenever any process or thread starts."""
-    return _read("/proc/loadavg").rpartition(b" ")[2]
+def newest_pid() -> int:
+    """Return the id of the process or thread that started last."""
+    return int(_read("/proc/loadavg").rpartition(b" ")[2] or 0)
+
+
+def parent_of(pid: int) -> int | None:
+    """Return a process's parent, 0 for a thread, and None if there is no such id."""
+    words = _read(f"/proc/{pid}/status").partition(b"\nTgid:")[2].split()
+    if not words:
+        return None
+    return int(words[words.index(b"PPid:") + 1]) if int(words[0]) == pid else 0
 
 
 def usable_cores() -> int:

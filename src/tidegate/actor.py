@@ -1,5 +1,19 @@
 """The classes behind actors, for annotations and `isinstance`, and `exit_actor`."""
 
-from tidegate.api.actors import ActorClass, ActorHandle, ActorMethod, exit_actor
+from tidegate.api.actors import (
+    ActorClass,
+    ActorClassInheritanceException,
+    ActorHandle,
+    ActorMethod,
+    exit_actor,
+    method,
+)
 
-__all__ = ["ActorClass", "ActorHandle", "ActorMethod", "exit_actor"]
+__all__ = [
+    "ActorClass",
+    "ActorClassInheritanceException",
+    "ActorHandle",
+    "ActorMethod",
+    "exit_actor",
+    "method",
+]

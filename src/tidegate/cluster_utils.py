@@ -30,6 +30,14 @@ class ClusterNode(NamedTuple):
     node_id: str
     pid: int
 
+    @property
+    def unique_id(self) -> str:
+        return self.node_id
+
+    @property
+    def node_ip_address(self) -> str:
+        return "127.0.0.1"
+
 
 class _Owner:
     """Runs a cluster, which ends with `shutdown` or with this process."""

@@ -156,6 +156,9 @@ class NodeDiedError(WorkerCrashedError):
 class RayActorError(RayError):
     """The actor could not finish the call."""
 
+    preempted = False
+    """Ray sets this for a node that a cloud took back. Here it is always False."""
+
 
 class ActorDiedError(RayActorError):
     """The actor is dead and will not restart."""

@@ -8,8 +8,10 @@ import pickle
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
+import msgspec
+
 from tidegate._names import suggest
-from tidegate.api import checks
+from tidegate.api import checks, dynamic
 from tidegate.api import options as opts
 from tidegate.api.functions import cached_variant
 from tidegate.api.lifecycle import engine
@@ -22,6 +24,10 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS_ATTRIBUTE = "__tidegate_options__"
+
+
+class ActorClassInheritanceException(TypeError):
+    """A class was to inherit from what `@remote` returned."""
 
 
 class _MethodInfo(NamedTuple):
@@ -84,11 +90,22 @@ class ActorMethod:
             self._signature.check(args, kwargs)
         submit = self._submit
         if submit is None:
-            submit = self._submit = self._port.bind(self._spec, self._retry_on)
+            submit = self._submit = self._bind()
         try:
             return submit(args, kwargs)
         except UnsendableArguments as problem:
             raise self._signature.explain(problem, args, kwargs) from problem.cause
+
+    def _bind(self) -> Submit:
+        options = {**self._interface.methods[self._name].options, **self._options}
+        if options.get("num_returns") != "dynamic":
+            return self._port.bind(self._spec, self._retry_on)
+        through = msgspec.structs.replace(self._spec, method="__ray_call__")
+        submit, name = self._port.bind(through, self._retry_on), self._name
+        return lambda args, kwargs: submit((dynamic.collect_method, name, *args), kwargs)
+
+    def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        return self.options(**options).remote(*args or (), **kwargs or {})
 
     def options(self, **options: Any) -> ActorMethod:
         """Return this method with some options changed."""
@@ -211,6 +228,9 @@ class ActorClass(Generic[T]):
         """Return this class with some options changed."""
         return ActorClass(self._code, {**self._options, **options}, self)
 
+    def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> ActorHandle[T]:
+        return self.options(**options).remote(*args or (), **kwargs or {})
+
     def _checked_interface(self) -> bytes:
         name, methods = self._code.name, self._described[0]
         groups = tuple(group for group, _ in self._spec.concurrency_groups)
@@ -234,7 +254,7 @@ class ActorClass(Generic[T]):
         return getattr(self._code.target, name)  # Its constants and static methods.
 
     def __mro_entries__(self, bases: object) -> NoReturn:
-        raise TypeError(
+        raise ActorClassInheritanceException(
             f"{self._code.name} is an actor class, and cannot be inherited from. Inherit from the "
             "plain class, and put @remote on the subclass."
         )

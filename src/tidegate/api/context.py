@@ -9,7 +9,7 @@ from typing import Any
 from tidegate.api import checks
 from tidegate.api.actors import ActorHandle
 from tidegate.api.lifecycle import engine
-from tidegate.engine.ids import ActorID, JobID, NodeID, TaskID
+from tidegate.engine.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID
 from tidegate.engine.specs import to_demand
 
 
@@ -50,6 +50,18 @@ class RuntimeContext:
     def get_node_labels(self) -> dict[str, str]:
         return dict(engine().context().node_labels)
 
+    def get_runtime_env_string(self) -> str:
+        import json
+
+        return json.dumps(self.runtime_env, default=str, sort_keys=True)
+
+    def get(self) -> dict[str, Any]:
+        """Return the ids that apply here, and the namespace."""
+        names = ("job_id", "node_id", "namespace", "task_id", "actor_id")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    get_resource_ids = get_accelerator_ids
+
     def is_canceled(self) -> bool:
         return engine().context().cancelled
 
@@ -70,6 +82,10 @@ class RuntimeContext:
     def actor_id(self) -> ActorID | None:
         actor_id = self.get_actor_id()
         return None if actor_id is None else ActorID.from_hex(actor_id)
+
+    @property
+    def current_placement_group_id(self) -> PlacementGroupID:
+        return PlacementGroupID.from_hex(self.get_placement_group_id() or "")
 
     @property
     def namespace(self) -> str:
@@ -120,6 +136,7 @@ def nodes() -> list[dict[str, Any]]:
             "Labels": node.labels,
             "NodeManagerAddress": node.host,
             "NodeName": node.host,
+            "NodeManagerHostname": node.host,
             "KeptBecause": node.reason if node.state == "ALIVE" else "",
             "DeathReasonMessage": node.reason if node.state == "DEAD" else "",
         }

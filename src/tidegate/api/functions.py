@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
+from tidegate.api import dynamic
 from tidegate.api import options as opts
 from tidegate.api.lifecycle import engine
 from tidegate.api.signature import Signature, parameters_of
@@ -64,7 +65,10 @@ class RemoteFunction(Generic[Returned]):
         bound = self._bound
         if bound is None or bound[0] is not current.engine:
             now = engine()
-            bound = self._bound = now, now.bind(self._code, self._spec, self._retry_on)
+            code = self._code
+            if self._options.get("num_returns") == "dynamic":
+                code = Code(functools.partial(dynamic.collect, code.target), code.name)
+            bound = self._bound = now, now.bind(code, self._spec, self._retry_on)
         try:
             return bound[1](args, kwargs)  # type: ignore[no-any-return]
         except UnsendableArguments as problem:
@@ -77,6 +81,10 @@ class RemoteFunction(Generic[Returned]):
             options,
             lambda: RemoteFunction(self._code, {**self._options, **options}, self._signature),
         )
+
+    def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> Returned:
+        """Ray's older spelling of `.options(...).remote(...)`, which libraries still use."""
+        return self.options(**options).remote(*args or (), **kwargs or {})
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         name = self._code.name

@@ -25,9 +25,17 @@ _lock = threading.RLock()
 class Connection:
     """What `init` returns. As a context manager, it shuts down at the end."""
 
+    dashboard_url = None
+    """`init` starts no dashboard. `tidegate dashboard` does."""
+
     def __init__(self, connected: Engine) -> None:
         context = connected.context()
-        self.address_info = {"address": context.address, "node_id": context.node_id}
+        self.address_info = {
+            "address": context.address,
+            "gcs_address": context.address,
+            "node_id": context.node_id,
+            "node_ip_address": context.host,
+        }
 
     def __getitem__(self, key: str) -> str:
         return self.address_info[key]
@@ -146,11 +154,15 @@ def _is_ray_worker() -> bool:
     return worker is not None and worker.mode == sys.modules["ray"].WORKER_MODE
 
 
-def engine_module(name: str | None) -> Any:
-    name = name or os.environ.get("TIDEGATE_ENGINE") or "embedded"
+def engine_name(given: str | None) -> str:
+    name = given or os.environ.get("TIDEGATE_ENGINE") or "embedded"
     if name not in _ENGINES:
         raise ValueError(f"There is no engine {name!r}. {suggest(name, _ENGINES)}")
-    return importlib.import_module(_ENGINES[name])
+    return name
+
+
+def engine_module(name: str | None) -> Any:
+    return importlib.import_module(_ENGINES[engine_name(name)])
 
 
 def shutdown() -> None:
@@ -170,7 +182,7 @@ def is_initialized() -> bool:
 
 def engine() -> Engine:
     """Return this process's engine, starting one if there is none."""
-    if current.engine is None:
+    if current.connected() is None:
         init(ignore_reinit_error=True)
     assert current.engine is not None
     return current.engine

@@ -24,7 +24,10 @@ from tidegate.exceptions import OutOfMemoryError
 Options = Mapping[str, Any]
 
 _RUN_AHEAD = "_generator_backpressure_num_objects"
+_FOR_RAYS_DASHBOARD = ("enable_task_events", "_labels")
+"""Accepted, because they only tune what Ray records about itself."""
 _COMMON = (
+    *_FOR_RAYS_DASHBOARD,
     "accelerator_type",
     "memory",
     "num_cpus",
@@ -53,6 +56,7 @@ ACTOR = (
     "namespace",
 )
 METHOD = (
+    *_FOR_RAYS_DASHBOARD,
     "concurrency_group",
     "max_task_retries",
     "name",
@@ -195,10 +199,12 @@ def _num_returns(options: Options, is_generator: bool) -> int:
     value = options.get("num_returns", "streaming" if is_generator else 1)
     if value == "streaming" and is_generator:
         return STREAMING
+    if value == "dynamic":
+        return 1
     if isinstance(value, str):
         raise ValueError(
-            f"num_returns={value!r} is not possible here. Give a number, or 'streaming' for a "
-            "function that yields."
+            f"num_returns={value!r} is not possible here. Give a number, or 'streaming' or "
+            "'dynamic' for a function that yields."
         )
     if checks.count(value, "num_returns") > _MOST_RETURNS:
         raise ValueError(f"num_returns may be at most {_MOST_RETURNS}. Yield the results instead.")

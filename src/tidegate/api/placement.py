@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tidegate._names import suggest
 from tidegate.api import checks
 from tidegate.api.lifecycle import engine
+from tidegate.api.strategies import NodeAffinitySchedulingStrategy, NodeLabelSchedulingStrategy
 from tidegate.engine.ids import PlacementGroupID
 from tidegate.engine.refs import ObjectRef
 from tidegate.engine.specs import Demand, GroupSpec, Placement, Strategy, to_amounts, to_demand
@@ -28,6 +29,15 @@ class PlacementGroup:
     ) -> None:
         self.id = id
         self._bundles = bundle_cache
+
+    @staticmethod
+    def empty() -> PlacementGroup:
+        """Return the value that stands for no group."""
+        return PlacementGroup(PlacementGroupID.nil(), [])
+
+    @property
+    def is_empty(self) -> bool:
+        return self.id.is_nil()
 
     @property
     def bundle_specs(self) -> list[dict[str, float]]:
@@ -61,7 +71,7 @@ class PlacementGroup:
 
 def placement_group(
     bundles: list[dict[str, float]],
-    strategy: str = "PACK",
+    strategy: str | None = "PACK",
     name: str = "",
     lifetime: str | None = None,
 ) -> PlacementGroup:
@@ -79,6 +89,7 @@ def placement_group(
     demands = tuple(to_demand(checks.bundle(b, f"bundles[{i}]")) for i, b in enumerate(bundles))
     if not all(demands):
         raise ValueError(f"bundles[{demands.index(())}] is empty. Each must hold some resource.")
+    strategy = "PACK" if strategy is None else strategy
     if strategy not in _STRATEGIES:
         raise ValueError(
             f"{strategy!r} is no strategy. {suggest(str(strategy).upper(), _STRATEGIES)}"
@@ -147,17 +158,13 @@ class PlacementGroupSchedulingStrategy:
         self.placement_group_capture_child_tasks = placement_group_capture_child_tasks
 
 
-class NodeAffinitySchedulingStrategy:
-    """Run on one node. If that is gone or too small: with `soft` elsewhere, otherwise fail."""
-
-    def __init__(self, node_id: str, soft: bool) -> None:
-        self.node_id = node_id if isinstance(node_id, str) else node_id.hex()
-        self.soft = soft
-
-
 def placement_for(options: Mapping[str, Any], demand: Demand) -> Placement | None:
     selector = checks.strings(options.get("label_selector", {}), "label_selector")
-    labels, strategy = tuple(sorted(selector.items())), options.get("scheduling_strategy")
+    strategy = options.get("scheduling_strategy")
+    if isinstance(strategy, NodeLabelSchedulingStrategy):
+        selector |= {key: str(rule) for key, rule in strategy.hard.items()}
+        strategy = "DEFAULT"
+    labels = tuple(sorted(selector.items()))
     if options.get("placement_group", "default") != "default":
         if strategy is not None:
             raise ValueError("Give placement_group or scheduling_strategy, not both.")
@@ -167,7 +174,7 @@ def placement_for(options: Mapping[str, Any], demand: Demand) -> Placement | Non
             options.get("placement_group_capture_child_tasks"),
         )
     if isinstance(strategy, PlacementGroupSchedulingStrategy):
-        if strategy.placement_group is None:
+        if strategy.placement_group in (None, PlacementGroup.empty()):
             return Placement(labels=labels)
         if labels:
             raise ValueError("label_selector cannot be used in a placement group. Leave one out.")

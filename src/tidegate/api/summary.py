@@ -35,7 +35,7 @@ class MemorySummary(NamedTuple):
             )
             for row in self.references
         ]
-        lines = _table([("KIND", "ID", "SIZE", "PLACE", "HOLDER"), *rows]) if rows else []
+        lines = aligned([("KIND", "ID", "SIZE", "PLACE", "HOLDER"), *rows]) if rows else []
         lines += [
             f"Node {node_id}: {format_size(store.used_bytes)} of "
             f"{format_size(store.capacity_bytes)} in use, {store.objects_in_memory} objects; "
@@ -53,6 +53,6 @@ def memory_summary() -> MemorySummary:
     return MemorySummary._of(engine().snapshot(["nodes", "objects"]))
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -12,6 +12,7 @@ from tidegate.api.lifecycle import node_spec
 from tidegate.embedded import folder
 from tidegate.embedded.client import connect
 from tidegate.embedded.launch import HeadProcess, node_config
+from tidegate.embedded.wire import NodeConfig
 from tidegate.engine.specs import NodeSpec, ScalingSpec
 
 _DEFAULT_PORT = 6379
@@ -31,10 +32,10 @@ def start_head(node: NodeSpec, scaling: ScalingSpec | None, port: int) -> str:
     return folder.address_of(head.folder)
 
 
-def add_node(address: str, node: NodeSpec) -> str:
+def add_node(address: str, config: NodeConfig) -> str:
     manager = connect.join(address)
     try:
-        return manager.add_node(node_config(node))[0]
+        return manager.add_node(config)[0]
     finally:
         manager.shutdown()
 
@@ -64,7 +65,7 @@ def start(
     if address is not None:
         if port is not None or config is not None:
             raise click.UsageError("--port and --config go with --head.")
-        click.echo(f"Added node {add_node(address, node)}.")
+        click.echo(f"Added node {add_node(address, node_config(node))}.")
         return
     scaling = None
     if config is not None:

@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import click
 
 from tidegate._version import __version__
-from tidegate.cli import cluster, training
 from tidegate.exceptions import RayError
+
+# By module, so that a command loads only what it needs.
+_COMMANDS = {
+    "start": "cluster:start",
+    "stop": "cluster:stop",
+    "run": "run:run",
+    "train": "training:train",
+    "predict": "training:predict",
+    "xparl": "xparl:xparl",
+}
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module, _, name = _COMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+        return command
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -25,7 +45,3 @@ class _Commands(click.Group):
 @click.version_option(__version__)
 def main() -> None:
     """Run, manage and look into tidegate clusters."""
-
-
-for _command in (cluster.start, cluster.stop, training.train, training.predict):
-    main.add_command(_command)

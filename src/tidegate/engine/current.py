@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tidegate.engine.protocol import Engine
 
 engine: Engine | None = None
+
+join: Callable[[], object] | None = None
+"""Set in a helper process that has a cluster to join, but does so only if its code needs one."""
+
+
+def connected() -> Engine | None:
+    if engine is None and join is not None:
+        join()
+    return engine

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Self
 
 
@@ -20,6 +21,13 @@ class BaseID:
     @classmethod
     def nil(cls) -> Self:
         return cls(b"")
+
+    @classmethod
+    def from_random(cls) -> Self:
+        return cls(os.urandom(12))
+
+    def size(self) -> int:
+        return len(self._bytes)
 
     def is_nil(self) -> bool:
         return not self._bytes

@@ -9,6 +9,7 @@ from msgspec import Struct
 Section = Literal[
     "nodes",
     "clients",
+    "workers",
     "tasks",
     "actors",
     "groups",
@@ -29,6 +30,8 @@ class StoreRecord(Struct, frozen=True):
     objects_in_memory: int = 0
     spilled_bytes: int = 0
     objects_spilled: int = 0
+    ever_spilled_bytes: int = 0
+    objects_ever_spilled: int = 0
 
 
 class NodeRecord(Struct, frozen=True):
@@ -68,6 +71,14 @@ class TaskRecord(Struct, frozen=True):
     pid: int | None = None
     started_at: float | None = None
     duration_s: float | None = None
+    actor_id: str | None = None
+    """Set for an actor's call, which only Ray lists."""
+
+
+class WorkerRecord(Struct, frozen=True):
+    worker_id: str
+    node_id: str
+    pid: int
 
 
 class ActorRecord(Struct, frozen=True):
@@ -106,6 +117,8 @@ class ReferenceRecord(Struct, frozen=True):
     place: Literal["pending", "inline", "memory", "disk", "lost"]
     node_id: str | None = None
     pid: int | None = None
+    made_at: str = ""
+    """The file and line of the call that made it, where that is known."""
 
 
 class DemandRecord(Struct, frozen=True):
@@ -129,6 +142,7 @@ class Snapshot(Struct):
     taken_at: float
     nodes: list[NodeRecord] = []
     clients: list[ClientRecord] = []
+    workers: list[WorkerRecord] = []
     tasks: list[TaskRecord] = []
     actors: list[ActorRecord] = []
     groups: list[GroupRecord] = []
@@ -150,6 +164,7 @@ class Context(Struct, frozen=True):
     address: str
     runtime_env: dict[str, object]
     node_labels: dict[str, str]
+    host: str = "127.0.0.1"
     task_id: str | None = None
     task_name: str | None = None
     actor_id: str | None = None

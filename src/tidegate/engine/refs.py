@@ -6,6 +6,7 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
 if TYPE_CHECKING:
+    import asyncio
     from concurrent.futures import Future
 
 T_co = TypeVar("T_co", covariant=True)
@@ -27,10 +28,17 @@ class ObjectRef(Generic[T_co]):
         """Return a `concurrent.futures.Future` for the value."""
         raise NotImplementedError
 
-    def __await__(self) -> Generator[Any, None, T_co]:
+    def as_future(self) -> asyncio.Future[T_co]:
+        """Return a future of the running event loop."""
         import asyncio
 
-        return asyncio.wrap_future(self.future()).__await__()
+        return asyncio.wrap_future(self.future())
+
+    def is_nil(self) -> bool:
+        return False
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        return self.as_future().__await__()
 
     def __copy__(self) -> Self:
         return self

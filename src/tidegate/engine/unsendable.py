@@ -11,12 +11,14 @@ _MAX_DEPTH, _MAX_PARTS = 12, 10_000
 _Dumps = Callable[[Any], object]
 
 
-def find_unsendable(value: Any, label: str, dumps: _Dumps) -> tuple[str, Any] | None:
+def find_unsendable(
+    value: Any, label: str, dumps: _Dumps, depth: int = 0
+) -> tuple[str, Any] | None:
     """Return the path to the innermost part that `dumps` refuses, and that part."""
     if _sends(value, dumps):
         return None
     seen = {id(value)}
-    for _ in range(_MAX_DEPTH):
+    for _ in range(max(depth, _MAX_DEPTH)):
         for step, part in itertools.islice(_parts(value), _MAX_PARTS):
             if id(part) not in seen and not _sends(part, dumps):
                 seen.add(id(part))

@@ -13,6 +13,7 @@ from tidegate._sizes import MIB, format_size
 _FASTEST_GROWTH_BYTES_PER_S = 6000 * MIB
 _TICK_S = 0.004
 _LONGEST_GAP_S = 16 * _TICK_S
+_MOST_BIRTHS = 64
 
 
 def next_look(now: float, headroom_bytes: int, longest_s: float = _LONGEST_GAP_S) -> float:
@@ -47,7 +48,7 @@ class _Tree:
         self.limit_bytes = limit_bytes
         self.gauge = _linux.MemoryGauge(pid)
         self.descendants: list[int] = []
-        self.listed_at_pid = b""
+        self.is_listed = False
         self.look_at = 0.0
 
 
@@ -61,6 +62,8 @@ class MemoryGuard:
         self._trees: dict[int, _Tree] = {}
         self._limited: dict[int, _Tree] = {}
         self._has_swap = _linux.has_swap()
+        self._newest_pid = _linux.newest_pid()
+        self._unborn: list[int] = []
         self.next_check = math.inf
 
     def watch(self, pid: int, limit_bytes: int | None) -> None:
@@ -81,19 +84,18 @@ class MemoryGuard:
 
     def usage(self, exact: bool = False) -> dict[int, int]:
         """Return bytes by process id. Unless `exact`, pages shared after a fork count for each."""
-        newest = _linux.newest_pid()
-        if exact:
-            return {pid: self._measure_exactly(tree, newest) for pid, tree in self._trees.items()}
-        return {pid: self._measure(tree, newest) for pid, tree in self._trees.items()}
+        self._note_births()
+        measure = self._measure_exactly if exact else self._measure
+        return {pid: measure(tree) for pid, tree in self._trees.items()}
 
     def check(self, now: float) -> Iterator[tuple[int, int]]:
         """Yield the process id and use of each tree over its limit. Call `stop` on each."""
-        newest = _linux.newest_pid()
+        self._note_births()
         for tree in [tree for tree in self._limited.values() if tree.look_at <= now]:
             assert tree.limit_bytes is not None
-            used = self._measure(tree, newest)
+            used = self._measure(tree)
             if used > tree.limit_bytes and tree.descendants:
-                used = self._measure_exactly(tree, newest)
+                used = self._measure_exactly(tree)
             if used > tree.limit_bytes:
                 yield tree.pid, used
             tree.look_at = next_look(now, tree.limit_bytes - used)
@@ -104,13 +106,30 @@ class MemoryGuard:
         signal_tree(pid, signal.SIGKILL)
         self.forget(pid)
 
-    def _measure(self, tree: _Tree, newest_pid: bytes) -> int:
-        if tree.listed_at_pid != newest_pid:  # Listing is the dear part, and mostly not needed.
-            tree.listed_at_pid = newest_pid
+    def _note_births(self) -> None:
+        """Find the trees that may have grown. Listing one takes a read for each of its threads."""
+        last, self._newest_pid = self._newest_pid, _linux.newest_pid()
+        if last == self._newest_pid and not self._unborn:
+            return
+        born = range(last + 1, self._newest_pid + 1)
+        few = last <= self._newest_pid and len(born) <= _MOST_BIRTHS
+        parents = {pid: _linux.parent_of(pid) for pid in (*self._unborn, *born)} if few else {}
+        # An id is handed out a moment before its process shows, so these get a second look.
+        self._unborn = [pid for pid in born[-_MOST_BIRTHS:] if parents.get(pid) is None]
+        grown = set(parents.values())
+        for tree in self._trees.values():
+            if not few or tree.pid in grown or not grown.isdisjoint(tree.descendants):
+                tree.is_listed = False
+
+    def _measure(self, tree: _Tree) -> int:
+        if not tree.is_listed:
+            tree.is_listed = True
             tree.descendants = _linux.descendants(tree.pid)
         used = _linux.anonymous_bytes(tree.pid) if self._has_swap else tree.gauge.resident_bytes()
-        return used + sum(map(_linux.anonymous_bytes, tree.descendants))
+        sizes = list(map(_linux.anonymous_bytes, tree.descendants))
+        tree.is_listed = all(sizes)  # Or else one has ended.
+        return used + sum(sizes)
 
-    def _measure_exactly(self, tree: _Tree, newest_pid: bytes) -> int:
-        self._measure(tree, newest_pid)
+    def _measure_exactly(self, tree: _Tree) -> int:
+        self._measure(tree)
         return sum(map(_linux.proportional_bytes, [tree.pid, *tree.descendants]))

@@ -14,7 +14,7 @@ from tidegate.engine.specs import STREAMING, MethodSpec, RetryOn
 from tidegate.engine.unsendable import UnsendableArguments
 from tidegate.on_ray import hosts, options
 from tidegate.on_ray.errors import translated
-from tidegate.on_ray.refs import RayRef, RayStream
+from tidegate.on_ray.refs import RayRef, RayStream, load_by_hand
 
 if TYPE_CHECKING:
     from tidegate.on_ray.engine import RayEngine
@@ -79,4 +79,4 @@ class RayPort:
         ray.kill(self.inner, no_restart=no_restart)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ray.cloudpickle.loads, (ray.cloudpickle.dumps(self),)  # As for a reference.
+        return load_by_hand, (ray.cloudpickle.dumps(self),)  # As for a reference.

@@ -43,6 +43,11 @@ def connect(spec: InitSpec) -> RayEngine:
     return RayEngine(owns_ray=True)
 
 
+def watch(address: str) -> RayEngine:
+    """Ray has no way in but as a job."""
+    return connect(InitSpec(address, log_to_driver=_import_ray().is_initialized()))
+
+
 def _import_ray() -> Any:
     ray = import_extra("ray", "ray")
     if ray.__name__ != "ray" or not hasattr(ray, "_raylet"):

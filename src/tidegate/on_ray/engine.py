@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 import inspect
 import math
 from collections.abc import Sequence
@@ -86,6 +87,7 @@ class RayEngine:
             address=theirs.gcs_address,
             runtime_env=self._base_env.as_dict() | dict(theirs.runtime_env),
             node_labels=self._node_labels,
+            host=theirs.worker.node_ip_address,
             **({} if self.is_driver else _running(theirs)),
         )
 
@@ -280,13 +282,19 @@ def _running(theirs: Any) -> dict[str, Any]:
         "task_name": theirs.get_task_name(),
         "actor_id": actor_id,
         "actor_name": actor_id and theirs.get_actor_name(),
-        "restarted": bool(actor_id) and theirs.was_current_actor_reconstructed,
+        "restarted": bool(actor_id) and _has_restarted(actor_id),
         "cancelled": not is_async and getattr(worker, "is_canceled", False),
         "group_id": theirs.get_placement_group_id(),
         "captures_children": theirs.should_capture_child_tasks_in_placement_group,
         "resources": theirs.get_assigned_resources(),
         "gpu_ids": [str(gpu) for gpu in ray.get_gpu_ids()],
     }
+
+
+@functools.cache
+def _has_restarted(actor_id: str) -> bool:
+    """Ray's own way of asking prints a warning about Ray's own code."""
+    return bool(ray._private.state.actors(actor_id)["NumRestarts"])
 
 
 def attach() -> RayEngine:

@@ -14,8 +14,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 import ray
@@ -51,6 +50,8 @@ class _Guard:
         self._memory = MemoryGuard()
         self._workers: dict[int, _Worker] = {}
         self._written: deque[tuple[Topic, str]] = deque()
+        self._reporter = ThreadPoolExecutor(1)
+        self._reported: Future[None] | None = None
         self._poller = _linux.Poller()
         self._poller.register(listener, select.EPOLLIN)
 
@@ -127,7 +128,8 @@ class _Guard:
             while len(self._written) > _MOST_NOTES:
                 self._notes.delete(*self._written.popleft())
 
-        _aside(record_and_kill)
+        # A head that is slow or gone must not hold up the watching.
+        threading.Thread(target=record_and_kill, daemon=True).start()
 
     def _report_usage(self) -> None:
         used = self._memory.usage()
@@ -136,17 +138,9 @@ class _Guard:
             for worker in self._workers.values()
             if worker.status.actor_id and worker.pid in used
         }
-        _aside(lambda: self._notes.put("usage", self._node_id, msgspec.msgpack.encode(report)))
-
-
-def _aside(talk_to_ray: Callable[[], Any]) -> None:
-    """A head that is slow or gone must not hold up the watching."""
-
-    def run() -> None:
-        with contextlib.suppress(Exception):
-            talk_to_ray()
-
-    threading.Thread(target=run, daemon=True).start()
+        if self._reported is None or self._reported.done():
+            note = msgspec.msgpack.encode(report)
+            self._reported = self._reporter.submit(self._notes.put, "usage", self._node_id, note)
 
 
 def main(listener_fd: int, ray_address: str, node_id: str) -> None:

@@ -140,7 +140,6 @@ def end_task() -> None:
 
 def watch_actor(class_name: str, limit_bytes: int) -> Watch:
     context = ray.get_runtime_context()
-    if context.was_current_actor_reconstructed:  # Its next death may have another cause.
-        notes.Notes().delete("verdict", context.get_actor_id())
+    notes.Notes().delete("verdict", context.get_actor_id())  # If it restarts, that is past.
     _watch().limit(limit_bytes, f"Actor {class_name}", context.get_actor_id())
     return _watch()

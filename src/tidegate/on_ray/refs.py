@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 import ray.cloudpickle
 
+from tidegate.engine import current
 from tidegate.engine.errors import fit_for_await
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
 from tidegate.on_ray.errors import translated
@@ -57,7 +58,12 @@ class RayRef(ObjectRef[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only other picklers come here. Ray's keeps the object for good when it is used this way.
-        return ray.cloudpickle.loads, (ray.cloudpickle.dumps(self),)
+        return load_by_hand, (ray.cloudpickle.dumps(self),)
+
+
+def load_by_hand(pickled: bytes) -> Any:
+    current.connected()
+    return ray.cloudpickle.loads(pickled)
 
 
 class RayStream(ObjectRefGenerator[Any]):

@@ -133,8 +133,7 @@ class _Survey:
                     counts.object_store_bytes_avail,
                     counts.object_store_bytes_used,
                     counts.num_local_objects,
-                    counts.spilled_bytes_total,
-                    counts.spilled_objects_total,
+                    *[counts.spilled_bytes_total, counts.spilled_objects_total] * 2,
                 )
             yield records.NodeRecord(
                 node_id=node_id,
@@ -169,6 +168,12 @@ class _Survey:
                     started_at=job.start_time / 1000,
                     actors=actors[job.job_id],
                 )
+
+    def workers(self) -> Iterator[records.WorkerRecord]:
+        for row in map(gcs_pb2.WorkerTableData.FromString, self._tables.get_worker_table()):
+            if row.is_alive and row.worker_type == common_pb2.WORKER:
+                where = row.worker_address
+                yield records.WorkerRecord(where.worker_id.hex(), where.node_id.hex(), row.pid)
 
     def tasks(self) -> list[records.TaskRecord]:
         unfinished = (task for task in self._tasks if task.state not in ("FINISHED", "FAILED"))
@@ -278,6 +283,7 @@ def _task_record(event: Any) -> records.TaskRecord:
         pid=updates.worker_pid or None,
         started_at=started_at,
         duration_s=times[ended] - started_at if ended and started_at else None,
+        actor_id=info.actor_id.hex() if info.type == common_pb2.ACTOR_TASK else None,
     )
 
 
@@ -291,6 +297,7 @@ def _references(ref: Any, holder: str, pid: int, node_id: str) -> Iterator[recor
         "CAPTURED_IN_OBJECT": ref.contained_in_owned,
     }
     place: Any = "memory" if size else "pending"
+    site = "" if ref.call_site == "disabled" else ref.call_site
     kind: Any
     for kind in (kind for kind, claim in claims.items() if claim):
-        yield records.ReferenceRecord(object_id, kind, holder, size, place, node_id, pid)
+        yield records.ReferenceRecord(object_id, kind, holder, size, place, node_id, pid, site)

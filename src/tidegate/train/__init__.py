@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tidegate._names import import_extra
-from tidegate.train._context import rank, report, world_size
+from tidegate.train._context import rank, report, worker_index, world_size
 from tidegate.train._result import Event, Report, Result, Round, TrainingError
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ __all__ = [
     "predict",
     "rank",
     "report",
+    "worker_index",
     "world_size",
 ]
 

@@ -9,6 +9,9 @@ from typing import Any, Protocol
 from tidegate._names import import_extra, suggest
 from tidegate.train._schema import Block, Schema
 
+Hook = Callable[[str, int, Any], None]
+"""Is called in a worker's own process with a stage, the worker's index and what it has at hand."""
+
 TRAIN = ""
 """The name of the training rows among the datasets."""
 
@@ -27,6 +30,8 @@ class Recipe:
     threads: int
     user_code: bytes
     """The pickled objective, metric and callbacks."""
+    cluster: dict[str, str]
+    """What that code gives `init`, should it use the cluster."""
 
 
 @dataclass
@@ -39,6 +44,7 @@ class Attempt:
     model: bytes | None
     """As of the rounds that are done, on top of any model that the job started from."""
     rendezvous: list[Any]
+    worker: int
 
 
 @dataclass
@@ -82,7 +88,7 @@ class Library(Protocol):
 
     def schema_of(self, model: Any) -> Schema: ...
 
-    def predictor(self, model: Any, margin: bool) -> Callable[[Block], Any]: ...
+    def predictor(self, model: Any, margin: bool, **keywords: Any) -> Callable[[Block], Any]: ...
 
 
 def library(name: str) -> Library:

@@ -10,6 +10,7 @@ from typing import Any
 class Seat:
     rank: int
     world_size: int
+    worker: int
     outbox: list[Any] = field(default_factory=list)
 
 
@@ -26,6 +27,11 @@ def _seat() -> Seat:
 def rank() -> int:
     """Return this worker's number among those that train now. It changes as they come and go."""
     return _seat().rank
+
+
+def worker_index() -> int:
+    """Return this worker's number among all of the job's. Its replacement has the same."""
+    return _seat().worker
 
 
 def world_size() -> int:

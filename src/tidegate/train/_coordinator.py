@@ -109,7 +109,9 @@ class Coordinator:
         for member in plan:
             if self._attempts and member not in self._last_members:
                 verb = "is back" if member.is_replacement else "has joined"
-                progress.event("return", f"Worker {member.slot} {verb}: {len(plan)} now train.")
+                progress.event(
+                    "return", f"Worker {member.slot} {verb}: {len(plan)} now train.", member.slot
+                )
         if absent := [str(member.slot) for member in crew.members if member not in plan]:
             fate = "skip" if self._rules.missing_workers == "skip_rows" else "take over"
             text = f"{len(plan)} workers {fate} the rows of worker {', '.join(absent)}."
@@ -128,9 +130,8 @@ class Coordinator:
         for rank, (member, keys) in enumerate(run.plan.items()):
             shards = {n: sorted(s for of, s in keys if of == n) for n in self._rules.datasets}
             size = len(run.plan)
-            member.order(
-                "train", Attempt(run.number, rank, size, shards, progress.done, model, rendezvous)
-            )
+            parts = shards, progress.done, model, rendezvous, member.slot
+            member.order("train", Attempt(run.number, rank, size, *parts))
 
     # Listening
 
@@ -165,6 +166,10 @@ class Coordinator:
             self._crew.on_loaded(member, *details)
         elif kind == "unreadable":
             raise ValueError(details[0])
+        elif kind == "reports":
+            self._keep_reports(self._progress.done, None, member, details[0])
+        elif kind == "hook raised":
+            raise unpack_error(details[0])
         elif kind == "lost":
             self._on_death(member, f"The process with its shards {_ended(details[0])}.")
         elif kind != "pulse" and run is not None and details[0] == run.number:
@@ -180,7 +185,7 @@ class Coordinator:
                 self._launch(run)
         elif kind in ("paused", "ended"):
             if kind == "ended":
-                self._keep_reports(self._progress.done - 1, run.rank(member), details[0])
+                self._keep_reports(self._progress.done - 1, run, member, details[0])
                 run.ended = True
             run.resting.add(member)
             self._abort_in(run, 0 if len(run.resting) == len(run.plan) else _PAUSE_S)
@@ -208,7 +213,7 @@ class Coordinator:
             for member in reversed(ordered):  # Rank 0 has every metric, and its last is watched.
                 scores += by_member[member][1]
             for member in ordered:
-                self._keep_reports(progress.done, run.rank(member), by_member[member][2])
+                self._keep_reports(progress.done, run, member, by_member[member][2])
             stop = any(by_member[member][3] for member in ordered)
             progress.add(by_member[ordered[0]][0], scores, len(run.plan), rows, stop)
             if everyone and len(run.active) == len(run.plan):
@@ -216,9 +221,13 @@ class Coordinator:
             if progress.stopped:
                 self._abort_in(run, _PAUSE_S if stop else 0)
 
-    def _keep_reports(self, round_index: int, rank: int, pickled: bytes) -> None:
-        reports = self._progress.result.reports
-        reports += [Report(round_index, rank, value) for value in pickle.loads(pickled)]
+    def _keep_reports(
+        self, round_index: int, run: _Run | None, member: Member, pickled: bytes
+    ) -> None:
+        reports, rank = self._progress.result.reports, run.rank(member) if run else member.slot
+        reports += [
+            Report(round_index, rank, value, member.slot) for value in pickle.loads(pickled)
+        ]
 
     # Ending attempts
 
@@ -248,7 +257,8 @@ class Coordinator:
     def _on_death(self, member: Member, why: str, out_of_memory: bool = False) -> None:
         crew, run = self._crew, self._run
         rank = f", rank {run.rank(member)}" if run is not None and member in run.plan else ""
-        self._progress.event("death", f"Worker {member.slot} (pid {member.pid}{rank}) died. {why}")
+        text = f"Worker {member.slot} (pid {member.pid}{rank}) died. {why}"
+        self._progress.event("death", text, member.slot)
         if run is not None and member in run.active:
             run.active.remove(member)
             run.trouble = None

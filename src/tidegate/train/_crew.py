@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import tidegate
-from tidegate.train._attempt import TRAIN
+from tidegate.train._attempt import TRAIN, Hook
 from tidegate.train._layout import Layout, Shard
 from tidegate.train._survey import spread
 from tidegate.train._worker import Worker
@@ -44,15 +44,15 @@ class Member:
 
 
 class Crew:
-    def __init__(self, size: int, library: str, options: dict[str, Any]) -> None:
-        self._library, self._options = library, options
+    def __init__(self, size: int, library: str, options: dict[str, Any], hook: Hook | None) -> None:
+        self._library, self._options, self._hook = library, options, hook
         self.members = [self._hire(slot, False) for slot in range(size)]
         self.may_take_over = True
         self.hired_at = time.monotonic()
         self._homes: list[list[Key]] = []
 
     def _hire(self, slot: int, is_replacement: bool) -> Member:
-        handle = _Worker.options(**self._options).remote()
+        handle = _Worker.options(**self._options).remote(slot, self._hook)
         if not is_replacement:
             handle.start.remote(self._library)
         return Member(slot, handle, handle.news.remote(), is_replacement)

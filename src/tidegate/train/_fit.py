@@ -15,9 +15,10 @@ import xxhash
 import tidegate
 from tidegate._names import suggest
 from tidegate._sizes import parse_size
+from tidegate.api.lifecycle import engine
 from tidegate.exceptions import RayError
 from tidegate.train import _attempt
-from tidegate.train._attempt import TRAIN, Recipe
+from tidegate.train._attempt import TRAIN, Hook, Recipe
 from tidegate.train._bins import fix_bins
 from tidegate.train._checkpoint import Checkpoint
 from tidegate.train._coordinator import Coordinator, Rules
@@ -53,6 +54,7 @@ def fit(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     start_from: Any = None,
     on_progress: Callable[[Round | Event], object] | None = None,
+    _hook: Hook | None = None,
 ) -> Result:
     """Train a model of `rounds` rounds, on workers that may come and go.
 
@@ -114,7 +116,7 @@ def fit(
         checkpoint = None
         if checkpoint_dir is not None:
             checkpoint = cleanup.enter_context(contextlib.closing(Checkpoint(checkpoint_dir)))
-        crew = Crew(workers, library, options)  # They load their library while we survey.
+        crew = Crew(workers, library, options, _hook)  # They load their library while we survey.
         cleanup.callback(_dismiss, crew)
         tasks = max(1, min(workers, int(tidegate.cluster_resources().get("CPU", 1))))
         layout = survey(data, tasks, None if start_from is None else backend.schema_of(start_from))
@@ -133,9 +135,8 @@ def fit(
             progress.resume(checkpoint, job)
         names = {name: name if name in layouts else TRAIN for name in evals}
         sample = Block(None, bins.label, bins.weight)
-        crew.prepare(
-            Recipe(params, schema, bins.edges, sample, names, rounds, max(1, int(cpus)), user_code)
-        )
+        rest = rounds, max(1, int(cpus)), user_code, _cluster()
+        crew.prepare(Recipe(params, schema, bins.edges, sample, names, *rest))
         crew.share_out(layouts)
         if (hired := len(crew.members)) < workers:
             progress.event("note", f"The data has rows or queries for only {hired} workers.")
@@ -148,6 +149,11 @@ def fit(
             progress.conclude(schema)
             raise
         return progress.conclude(schema)
+
+
+def _cluster() -> dict[str, str]:
+    context = engine().context()
+    return {"address": context.address, "namespace": context.namespace, "engine": engine().name}
 
 
 def _check_counts(**counts: Any) -> None:

@@ -17,7 +17,9 @@ from typing import Any
 
 import cloudpickle
 
+import tidegate
 from tidegate import _linux
+from tidegate.engine import current
 from tidegate.train import _context
 from tidegate.train._attempt import Attempt, Recipe, library
 from tidegate.train._schema import Block
@@ -133,7 +135,9 @@ class _Keeper:
             os._exit(1)
 
     def _boost(self, attempt: Attempt, send: Send) -> None:
-        seat = _context.Seat(attempt.rank, attempt.world_size)
+        seat = _context.Seat(attempt.rank, attempt.world_size, attempt.worker)
+        cluster: dict[str, Any] = self._recipe.cluster
+        current.join = lambda: tidegate.init(**cluster, ignore_reinit_error=True)
         _context.seats.append(seat)
         data = {n: [self._blocks[n, shard] for shard in held] for n, held in attempt.shards.items()}
         steps = self._library.boost(self._recipe, attempt, data)

@@ -222,12 +222,12 @@ def schema_of(model: Any) -> Schema:
     return Schema(names, names[0] != "Column_0", {})
 
 
-def predictor(model: Any, margin: bool) -> Callable[[Block], Any]:
+def predictor(model: Any, margin: bool, **keywords: Any) -> Callable[[Block], Any]:
     def predict(block: Block) -> Any:
         if block.margin is None:
-            return model.predict(block.x, raw_score=margin)
+            return model.predict(block.x, raw_score=margin, **keywords)
         if not margin:
             raise ValueError("LightGBM can add a margin only to raw scores. Give margin=True")
-        return model.predict(block.x, raw_score=True) + block.margin
+        return model.predict(block.x, raw_score=True, **keywords) + block.margin
 
     return predict

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import tidegate
-from tidegate.train._attempt import library
+from tidegate.train._attempt import Hook, library
 from tidegate.train._dataset import Dataset
 from tidegate.train._layout import Layout, Shard
 from tidegate.train._survey import gather, survey
@@ -21,10 +21,17 @@ def library_of(model: Any) -> str:
 
 
 @tidegate.remote(name="predict")
-def _predict(name: str, model: bytes, layout: Layout, shard: Shard, margin: bool) -> Any:
+def _predict(
+    name: str, model: bytes, layout: Layout, shard: Shard, index: int, hook: Hook | None, **how: Any
+) -> Any:
     backend = library(name)
-    predict = backend.predictor(backend.load(model, None), margin)
-    return np.concatenate([predict(block) for block in layout.pieces(*shard, [])])
+    predict = backend.predictor(backend.load(model, None), **how)
+    if hook is not None:
+        hook("before predict", index, None)
+    found = np.concatenate([predict(block) for block in layout.pieces(*shard, [])])
+    if hook is not None:
+        hook("after predict", index, found)
+    return found
 
 
 def predict(model: Any, data: Any, *, workers: int = 1, margin: bool = False) -> Any:
@@ -33,6 +40,13 @@ def predict(model: Any, data: Any, *, workers: int = 1, margin: bool = False) ->
     `data` is a `Dataset`, or anything that one takes. Columns are found by name, and a category
     that training never saw counts as missing. With `margin`, the scores are untransformed.
     """
+    return predict_with(model, data, workers, {}, None, margin=margin)
+
+
+def predict_with(
+    model: Any, data: Any, workers: int, options: dict[str, Any], hook: Hook | None, **how: Any
+) -> Any:
+    """`options` are the tasks', and `how` goes to the library's predictor."""
     if not workers >= 1:
         raise ValueError(f"workers must be 1 or more, not {workers!r}.")
     name = library_of(model)
@@ -42,5 +56,6 @@ def predict(model: Any, data: Any, *, workers: int = 1, margin: bool = False) ->
     for roles in (layout.named, layout.given):
         roles.pop("label", None)
     shared = tidegate.put(backend.dump(model)), tidegate.put(layout)
-    jobs = [_predict.remote(name, *shared, shard, margin) for shard in layout.shards(workers)]
+    task, shards = _predict.options(**options), enumerate(layout.shards(workers))
+    jobs = [task.remote(name, *shared, shard, index, hook, **how) for index, shard in shards]
     return np.concatenate(gather(jobs))

@@ -51,8 +51,8 @@ class Progress:
         if self.done:
             self.event("resume", f"Resumed from the checkpoint, after {self.done} rounds.")
 
-    def event(self, kind: Any, message: str) -> None:
-        event = Event(kind, self.done, time.monotonic() - self._began_at, message)
+    def event(self, kind: Any, message: str, worker: int | None = None) -> None:
+        event = Event(kind, self.done, time.monotonic() - self._began_at, message, worker)
         self.result.events.append(event)
         if self._listener is not None:
             self._listener(event)

@@ -27,6 +27,8 @@ class Event:
     round: int
     seconds: float
     message: str
+    worker: int | None = None
+    """Who died or returned, by `worker_index`."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Report:
     round: int
     rank: int
     value: Any
+    worker: int = 0
+    """The sender's `worker_index`."""
 
 
 @dataclass

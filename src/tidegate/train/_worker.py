@@ -13,17 +13,25 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
+import cloudpickle
+
 import tidegate
 from tidegate import _linux
+from tidegate.engine.errors import pack_error
+from tidegate.train import _context
+from tidegate.train._attempt import Hook
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, index: int, hook: Hook | None) -> None:
+        self._seat, self._hook = _context.Seat(index, 0, index), hook
+        _context.seats.append(self._seat)
         self._sending = threading.Lock()
         self._loads: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._news: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def start(self, library: str) -> None:
+        self._reach("start")
         _linux.keep_heap_lean()
         ours, theirs = socket.socketpair()
         program = (
@@ -65,15 +73,27 @@ class Worker:
         def load() -> None:
             import pyarrow
 
+            self._reach("before load")
             for name, layout in layouts.items():
                 for shard, block in layout.load([shard for of, shard in keys if of == name]):
                     self.order("hold", name, shard, block)
                     del block
             pyarrow.default_memory_pool().release_unused()
             _linux.release_free_heap()
+            self._reach("after load")
             self.order("confirm", keys)
 
         self._loads.put(load)
+
+    def _reach(self, stage: str) -> None:
+        if self._hook is None:
+            return
+        try:
+            self._hook(stage, self._seat.worker, None)
+            reports, self._seat.outbox = self._seat.outbox, []
+            self._news.put(("reports", cloudpickle.dumps(reports)))
+        except Exception as error:
+            self._news.put(("hook raised", pack_error(error, stage, cloudpickle.dumps)[1]))
 
     def _load_for_ever(self) -> None:
         while True:

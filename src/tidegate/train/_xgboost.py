@@ -230,7 +230,16 @@ def schema_of(model: Any) -> Schema:
     return Schema(list(names or (f"f{i}" for i in range(model.num_features()))), bool(names), {})
 
 
-def predictor(model: Any, margin: bool) -> Callable[[Block], Any]:
+def predictor(model: Any, margin: bool, **keywords: Any) -> Callable[[Block], Any]:
+    def through_a_matrix(block: Block) -> Any:
+        described = _described(schema_of(model))
+        matrix = xgboost.DMatrix(
+            block.x, base_margin=block.margin, enable_categorical=True, **described
+        )
+        return model.predict(matrix, output_margin=margin, **keywords)
+
+    if keywords:
+        return through_a_matrix
     kind = "margin" if margin else "value"
     return lambda block: model.inplace_predict(
         block.x, predict_type=kind, base_margin=block.margin, validate_features=False

@@ -1,5 +1,17 @@
 """Values for the option `scheduling_strategy`, at Ray's import path."""
 
-from tidegate.api.placement import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from tidegate.api.placement import PlacementGroupSchedulingStrategy
+from tidegate.api.strategies import (
+    In,
+    NodeAffinitySchedulingStrategy,
+    NodeLabelSchedulingStrategy,
+    NotIn,
+)
 
-__all__ = ["NodeAffinitySchedulingStrategy", "PlacementGroupSchedulingStrategy"]
+__all__ = [
+    "In",
+    "NodeAffinitySchedulingStrategy",
+    "NodeLabelSchedulingStrategy",
+    "NotIn",
+    "PlacementGroupSchedulingStrategy",
+]

@@ -48,6 +48,11 @@ def connect(spec: InitSpec) -> EmbeddedEngine:
     return join(spec.address, job)
 
 
+def watch(address: str) -> EmbeddedEngine:
+    """Connect as a tool, which is no job and starts no workers."""
+    return join(address)
+
+
 def join(address: str, job: wire.JobConfig | None = None) -> EmbeddedEngine:
     path = folder.find(address)
     link = Link(folder.connect(path, folder.HEAD_SOCKET))

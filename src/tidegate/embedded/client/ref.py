@@ -89,7 +89,7 @@ class Ref(ObjectRef[Any]):
 
 
 def restore(cluster: str, key: int) -> Ref:
-    session = getattr(current.engine, "session", None)
+    session = getattr(current.connected(), "session", None)
     if session is None or session.seat.cluster != cluster:
         raise ValueError(
             f"ObjectRef({wire.to_hex(cluster, key)}) belongs to a cluster that this process is "

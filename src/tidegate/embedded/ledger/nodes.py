@@ -8,6 +8,7 @@ from tidegate.embedded import wire
 from tidegate.embedded.ledger.model import Client, Node, NodeState, Pool, Task
 from tidegate.embedded.ledger.pool import Resources
 from tidegate.embedded.ledger.workers import describe_exit
+from tidegate.engine.specs import UNIT
 
 if TYPE_CHECKING:
     from tidegate.embedded.ledger.core import Ledger
@@ -35,7 +36,10 @@ class Nodes:
         number = ledger.new_number()
         labels = {**config.labels, wire.NODE_ID_LABEL: ledger.hex(number)}
         node = self.all[number] = self.living[number] = Node(number, config, labels, node_type)
-        node.pool = Pool(Resources(config.total), node)
+        # Programs pin work to a host, or to the head, with these two resources of Ray's.
+        marks = ["node:127.0.0.1", *["node:__internal_head__"] * (len(self.all) == 1)]
+        total = dict.fromkeys(marks, UNIT) | dict(config.total)
+        node.pool = Pool(Resources(tuple(total.items())), node)
         ledger.send(wire.HEAD, wire.LaunchNode(number, config))
         return node
 

@@ -78,6 +78,8 @@ def add_up(demands: Iterable[Demand]) -> Demand:
 
 def describe(demand: Demand | dict[str, int]) -> str:
     amounts = (f"{name}: {amount:.12g}" for name, amount in to_amounts(demand).items())
+    if isinstance(demand, dict):  # A node's own, of which the marks would be only noise.
+        amounts = (text for text in amounts if not text.startswith("node:"))
     return "{" + ", ".join(amounts) + "}"
 
 

@@ -114,6 +114,11 @@ class Reports:
         makers: dict[str, Callable[[], Iterable[Any]]] = {
             "nodes": lambda: (self._node_record(n, survey) for n in ledger.nodes.all.values()),
             "clients": self._client_records,
+            "workers": lambda: (
+                records.WorkerRecord(ledger.hex(w.number), ledger.hex(w.node.number), w.pid)
+                for w in ledger.workers.all.values()
+                if w.pid
+            ),
             "tasks": self._task_records,
             "actors": lambda: itertools.chain(
                 (self.actor_record(actor, survey.usage) for actor in ledger.actors.living.values()),

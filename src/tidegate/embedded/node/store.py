@@ -73,7 +73,7 @@ class Store:
         self._spiller: threading.Thread | None = None
         self._spilling = False
         self._disk_full = False
-        self._evictions = 0
+        self._evictions = self._spilled_bytes = self._spilled_count = 0
         self._jammed = False
 
     # Writing
@@ -310,6 +310,8 @@ class Store:
                 extent = self._disk.reserve(blob.size_bytes)
                 extent.write(self.arena.view(blob.offset, blob.size_bytes))
                 blob.extent, self._disk_full = extent, False
+                self._spilled_bytes += blob.size_bytes
+                self._spilled_count += 1
         except OSError:
             self._disk_full = True
             if extent is not None:
@@ -381,5 +383,7 @@ class Store:
             objects_in_memory=len(in_memory),
             spilled_bytes=sum(blob.size_bytes for blob in on_disk),
             objects_spilled=len(on_disk),
+            ever_spilled_bytes=self._spilled_bytes,
+            objects_ever_spilled=self._spilled_count,
         )
         return record, [blob.id for blob in on_disk]

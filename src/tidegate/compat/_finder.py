@@ -1,0 +1,140 @@
+"""Answers imports of other projects' packages with modules that are made from tables.
+
+The folders under `_path` hold one small module for each package, which calls `take_over`. Putting
+them on the path reaches every worker and child process, and costs nothing until that import.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+from tidegate.api.lifecycle import engine_name
+
+_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_path")
+
+
+def packages(engine: str) -> list[str]:
+    return ["parl", "xgboost_ray", *["ray"] * (engine == "embedded")]
+
+
+def paths(engine: str) -> list[str]:
+    folders = ["any_engine", *["embedded_engine"] * (engine == "embedded")]
+    return [os.path.join(_FOLDER, folder) for folder in folders]
+
+
+def environment(engine: str | None) -> dict[str, str]:
+    """Return the variables under which a new Python process gets our answers."""
+    name = engine_name(engine)
+    others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    kept = [path for path in others if path and not path.startswith(_FOLDER)]
+    return {"TIDEGATE_ENGINE": name, "PYTHONPATH": os.pathsep.join([*paths(name), *kept])}
+
+
+def _table(package: str) -> Any:
+    """Return the module that has the package's `MODULES`, and its `missing(name)`."""
+    return importlib.import_module(f"{__package__}._{package}")
+
+
+class _Facade(ModuleType):
+    """Its names are looked up on first use, as "module:attribute" or "module"."""
+
+    def _names(self) -> dict[str, Any]:
+        names: dict[str, Any] = _table(self.__name__.partition(".")[0]).MODULES[self.__name__]
+        return names
+
+    def __getattr__(self, name: str) -> Any:
+        table, full = _table(self.__name__.partition(".")[0]), f"{self.__name__}.{name}"
+        if name == "__all__":
+            return [each for each in self._names() if not each.startswith("_")]
+        if name in self._names():
+            module, _, attribute = self._names()[name].partition(":")
+            found = importlib.import_module(module)
+            value = vars(self)[name] = getattr(found, attribute) if attribute else found
+            return value
+        if full in table.MODULES or full in table.LACKING:
+            return importlib.import_module(full)
+        raise AttributeError(f"tidegate answers for {self.__name__}, and has no {full}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing `ray.util.placement_group` must not hide the function of that name.
+        if not (isinstance(value, _Facade) and name in self._names()):
+            super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _import_ours, (self.__name__,)
+
+    def __dir__(self) -> list[str]:
+        modules = _table(self.__name__.partition(".")[0]).MODULES
+        below = (name.rpartition(".") for name in modules)
+        return sorted({*self._names(), *(last for up, _, last in below if up == self.__name__)})
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.packages: set[str] = set()
+        self._has_real_parl = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        package = name.partition(".")[0]
+        if package not in self.packages:
+            return None
+        if name == "parl":
+            elsewhere = [entry for entry in sys.path if not entry.startswith(_FOLDER)]
+            real = importlib.machinery.PathFinder.find_spec(name, elsewhere)
+            self._has_real_parl = real is not None and real.origin is not None
+            if self._has_real_parl:
+                return real
+        if package == "parl" and self._has_real_parl and name.split(".")[1] != "remote":
+            return None
+        if name not in _table(package).MODULES:
+            raise ModuleNotFoundError(_table(package).missing(name), name=name)
+        return importlib.util.spec_from_loader(name, self, origin="tidegate", is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType:
+        return _Facade(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
+
+
+_finder = _Finder()
+
+
+def answer_for(*names: str) -> None:
+    _finder.packages.update(names)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+
+
+def _import_ours(name: str) -> ModuleType:
+    answer_for(name.partition(".")[0])
+    return importlib.import_module(name)
+
+
+def take_over(name: str) -> None:
+    """Replace the module from `_path` that is being imported."""
+    answer_for(name)
+    del sys.modules[name]
+    spec = _finder.find_spec(name)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+
+
+def is_ours(module: ModuleType) -> bool:
+    remote = sys.modules.get("parl.remote") if module.__name__ == "parl" else None
+    return isinstance(module, _Facade) or isinstance(remote, _Facade)
+
+
+def names(module: str, *listed: str) -> dict[str, str]:
+    """For a table: the names in `listed`, parted by spaces, as they are in `module`."""
+    return {name: f"{module}:{name}" for text in listed for name in text.split()}

@@ -1,0 +1,5 @@
+"""Answers `import parl` in any process that has this folder on its path."""
+
+from tidegate.compat._finder import take_over
+
+take_over("parl")

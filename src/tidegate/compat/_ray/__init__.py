@@ -1,0 +1,132 @@
+"""Ray Core's modules, and where each of their names is in tidegate."""
+
+from __future__ import annotations
+
+from tidegate import exceptions
+from tidegate.compat._finder import names
+
+_HERE = __name__
+_TEST_UTILS = names(
+    f"{_HERE}.test_utils", "SignalActor async_wait_for_condition wait_for_condition"
+)
+_RUNTIME_ENV = names(f"{_HERE}.settings", "RuntimeEnv RuntimeEnvConfig")
+_POOL = names("tidegate.util.multiprocessing", "JoinableQueue Pool TimeoutError")
+_STATE = names(
+    "tidegate.util.state",
+    "get_actor get_job get_node get_placement_group get_task list_actors list_cluster_events",
+    "get_objects get_worker",
+    "list_jobs list_nodes list_objects list_placement_groups list_tasks list_workers",
+)
+_GROUPS = (
+    "get_current_placement_group get_placement_group placement_group placement_group_table "
+    "remove_placement_group"
+)
+_CONSTANTS = names(f"{_HERE}.settings", "REDIS_DEFAULT_PASSWORD")
+_MEMORY = names(f"{_HERE}.memory", "memory_summary")
+
+MODULES: dict[str, dict[str, str]] = {
+    "ray": names(
+        "tidegate",
+        "ActorID DynamicObjectRefGenerator JobID NodeID ObjectRef ObjectRefGenerator",
+        "PlacementGroupID TaskID WorkerID available_resources cancel cluster_resources get",
+        "get_actor get_gpu_ids get_runtime_context is_initialized kill method nodes remote",
+        "timeline wait",
+    )
+    | names(f"{_HERE}.lifecycle", "init put shutdown")
+    | names(
+        f"{_HERE}.settings",
+        "ActorClassID ClusterID FunctionID Language LoggingConfig SCRIPT_MODE UniqueID WORKER_MODE",
+        "__version__",
+    )
+    | names(f"{_HERE}.refused", "ClientBuilder client cpp_function java_actor_class java_function")
+    | {"ObjectID": "tidegate:ObjectRef"},
+    "ray.actor": names(
+        "tidegate.actor",
+        "ActorClass ActorClassInheritanceException ActorHandle ActorMethod exit_actor method",
+    )
+    | {"ActorProxy": "tidegate.actor:ActorHandle"},
+    "ray.autoscaler": {},
+    "ray.autoscaler.sdk": names("tidegate", "request_resources"),
+    "ray.cloudpickle": names("cloudpickle", "CloudPickler dump load loads register_pickle_by_value")
+    | names("cloudpickle", "unregister_pickle_by_value")
+    | names(f"{_HERE}.lifecycle", "dumps"),
+    "ray.cluster_utils": names(
+        f"{_HERE}.clusters", "AutoscalingCluster Cluster cluster_not_supported"
+    ),
+    "ray.exceptions": names("tidegate.exceptions", *exceptions.__all__)
+    | names(
+        f"{_HERE}.refused",
+        "ActorHandleNotFoundError AuthenticationError CrossLanguageError GcsPassiveError",
+        "OufOfBandObjectRefSerializationException PlasmaObjectNotAvailable",
+        "RayCgraphCapacityExceeded RayChannelError RayChannelTimeoutError RayDirectTransportError",
+        "ReferenceCountingAssertionError RpcError StreamingGeneratorReplayInconsistentError",
+        "UserCodeException",
+    ),
+    "ray.job_config": names(f"{_HERE}.settings", "JobConfig"),
+    "ray.ray_constants": _CONSTANTS,
+    "ray.remote_function": names("tidegate", "RemoteFunction"),
+    "ray.runtime_context": names("tidegate.api.context", "RuntimeContext get_runtime_context"),
+    "ray.runtime_env": _RUNTIME_ENV,
+    "ray.tests": {},
+    "ray.tests.conftest": names(
+        "tidegate.pytest_plugin", "ray_start_cluster ray_start_regular shutdown_only"
+    ),
+    "ray.types": names("tidegate", "ObjectRef"),
+    "ray.util": names(
+        "tidegate.util",
+        _GROUPS,
+        "ActorPool as_completed deregister_serializer get_node_ip_address inspect_serializability",
+        "list_named_actors map_unordered register_serializer",
+    )
+    | names(f"{_HERE}.settings", "log_once")
+    | names(f"{_HERE}.refused", "connect disconnect"),
+    "ray.util.accelerators": names(
+        f"{_HERE}.settings",
+        "NVIDIA_A100 NVIDIA_H100 NVIDIA_L4 NVIDIA_TESLA_A10G NVIDIA_TESLA_K80 NVIDIA_TESLA_P100",
+        "NVIDIA_TESLA_P4 NVIDIA_TESLA_T4 NVIDIA_TESLA_V100",
+    ),
+    "ray.util.actor_pool": names("tidegate.util", "ActorPool"),
+    "ray.util.annotations": names(f"{_HERE}.settings", "Deprecated DeveloperAPI PublicAPI"),
+    "ray.util.check_serialize": names(
+        "tidegate.util.serialization", "FailureTuple inspect_serializability"
+    ),
+    "ray.util.helpers": names("tidegate.util", "as_completed map_unordered"),
+    "ray.util.joblib": names("tidegate.util.joblib", "register_ray"),
+    "ray.util.multiprocessing": _POOL,
+    "ray.util.multiprocessing.pool": _POOL,
+    "ray.util.placement_group": names("tidegate.api.placement", "PlacementGroup", _GROUPS),
+    "ray.util.queue": names("tidegate.util.queue", "Empty Full Queue"),
+    "ray.util.scheduling_strategies": names(
+        "tidegate.util.scheduling_strategies",
+        "In NodeAffinitySchedulingStrategy NodeLabelSchedulingStrategy NotIn",
+        "PlacementGroupSchedulingStrategy",
+    )
+    | names(f"{_HERE}.refused", "DoesNotExist Exists")
+    | names(f"{_HERE}.settings", "SchedulingStrategyT"),
+    "ray.util.serialization": names("tidegate.util", "deregister_serializer register_serializer"),
+    "ray.util.state": _STATE,
+    "ray.util.state.api": _STATE,
+    "ray._common": {},
+    "ray._common.test_utils": _TEST_UTILS,
+    "ray._private": {},
+    "ray._private.internal_api": _MEMORY,
+    "ray._private.ray_constants": _CONSTANTS,
+    "ray._private.services": names("tidegate.util", "get_node_ip_address"),
+    "ray._private.test_utils": _TEST_UTILS,
+}
+
+LACKING = {
+    *(
+        f"ray.{name}"
+        for name in ("air", "dag", "dashboard", "data", "experimental", "job_submission")
+    ),
+    *(f"ray.{name}" for name in ("llm", "rllib", "serve", "train", "tune", "widgets", "workflow")),
+    *(f"ray.util.{name}" for name in ("client", "collective", "dask", "iter", "metrics", "pdb")),
+}
+
+
+def missing(name: str) -> str:
+    return (
+        f"{name} is a part of Ray that tidegate lacks: on the embedded engine, `ray` is tidegate's "
+        "Ray Core alone. For the real Ray, use the Ray engine: `tidegate run --engine ray ...`."
+    )

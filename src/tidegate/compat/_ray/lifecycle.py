@@ -1,0 +1,71 @@
+"""The functions of `ray` that take more arguments than tidegate's own."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+import tidegate
+from tidegate.api.lifecycle import Connection
+from tidegate.embedded import folder
+from tidegate.engine import serializers
+
+TUNING = frozenset(
+    {
+        *("cgroup_path", "configure_logging", "dashboard_host", "dashboard_port"),
+        *("enable_resource_isolation", "include_dashboard", "logging_config", "logging_format"),
+        *("logging_level", "proxy_server_url", "system_reserved_cpu", "system_reserved_memory"),
+        *("_driver_object_store_memory", "_enable_object_reconstruction", "_memory"),
+        *("_metrics_export_port", "_node_ip_address", "_node_name", "_plasma_directory"),
+        *("_redis_password", "_redis_username", "_skip_env_hook", "_system_config", "_temp_dir"),
+        "_tracing_startup_hook",
+    }
+)
+"""These only tune Ray's insides."""
+
+
+def without_tuning(arguments: dict[str, Any], more: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Drop them, but keep the spill folder that `_system_config` may name."""
+    kept = {name: value for name, value in arguments.items() if name not in (*TUNING, *more)}
+    system = arguments.get("_system_config") or {}
+    spilling = json.loads(system.get("object_spilling_config") or "{}").get("params", {})
+    spill_folder = system.get("object_spilling_directory") or spilling.get("directory_path")
+    if spill_folder and not kept.get("object_spilling_directory"):
+        one = spill_folder[0] if isinstance(spill_folder, list) else spill_folder
+        kept["object_spilling_directory"] = one
+    return {name: value for name, value in kept.items() if value is not None}
+
+
+def init(
+    address: str | None = None, *, local_mode: bool = False, job_config: Any = None, **kwargs: Any
+) -> Connection:
+    """`tidegate.init`, which as in Ray also looks at RAY_ADDRESS and for a started cluster."""
+    if local_mode:
+        raise ValueError(
+            "local_mode is not supported. Leave it out: workers start in milliseconds."
+        )
+    options = without_tuning(kwargs)
+    if job_config is not None:
+        options.setdefault("namespace", job_config.ray_namespace)
+        options.setdefault("runtime_env", job_config.runtime_env)
+    if address in (None, "auto"):
+        address = os.environ.get("TIDEGATE_ADDRESS") or os.environ.get("RAY_ADDRESS") or address
+    for_a_job = {"ignore_reinit_error", "log_to_driver", "namespace", "runtime_env"}
+    if address is None and options.keys() <= for_a_job:
+        address = next(map(folder.address_of, folder.running("command")), None)
+    return tidegate.init(address, **options)
+
+
+def shutdown(_exiting_interpreter: bool = False, *, wait_for_processes: bool = False) -> None:
+    """It always waits for the processes."""
+    tidegate.shutdown()
+
+
+def put(value: Any, *, _owner: Any = None) -> tidegate.ObjectRef[Any]:
+    """Objects outlive their maker here, so none needs another owner."""
+    return tidegate.put(value)
+
+
+def dumps(obj: Any, protocol: int | None = None, buffer_callback: Any = None) -> bytes:
+    return serializers.dumps(obj, protocol, buffer_callback)

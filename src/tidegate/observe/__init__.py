@@ -1,0 +1,1 @@
+"""Ways of seeing what a cluster does, all made from its snapshot."""

@@ -1,0 +1,31 @@
+"""One typed snapshot of a cluster, on either engine. The commands and the dashboard show it."""
+
+from tidegate.api.watching import snapshot
+from tidegate.engine.records import (
+    ActorRecord,
+    ClientRecord,
+    DemandRecord,
+    EventRecord,
+    GroupRecord,
+    NodeRecord,
+    ReferenceRecord,
+    Snapshot,
+    StoreRecord,
+    TaskRecord,
+    WorkerRecord,
+)
+
+__all__ = [
+    "ActorRecord",
+    "ClientRecord",
+    "DemandRecord",
+    "EventRecord",
+    "GroupRecord",
+    "NodeRecord",
+    "ReferenceRecord",
+    "Snapshot",
+    "StoreRecord",
+    "TaskRecord",
+    "WorkerRecord",
+    "snapshot",
+]

@@ -1,0 +1,149 @@
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import command, needs_namespace, run_script, write_script
+
+ROOT = Path(__file__).parents[2]
+
+
+def shown(text):
+    return [line for line in text.splitlines() if line.startswith("=>")]
+
+
+@pytest.mark.parametrize("name", ["ray_core", "ray_joblib", "ray_modin"])
+def test_program_prints_what_it_prints_on_ray(run, name):
+    if name == "ray_modin" and not importlib.util.find_spec("modin"):
+        pytest.skip("Modin needs an older pandas: run `make test-modin`")
+    program = Path(__file__).parent / f"programs/{name}.py"
+    ours = run(program)
+    assert shown(ours.stdout)
+    assert "TidegateWarning" not in ours.stderr
+    needs_namespace()
+    theirs = subprocess.run([sys.executable, program], capture_output=True, text=True, timeout=150)
+    assert shown(ours.stdout) == shown(theirs.stdout), theirs.stderr
+
+
+def test_every_name_is_reached_by_attribute_and_by_import(run):
+    run("""
+        import importlib, functools, pytest, ray
+        from tidegate.compat._ray import MODULES
+
+        for module, names in MODULES.items():
+            for name in names:
+                assert hasattr(importlib.import_module(module), name)
+        assert ray.util.placement_group.__name__ == "placement_group"
+        assert ray._private.test_utils.SignalActor is ray._common.test_utils.SignalActor
+        assert ray.autoscaler.sdk.request_resources and not hasattr(ray, "no_such_name")
+        for part in ("data", "serve", "tune", "rllib.algorithms"):
+            with pytest.raises(ImportError, match="tidegate lacks.*--engine ray"):
+                importlib.import_module(f"ray.{part}")
+        with pytest.raises(ImportError, match="ray.data is a part"):
+            ray.data
+    """)
+
+
+def test_manual_has_the_present_comparison_with_ray():
+    found = subprocess.check_output(
+        [sys.executable, ROOT / "scripts/compare_with_ray.py"], text=True
+    )
+    assert found in (ROOT / "docs/migration.md").read_text()
+
+
+def test_memory_summary_has_rays_text_form(run):
+    run("""
+        import re, numpy as np, ray
+
+        ray.init(num_cpus=1, object_store_memory=100 << 20)
+        summary = ray._private.internal_api.memory_summary
+        actor = ray.remote(type("Idle", (), {})).remote()
+        refs = [ray.put(1), *(ray.put(np.zeros(40 << 20, np.uint8)) for _ in range(3))]
+        text = summary()
+        assert sorted(re.findall(r"LOCAL_REFERENCE\\s+([0-9a-f]+)", text)) == sorted(r.hex() for r in refs)
+        assert re.search(rf"ACTOR_HANDLE\\s+{actor._actor_id.hex()}", text)
+        assert "Plasma memory usage 80 MiB, 2 objects" in text and "Spilled 40 MiB, 1 objects" in text
+        del refs
+        emptied = lambda: "Plasma memory usage 0 MiB, 0 objects" in summary(stats_only=True)
+        ray._private.test_utils.wait_for_condition(emptied)
+    """)
+
+
+def test_clusters_take_rays_arguments_without_a_warning(run, tmp_path):
+    program = """
+        import json, os, ray
+        from ray.cluster_utils import AutoscalingCluster, Cluster
+
+        spilling = json.dumps({"type": "filesystem", "params": {"directory_path": "spill"}})
+        cluster = Cluster(shutdown_at_exit=False)
+        cluster.add_node(num_cpus=0, include_dashboard=False, _system_config={"object_spilling_config": spilling})
+        node = cluster.add_node(num_cpus=1, node_manager_port=0)
+        ray.init(address=cluster.gcs_address, configure_logging=False)
+        assert os.path.isdir("spill") and cluster.remaining_processes_alive()
+        assert ray.util.state.get_node(node.unique_id).resources_total["CPU"] == 1
+        ray.shutdown()
+        cluster.shutdown()
+
+        types = {"small": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 2}}
+        cluster = AutoscalingCluster({"CPU": 0}, types, idle_timeout_minutes=1, autoscaler_v2=True)
+        cluster.start()
+        ray.init("auto")
+        ray.autoscaler.sdk.request_resources(num_cpus=2)
+        ray._common.test_utils.wait_for_condition(lambda: ray.cluster_resources().get("CPU") == 2)
+    """
+    assert run(program).stderr == ""
+
+
+def test_pytest_runs_with_rays_fixtures(tmp_path):
+    tests = """
+        import pytest, ray
+
+        def test_regular(ray_start_regular):
+            assert ray.cluster_resources()["CPU"] == 1 and ray_start_regular["address"]
+
+        def test_own_init(shutdown_only):
+            ray.init(num_cpus=3)
+
+        @pytest.mark.parametrize("ray_start_cluster", [{"num_nodes": 2, "num_cpus": 2}], indirect=True)
+        def test_cluster(ray_start_cluster):
+            assert ray.cluster_resources()["CPU"] == 4
+    """
+    arguments = ["-q", "-p", "tidegate.pytest_plugin", "-c", "/dev/null", "-p", "no:cacheprovider"]
+    assert "3 passed" in command("run", "-m", "pytest", *arguments, write_script(tmp_path, tests))
+
+
+def test_run_passes_arguments_and_the_exit_status_on(tmp_path):
+    script = write_script(tmp_path, "import sys; print(sys.argv[1:]); sys.exit(7)")
+    assert "['--engine', 'x']" in command("run", script, "--engine", "x", status=7)
+    assert "Did you mean 'ray'" in command("run", "--engine", "rey", script, status=1)
+
+
+def test_ray_stays_real_on_the_ray_engine(run):
+    program = (
+        "import ray, xgboost_ray; print(hasattr(ray, '_raylet'), xgboost_ray.train.__module__)"
+    )
+    assert run(program, "--engine", "ray").stdout.startswith("True tidegate.")
+
+
+def test_install_reaches_workers_and_refuses_to_come_late(tmp_path):
+    program = """
+        import pytest, tidegate
+
+        tidegate.init(num_cpus=1)
+        with pytest.raises(RuntimeError, match="tidegate has started"):
+            tidegate.compat.install()
+        tidegate.shutdown()
+        tidegate.compat.install()
+        import ray
+
+        assert ray.get(ray.remote(lambda: __import__("ray").get is tidegate.get).remote())
+        tidegate.compat.install()
+        ray.shutdown()
+        with pytest.raises(RuntimeError, match="Choose it first"):
+            tidegate.init(engine="ray")
+    """
+    run_script(tmp_path, program)
+    late = run_script(tmp_path, "import ray, tidegate; tidegate.compat.install()", status=1)
+    assert "real ray has been imported already" in late.stderr

@@ -1,0 +1,98 @@
+import asyncio
+import concurrent.futures
+import os
+import threading
+
+import pytest
+
+import tidegate as tg
+from tests.support import eventually
+from tidegate.util import state
+from tidegate.util.multiprocessing import Pool, TimeoutError
+from tidegate.util.queue import Empty, Queue
+
+
+def test_executor_gives_results_and_errors_and_cancels(flag):
+    started, never = flag(), flag()
+    with tg.util.Executor(num_cpus=0.5) as executor:
+        assert list(executor.map(pow, [2, 3], [3, 2])) == [8, 9]
+        assert isinstance(executor.submit(lambda: 1 / 0).exception(), ZeroDivisionError)
+        stuck = executor.submit(lambda: (started.set(), never.wait()))
+        started.wait()
+        assert stuck.cancel()
+        assert concurrent.futures.wait([stuck], timeout=30).done == {stuck}
+    with pytest.raises(RuntimeError, match="shut down"):
+        executor.submit(abs, 1)
+
+
+def test_pool_replaces_actors_that_die_or_are_used_up(flag):
+    prepared, never = flag(), flag()
+    with Pool(1, prepared.set, ["ready"], maxtasksperchild=2) as pool:
+        first, second, third = (pool.apply(os.getpid) for _ in range(3))
+        assert first == second != third
+        with pytest.raises(tg.exceptions.RayActorError):
+            pool.apply(os._exit, [1])
+        with pytest.raises(ZeroDivisionError):
+            pool.map(lambda number: 1 / number, [1, 0])
+        assert prepared.lines() == ["ready"] * 3
+        with pytest.raises(TimeoutError):
+            pool.apply_async(never.wait).get(0.05)
+
+
+def test_queue_wakes_those_who_wait():
+    queue = Queue(1)
+    taker = tg.remote(lambda: [queue.get() for _ in range(3)]).remote()
+    for number in range(3):
+        asyncio.run(queue.put_async(number))
+    assert tg.get(taker) == [0, 1, 2]
+    with pytest.raises(Empty):
+        asyncio.run(queue.get_async(timeout=0.01))
+    queue.shutdown()
+    with pytest.raises(tg.exceptions.ActorDiedError, match="shut down"):
+        queue.size()
+
+
+def test_actor_pool_can_give_up_on_a_late_result(flag):
+    release = flag()
+    pool = tg.util.ActorPool([tg.remote(type("Any", (), {})).remote()])
+    for step in (release.wait, lambda: "second"):
+        pool.submit(lambda actor, step: actor.__ray_call__.remote(lambda _: step()), step)
+    with pytest.raises(OSError, match="No result came"):
+        pool.get_next(timeout=0.05, ignore_if_timedout=True)
+    release.set()
+    assert (pool.get_next(), pool.has_next()) == ("second", False)
+
+
+def test_registered_serializer_is_used_until_it_is_taken_back():
+    class Guarded:
+        def __init__(self, value):
+            self.value, self.lock = value, threading.Lock()
+
+    tg.util.register_serializer(Guarded, serializer=lambda g: g.value, deserializer=str)
+    try:
+        assert tg.get(tg.put([Guarded(3)])) == ["3"]
+    finally:
+        tg.util.deregister_serializer(Guarded)
+    with pytest.raises(TypeError, match=r"value\.lock is a _thread\.lock"):
+        tg.put(Guarded(3))
+
+
+def test_state_lists_can_be_filtered():
+    actor = tg.remote(type("Listed", (), {})).options(name="listed").remote()
+    group, ref = tg.util.placement_group([{"CPU": 64}]), tg.put(bytes(200_000))
+    tg.get([actor.__ray_ready__.remote(), tg.remote(name="probe-7")(lambda: 1).remote()])
+    (row,) = eventually(
+        lambda: state.list_actors(filters=[("name", "=", "listed"), ("state", "=", "alive")])
+    )
+    assert (row.class_name, row["actor_id"]) == ("Listed", actor._actor_id.hex())
+    assert row.pid in [worker.pid for worker in state.list_workers(limit=1000)]
+    eventually(
+        lambda: state.list_tasks(filters=[("name", "=", "probe-7"), ("state", "=", "FINISHED")])
+    )
+    assert state.get_placement_group(group.id).state == "PENDING"
+    assert state.list_objects(filters=[("object_id", "=", ref.hex())])[0].object_size >= 200_000
+    assert state.get_job(tg.get_runtime_context().get_job_id()).driver_info.pid == str(os.getpid())
+    assert state.list_nodes()[0].node_ip == tg.util.get_node_ip_address()
+    with pytest.raises(ValueError, match="Did you mean 'state'"):
+        state.list_nodes(filters=[("stat", "=", "ALIVE")])
+    tg.util.remove_placement_group(group)
