@@ -20,6 +20,8 @@ from tidegate.api.remote import remote
 from tidegate.api.summary import MemorySummary, memory_summary
 from tidegate.engine.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID, WorkerID
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
+from tidegate.observe.explain import explain
+from tidegate.observe.progress import progress
 from tidegate.observe.timeline import timeline
 
 __all__ = [
@@ -41,6 +43,7 @@ __all__ = [
     "cluster_resources",
     "drain_node",
     "exceptions",
+    "explain",
     "get",
     "get_actor",
     "get_gpu_ids",
@@ -51,6 +54,7 @@ __all__ = [
     "memory_summary",
     "method",
     "nodes",
+    "progress",
     "put",
     "remote",
     "request_resources",

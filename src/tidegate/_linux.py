@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import os
 import select
@@ -41,8 +42,25 @@ def adopt_orphans(adopt: bool = True) -> None:
 
 
 def set_process_name(name: str) -> None:
-    """Set the name that `top` and `ps -o comm` show, cut to the kernel's 15 bytes."""
+    """Set the name that `top` and `ps -o comm` show, cut to 15 bytes, and a title to match."""
     _libc.prctl(_PR_SET_NAME, name.encode(errors="replace")[:15], 0, 0, 0)
+    set_process_title(name.replace("-", ": ", 1))
+
+
+def set_process_title(title: str) -> None:
+    """Write over the command line that `ps` shows. It is cut to the length of the real one."""
+    start, size = _command_line_area()
+    if size > 1:
+        shown = title if title.isprintable() else ascii(title)[1:-1]
+        ctypes.memmove(start, shown.encode()[: size - 1].ljust(size, b"\0"), size)
+
+
+@functools.cache
+def _command_line_area() -> tuple[int, int]:
+    """Return its address and size. Python works on copies, so nothing reads it any more."""
+    fields = _read("/proc/self/stat").rpartition(b")")[2].split()
+    start, end = map(int, fields[45:47]) if len(fields) > 46 else (0, 0)
+    return start, end - start if start else 0
 
 
 def children(pid: int) -> list[int]:

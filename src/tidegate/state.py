@@ -7,11 +7,13 @@ from tidegate.engine.records import (
     DemandRecord,
     EventRecord,
     GroupRecord,
+    LogRecord,
     NodeRecord,
     ReferenceRecord,
     Snapshot,
     StoreRecord,
     TaskRecord,
+    TrainingRecord,
     WorkerRecord,
 )
 
@@ -21,11 +23,13 @@ __all__ = [
     "DemandRecord",
     "EventRecord",
     "GroupRecord",
+    "LogRecord",
     "NodeRecord",
     "ReferenceRecord",
     "Snapshot",
     "StoreRecord",
     "TaskRecord",
+    "TrainingRecord",
     "WorkerRecord",
     "snapshot",
 ]

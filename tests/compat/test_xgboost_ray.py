@@ -99,8 +99,9 @@ def test_callbacks_see_each_stage_and_can_call_actors(run):
         both = xr.RayParams(2, distributed_callbacks=[EnvironmentCallback({"TAG": "set"}), Writes()])
         x = np.random.default_rng(0).random((500, 3))
         data = xr.RayDMatrix(x, pd.Series(x[:, 0] > 0.5), feature_names=list("abc"))
-        model = xr.train(PARAMS, data, 30, ray_params=both, evals=[(data, "all")], early_stopping_rounds=2, verbose_eval=False)
-        assert model.feature_names == list("abc") and model.best_iteration < 29
+        stopped = xr.train(PARAMS, data, 30, ray_params={"num_actors": 1}, evals=[(data, "all")], early_stopping_rounds=2)
+        model = xr.train(PARAMS, data, 3, ray_params=both, xgb_model=stopped)
+        assert model.feature_names == list("abc") and model.num_boosted_rounds() == stopped.best_iteration + 4 < 30
         leaves = xr.predict(model, data, both, pred_leaf=True)
         assert np.array_equal(leaves, model.predict(xgb.DMatrix(x, feature_names=list("abc")), pred_leaf=True))
         lines = ray.get(diary.read.remote())

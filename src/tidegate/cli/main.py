@@ -9,12 +9,19 @@ import click
 
 from tidegate._version import __version__
 from tidegate.exceptions import RayError
+from tidegate.observe.text import plain
 
 # By module, so that a command loads only what it needs.
 _COMMANDS = {
     "start": "cluster:start",
     "stop": "cluster:stop",
     "run": "run:run",
+    "status": "looking:status",
+    "list": "looking:list_",
+    "memory": "looking:memory",
+    "logs": "looking:logs",
+    "explain": "looking:explain",
+    "dashboard": "dashboard:dashboard",
     "train": "training:train",
     "predict": "training:predict",
     "xparl": "xparl:xparl",
@@ -38,7 +45,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise
         except (ValueError, OSError, ImportError, RayError) as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(plain(str(error), keep="\n\t")) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

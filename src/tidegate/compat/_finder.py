@@ -18,6 +18,8 @@ from typing import Any
 from tidegate.api.lifecycle import engine_name
 
 _FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_path")
+_IMPORTED_BUT_NOT_NEEDED_BY = {"ray.data": "modin"}
+"""Beside that library, the import passes, and only a use raises."""
 
 
 def packages(engine: str) -> list[str]:
@@ -60,6 +62,8 @@ class _Facade(ModuleType):
             return value
         if full in table.MODULES or full in table.LACKING:
             return importlib.import_module(full)
+        if self.__name__ in table.LACKING and not name.startswith("_"):
+            raise ImportError(table.missing(self.__name__))
         raise AttributeError(f"tidegate answers for {self.__name__}, and has no {full}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -72,7 +76,9 @@ class _Facade(ModuleType):
 
     def __dir__(self) -> list[str]:
         modules = _table(self.__name__.partition(".")[0]).MODULES
-        below = (name.rpartition(".") for name in modules)
+        below = (
+            name.rpartition(".") for name in modules if name not in _IMPORTED_BUT_NOT_NEEDED_BY
+        )
         return sorted({*self._names(), *(last for up, _, last in below if up == self.__name__)})
 
 
@@ -95,8 +101,10 @@ class _Finder:
                 return real
         if package == "parl" and self._has_real_parl and name.split(".")[1] != "remote":
             return None
-        if name not in _table(package).MODULES:
-            raise ModuleNotFoundError(_table(package).missing(name), name=name)
+        table = _table(package)
+        excused = _IMPORTED_BUT_NOT_NEEDED_BY.get(name) in sys.modules
+        if name not in table.MODULES or (name in table.LACKING and not excused):
+            raise ModuleNotFoundError(table.missing(name), name=name)
         return importlib.util.spec_from_loader(name, self, origin="tidegate", is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType:

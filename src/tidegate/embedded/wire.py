@@ -14,13 +14,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tidegate.engine.records import ReferenceRecord, Section, StoreRecord
+from tidegate.engine.records import ReferenceRecord, Section, StoreRecord, TrainingRecord
 from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, MethodSpec, RuntimeEnv, TaskSpec
 
 HEAD = 0
 """The address of the event loop around the ledger."""
 
 COUNTER_BITS = 38
+COUNTER_MASK = (1 << COUNTER_BITS) - 1
 UNBOUNDED = 1 << 62
 """A count of consumed items that no generator reaches."""
 
@@ -219,6 +220,9 @@ class Share(Message):
     value: Value | None
     contained: list[int]
     is_code: bool = False
+    site: int = 0
+    actor: int = 0
+    """The actor that owes the value, if any call of its default lane holds this one up."""
 
 
 class Resolve(Message):
@@ -270,6 +274,7 @@ class Submit(Message):
     deps: list[int]
     nested: list[int]
     parent: int
+    site: int = 0
 
 
 class Load(Message):
@@ -665,6 +670,37 @@ class WorkerStart(Struct, frozen=True):
 class Inspect(Request):
     sections: list[Section]
     limit: int | None
+
+
+class Explain(Request):
+    """With no id, about whatever waits."""
+
+    id: int | None
+
+
+class NameSite(Message):
+    """What the sender means by a `site`: a file and a line."""
+
+    number: int
+    text: str
+
+
+class MadeAt(Message):
+    """Where the call was made whose result an actor has published."""
+
+    id: int
+    site: int
+
+
+class Stuck(Message):
+    """A `get` of this object, or of a call to this actor, holds the whole worker up. 0: no more."""
+
+    id: int
+    actor: int
+
+
+class Training(Message):
+    record: TrainingRecord
 
 
 class Probe(Message):

@@ -9,7 +9,7 @@ from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
 from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, MethodSpec, RetryOn, TaskSpec
 
 if TYPE_CHECKING:
-    from tidegate.engine.records import Context, GroupRecord, Section, Snapshot
+    from tidegate.engine.records import Context, GroupRecord, Section, Snapshot, TrainingRecord
 
 Submit = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 """Starts one call. Returns a reference, a list of them, a generator or None, by `num_returns`."""
@@ -65,6 +65,12 @@ class Engine(Protocol):
     def context(self) -> Context: ...
 
     def snapshot(self, sections: Sequence[Section], limit: int | None = None) -> Snapshot: ...
+
+    def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:
+        """Return sentences on a reference or an id, or with None, on whatever waits."""
+
+    def tell_of_training(self, record: TrainingRecord) -> None:
+        """Keep it for snapshots, in place of the last with its `run_id`."""
 
     # Objects
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 Section = Literal[
     "nodes",
@@ -17,6 +17,8 @@ Section = Literal[
     "demand",
     "events",
     "history",
+    "logs",
+    "training",
     "usage",
 ]
 """`usage` fills in the nodes' stores and the actors' memory, which means asking each node."""
@@ -136,6 +138,43 @@ class EventRecord(Struct, frozen=True):
     message: str
 
 
+class LogRecord(Struct, frozen=True):
+    """One line that a worker printed. They are numbered from 1."""
+
+    number: int
+    at: float
+    job_id: str
+    node_id: str
+    pid: int
+    label: str
+    is_stderr: bool
+    text: str
+
+
+class TrainingRecord(Struct, frozen=True):
+    """One call of `train.fit`."""
+
+    run_id: str
+    job_id: str
+    library: str
+    rounds: int
+    state: Literal["RUNNING", "FINISHED", "FAILED", "LOST"]
+    rounds_done: int
+    workers: int
+    curves: dict[str, list[tuple[int, float]]]
+    """By metric, its value at up to about 200 of the rounds."""
+    events: list[tuple[int, str]]
+
+
+MOST_TRAINING_JOBS = 20
+
+
+def mark_if_lost(record: TrainingRecord, live_jobs: set[str]) -> TrainingRecord:
+    """A driver that is killed cannot say that its training has ended."""
+    lost = record.state == "RUNNING" and record.job_id not in live_jobs
+    return structs.replace(record, state="LOST") if lost else record
+
+
 class Snapshot(Struct):
     """The cluster at one moment. Sections that were not asked for are empty."""
 
@@ -150,6 +189,9 @@ class Snapshot(Struct):
     demand: list[DemandRecord] = []
     events: list[EventRecord] = []
     history: list[TaskRecord] = []
+    logs: list[LogRecord] = []
+    training: list[TrainingRecord] = []
+    """These last four are bounded, and have the newest first."""
     totals: dict[str, int] = {}
     """Full counts, which the lists above may have been cut short of."""
 

@@ -45,7 +45,10 @@ def connect(spec: InitSpec) -> RayEngine:
 
 def watch(address: str) -> RayEngine:
     """Ray has no way in but as a job."""
-    return connect(InitSpec(address, log_to_driver=_import_ray().is_initialized()))
+    is_joined = _import_ray().is_initialized()
+    engine = connect(InitSpec(address, log_to_driver=is_joined))
+    engine.only_looks = not is_joined
+    return engine
 
 
 def _import_ray() -> Any:

@@ -10,13 +10,22 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NoReturn
 
+import msgspec
 import ray
 import ray.cloudpickle
 from ray.util.placement_group import PlacementGroup
 
 from tidegate.engine import current, serializers
 from tidegate.engine.protocol import Code, Submit, Waitable
-from tidegate.engine.records import Context, GroupRecord, Section, Snapshot
+from tidegate.engine.records import (
+    MOST_TRAINING_JOBS,
+    Context,
+    GroupRecord,
+    Section,
+    Snapshot,
+    TrainingRecord,
+)
+from tidegate.engine.refs import ObjectRef
 from tidegate.engine.specs import (
     ActorSpec,
     Demand,
@@ -31,6 +40,9 @@ from tidegate.exceptions import ENDED_SESSION, RaySystemError
 from tidegate.on_ray import calls, hosts, options, state
 from tidegate.on_ray.calls import RayPort
 from tidegate.on_ray.errors import translated
+from tidegate.on_ray.explain import explain
+from tidegate.on_ray.logs import Logs
+from tidegate.on_ray.notes import Notes
 from tidegate.on_ray.payloads import Payload
 from tidegate.on_ray.refs import RayRef
 
@@ -46,7 +58,8 @@ class RayEngine:
         self._owns_ray, self._base_env = owns_ray, base_env or RuntimeEnv()
         self._ray_context = ray.get_runtime_context()
         self.is_driver = self._ray_context.worker.mode != ray.WORKER_MODE
-        self.ended = False
+        self.ended = self.only_looks = False
+        self._logs = Logs()
         self.is_resolving = False
         """Ray's own thread may not yet have seen a call that has references as arguments."""
         self._node_labels: dict[str, str] | None = None
@@ -93,7 +106,27 @@ class RayEngine:
 
     def snapshot(self, sections: Sequence[Section], limit: int | None = None) -> Snapshot:
         self.check()
-        return state.snapshot(sections, limit)
+        taken = state.snapshot([section for section in sections if section != "logs"], limit)
+        if "logs" in sections:
+            taken.logs = self._logs.newest_first()[:limit]
+            taken.totals["log_lines"] = self._logs.lines_seen
+        if self.only_looks:
+            own = self._ray_context.get_job_id()
+            taken.clients = [client for client in taken.clients if client.job_id != own]
+        return taken
+
+    def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:
+        self.check()
+        return explain(subject.hex() if isinstance(subject, ObjectRef) else subject)
+
+    def tell_of_training(self, record: TrainingRecord) -> None:
+        notes = Notes()
+        try:
+            notes.put("training", record.run_id, msgspec.msgpack.encode(record))
+            for old in notes.keys("training")[:-MOST_TRAINING_JOBS]:
+                notes.delete("training", old)
+        except _TheirError as error:
+            raise translated(error) from None
 
     # Objects
 

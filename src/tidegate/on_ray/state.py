@@ -33,9 +33,13 @@ _TASK_STATES = {
 
 def snapshot(sections: Sequence[Section], limit: int | None) -> Snapshot:
     survey, taken = _Survey(sections), Snapshot(time.time())
-    for section in set(sections) - {"usage"}:
+    # The command `status` asks for "usage", and shows all totals. Each costs a whole table.
+    counted = (
+        {"tasks", "history", "actors", "groups"} if {"usage", "demand"} <= {*sections} else set()
+    )
+    for section in (counted | {*sections}) - {"usage"}:
         found: list[Any] = list(getattr(survey, section)())
-        setattr(taken, section, found[:limit])
+        setattr(taken, section, found[:limit] if section in sections else [])
         if section in ("tasks", "actors", "groups", "objects"):
             gone = ("DEAD", "REMOVED")
             taken.totals[section] = sum(getattr(row, "state", "") not in gone for row in found)
@@ -246,6 +250,12 @@ class _Survey:
         for group in self.groups():
             if group.state in ("PENDING", "RESCHEDULING"):
                 yield records.DemandRecord("group", group.bundles, 1, all(map(fits, group.bundles)))
+
+    def training(self) -> Iterator[records.TrainingRecord]:
+        jobs = {client.job_id for client in self.clients()}
+        for _, note in sorted(Notes().read("training").items(), reverse=True):
+            record = msgspec.msgpack.decode(note, type=records.TrainingRecord)
+            yield records.mark_if_lost(record, jobs)
 
     def events(self) -> Iterable[records.EventRecord]:
         kills = (

@@ -23,6 +23,7 @@ from tidegate.train._bins import fix_bins
 from tidegate.train._checkpoint import Checkpoint
 from tidegate.train._coordinator import Coordinator, Rules
 from tidegate.train._crew import Crew, Policy
+from tidegate.train._curves import Curves
 from tidegate.train._dataset import Dataset
 from tidegate.train._progress import Progress
 from tidegate.train._result import Event, Result, Round, TrainingError
@@ -110,9 +111,19 @@ def fit(
     options = {"num_cpus": cpus, "num_gpus": gpus_per_worker, "resources": resources_per_worker}
     if max_memory is not None:
         options["max_memory"] = parse_size(max_memory, "max_memory")
-    progress = Progress(backend, rounds, start, early_stopping_rounds, maximize, on_progress)
+    curves = Curves(library, rounds)
+
+    def listen(news: Round | Event) -> None:
+        curves.update(progress.result, news)
+        if on_progress is not None:
+            on_progress(news)
+
+    progress = Progress(backend, rounds, start, early_stopping_rounds, maximize, listen)
 
     with contextlib.ExitStack() as cleanup:
+        cleanup.push(
+            lambda error, *_: curves.tell(progress.result, "FAILED" if error else "FINISHED")
+        )
         checkpoint = None
         if checkpoint_dir is not None:
             checkpoint = cleanup.enter_context(contextlib.closing(Checkpoint(checkpoint_dir)))

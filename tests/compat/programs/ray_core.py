@@ -19,7 +19,7 @@ def raised(action):
     try:
         action()
     except BaseException as error:
-        return type(error).__name__
+        return type(getattr(error, "cause", error)).__name__
 
 
 def in_a_child():
@@ -52,7 +52,8 @@ class Account:
         return divmod(self.balance, 10)
 
     def history(self):
-        yield from (0, self.balance)
+        yield 0
+        yield self.balance
 
     def whoami(self):
         context = ray.get_runtime_context()

@@ -53,6 +53,7 @@ MODULES: dict[str, dict[str, str]] = {
     "ray.cluster_utils": names(
         f"{_HERE}.clusters", "AutoscalingCluster Cluster cluster_not_supported"
     ),
+    "ray.data": names(f"{_HERE}.refused", "from_pandas_refs"),
     "ray.exceptions": names("tidegate.exceptions", *exceptions.__all__)
     | names(
         f"{_HERE}.refused",

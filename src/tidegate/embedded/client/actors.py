@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from sys import _getframe
 from typing import Any
 
 import cloudpickle
@@ -152,15 +153,22 @@ class Port:
                 _prepare(session, channel, deps, spec)
             if session.unsynced:
                 session.sync()
+            try:
+                caller = _getframe(2)
+            except ValueError:  # Called straight from C, as by `atexit`.
+                caller = _getframe(0)
+            site = caller.f_code, caller.f_lasti
             result: Any
             if count == 1:
                 key = next(ids)
-                result = Ref(session, key, PRIVATE, None, True)
+                result = Ref(session, key, PRIVATE, None, True, site)
                 refs = [result]
             else:
                 key = session.new_ids(count)
                 # With num_returns=0 there is still one, unseen, whose error is then reported.
-                refs = [Ref(session, key + i, PRIVATE, None, True) for i in range(max(count, 1))]
+                refs = [
+                    Ref(session, key + i, PRIVATE, None, True, site) for i in range(max(count, 1))
+                ]
                 result = refs[:] if count > 1 else None
                 if count == STREAMING:
                     acknowledge = actors.acknowledge if spec.run_ahead > 0 else None

@@ -165,6 +165,8 @@ class Channel:
             if granted and ref.standing == HELD:
                 self._session.dropped.append(ref.key)
             ref.standing = HELD
+            if ref.site is not None:
+                self._session.sites.tell(ref.key, ref.site)
         self._conclude(call, delivered.values, tell_head=False)
 
     def finish(self, call: Call, failure: wire.Failure) -> None:

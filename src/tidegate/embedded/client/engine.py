@@ -15,8 +15,10 @@ from tidegate.embedded.client.session import Session
 from tidegate.embedded.client.stream import Stream
 from tidegate.embedded.launch import HeadProcess
 from tidegate.engine.protocol import Code, Submit, Waitable
-from tidegate.engine.records import Context, GroupRecord, Section, Snapshot
+from tidegate.engine.records import Context, GroupRecord, Section, Snapshot, TrainingRecord
+from tidegate.engine.refs import ObjectRef
 from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, RetryOn, RuntimeEnv, TaskSpec
+from tidegate.engine.wording import unknown_id
 from tidegate.exceptions import GetTimeoutError, RayError, TaskPlacementGroupRemoved
 
 _FAREWELL_S = 2.0
@@ -93,6 +95,21 @@ class EmbeddedEngine:
         self.session.values.store.flush()
         snapshot: Snapshot = self.session.request(wire.Inspect(0, list(sections), limit), Snapshot)
         return snapshot
+
+    def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:
+        if isinstance(subject, Ref):
+            unreported = subject.unreported
+            self.session.share(subject)
+            subject.unreported = unreported
+        text = subject.hex() if isinstance(subject, ObjectRef) else subject
+        explain = wire.Explain(0, None if text is None else self._id(text))
+        sentences: list[str] = self.session.request(explain, list[str])
+        if text is not None and not sentences:
+            raise unknown_id(text)
+        return sentences
+
+    def tell_of_training(self, record: TrainingRecord) -> None:
+        self.session.send(wire.Training(record))
 
     # Tasks and actors
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from tidegate.embedded.client.channel import Call
     from tidegate.embedded.client.session import Session
+    from tidegate.embedded.client.sites import Site
 
 PRIVATE, HELD, WEAK = range(3)
 """The head does not know the object; counts this instance; knows it, but does not count this."""
@@ -27,13 +28,20 @@ class Ref(ObjectRef[Any]):
         "expected",
         "key",
         "session",
+        "site",
         "standing",
         "unreported",
         "value",
     )
 
     def __init__(
-        self, session: Session, key: int, standing: int, value: wire.Value | None, expected: bool
+        self,
+        session: Session,
+        key: int,
+        standing: int,
+        value: wire.Value | None,
+        expected: bool,
+        site: Site | None = None,
     ) -> None:
         self.session = session
         self.key = key
@@ -41,6 +49,7 @@ class Ref(ObjectRef[Any]):
         self.value = value
         self.expected = expected
         """The value will come without our asking. Also, an error in it is ours to report."""
+        self.site = site
         self.unreported = expected
         self.call: Call | None = None
         self.callbacks: list[Callable[[], object]] | None = None
@@ -48,6 +57,11 @@ class Ref(ObjectRef[Any]):
 
     def hex(self) -> str:
         return wire.to_hex(self.session.seat.cluster, self.key)
+
+    def owed_by(self) -> int:
+        """Return the actor whose default lane must answer before this has a value, or 0."""
+        call = self.call
+        return call.channel.actor if call and call.method.spec.concurrency_group is None else 0
 
     def future(self) -> Future[Any]:
         return self.session.futures.create(self)
@@ -76,16 +90,21 @@ class Ref(ObjectRef[Any]):
         # This runs anywhere, also inside our own locks, so it only leaves word for the pump.
         try:
             if self.standing == HELD:
-                session = self.session
-                session.dropped.append(self.key)
-                if session.pump.polling:
-                    session.ring_once()
+                self.session.dropped.append(self.key)
+                self.session.ring_once()
             elif self.standing == PRIVATE and type(self.value) is wire.Stored:
                 self.session.values.store.discard(self.value.blob)
             if self.unreported and type(self.value) is wire.Failure:
                 self.session.report_unfetched(self)
         except (AttributeError, TypeError):  # Half made, or the interpreter is half gone.
             pass
+
+
+def take_all(keys: list[int]) -> list[int]:
+    """Empty a list to which a finalizer may add at any moment, and lose nothing of that."""
+    taken = keys[:]
+    del keys[: len(taken)]
+    return taken
 
 
 def restore(cluster: str, key: int) -> Ref:

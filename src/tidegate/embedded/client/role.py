@@ -12,7 +12,7 @@ from tidegate.engine.specs import Needs
 
 class Role:
     title = "driver"
-    lends_cpu = False
+    is_worker = lends_cpu = False
     actor: wire.Become | None = None
 
     def __init__(self, job: wire.JobConfig | None) -> None:
@@ -36,6 +36,10 @@ class Role:
     @contextlib.contextmanager
     def blocked(self) -> Iterator[None]:
         yield
+
+    def is_held_up_by_caller(self) -> bool:
+        """Say whether this worker can do none of its work for as long as this thread waits."""
+        return False
 
     def on_head_gone(self) -> None:
         pass

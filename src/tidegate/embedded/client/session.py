@@ -21,14 +21,16 @@ from tidegate.embedded.client.channel import Call
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.client.futures import Futures
 from tidegate.embedded.client.pump import Condition, Handlers, Pump
-from tidegate.embedded.client.ref import HELD, PRIVATE, Ref
+from tidegate.embedded.client.ref import HELD, PRIVATE, Ref, take_all
 from tidegate.embedded.client.role import Role
+from tidegate.embedded.client.sites import Sites, describe
 from tidegate.embedded.client.stream import Stream
 from tidegate.embedded.client.values import Values
 from tidegate.embedded.link import Link
 from tidegate.engine.records import ReferenceRecord
 from tidegate.exceptions import ENDED_SESSION, RaySystemError
 
+_STUCK_AFTER_S = 1.0
 _HEAD_DIED = (
     "The cluster is gone: its head process died or was stopped. Call tidegate.shutdown() and "
     "tidegate.init() to start again."
@@ -54,6 +56,7 @@ class Session:
         """The head may not yet have read something that a direct message would rely on."""
         self.values = Values(self)
         self.futures = Futures(self)
+        self.sites = Sites(self)
         self.streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
         self._chores: deque[tuple[Callable[[Any], object], object]] = deque()
         self._failed: dict[int, wire.Failure] = {}
@@ -78,11 +81,8 @@ class Session:
         with self._sending:
             if self.ended is not None:
                 raise self.error()
-            dropped = self.dropped
-            if dropped:
-                keys = dropped[:]
-                del dropped[: len(keys)]
-                messages = (wire.Release(keys), *messages)
+            if self.dropped:
+                messages = (wire.Release(take_all(self.dropped)), *messages)
             if not self.head.send(messages):
                 self.head.drain()
 
@@ -147,6 +147,18 @@ class Session:
             raise self.error()
         return met
 
+    def wait_aloud(self, ref: Ref, condition: Condition, lend_after_s: float) -> bool:
+        """In a worker: wait for ever, and if that is long, let the head look for a deadlock."""
+        if self.wait(condition, monotonic() + _STUCK_AFTER_S, lend_after_s):
+            return True
+        if not self.role.is_held_up_by_caller():
+            return self.wait(condition, math.inf, lend_after_s)
+        try:
+            self.post(wire.Stuck(ref.key, ref.owed_by()))
+            return self.wait(condition, math.inf, lend_after_s)
+        finally:
+            self.post(wire.Stuck(0, 0))
+
     def new_ids(self, count: int) -> int:
         """Return the first of `count` consecutive ids."""
         # One C call takes them all, so no other thread gets in between.
@@ -170,7 +182,10 @@ class Session:
             with self.lock:
                 if ref.standing == PRIVATE:
                     contained = [inner.key for inner in ref.contained or ()]
-                    self.send(wire.Share(ref.key, ref.value, contained, is_code))
+                    site = self.sites.number(*ref.site) if ref.site else 0
+                    self.send(
+                        wire.Share(ref.key, ref.value, contained, is_code, site, ref.owed_by())
+                    )
                     ref.standing, ref.contained = HELD, None
 
     def share_nested(self, refs: list[Ref]) -> list[int]:
@@ -242,7 +257,8 @@ class Session:
         self.pump.ring()
 
     def ring_once(self) -> None:
-        if not self._rung:
+        """From a finalizer: have the pump send what is due, unless it is about to anyway."""
+        if self.pump.polling and not self._rung:
             self._rung = True
             self.pump.ring()
 
@@ -279,6 +295,7 @@ class Session:
                 len(ref.value) if isinstance(ref.value, bytes) else None,
                 "pending" if ref.value is None else "inline",
                 pid=os.getpid(),
+                made_at=describe(ref.site),
             )
             for ref in refs
             if getattr(ref, "session", None) is self and ref.standing == PRIVATE

@@ -13,6 +13,7 @@ from tidegate import _linux
 from tidegate.embedded import fileio, folder, wire
 from tidegate.embedded.client.codec import Parts
 from tidegate.embedded.client.failures import to_exception
+from tidegate.embedded.client.ref import take_all
 from tidegate.embedded.link import Link
 from tidegate.exceptions import LocalRayletDiedError, OutOfDiskError
 
@@ -137,14 +138,12 @@ class StoreClient:
             self.close()
             return
         self._unpinned.append(blob)
-        if self._session.pump.polling:
-            self._session.ring_once()
+        self._session.ring_once()
 
     def discard(self, blob: int) -> None:
         """From a finalizer: free a blob of which the head never heard."""
         self._discarded.append(blob)
-        if self._session.pump.polling:
-            self._session.ring_once()
+        self._session.ring_once()
 
     def give_up_guess(self) -> None:
         """Return the block that was asked for ahead of time, if any."""
@@ -167,13 +166,9 @@ class StoreClient:
                 return
             link = self._link or self._connect()
             if self._unpinned:
-                blobs = self._unpinned[:]
-                del self._unpinned[: len(blobs)]
-                messages = (wire.Unpin(blobs), *messages)
+                messages = (wire.Unpin(take_all(self._unpinned)), *messages)
             if self._discarded:
-                blobs = self._discarded[:]
-                del self._discarded[: len(blobs)]
-                messages = (wire.Free(blobs), *messages)
+                messages = (wire.Free(take_all(self._discarded)), *messages)
             if not link.send(messages):
                 link.drain()
 

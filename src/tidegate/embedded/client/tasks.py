@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from sys import _getframe
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ def bind(session: Session, code: Ref, spec: TaskSpec, retry_on: RetryOn) -> Subm
     """Return the function that starts one call. All that the calls share is sent just once."""
     role, count, awaited, ids = session.role, spec.num_returns, session.awaited, session.ids
     pack, send = session.values.pack_arguments, session.send
+    site_number = session.sites.number
     template: Ref | None = None
     template_group: str | None = None
 
@@ -36,6 +38,11 @@ def bind(session: Session, code: Ref, spec: TaskSpec, retry_on: RetryOn) -> Subm
         data, deps, nested = pack(args, kwargs)
         for dep in deps:
             session.share(dep)
+        try:
+            caller = _getframe(2)
+        except ValueError:  # Called straight from C, as by `atexit`.
+            caller = _getframe(0)
+        site = site_number(caller.f_code, caller.f_lasti)
         result: Any
         if count == 1:
             key = next(ids)
@@ -50,9 +57,9 @@ def bind(session: Session, code: Ref, spec: TaskSpec, retry_on: RetryOn) -> Subm
                 result = session.streams[key] = Stream(refs[0], acknowledge)
         if deps or nested:
             dep_keys, nested_keys = [ref.key for ref in deps], [ref.key for ref in nested]
-            send(wire.Submit(key, template.key, data, dep_keys, nested_keys, parent))
+            send(wire.Submit(key, template.key, data, dep_keys, nested_keys, parent, site))
         else:
-            send(wire.Submit(key, template.key, data, [], [], parent))
+            send(wire.Submit(key, template.key, data, [], [], parent, site))
         return result
 
     return submit

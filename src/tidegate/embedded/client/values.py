@@ -6,6 +6,7 @@ import math
 import pickle
 from collections.abc import Sequence
 from operator import attrgetter
+from sys import _getframe
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -55,8 +56,17 @@ class Values:
         return data if isinstance(data, bytes) else self.store.write(data), refs
 
     def put(self, obj: Any) -> Ref:
+        try:
+            caller = _getframe(2)
+        except ValueError:  # Called straight from C, as by `atexit`.
+            caller = _getframe(0)
+        site = caller.f_code, caller.f_lasti
+        if type(obj) in codec.PLAIN:  # What follows comes to the same, in four more calls.
+            session = self._session
+            return Ref(session, next(session.ids), PRIVATE, pickle.dumps(obj, 5), False, site)
         value, refs = self.pack(obj, "put", "value")
         ref = self.keep(value, refs)
+        ref.site = site
         if type(value) is wire.Stored:  # The head must know what keeps a store, and a node, in use.
             self._session.share(ref)
         return ref
@@ -195,7 +205,10 @@ class Values:
 
         for ref in refs:
             while ref.value is None:
-                if not session.wait(ready, deadline, _ACTOR_PATIENCE_S if ref.call else 0.0):
+                lend_after_s = _ACTOR_PATIENCE_S if ref.call else 0.0
+                if timeout_s is None and session.role.is_worker:
+                    session.wait_aloud(ref, ready, lend_after_s)
+                elif not session.wait(ready, deadline, lend_after_s):
                     missing = sum(other.value is None for other in refs)
                     raise GetTimeoutError(
                         f"get() timed out after {timeout_s:g} s, with {missing} of {len(refs)} "

@@ -70,5 +70,6 @@ class Clients:
         if worker is None or worker.scope is None:
             return
         output.label = output.label or worker.label
+        self._ledger.journal.keep_output(worker.scope.job, node.number, output)
         if worker.scope.config.log_to_driver:
             self._ledger.send(worker.scope.job, output)

@@ -11,8 +11,10 @@ from tidegate.embedded import wire
 from tidegate.embedded.ledger.actors import Actors
 from tidegate.embedded.ledger.clients import Clients
 from tidegate.embedded.ledger.copies import Copies
+from tidegate.embedded.ledger.deadlocks import on_stuck
 from tidegate.embedded.ledger.fairness import Fairness
 from tidegate.embedded.ledger.groups import Groups
+from tidegate.embedded.ledger.journal import Journal
 from tidegate.embedded.ledger.lineage import Lineage
 from tidegate.embedded.ledger.lookahead import Lookahead
 from tidegate.embedded.ledger.model import Actor, Client, Node, Scope, Task
@@ -65,6 +67,7 @@ class Ledger:
         self.lookahead = Lookahead(self)
         self.fairness = Fairness(self)
         self.reports = Reports(self)
+        self.journal = Journal(self)
         self.nodes = Nodes(self)
         self.autoscaler = Autoscaler(self)
 
@@ -104,6 +107,11 @@ class Ledger:
             wire.DrainNode: self.nodes.on_drain,
             wire.RequestResources: self.autoscaler.on_request,
             wire.Inspect: self.reports.on_inspect,
+            wire.Explain: self.reports.on_explain,
+            wire.NameSite: self.objects.on_name_site,
+            wire.MadeAt: self.objects.on_made_at,
+            wire.Stuck: lambda worker, stuck: on_stuck(self, worker, stuck),
+            wire.Training: self.journal.on_training,
             wire.FlushLogs: self.reports.on_flush_logs,
             wire.ClientReport: self.reports.on_report,
         }

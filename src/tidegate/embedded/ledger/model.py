@@ -81,6 +81,7 @@ class Client:
     """Shared results of its actor calls, which it has yet to resolve."""
     watching: dict[int, Actor] = field(default_factory=dict)
     unclaimed: list[int] = field(default_factory=list)
+    sites: dict[int, str] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -100,6 +101,7 @@ class Worker(Client):
     calls: dict[int, int] = field(default_factory=dict)
     label: str = ""
     running: wire.Running | None = None
+    stuck: wire.Stuck | None = None
     fate: wire.Failure | None = None
     """Why we are killing it."""
     retry_freely: bool = False
@@ -229,6 +231,9 @@ class Obj:
     index: int = 0
     owner: Client | None = None
     """Is sent the value without asking."""
+    made_at: str = ""
+    call_to: int = 0
+    """The actor whose answer it is."""
     pending: bool = True
     value: wire.Value | None = None
     contained: tuple[Obj, ...] = ()

@@ -29,11 +29,19 @@ class Objects:
 
     def on_share(self, client: Client, share: wire.Share) -> None:
         obj = self.hold(client, share.id, expected=True)
-        obj.is_code = share.is_code
+        obj.is_code, obj.call_to = share.is_code, share.actor
+        obj.made_at = client.sites.get(share.site, "")
         if share.value is not None:
             self.supply(obj, share.value, share.contained)
         elif obj.pending:
             client.promised[obj.id] = obj
+
+    def on_name_site(self, client: Client, site: wire.NameSite) -> None:
+        client.sites[site.number] = site.text
+
+    def on_made_at(self, client: Client, made: wire.MadeAt) -> None:
+        if made.id in self.all:
+            self.all[made.id].made_at = client.sites.get(made.site, "")
 
     def on_resolve(self, client: Client, resolve: wire.Resolve) -> None:
         self.supply(client.promised.pop(resolve.id, None), resolve.value)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tidegate.embedded import wire
+from tidegate.embedded.ledger.explain import Explainer, describe_private
 from tidegate.embedded.ledger.model import (
     Actor,
     ActorState,
@@ -63,6 +64,23 @@ class Reports:
 
         probe = wire.Probe(0, objects="objects" in inspect.sections, flush=False)
         self._survey(probe if probe.objects or "usage" in inspect.sections else None, conclude)
+
+    def on_explain(self, client: Client, explain: wire.Explain) -> None:
+        ledger, an_id = self._ledger, explain.id
+
+        def answer(_: _Survey) -> None:
+            explainer = Explainer(ledger)
+            sentences = list(explainer.overview() if an_id is None else explainer.about(an_id))
+            if sentences or an_id is None:
+                ledger.reply(client.number, explain.request, sentences)
+            else:  # It may be a small value that only its holder knows of.
+                self._survey(wire.Probe(0, objects=True, flush=False), answer_for_its_holder)
+
+        def answer_for_its_holder(survey: _Survey) -> None:
+            rows = [row for row in survey.references if row.object_id == ledger.hex(an_id or 0)]
+            ledger.reply(client.number, explain.request, list(map(describe_private, rows[:1])))
+
+        self._survey(None, answer)
 
     def _survey(self, probe: wire.Probe | None, conclude: Callable[[_Survey], None]) -> None:
         ledger, asked = self._ledger, []
@@ -129,6 +147,8 @@ class Reports:
             "demand": self._demand_records,
             "events": lambda: reversed(ledger.events),
             "history": self._history_records,
+            "logs": ledger.journal.logs,
+            "training": ledger.journal.training,
         }
         snapshot = records.Snapshot(ledger.now)
         for section in makers.keys() & inspect.sections:
@@ -141,6 +161,7 @@ class Reports:
             "groups": len(ledger.groups.live),
             "objects": len(ledger.objects.all),
             "workers": len(ledger.workers.all),
+            "log_lines": ledger.journal.lines_seen,
         }
         return snapshot
 
@@ -288,7 +309,7 @@ class Reports:
             place = "disk" if (value.node, value.blob) in survey.on_disk else "memory"
             size, node = value.size_bytes, ledger.hex(value.node)
         object_id = ledger.hex(obj.id)
-        return records.ReferenceRecord(object_id, kind, holder, size, place, node, pid)
+        return records.ReferenceRecord(object_id, kind, holder, size, place, node, pid, obj.made_at)
 
 
 def describe_client(client: Client) -> str:

@@ -61,8 +61,9 @@ class Tasks:
             spec.max_retries,
             {},
         )
+        made_at = client.sites.get(submit.site, "")
         for index in range(abs(spec.num_returns)):  # A stream has one: its end.
-            obj = Obj(task_id + index, 1, task, index, client)
+            obj = Obj(task_id + index, 1, task, index, client, made_at)
             task.outputs[index] = objects.all[obj.id] = obj
             client.holds[obj.id] = 1
         if submit.parent:
@@ -144,7 +145,7 @@ class Tasks:
             for value in done.values:
                 ledger.objects.supply(None, value)
             return
-        task.worker = None
+        task.worker = worker.stuck = None
         template = task.template
         failed = bool(done.values) and type(done.values[0]) is wire.Failure
         name, job, node = template.spec.name, template.scope.job, worker.node.number
@@ -197,6 +198,8 @@ class Tasks:
                 consumer = task.owner if task.owner.connected else None
         if consumer is not None:
             obj = ledger.objects.hold(consumer, item.id, expected=True)
+            if task is not None and 0 in task.outputs:
+                obj.made_at = task.outputs[0].made_at
             ledger.send(consumer.number, item)
             if task is not None and (item.contained or type(item.value) is wire.Stored):
                 obj.producer, obj.index = task, item.index + 1

@@ -7,6 +7,8 @@ import functools
 import gc
 import inspect
 import itertools
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -73,6 +75,7 @@ class ActorHost(Host):
         spec = become.spec
         self._name, self.needs, self.title = spec.class_name, spec.needs, f"actor {spec.class_name}"
         _linux.set_process_name(f"tg:{spec.class_name}")
+        _linux.set_process_title(f"tidegate: actor {spec.class_name} {spec.name or ''}".rstrip())
         widths = [(None, spec.max_concurrency), *spec.concurrency_groups]
         if spec.is_async:
             self._lanes = {g: AsyncLane(g or "actor", n, self._run_async) for g, n in widths}
@@ -312,6 +315,17 @@ class ActorHost(Host):
     def is_cancelled(self, work_id: int) -> bool:
         job = self._jobs.get(work_id)
         return job is not None and job.cancelled
+
+    def is_held_up_by_caller(self) -> bool:
+        assert self.actor is not None
+        job, spec = _job.get(), self.actor.spec
+        if job is None:  # The constructor, or a thread of the user's own.
+            return threading.current_thread() is threading.main_thread()
+        if job.method.spec.concurrency_group is not None:
+            return False
+        if spec.is_async:  # A `get` on the loop stops all its calls, but one in a thread does not.
+            return sys.modules["asyncio"]._get_running_loop() is not None
+        return spec.max_concurrency == 1
 
     def running_id(self) -> int:
         job = _job.get()

@@ -34,7 +34,7 @@ Results = tuple[list[wire.Value], list[list[Ref]] | None]
 
 
 class Host(Role):
-    title = "worker"
+    title, is_worker = "worker", True
 
     def __init__(self, start: wire.WorkerStart, job: wire.JobConfig, kind: wire.WorkerKind) -> None:
         super().__init__(job)

@@ -80,6 +80,8 @@ class TaskHost(Host):
     def _run(self, run: wire.Run) -> None:
         template = self._templates[run.template]
         spec = template.spec
+        if spec.name != self._name:
+            _linux.set_process_title(f"tidegate: worker, {spec.name}")
         self._name, self.needs = spec.name, spec.needs
         started_at, wants_retry = time.time(), False
         try:
@@ -143,6 +145,9 @@ class TaskHost(Host):
 
     def is_cancelled(self, work_id: int) -> bool:
         return self._cancelled == work_id
+
+    def is_held_up_by_caller(self) -> bool:
+        return threading.current_thread() is threading.main_thread()
 
     def running_id(self) -> int:
         return self._running

@@ -1,0 +1,177 @@
+"""`tidegate status`, `list`, `memory`, `logs` and `explain`. They only look."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+import msgspec
+
+from tidegate._sizes import format_size
+from tidegate.api.summary import aligned
+from tidegate.api.watching import watching
+from tidegate.engine.protocol import Engine
+from tidegate.engine.records import LogRecord, Section
+from tidegate.observe import text
+from tidegate.observe.explain import NOTHING_WAITS
+
+_Command = Callable[..., None]
+_STATUS: list[Section] = ["nodes", "usage", "clients", "demand", "events", "training"]
+_KINDS = ("tasks", "actors", "nodes", "groups", "objects", "clients")
+_MOST_IN_STATUS = 1000
+_EXITS = "Exits with 1 if no cluster is found, and with 2 for a wrong argument."
+
+
+def cluster_options(command: _Command) -> _Command:
+    where = "Which cluster. [TIDEGATE_ADDRESS, or else the newest, be it a script's own]"
+    command = click.option("--engine", help="embedded or ray. [TIDEGATE_ENGINE, or embedded]")(
+        command
+    )
+    return click.option("--address", help=where)(command)
+
+
+def _looking(name: str) -> Callable[[_Command], click.Command]:
+    as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, one value a line.")
+    return lambda command: click.command(name, epilog=_EXITS)(cluster_options(as_json(command)))
+
+
+def _print(as_json: bool, value: object, lines: Callable[[], Iterable[str]]) -> None:
+    if as_json:  # By way of msgspec, which turns NaN into null. `json` escapes all but ASCII.
+        click.echo(json.dumps(msgspec.json.decode(msgspec.json.encode(value))))
+    else:
+        click.echo("\n".join(lines()))
+
+
+@_looking("status")
+@click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
+def status(address: str | None, engine: str | None, as_json: bool, watch: bool) -> None:
+    """Show nodes, resources, clients, waiting work, stores and recent events."""
+    with watching(address, engine) as watcher:
+        found = watcher.context().address
+        while True:
+            taken = watcher.snapshot(_STATUS, _MOST_IN_STATUS)
+            fields = {
+                name: getattr(taken, name)
+                for name in ("taken_at", "totals", *_STATUS)
+                if name != "usage"
+            }
+            if watch and not as_json:
+                click.clear()
+            _print(as_json, {"address": found, **fields}, lambda: text.status(found, taken))  # noqa: B023
+            if not watch:
+                return
+            _pause(1)
+
+
+def _pause(seconds: float) -> None:
+    try:
+        time.sleep(seconds)
+    except KeyboardInterrupt:
+        sys.exit(0)
+
+
+@_looking("list")
+@click.argument("kind", type=click.Choice(_KINDS))
+@click.option(
+    "--limit", type=click.IntRange(1), default=100, show_default=True, help="The most rows."
+)
+def list_(address: str | None, engine: str | None, as_json: bool, kind: Any, limit: int) -> None:
+    """List one kind of thing. Live ones come before those that have ended."""
+    sections: list[Section] = [kind, "history" if kind == "tasks" else "usage"]
+    with watching(address, engine) as watcher:
+        taken = watcher.snapshot(sections, limit + 1)
+    rows = [*getattr(taken, kind), *taken.history]
+    _print(
+        as_json, rows[:limit], lambda: text.table(kind, rows[:limit]) if rows else [f"No {kind}."]
+    )
+    if len(rows) > limit:
+        click.echo(f"There are more than these {limit}. Raise --limit to see them.", err=True)
+
+
+@_looking("memory")
+@click.option(
+    "--limit", type=click.IntRange(1), default=20, show_default=True, help="The most rows a table."
+)
+def memory(address: str | None, engine: str | None, as_json: bool, limit: int) -> None:
+    """Show where the memory went: stores, actors, the lines that made objects, and the largest."""
+    with watching(address, engine) as watcher:
+        taken = watcher.snapshot(["nodes", "actors", "objects", "usage"])
+    alive = (actor for actor in taken.actors if actor.state == "ALIVE")
+    actors = sorted(alive, key=lambda actor: -(actor.memory_bytes or 0))[:limit]
+    objects = sorted(taken.objects, key=lambda row: -(row.size_bytes or 0))
+    sizes: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
+    for row in {row.object_id: row for row in objects if row.kind != "ACTOR_HANDLE"}.values():
+        sizes[row.made_at] += row.size_bytes or 0
+        counts[row.made_at] += 1
+    sites = [
+        {"made_at": s, "size_bytes": n, "objects": counts[s]} for s, n in sizes.most_common(limit)
+    ]
+    nodes = [node for node in taken.nodes if node.state != "DEAD"]
+
+    def lines() -> Iterable[str]:
+        yield from text.table("nodes", nodes)
+        yield from ["", *text.table("actors", actors)] if actors else []
+        by_site = [
+            (format_size(n), str(counts[s]), text.plain(s) or "?")
+            for s, n in sizes.most_common(limit)
+        ]
+        yield from ["", *aligned([("SIZE", "OBJECTS", "MADE AT"), *by_site])] if by_site else []
+        yield from ["", *(text.table("objects", objects[:limit]) if objects else ["No objects."])]
+
+    _print(
+        as_json,
+        {"nodes": nodes, "actors": actors, "sites": sites, "objects": objects[:limit]},
+        lines,
+    )
+
+
+@_looking("logs")
+@click.option("--follow", "-f", is_flag=True, help="Go on printing new lines, until Ctrl-C.")
+@click.option(
+    "--tail", type=click.IntRange(0), default=1000, show_default=True, help="How many past lines."
+)
+def logs(address: str | None, engine: str | None, as_json: bool, follow: bool, tail: int) -> None:
+    """Print what workers have printed. On Ray, that is the workers of this host."""
+    with watching(address, engine) as watcher:
+        taken = watcher.snapshot(["logs"], tail)
+        lines, seen = taken.logs, taken.totals["log_lines"]
+        while True:
+            for line in reversed(lines):
+                _print(as_json, line, lambda: [text.log_line(line)])  # noqa: B023
+            if not follow:
+                return
+            _pause(0.2)
+            lines = _lines_after(watcher, seen)
+            if lines and lines[-1].number > seen + 1:
+                click.echo(f"{lines[-1].number - seen - 1:,} lines went by too fast.", err=True)
+            seen = lines[0].number if lines else seen
+
+
+def _lines_after(watcher: Engine, seen: int) -> list[LogRecord]:
+    lines = watcher.snapshot(["logs"], 100).logs
+    if len(lines) == 100 and lines[-1].number > seen + 1:
+        lines = watcher.snapshot(["logs"]).logs
+    return [line for line in lines if line.number > seen]
+
+
+@_looking("explain")
+@click.argument("subject", required=False, metavar="[ID]")
+def explain(address: str | None, engine: str | None, as_json: bool, subject: str | None) -> None:
+    """Say why a task, actor or group waits, a node stays, or an object lives.
+
+    With no ID, say why anything waits. An ID that the cluster does not know exits with 1.
+    """
+    with watching(address, engine) as watcher:
+        sentences = watcher.explain(subject)
+    said = {"id": subject, "explanation": sentences}
+    _print(
+        as_json,
+        said,
+        lambda: [text.plain(each, keep="\n") for each in sentences or [NOTHING_WAITS]],
+    )

@@ -1,0 +1,53 @@
+"""The lines of users' code that make objects, so that `explain` can name them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from types import CodeType
+from typing import TYPE_CHECKING
+
+from tidegate.embedded import wire
+from tidegate.exceptions import RaySystemError
+
+if TYPE_CHECKING:
+    from tidegate.embedded.client.session import Session
+
+Site = tuple[CodeType, int]
+"""A frame's code and instruction. Its line would take longer to find than a small `put` takes."""
+
+_MOST_SITES = 10_000
+_LONGEST_TEXT = 300
+
+
+def describe(site: Site | None) -> str:
+    if site is None:
+        return ""
+    code, offset = site
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    path = os.fsencode(code.co_filename).decode(errors="replace")
+    return f"{path}:{line}"[-_LONGEST_TEXT:]
+
+
+class Sites:
+    """Tells the head each site once, and from then on only its number."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._numbers: dict[tuple[int, int], int] = {}
+        self._kept: list[CodeType] = []
+        """So that no other code takes its `id`. Hashing code itself reads all of it."""
+
+    def number(self, code: CodeType, offset: int) -> int:
+        number = self._numbers.get((id(code), offset))
+        if number is None and len(self._kept) < _MOST_SITES:
+            self._kept.append(code)
+            number = next(self._session.ids) & wire.COUNTER_MASK
+            self._session.send(wire.NameSite(number, describe((code, offset))))
+            self._numbers[id(code), offset] = number
+        return number or 0
+
+    def tell(self, key: int, site: Site) -> None:
+        """From a handler: name the site of an object that another process gave the head."""
+        with contextlib.suppress(RaySystemError):
+            self._session.send(wire.MadeAt(key, self.number(*site)))

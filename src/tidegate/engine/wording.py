@@ -1,0 +1,39 @@
+"""Small helpers for the sentences of `explain`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+
+from tidegate._sizes import format_size
+
+_MOST_LISTED = 5
+
+
+def listed(names: Iterable[str]) -> str:
+    """Join the first few, and count the rest."""
+    rest = iter(names)
+    first = list(itertools.islice(rest, _MOST_LISTED))
+    if more := sum(1 for _ in rest):
+        first.append(f"{more:,} more")
+    return " and ".join(filter(None, [", ".join(first[:-1]), *first[-1:]]))
+
+
+def sentence(text: str) -> str:
+    """Capitalize the first letter, and leave users' names as they are."""
+    return text[:1].upper() + text[1:]
+
+
+def amount(resource: str, value: float) -> str:
+    return format_size(int(value)) if resource.endswith("memory") else f"{value:.10g}"
+
+
+def amounts(resources: Mapping[str, float]) -> str:
+    return "{" + ", ".join(f"{k}: {amount(k, v)}" for k, v in resources.items()) + "}"
+
+
+def unknown_id(text: str) -> ValueError:
+    return ValueError(
+        f"This cluster knows no task, actor, group, node or object {text!r}. It may have ended and "
+        "been forgotten. `tidegate list` shows the ids."
+    )

@@ -1,0 +1,35 @@
+"""`explain`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tidegate.api.actors import ActorHandle
+from tidegate.api.placement import PlacementGroup
+from tidegate.api.watching import watching
+from tidegate.engine.ids import BaseID
+from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
+
+NOTHING_WAITS = "Nothing waits."
+
+
+def explain(subject: Any = None, *, address: str | None = None, engine: str | None = None) -> str:
+    """Say why something waits, stays or lives. With no subject, say why anything waits.
+
+    `subject` is a reference, generator, actor handle or placement group, or the id of one of
+    those, of a task or of a node. `address` is as for `state.snapshot`.
+    """
+    if isinstance(subject, ObjectRefGenerator):
+        subject = subject.completed()
+    elif isinstance(subject, ActorHandle):
+        subject = subject._actor_id
+    elif isinstance(subject, PlacementGroup):
+        subject = subject.id
+    if isinstance(subject, BaseID):
+        subject = subject.hex()
+    if not isinstance(subject, ObjectRef | str | None):
+        raise TypeError(
+            f"explain() takes a reference, a handle, a group or an id, not {subject!r}."
+        )
+    with watching(address, engine) as watcher:
+        return "\n".join(watcher.explain(subject)) or NOTHING_WAITS

@@ -1,0 +1,77 @@
+"""A snapshot as Prometheus metrics."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from tidegate.engine.records import Snapshot
+
+_Samples = Iterable[tuple[Sequence[str], float]]
+
+
+def _gauge(name: str, meaning: str, labels: str, samples: _Samples) -> Metric:
+    family = GaugeMetricFamily(f"tidegate_{name}", meaning, labels=labels.split())
+    for values, number in samples:
+        family.add_metric(values, number)
+    return family
+
+
+class _Collector:
+    def __init__(self, taken: Snapshot | None) -> None:
+        self._taken = taken
+
+    def collect(self) -> Iterator[Metric]:
+        taken = self._taken
+        yield _gauge("up", "Whether the cluster answers.", "", [((), taken is not None)])
+        if taken is None:
+            return
+        for kind in ("tasks", "actors", "groups"):
+            yield _gauge(
+                kind, f"The {kind} that have not ended.", "", [((), taken.totals.get(kind, 0))]
+            )
+        for kind in ("tasks_finished", "tasks_failed"):
+            meaning = f"The {kind.replace('_', ' that have ')}."
+            yield CounterMetricFamily(f"tidegate_{kind}", meaning, taken.totals.get(kind, 0))
+        yield _gauge("clients", "Connected drivers.", "", [((), len(taken.clients))])
+        states = Counter((node.state,) for node in taken.nodes)
+        yield _gauge("nodes", "Nodes by state.", "state", states.items())
+        waiting: Counter[Sequence[str]] = Counter()
+        for demand in taken.demand:
+            waiting[demand.kind, str(demand.feasible).lower()] += demand.count
+        yield _gauge("waiting", "Work that waits for resources.", "kind feasible", waiting.items())
+        yield from _of_nodes(taken)
+        for field in ("memory_bytes", "max_memory_bytes"):
+            sizes = (
+                ((actor.actor_id, actor.class_name, actor.name or ""), getattr(actor, field))
+                for actor in taken.actors
+                if actor.state == "ALIVE" and getattr(actor, field) is not None
+            )
+            yield _gauge(f"actor_{field}", f"Each actor's {field[:-6]}.", "actor class name", sizes)
+        rounds = (((job.run_id,), job.rounds_done) for job in taken.training)
+        yield _gauge("training_rounds", "Finished rounds.", "run", rounds)
+        scores = (
+            ((j.run_id, n), c[-1][1]) for j in taken.training for n, c in j.curves.items() if c
+        )
+        yield _gauge("training_metric", "The latest value of each metric.", "run metric", scores)
+
+
+def _of_nodes(taken: Snapshot) -> Iterator[Metric]:
+    nodes = [node for node in taken.nodes if node.state != "DEAD"]
+    for name, field in (("resource_capacity", "total"), ("resource_available", "available")):
+        amounts = (
+            ((node.node_id, resource), getattr(node, field).get(resource, 0))
+            for node in nodes
+            for resource in node.total
+        )
+        yield _gauge(name, f"The {field} amount of each resource.", "node resource", amounts)
+    for field in ("capacity_bytes", "used_bytes", "spilled_bytes"):
+        sizes = (((node.node_id,), getattr(node.store, field)) for node in nodes)
+        yield _gauge(f"store_{field}", f"Each store's {field.replace('_', ' ')}.", "node", sizes)
+
+
+def exposition(taken: Snapshot | None) -> bytes:
+    return generate_latest(_Collector(taken))

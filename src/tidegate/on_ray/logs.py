@@ -1,0 +1,54 @@
+"""The output of the Ray workers on this host, from Ray's log files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections import deque
+
+import ray
+
+from tidegate.engine.records import LogRecord
+
+_FILE = re.compile(r"worker-[0-9a-f]+-([0-9a-f]+)-(\d+)\.(out|err)")
+_MARK = re.compile(r":(job_id|task_name|actor_name|info_message):(.*)")
+_MOST_LINES, _MOST_BYTES_A_LOOK = 10_000, 1 << 20
+
+
+class Logs:
+    def __init__(self) -> None:
+        self.lines_seen = 0
+        self._lines: deque[LogRecord] = deque(maxlen=_MOST_LINES)
+        self._offsets: dict[str, int] = {}
+        self._marks: dict[str, dict[str, str]] = {}
+
+    def newest_first(self) -> list[LogRecord]:
+        """Read what has been added since the last call. Lines get the time of their file."""
+        folder = ray._private.worker.global_worker.node.get_logs_dir_path()
+        files = [entry for entry in os.scandir(folder) if _FILE.fullmatch(entry.name)]
+        for entry in sorted(files, key=lambda entry: entry.stat().st_mtime):
+            with contextlib.suppress(FileNotFoundError):
+                self._read(entry)
+        return list(reversed(self._lines))
+
+    def _read(self, entry: os.DirEntry[str]) -> None:
+        status, parts = entry.stat(), _FILE.fullmatch(entry.name)
+        assert parts is not None
+        start = max(self._offsets.get(entry.name, 0), status.st_size - _MOST_BYTES_A_LOOK)
+        if start >= status.st_size:
+            return
+        with open(entry.path, "rb") as file:
+            file.seek(start)
+            whole, newline, _ = file.read(_MOST_BYTES_A_LOOK).rpartition(b"\n")
+        self._offsets[entry.name] = start + len(whole + newline)
+        marks = self._marks.setdefault(entry.name, {"job_id": parts[1]})
+        node_id, pid = ray.get_runtime_context().get_node_id(), int(parts[2])
+        for line in whole.decode(errors="replace").split("\n") if newline else ():
+            if mark := _MARK.match(line):
+                marks[mark[1]] = mark[2]
+                continue
+            self.lines_seen += 1
+            label = marks.get("actor_name") or marks.get("task_name", "")
+            source = marks["job_id"], node_id, pid, label, parts[3] == "err"
+            self._lines.append(LogRecord(self.lines_seen, status.st_mtime, *source, line))
