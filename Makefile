@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 
 OLD_RAY := $(VENV)/ray-2.52.0
 
-.PHONY: demo test test-oldest-ray test-modin lint bench
+.PHONY: demo test test-oldest-ray test-modin chaos lint bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,9 @@ test-oldest-ray: $(VENV)/.has-dev $(OLD_RAY)
 
 test-modin: $(VENV)/.has-dev $(VENV)/modin
 	PYTHONPATH=$(abspath $(VENV)/modin) scripts/offline $(BIN)/python -m pytest tests/compat -k modin
+
+chaos: $(VENV)/.has-dev
+	SEED=$(or $(SEED),1) FAULTS=$(or $(FAULTS),1000) scripts/offline $(BIN)/python -m pytest -s tests/chaos
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

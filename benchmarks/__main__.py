@@ -5,11 +5,14 @@ import sys
 
 from benchmarks import measure
 
-SUITES = ["core", "memory", "clusters", "training", "on_ray"]
+SUITES = ["core", "memory", "clusters", "training", "on_ray", "watching", "programs", "scale"]
+ON_REQUEST = ["soak"]
 
 chosen = sys.argv[1:] or SUITES
-if unknown := set(chosen) - set(SUITES):
-    sys.exit(f"There is no suite {', '.join(unknown)}. Choose from: {', '.join(SUITES)}.")
+if unknown := set(chosen) - {*SUITES, *ON_REQUEST}:
+    sys.exit(
+        f"There is no suite {', '.join(unknown)}. Choose from: {', '.join(SUITES + ON_REQUEST)}."
+    )
 measure.console.print(measure.machine())
 if not measure.offline():
     measure.console.print("Not under scripts/offline, so Ray, Dask and Xoscar are left out.")

@@ -156,8 +156,9 @@ def test_prints_and_logs_reach_the_driver_with_their_source(capfd):
         return os.getpid()
 
     pid = tg.get(chatty.remote())
-    lines = printed(capfd, "from print", "from logging", "from C").splitlines()
-    assert all(f"pid={pid})" in line for line in lines if "from " in line)
+    texts = "from print", "from logging", "from C"
+    lines = [line for line in printed(capfd, *texts).splitlines() if line.endswith(texts)]
+    assert [f"pid={pid})" in line for line in lines] == [True] * 3
     assert any("chatty" in line and "from print" in line for line in lines)
 
 

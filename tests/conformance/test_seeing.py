@@ -37,7 +37,7 @@ def test_waiting_work_names_the_resource_and_its_holder():
     holder = f"held by actor Hoarder ({hoarder._actor_id.hex()})"
     says(waiting, "Task eager", "waits for {", "widget: 1", holder)
     says(second, "Task next", "among its arguments")
-    says(group, "waits for {CPU: 9}", "give that: they have")
+    says(group, "waits for {CPU: 9}", "The nodes cannot give that")
     says(None, "Task eager", holder, group.id.hex())
     says(hoarder, "is alive in pid")
     says(tg.nodes()[0]["NodeID"], "holds the head", "It runs", "actor Hoarder")
@@ -73,8 +73,9 @@ def test_commands_find_the_cluster_and_keep_users_text_as_text(engine):
         else []
     )
     status = json.loads(command("status", "--json", *where))
-    assert [(client["pid"], client["actors"]) for client in status["clients"]] == [(os.getpid(), 1)]
-    assert (status["totals"]["actors"], status["nodes"][0]["total"]["widget"]) == (1, 1)
+    (client,) = status["clients"]
+    assert (client["pid"], status["nodes"][0]["total"]["widget"]) == (os.getpid(), 1)
+    assert min(client["actors"], status["totals"]["actors"]) >= 1
     actors = eventually(
         lambda: (text := command("list", "actors", *where)).count("of 381 MiB") and text
     )

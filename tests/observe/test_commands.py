@@ -28,7 +28,7 @@ def test_every_view_shows_a_busy_cluster():
     group.wait()
     status = command("status")
     assert "CPU 1/1" in status
-    assert "6.0 MiB spilled" in status or "6 MiB spilled" in status
+    assert "6 MiB spilled" in status
     assert "1 x task" in status
     for kind, expected in [
         ("tasks", waiting[0].hex()),
@@ -43,7 +43,9 @@ def test_every_view_shows_a_busy_cluster():
     site = json.loads(command("memory", "--json"))["sites"][0]
     assert (site["objects"], site["made_at"].startswith(__file__)) == (4, True)
     assert site["made_at"] in command("memory")
-    assert "No node can give that" in json.loads(command("explain", "--json"))["explanation"][0]
+    assert (
+        "The nodes cannot give that" in json.loads(command("explain", "--json"))["explanation"][0]
+    )
     assert "knows no task" in command("explain", "nonsense", status=1)
     assert "is not one of" in command("list", "things", status=2)
 

@@ -7,6 +7,7 @@ import venv
 import pytest
 
 from tests.on_ray.hosts import HEAD, Network, finish
+from tests.scenarios.test_manual import BLOCKS
 from tests.support import write_script
 from tests.train.helpers import make_table, write_files
 
@@ -32,6 +33,12 @@ def network():
 
 def test_demo_gives_the_serial_answer(network):
     assert "Equal to a serial run" in finish(network.start_driver(["examples/demo.py"]))
+
+
+def test_manuals_blocks_run(network, tmp_path):
+    unset = {"TIDEGATE_ENGINE": "", "TIDEGATE_ADDRESS": ""}
+    (block,) = (text for name, text in BLOCKS.items() if name.startswith("ray-"))
+    assert "3 nodes" in network.run(tmp_path, block, **unset)
 
 
 def test_strict_spread_takes_every_host_and_each_enforces_limits(network, tmp_path):

@@ -1,4 +1,7 @@
-"""Every Python block of the manual, and every example, runs as it stands."""
+"""Every Python block of the manual, and every example, runs as it stands.
+
+The blocks that need a Ray cluster run in tests/on_ray/test_hosts.py.
+"""
 
 import re
 import subprocess
@@ -17,11 +20,12 @@ BLOCKS = {
 }
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", [name for name in BLOCKS if not name.startswith("ray-")])
 def test_block_runs_without_complaint(tmp_path, name):
     if "train" in BLOCKS[name]:
         needs_namespace()
-    assert run_script(tmp_path, BLOCKS[name]).stderr == ""
+    complaints = run_script(tmp_path, BLOCKS[name], cwd=tmp_path).stderr.splitlines()
+    assert [line for line in complaints if not line.startswith("Signs ")] == []  # A progress bar.
 
 
 @pytest.mark.parametrize(
@@ -31,10 +35,12 @@ def test_block_runs_without_complaint(tmp_path, name):
         ("memory_limits", "After its restart, it ran with 100 MB"),
         ("autoscaling", "Only the head is left, and has: [0, 1, 2]"),
         ("elastic_training", "100 rounds. Predictions equal to a run with no deaths: True"),
+        ("watching", "Scored 5 episodes"),
     ],
 )
-def test_example_runs(name, expected):
-    if "training" in name:
+def test_example_runs(monkeypatch, name, expected):
+    monkeypatch.setenv("ROUNDS", "5")
+    if name in ("elastic_training", "watching"):
         needs_namespace()
     assert expected in subprocess.check_output(
         [sys.executable, ROOT / f"examples/{name}.py"], text=True

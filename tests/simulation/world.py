@@ -10,6 +10,7 @@ from collections import Counter
 from tests.simulation.peers import Driver, Node, Worker
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.core import Ledger
+from tidegate.embedded.ledger.explain import Explainer
 from tidegate.embedded.ledger.validate import validate
 from tidegate.engine.specs import RuntimeEnv, to_demand
 
@@ -175,6 +176,15 @@ class World:
             drivers.pop(random.randrange(len(drivers))).leave()
             drivers.append(self.join(JOB))
 
+    def look_in(self):
+        """Whatever the state, everything in it has an explanation, and looking changes nothing."""
+        ledger, explainer = self.ledger, Explainer(self.ledger)
+        things = ledger.nodes.all, ledger.tasks.unfinished, ledger.actors.living, ledger.groups.live
+        for an_id in [each for kind in (*things, ledger.objects.all) for each in kind]:
+            assert list(explainer.about(an_id)), f"nothing to say of {an_id}"
+        assert all(explainer.overview())
+        validate(ledger)
+
     def run(self, actions=60):
         drivers = [self.join(JOB), self.join(JOB)]
         for _ in range(actions):
@@ -183,6 +193,8 @@ class World:
                 self.disturb(drivers)
             for _ in range(self.random.choice([0, 5, 60])):
                 self.step()
+            if self.random.random() < 0.1:
+                self.look_in()
         self.finish_all_work(drivers)
         for driver in drivers:
             driver.leave()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 from tidegate._sizes import format_size
@@ -88,8 +89,9 @@ def _lack(taken: Snapshot, bundles: list[dict[str, float]]) -> Iterator[str]:
         if group.state == "CREATED" and any(wanted & bundle.keys() for bundle in group.bundles)
     ]
     if not fit("total"):
-        have = {amounts({k: v for k, v in n.total.items() if ":" not in k}) for n in nodes}
-        yield f"No node can give that: they have {listed(sorted(have))}."
+        shapes = Counter(amounts({k: v for k, v in n.total.items() if ":" not in k}) for n in nodes)
+        have = (f"{count} x {shape}" for shape, count in shapes.items())
+        yield f"The nodes cannot give that: they are {listed(have)}."
     elif holders and (len(bundles) > 1 or not fit("available")):
         yield f"That is held by {listed(holders)}."
     else:

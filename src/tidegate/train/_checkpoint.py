@@ -65,7 +65,7 @@ class Checkpoint:
             size, checksum = _FRAME.unpack_from(data, at)
             end = at + _FRAME.size + size
             body = data[at + _FRAME.size : end]
-            if xxhash.xxh3_64_intdigest(body) != checksum:
+            if end > len(data) or xxhash.xxh3_64_intdigest(body) != checksum:
                 if size and end < len(data):
                     raise ValueError(
                         f"{self._path} is damaged at byte {at}. Delete it, or cut it there."

@@ -114,7 +114,7 @@ class Coordinator:
                 )
         if absent := [str(member.slot) for member in crew.members if member not in plan]:
             fate = "skip" if self._rules.missing_workers == "skip_rows" else "take over"
-            text = f"{len(plan)} workers {fate} the rows of worker {', '.join(absent)}."
+            text = f"The others ({len(plan)}) {fate} the rows of worker {', '.join(absent)}."
             progress.event("hand-over", text)
         self._attempts += 1
         self._last_members, self._waiting_since = set(plan), None

@@ -162,8 +162,9 @@ class Explainer:
             yield self._outlook(shape)
 
     def _no_such_node(self) -> str:
-        have = sorted({describe(node.config.total) for node in self._ledger.nodes.schedulable})
-        return f"No node can give that: they have {listed(have)}."
+        shapes = Counter(describe(node.config.total) for node in self._ledger.nodes.schedulable)
+        have = (f"{count} x {shape}" for shape, count in shapes.items())
+        return f"The nodes cannot give that: they are {listed(have)}."
 
     def _held(self, pools: Iterable[Pool], wanted: set[str]) -> str:
         holders: Counter[str] = Counter()
@@ -207,8 +208,7 @@ class Explainer:
             wanted = {resource for bundle in spec.bundles for resource, _ in bundle}
             yield self._held((node.pool for node in ledger.nodes.schedulable), wanted)
         else:
-            count = len(ledger.nodes.schedulable)
-            yield self._no_such_node().replace("No node can", f"The {count} nodes cannot")
+            yield self._no_such_node()
         yield self._outlook(group)
 
     def _node(self, node: Node) -> Iterator[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tidegate.engine.specs import UNIT, Demand, to_amounts
+from tidegate.engine.wording import amounts
 
 GpuShares = tuple[tuple[int, int], ...]
 """Amounts by the index of a node's GPU."""
@@ -76,11 +77,8 @@ def add_up(demands: Iterable[Demand]) -> Demand:
     return tuple(sorted(total.items()))
 
 
-def describe(demand: Demand | dict[str, int]) -> str:
-    amounts = (f"{name}: {amount:.12g}" for name, amount in to_amounts(demand).items())
-    if isinstance(demand, dict):  # A node's own, of which the marks would be only noise.
-        amounts = (text for text in amounts if not text.startswith("node:"))
-    return "{" + ", ".join(amounts) + "}"
+def describe(demand: Demand) -> str:
+    return amounts(to_amounts(demand))
 
 
 def matches(selector: tuple[tuple[str, str], ...], labels: dict[str, str]) -> bool:

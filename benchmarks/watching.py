@@ -1,0 +1,107 @@
+"""What watching costs the work, and how the commands and the page bear a large cluster."""
+
+import contextlib
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+
+import psutil
+
+import tidegate as tg
+from benchmarks import measure, rows
+from benchmarks.core import ROWS
+
+COMMAND = [sys.executable, "-m", "tidegate"]
+DRAW = """() => {
+    const start = performance.now();
+    show(last);
+    document.body.offsetHeight;
+    return performance.now() - start;
+}"""
+READER = """
+import sys, time, urllib.request
+base, token = sys.argv[1].split("?")
+direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+while True:
+    for path in ("page.json", "metrics"):
+        direct.open(f"{base}{path}?{token}").read()
+    time.sleep(1)
+"""
+
+
+@contextlib.contextmanager
+def started(*command, stdout=subprocess.DEVNULL):
+    with subprocess.Popen(command, stdout=stdout, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def cost_of(watchers, action, operations):
+    """Alternate short rounds with the watchers frozen and running, and compare the totals.
+
+    Their timers run on while they are frozen, so this counts up to twice their real work.
+    """
+    seconds = {True: 0.0, False: 0.0}
+    for turn in range(80):
+        watched = turn % 4 in (1, 2)
+        for watcher in watchers:
+            watcher.resume() if watched else watcher.suspend()
+        seconds[watched] += 1 / measure.one_round(action, operations, 0.06)
+    return seconds[True] / seconds[False] - 1
+
+
+def cost_rows(server, url):
+    with (
+        started(sys.executable, "-c", READER, url) as reader,
+        started(*COMMAND, "status", "--watch") as status,
+        started(*COMMAND, "logs", "--follow") as logs,
+    ):
+        watchers = [psutil.Process(process.pid) for process in (server, reader, status, logs)]
+        time.sleep(3)
+        labels = {key: label for key, label, *_ in ROWS}
+        for key, action, operations in rows.actions(tg):
+            measure.one_round(action, operations, 0.3)
+            cost = cost_of(watchers, action, operations)
+            yield labels[key], f"{cost:+.1%}", "under 5%", cost < 0.05
+        watchers[0].resume()
+
+
+def seconds_of(*arguments):
+    start = time.perf_counter()
+    subprocess.run([*COMMAND, *arguments], check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def large_rows(url):
+    groups = [tg.util.placement_group([{"CPU": 0.004}]) for _ in range(1000)]
+    task = tg.remote(abs)
+    refs = [task.remote(number) for number in range(100_000)]
+    totals = json.loads(subprocess.check_output([*COMMAND, "status", "--json"]))["totals"]
+    rows.check((totals["tasks"], totals["groups"]), (len(refs), len(groups)))
+    for arguments in (["status"], ["list", "tasks"], ["explain"]):
+        seconds = statistics.median(seconds_of(*arguments) for _ in range(5))
+        yield f"tidegate {' '.join(arguments)}", f"{seconds:.2f} s", "1 s", seconds < 1
+    if measure.offline() and shutil.which("chromium"):
+        from playwright.sync_api import expect, sync_playwright
+
+        with sync_playwright() as playwright:
+            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+            page.goto(url)
+            expect(page.locator("#totals")).to_contain_text("100,000", timeout=30_000)
+            drawn_ms = statistics.median(page.evaluate(DRAW) for _ in range(9))
+        yield "drawing the page", f"{drawn_ms:.0f} ms", "100 ms", drawn_ms < 100
+
+
+def run():
+    with (
+        tg.init(num_cpus=2),
+        started(*COMMAND, "dashboard", "--port", "0", stdout=subprocess.PIPE) as server,
+    ):
+        url = server.stdout.readline().split()[1]
+        measure.show_targets("The cost of being watched", list(cost_rows(server, url)))
+        measure.show_targets("With 100,000 tasks and 1,000 groups", list(large_rows(url)))
