@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+IN_PARALLEL := --numprocesses 2 --dist loadfile
 OLD_RAY := $(VENV)/ray-2.52.0
 
 .PHONY: demo test test-oldest-ray test-modin chaos lint bench
@@ -11,11 +12,11 @@ demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-dev
-	scripts/offline $(BIN)/python -m pytest $(ARGS)
+	scripts/offline $(BIN)/python -m pytest $(IN_PARALLEL) $(ARGS)
 
 # The Ray engine on the oldest Ray that it supports. `test` has the newest.
 test-oldest-ray: $(VENV)/.has-dev $(OLD_RAY)
-	PYTHONPATH=$(abspath $(OLD_RAY)) scripts/offline $(BIN)/python -m pytest \
+	PYTHONPATH=$(abspath $(OLD_RAY)) scripts/offline $(BIN)/python -m pytest $(IN_PARALLEL) \
 		tests/conformance tests/on_ray/test_engine.py -k 'not embedded' $(ARGS)
 
 test-modin: $(VENV)/.has-dev $(VENV)/modin

@@ -24,6 +24,7 @@ _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 # Processes
@@ -187,13 +188,10 @@ def anonymous_file(name: str, size_bytes: int) -> int:
     return fd
 
 
-def prefault(mapping: mmap.mmap, offset: int, size_bytes: int) -> None:
-    """Map a range's pages in one call rather than with one fault each."""
-    start = offset - offset % PAGE_BYTES
-    try:
-        mapping.madvise(_MADV_POPULATE_WRITE, start, offset + size_bytes - start)
-    except OSError:  # Before Linux 5.14. The pages then come one fault at a time.
-        pass
+def prefault(address: int, size_bytes: int) -> None:
+    """Map a range's pages in one call. Before Linux 5.14 that fails, and they come one by one."""
+    start = address - address % PAGE_BYTES
+    _libc.madvise(start, address + size_bytes - start, _MADV_POPULATE_WRITE)
 
 
 def discard_pages(mapping: mmap.mmap, offset: int, size_bytes: int) -> None:

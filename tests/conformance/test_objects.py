@@ -53,6 +53,14 @@ def test_large_arrays_are_read_in_place_and_read_only():
         first[0] = 1
 
 
+@pytest.mark.parametrize("size", [(4 << 20) + 1, (9 << 20) + 7])
+def test_every_byte_of_a_very_large_value_arrives(size):
+    data = np.random.default_rng(0).bytes(size)
+    copy, array = tg.get(tg.put([data, np.frombuffer(data, np.uint8)[3:]]))
+    assert copy == data
+    assert array.tobytes() == data[3:]
+
+
 def test_arrow_and_pandas_are_read_in_place():
     column = np.arange(500_000, dtype=float)
     table, frame = tg.put(pa.table({"x": column})), tg.put(pd.DataFrame({"x": column}))

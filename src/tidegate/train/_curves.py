@@ -20,7 +20,7 @@ class Curves:
     def __init__(self, library: str, rounds: int) -> None:
         self._engine = engine()
         run_id = f"{time.time_ns():016x}{os.urandom(2).hex()}"  # They sort by age.
-        self._identity = run_id, self._engine.context().job_id, library, rounds
+        self._identity = run_id, self._engine.context().job_id, library, int(rounds)
         self._told_at = 0.0
 
     def update(self, result: Result, news: Round | Event) -> None:
@@ -36,7 +36,9 @@ class Curves:
             state=state,
             rounds_done=len(history),
             workers=history[-1].workers if history else 0,
-            curves={n: [(r.round, r.metrics[n]) for r in shown if n in r.metrics] for n in names},
+            curves={
+                n: [(r.round, float(r.metrics[n])) for r in shown if n in r.metrics] for n in names
+            },
             events=[(event.round, event.message[:500]) for event in result.events[-_MOST_EVENTS:]],
         )
         self._told_at = time.monotonic()

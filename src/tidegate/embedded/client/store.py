@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tidegate import _linux
 from tidegate.embedded import fileio, folder, wire
 from tidegate.embedded.client.codec import Parts
+from tidegate.embedded.client.copying import LARGE_BYTES, copy_large
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.client.ref import take_all
 from tidegate.embedded.link import Link
@@ -20,7 +21,6 @@ from tidegate.exceptions import LocalRayletDiedError, OutOfDiskError
 if TYPE_CHECKING:
     from tidegate.embedded.client.session import Session
 
-_PREFAULT_FROM_BYTES = 4 << 20
 _AHEAD_UNDER_BYTES = 4 << 20
 _NODE_DIED = "The node that this process belongs to has died, and its store with it."
 
@@ -99,11 +99,15 @@ class StoreClient:
                 raise OutOfDiskError(f"An object could not be written to disk: {error}") from None
         arena = self._arena
         assert arena is not None
-        if parts.size_bytes >= _PREFAULT_FROM_BYTES:
-            _linux.prefault(arena, place.offset, parts.size_bytes)
-        for offset, piece in parts.pieces:
-            start = place.offset + offset
-            arena[start : start + len(piece)] = piece
+        address = self._arena_address + place.offset
+        if parts.size_bytes >= LARGE_BYTES > max(len(piece) for _, piece in parts.pieces):
+            _linux.prefault(address, parts.size_bytes)
+        with memoryview(arena) as view:  # It also keeps the arena from being closed under us.
+            for offset, piece in parts.pieces:
+                if len(piece) >= LARGE_BYTES:
+                    copy_large(address + offset, piece)
+                else:
+                    view[place.offset + offset : place.offset + offset + len(piece)] = piece
         return 0
 
     def read(self, stored: wire.Stored) -> memoryview | None:

@@ -1,0 +1,71 @@
+"""Copies a large buffer into the store, on several cores."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from typing import Any
+
+from tidegate import _linux
+
+LARGE_BYTES = 4 << 20
+_LEAST_SHARE_BYTES = 4 << 20
+_MOST_THREADS = 4
+
+_BufferView = ctypes.c_void_p * 16  # Room for a Py_buffer, which begins with the address.
+
+
+def _address_of(piece: Any) -> int:
+    """ctypes has no plainer way for a buffer that is read-only."""
+    view = _BufferView()
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(piece), view, 0)
+    address = view[0] or 0
+    ctypes.pythonapi.PyBuffer_Release(view)
+    return address
+
+
+def _copy(target: int, source: int, size_bytes: int) -> None:
+    _linux.prefault(target, size_bytes)
+    ctypes.memmove(target, source, size_bytes)
+
+
+def copy_large(target: int, piece: Any) -> None:
+    """Other threads run meanwhile. None still writes once this has returned or raised."""
+    source, size = _address_of(piece), len(piece)
+    count = max(1, min(_MOST_THREADS, _linux.usable_cores(), size // _LEAST_SHARE_BYTES))
+    share = -(-size // count)
+    shares = [(target + at, source + at, min(share, size - at)) for at in range(0, size, share)]
+    writing = [threading.RLock() for _ in shares[1:]]
+
+    def work(lock: threading.RLock) -> None:
+        with lock:
+            while True:
+                try:
+                    mine = shares.pop()
+                except IndexError:
+                    return
+                _copy(*mine)
+
+    try:
+        for lock in writing:
+            try:
+                threading.Thread(
+                    target=work, args=(lock,), name="tidegate-copy", daemon=True
+                ).start()
+            except RuntimeError:  # There are no threads to be had, so the rest is ours.
+                break
+        work(threading.RLock())
+    finally:
+        shares.clear()
+        _await_all(writing)
+
+
+def _await_all(locks: list[threading.RLock]) -> None:
+    """Ctrl-C must wait too: our caller would free the block under those who write to it."""
+    try:
+        for lock in locks:
+            with lock:
+                pass
+    except BaseException:
+        _await_all(locks)
+        raise
