@@ -15,6 +15,7 @@ LABELS = {
     "rollouts": "rollouts, 1,200 small actor steps (s)",
     "shuffle": "shuffle of twice the store (s)",
     "tree": "tree of 341 nested tasks (s)",
+    "first tree": "the same, on its first run (s)",
     "shortest": "shortest task at 90% of the ideal (ms)",
 }
 TASK_LENGTHS_MS = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100]
@@ -51,42 +52,38 @@ def runtime(name):
 
 
 def seconds_of(action):
-    measure.take_turn()
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
 
 
 def shortest_task_ms(each):
-    """The ideal is both cores spent wholly on tasks, for 0.6 s. The best of two tries counts."""
+    """The ideal is the same work as two long tasks. The better of two tries counts."""
     for length_ms in TASK_LENGTHS_MS:
         items = [length_ms / 1000] * int(1200 / length_ms)
         for _ in range(2):
+            ideal_s = seconds_of(lambda: each(workloads.burn, [0.6, 0.6]))
             wall_s = seconds_of(lambda: each(workloads.burn, items))  # noqa: B023
-            if wall_s < 0.6 / 0.9:
+            if wall_s < ideal_s / 0.9:
                 return length_ms
-            if wall_s > 0.9:
+            if wall_s > 1.3 * ideal_s:
                 break
     return float("inf")
 
 
 def measured(name):
-    measure.take_turn()
     with runtime(name) as (programs, each):
         for key, program in programs:
-            first_s = seconds_of(program)  # It warms up, unless it is too slow to run again.
-            yield (
-                key,
-                first_s
-                if first_s > 20
-                else statistics.median(seconds_of(program) for _ in range(3)),
-            )
+            yield f"first {key}", seconds_of(program)
+            yield key, statistics.median(seconds_of(program) for _ in range(3))
         yield "shortest", shortest_task_ms(each)
 
 
 def run():
     names = ["tidegate", *["ray", "dask"] * measure.offline(), "joblib", "pool"]
-    found = measure.in_turns(__name__, names)
+    found = {}
+    for name in names:  # One after another: an idle Ray or Dask takes a tenth of a core.
+        found |= measure.in_turns(__name__, [name])
     table = []
     for key, label in LABELS.items():
         best = min(names, key=lambda name: found[name][key])

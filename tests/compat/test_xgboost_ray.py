@@ -35,7 +35,7 @@ def files(tmp_path):
 def test_elastic_training_loses_two_actors_and_no_rows(run):
     program = """
         ray.init(num_cpus=4)
-        data = xr.RayDMatrix("data", "y", filetype=xr.RayFileType.PARQUET, ignore=["x5"])
+        data = xr.RayDMatrix("data", "y", filetype=xr.RayFileType.PARQUET, ignore=["x5", "partition"])
         elastic = xr.RayParams(elastic_training=True, max_failed_actors=2, max_actor_restarts=3, num_actors=4)
         scores, extra, faults = {}, {}, Dies({14: [2], 44: [0]}, 4)
         model = xr.train(PARAMS, data, 100, evals=[(data, "train")], evals_result=scores,

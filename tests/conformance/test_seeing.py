@@ -2,11 +2,14 @@
 
 import json
 import os
+import time
 
 import pytest
 
 import tidegate as tg
 from tests.support import command, eventually
+from tidegate.observe.metrics import exposition
+from tidegate.observe.sampler import Sampler
 
 
 @tg.remote(resources={"widget": 1}, num_cpus=0)
@@ -62,6 +65,21 @@ def test_timeline_is_a_chrome_trace(tmp_path):
         e for e in json.loads((tmp_path / "trace.json").read_text()) if e["name"] == "traced"
     )
     assert (event["ph"], event["dur"] >= 0, event["ts"] > 1e15) == ("X", True, True)
+
+
+def test_dashboards_data_has_memory_against_limits_and_kills(engine):
+    hog = Hoarder.options(max_memory="250MiB").remote()
+    tg.get(hog.say.remote(""))
+    sampler, actor_id = Sampler("auto", engine), hog._actor_id.hex()
+    sampler.start()
+    try:
+        eventually(lambda: json.loads(sampler.page()).get("memory", {}).get(actor_id))
+        assert f'actor="{actor_id}"' in exposition(sampler.latest()).decode()
+        with pytest.raises(tg.exceptions.OutOfMemoryError):
+            tg.get(hog.__ray_call__.remote(lambda _: (b"x" * (400 << 20), time.sleep(20))))
+        eventually(lambda: b"over its max_memory of 250 MiB" in sampler.page())
+    finally:
+        sampler.stop()
 
 
 def test_commands_find_the_cluster_and_keep_users_text_as_text(engine):

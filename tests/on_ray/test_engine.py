@@ -40,6 +40,12 @@ def test_one_argument_moves_a_program_to_a_ray_of_its_own(run, tmp_path):
         with pytest.raises(NotImplementedError, match="drain_node.* not on the Ray engine"):
             tg.drain_node(tg.nodes()[0]["NodeID"])
 
+        if not (child := os.fork()):
+            with pytest.raises(RuntimeError, match="'spawn'"):
+                tg.init(engine="ray")
+            os._exit(7)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
         hog = Hog.remote()
         tg.get(hog.__ray_ready__.remote())
         (guard,) = guards()

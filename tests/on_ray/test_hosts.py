@@ -125,6 +125,8 @@ def training(folder, program):
         data, folder = train.Dataset({files!r}, "y"), {str(folder)!r}
         {program}
         assert [r.rows for r in result.history] == [8000] * len(result.history)
+        shown = tg.state.snapshot("training").training[0]
+        assert (shown.state, shown.rounds_done) == ("FINISHED", len(result.history))
         tg.shutdown()
         tg.init("local", engine="embedded")
         calm = train.fit(BINARY, data, len(result.history))

@@ -50,6 +50,9 @@ class Sampler:
 
     def stop(self) -> None:
         self._stopped.set()
+        self._thread.join(_EVERY_S)
+        if self._watcher is not None and not self._thread.is_alive():
+            self._watcher.shutdown()
 
     def latest(self) -> Snapshot | None:
         return None if self._is_silent() else self._latest

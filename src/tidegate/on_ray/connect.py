@@ -24,6 +24,11 @@ def connect(spec: InitSpec) -> RayEngine:
     ray = _import_ray()
     from tidegate.on_ray.engine import RayEngine
 
+    if RayEngine.is_in_a_fork:
+        raise RuntimeError(
+            "Ray cannot be used in a process that was forked from one that uses it. Start this "
+            "process with multiprocessing's 'spawn' method."
+        )
     if ray.is_initialized():
         _check_adoption(ray.get_runtime_context(), spec)
         return RayEngine(owns_ray=False, base_env=spec.runtime_env)

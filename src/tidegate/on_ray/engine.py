@@ -53,6 +53,8 @@ _A_LONG_WAIT_S = 3600
 
 class RayEngine:
     name = "ray"
+    is_in_a_fork = False
+    """Ray's threads do not survive a fork, so any call to it there would hang."""
 
     def __init__(self, owns_ray: bool, base_env: RuntimeEnv | None = None) -> None:
         self._owns_ray, self._base_env = owns_ray, base_env or RuntimeEnv()
@@ -79,7 +81,7 @@ class RayEngine:
             ray.shutdown()
 
     def disown(self) -> None:
-        self.ended = True
+        self.ended = RayEngine.is_in_a_fork = True
 
     def update_serializer(self, cls: type) -> None:
         if cls in serializers.custom:

@@ -136,6 +136,7 @@ def watch_task(limit_bytes: int, may_repeat: bool) -> None:
 def end_task() -> None:
     for watch in _watches:
         watch.limit(None)
+    _linux.release_free_heap()  # What this task left must not count against the next.
 
 
 def watch_actor(class_name: str, limit_bytes: int) -> Watch:

@@ -30,6 +30,8 @@ class Dataset:
         filesystem: A pyarrow file system in which to look for `source`.
     """
 
+    _may_lack_ignored = False
+
     def __init__(
         self,
         source: Any,

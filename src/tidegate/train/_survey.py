@@ -185,7 +185,8 @@ def _check_named_columns(
 ) -> None:
     for index, part in enumerate(finding.part for finding in findings):
         keys = {key_of(name) for name in part.columns}
-        options = {"ignore": dataset._ignore, "categorical": dataset._categorical}
+        ignored = [] if dataset._may_lack_ignored else dataset._ignore
+        options = {"ignore": ignored, "categorical": dataset._categorical}
         for role, names in (named | ({} if index else options)).items():
             for name in names:
                 if key_of(name) not in keys or (part.is_matrix and role in named):

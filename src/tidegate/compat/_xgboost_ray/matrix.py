@@ -25,6 +25,10 @@ class RayShardingMode(enum.Enum):
     FIXED = 3
 
 
+class _Dataset(Dataset):
+    _may_lack_ignored = True  # Programs ignore a partition's key, which only its folder holds.
+
+
 class RayDMatrix:
     """Data for `train` or `predict`. Workers read it, whatever `distributed` and `lazy` say.
 
@@ -93,7 +97,7 @@ class RayDMatrix:
             for role in ("label", "weight", "margin", "group"):
                 if isinstance(options[role], np.ndarray):
                     options[role] = options[role][order]
-        return Dataset(source, **options)
+        return _Dataset(source, **options)
 
 
 def _flat(value: Any) -> Any:
