@@ -8,7 +8,7 @@ import time
 from benchmarks import measure, memory, rows
 from benchmarks.core import ROWS, number
 
-ROUNDS = 21
+ROUNDS = 25
 
 
 def seconds_to_first_result(name, **options):
@@ -42,7 +42,7 @@ def run():
         "start": paired(
             lambda: 1 / seconds_to_first_result("tidegate", engine="ray"),
             lambda: 1 / seconds_to_first_result("ray", include_dashboard=False),
-            7,
+            5,
         )
     }
     with tidegate.init(
@@ -53,7 +53,7 @@ def run():
             found[key] = paired(
                 lambda: measure.one_round(ours, count, 0.15),  # noqa: B023
                 lambda: measure.one_round(theirs, count, 0.15),  # noqa: B023
-                9 if count == rows.BATCH or key == "actor" else ROUNDS,
+                9 if key == "actor" else ROUNDS,
             )
         table = []
         for key, label, *_ in ROWS:

@@ -12,6 +12,7 @@ import pytest
 import tidegate as tg
 from tests.support import MIB, eventually, is_running
 from tidegate.exceptions import ActorDiedError, OutOfMemoryError
+from tidegate.memory import RetryingAllocator
 
 
 def take(mib, seconds=20):
@@ -86,6 +87,24 @@ def test_pages_shared_with_forked_children_count_once():
         return [os.waitpid(child, 0)[1] for child in children], len(held)
 
     assert tg.get(Limited.remote().run.remote(fork_three)) == ([0, 0, 0], 90 * MIB)
+
+
+def test_waiting_allocator_serves_an_actors_threads_in_turn():
+    @tg.remote(max_concurrency=4)
+    class Pool:
+        def __init__(self):
+            spare = [[]]
+            self.allocator = RetryingAllocator(
+                lambda *_: spare.pop() if spare else None, spare.append
+            )
+
+        def use(self, number):
+            with self.allocator.hold(1, timeout_s=60) as block:
+                block.append(number)
+                return len(block)
+
+    pool = Pool.remote()
+    assert sorted(tg.get([pool.use.remote(number) for number in range(20)])) == [*range(1, 21)]
 
 
 def test_untouched_and_store_pages_do_not_count():

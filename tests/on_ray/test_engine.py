@@ -16,7 +16,7 @@ def run(tmp_path, monkeypatch):
 def test_one_argument_moves_a_program_to_a_ray_of_its_own(run, tmp_path):
     (tmp_path / "beside.py").write_text("NAME = 'found'")
     program = """
-        import os, signal, time, psutil, pytest, tidegate as tg
+        import os, sys, time, psutil, pytest, tidegate as tg
 
         @tg.remote
         def look():
@@ -39,6 +39,10 @@ def test_one_argument_moves_a_program_to_a_ray_of_its_own(run, tmp_path):
         assert tg.get_runtime_context().namespace == "mine"
         with pytest.raises(NotImplementedError, match="drain_node.* not on the Ray engine"):
             tg.drain_node(tg.nodes()[0]["NodeID"])
+
+        optimized = {"py_executable": f"{sys.executable} -O"}
+        assert tg.get(tg.remote(runtime_env=optimized)(lambda: sys.flags.optimize).remote()) == 1
+        tg.request_resources(num_cpus=3, bundles=[{"GPU": 0.5}])
 
         if not (child := os.fork()):
             with pytest.raises(RuntimeError, match="'spawn'"):

@@ -114,6 +114,39 @@ def test_node_without_tidegate_is_named(network, tmp_path):
     assert output.count(f"told: The Ray node at {bare.address} lacks tidegate") == 2
 
 
+def test_xparl_and_xgboost_ray_programs_reach_the_other_hosts(network, tmp_path):
+    (tmp_path / "beside.py").write_text("import parl\nNAME = 'beside'")
+    (tmp_path / "settings.txt").write_text("sent")
+    program = f"""
+        import os, socket, numpy as np, parl, xgboost, xgboost_ray
+
+        @parl.remote_class
+        class Env:
+            def look(self):
+                import beside
+                return socket.gethostname(), beside.NAME, open("settings.txt").read()
+
+        class Tells(xgboost.callback.TrainingCallback):
+            def after_iteration(self, *_):
+                xgboost_ray.session.put_queue(socket.gethostname())
+
+        os.chdir({str(tmp_path)!r})
+        parl.connect({HEAD!r}, distributed_files=["*.txt"])
+        envs = [Env() for _ in range(3)]
+        print(sorted(env.look() for env in envs)[-1])
+        del envs
+        x, extra = np.arange(600.0).reshape(300, 2), {{}}
+        how = {{"ray_params": {{"num_actors": 3}}, "additional_results": extra}}
+        xgboost_ray.train({{}}, xgboost_ray.RayDMatrix(x, x[:, 0]), 1, callbacks=[Tells()], **how)
+        print("hosts:", len({{hosts[0] for hosts in extra["callback_returns"]}}))
+    """
+    output = finish(
+        network.start_driver(["-m", "tidegate", "run", write_script(tmp_path, program)])
+    )
+    assert "('10.77.0.3', 'beside', 'sent')" in output
+    assert "hosts: 3" in output
+
+
 def training(folder, program):
     files = write_files(folder / "data", make_table(8000), 20)
     return f"""{PRELUDE}

@@ -21,6 +21,8 @@ def next_look(now: float, headroom_bytes: int, longest_s: float = _LONGEST_GAP_S
     slack_bytes = min(96 * MIB, 24 * MIB + headroom_bytes // 4)  # How far over we let it get.
     safe_s = min(longest_s, max(headroom_bytes + slack_bytes, 0) / _FASTEST_GROWTH_BYTES_PER_S)
     gap_s = _TICK_S * (1 << max(0, int(safe_s / _TICK_S + 1e-9).bit_length() - 1))
+    if gap_s * 1.5 <= safe_s and gap_s >= 8 * _TICK_S:  # Idle workers are mostly this far off.
+        gap_s *= 1.5
     return (now // gap_s + 1) * gap_s
 
 

@@ -12,6 +12,7 @@ from tidegate.embedded import wire
 from tidegate.embedded.client.channel import Call, Channel
 from tidegate.embedded.client.ref import HELD, PRIVATE, WEAK, Ref
 from tidegate.embedded.client.session import Session
+from tidegate.embedded.client.sites import Site
 from tidegate.embedded.client.stream import Stream
 from tidegate.engine import current
 from tidegate.engine.protocol import Submit
@@ -142,8 +143,10 @@ class Port:
             )
         count = spec.num_returns
         pack, running_id, ids = session.values.pack_arguments, session.role.running_id, session.ids
+        last_site: Site | None = None
 
         def submit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            nonlocal last_site
             if session.ended is not None:
                 raise session.error()
             if limit > 0 and len(channel.sent) + len(channel.unsent) >= limit:
@@ -157,7 +160,9 @@ class Port:
                 caller = _getframe(2)
             except ValueError:  # Called straight from C, as by `atexit`.
                 caller = _getframe(0)
-            site = caller.f_code, caller.f_lasti
+            site = last_site  # Mostly the same again, and a new tuple would be work for the GC.
+            if site is None or site[1] != caller.f_lasti or site[0] is not caller.f_code:
+                site = last_site = caller.f_code, caller.f_lasti
             result: Any
             if count == 1:
                 key = next(ids)

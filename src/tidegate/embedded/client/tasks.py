@@ -20,7 +20,7 @@ def bind(session: Session, code: Ref, spec: TaskSpec, retry_on: RetryOn) -> Subm
     """Return the function that starts one call. All that the calls share is sent just once."""
     role, count, awaited, ids = session.role, spec.num_returns, session.awaited, session.ids
     pack, send = session.values.pack_arguments, session.send
-    site_number = session.sites.number
+    last_site: tuple[object, int, int] = None, 0, 0
     template: Ref | None = None
     template_group: str | None = None
 
@@ -31,7 +31,7 @@ def bind(session: Session, code: Ref, spec: TaskSpec, retry_on: RetryOn) -> Subm
         return Ref(session, key, HELD, b"", False)
 
     def submit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        nonlocal template, template_group
+        nonlocal template, template_group, last_site
         parent = role.running_id()
         if template is None or (parent and role.captured_group() != template_group):
             template, template_group = define(), role.captured_group()
@@ -42,7 +42,10 @@ def bind(session: Session, code: Ref, spec: TaskSpec, retry_on: RetryOn) -> Subm
             caller = _getframe(2)
         except ValueError:  # Called straight from C, as by `atexit`.
             caller = _getframe(0)
-        site = site_number(caller.f_code, caller.f_lasti)
+        where, offset, site = last_site
+        if offset != caller.f_lasti or where is not caller.f_code:
+            site = session.sites.number(caller.f_code, caller.f_lasti)
+            last_site = caller.f_code, caller.f_lasti, site
         result: Any
         if count == 1:
             key = next(ids)

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 Arguments = tuple[bytes | None, list[Ref], list[Ref]]
 """The pickle, unless the last dependency holds it; the dependencies; the nested references."""
 
-_NO_ARGUMENTS: Arguments = b"", [], []
+_NO_REFS: list[Ref] = []
+_NO_ARGUMENTS: Arguments = b"", _NO_REFS, _NO_REFS
 _ACTOR_PATIENCE_S = 0.002
 """An actor mostly answers sooner than another task could make use of the waiter's CPU."""
 _COPY_PATIENCE_S = 0.5
@@ -95,7 +96,7 @@ class Values:
             if not args:
                 return _NO_ARGUMENTS
             if len(args) < 1000 and codec.PLAIN.issuperset(map(type, args)):
-                return pickle.dumps(args, 5), [], []
+                return pickle.dumps(args, 5), _NO_REFS, _NO_REFS
         # A reference among the arguments is replaced by its value, at the slot that it had.
         positional, named = list(args), dict(kwargs)
         slots: list[int | str] = [i for i, arg in enumerate(args) if type(arg) is Ref]

@@ -32,6 +32,8 @@ class Lookahead:
             lease = worker.lease
             assert lease is not None
             window = min(_MOST_AHEAD, int(_HORIZON_S / (worker.pace_s + 1e-9)))
+            if window < 2 and worker.pace_s < _STALL_S / 2:
+                window = 2  # One in line spares such a worker the wait for us between tasks.
             # Topping up only when half has run makes for few and large writes.
             if worker.stalled or 2 * len(worker.tasks) > window:
                 del shape.hungry[worker.number]

@@ -93,7 +93,7 @@ class Worker(Client):
     tasks: dict[int, Task] = field(default_factory=dict)
     """By ticket, in the order in which they run."""
     next_ticket: int = 1
-    pace_s: float = 0.004
+    pace_s: float = 0.016
     """How long its recent tasks took, leaning to the slow side."""
     progress_at: float = 0.0
     stalled: bool = False
