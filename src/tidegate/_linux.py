@@ -281,6 +281,11 @@ def machine_memory_bytes() -> int:
     return _kib_fields("/proc/meminfo", b"MemTotal:")
 
 
+def machine_free_bytes() -> int:
+    """Leaves the page cache out, unlike what is available, but takes only a microsecond."""
+    return os.sysconf("SC_AVPHYS_PAGES") * PAGE_BYTES
+
+
 def machine_available_bytes() -> int:
     return _kib_fields("/proc/meminfo", b"MemAvailable:")
 

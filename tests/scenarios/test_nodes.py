@@ -261,3 +261,19 @@ def test_another_user_is_kept_out_by_the_folder_and_by_the_head(cluster, tmp_pat
         for path in (base, folder):
             os.chmod(path, 0o700)
     assert all_is_given_back()
+
+
+def test_task_whose_argument_is_lost_frees_the_gpu_that_makes_it_again(cluster, flag):
+    on_gpu, release = tg.remote(num_gpus=1), flag()
+    doomed = cluster.add_node(num_gpus=1, labels={"kind": "doomed"})
+    made = on_gpu(lambda: np.ones(100_000)).remote()
+    tg.wait([made], fetch_local=False)
+    cluster.add_node(num_gpus=1)
+    busy = on_gpu(release.wait).options(label_selector={"kind": "!doomed"}).remote()
+    total = on_gpu(lambda array: array.sum()).options(
+        label_selector={"kind": "!doomed"}, max_retries=0
+    )
+    queued = total.remote(made)
+    cluster.remove_node(doomed)
+    release.set()
+    assert tg.get([busy, queued], timeout=60) == [["set"], 100_000]

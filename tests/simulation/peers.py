@@ -115,7 +115,8 @@ class Client(Peer):
             if message.id in self.held or isinstance(message, wire.Yielded):
                 self.held[message.id] = message.value
         elif isinstance(message, wire.Reply) and self.requests.pop(message.request, None):
-            self.world.observe(self, msgspec.msgpack.decode(message.body, type=wire.Value))
+            self.last_reply = msgspec.msgpack.decode(message.body, type=wire.Value)
+            self.world.observe(self, self.last_reply)
 
     def leave(self):
         self.alive = False
@@ -161,20 +162,29 @@ class Worker(Client):
 
     def execute(self, run, spec):
         chance = self.random.random
-        self.world.started[run.id] += 1
-        assert spec.max_retries or self.world.started[run.id] == 1, "max_retries=0 ran twice"
+        self.last_reply = None
         for key, value in zip(run.deps, run.values, strict=True):
             if value is None or (
                 isinstance(value, wire.Stored) and value.blob not in self.node.blobs
             ):
                 self.localize(key)
+                self.outbox.append(wire.Blocked(True))
+                while self.requests:
+                    yield "waiting"
+                self.outbox.append(wire.Blocked(False))
+                if self.last_reply == wire.ARGUMENT_LOST:
+                    self.outbox.append(wire.Done(run.ticket, [self.last_reply], None, False, 0, 0))
+                    self.running = None
+                    return
+        self.world.started[run.id] += 1
+        assert spec.max_retries or self.world.started[run.id] == 1, "max_retries=0 ran twice"
         if not spec.needs.placement and "GPU" not in dict(spec.needs.demand) and chance() < 0.1:
             template = self.define(TaskSpec("child", Needs(to_demand({"CPU": 1}))))
             self.submit(template, 1, run.id)
             self.outbox.append(wire.Release([template]))
-        if self.requests or self.held:
+        if self.held:
             self.outbox.append(wire.Blocked(True))
-            while self.requests or None in self.held.values():
+            while None in self.held.values():
                 yield "waiting"
             self.outbox.append(wire.Blocked(False))
         for index in range(3 if spec.num_returns == STREAMING else 0):

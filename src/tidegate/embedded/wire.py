@@ -76,6 +76,9 @@ class Failure(Message):
 
 Value = bytes | Stored | Failure
 
+ARGUMENT_LOST = Failure("ObjectLostError", "An argument was lost. The task will start again.")
+"""Ends a task before its function is called. The head drops whatever the worker makes of it."""
+
 # Configuration
 
 

@@ -10,19 +10,28 @@ from collections.abc import Iterator
 from tidegate import _linux
 from tidegate._sizes import MIB, format_size
 
-_FASTEST_GROWTH_BYTES_PER_S = 6000 * MIB
+_FAST_GROWTH_BYTES_PER_S = 5500 * MIB
+"""Looks allow for this. Huge pages can come several times as fast, so between looks come three
+glances at the machine's free memory, one call for all trees. If it has fallen, we look early."""
+_SUSPECT_BYTES = 16 * MIB
 _TICK_S = 0.004
 _LONGEST_GAP_S = 16 * _TICK_S
 _MOST_BIRTHS = 64
 
 
 def next_look(now: float, headroom_bytes: int, longest_s: float = _LONGEST_GAP_S) -> float:
-    """Return when to look again. Times fall on a shared grid, so that looks share wake-ups."""
+    """Return when to look again."""
+    return _on_grid(now, _gap_s(headroom_bytes, longest_s))
+
+
+def _gap_s(headroom_bytes: int, longest_s: float = _LONGEST_GAP_S) -> float:
     slack_bytes = min(96 * MIB, 24 * MIB + headroom_bytes // 4)  # How far over we let it get.
-    safe_s = min(longest_s, max(headroom_bytes + slack_bytes, 0) / _FASTEST_GROWTH_BYTES_PER_S)
-    gap_s = _TICK_S * (1 << max(0, int(safe_s / _TICK_S + 1e-9).bit_length() - 1))
-    if gap_s * 1.5 <= safe_s and gap_s >= 8 * _TICK_S:  # Idle workers are mostly this far off.
-        gap_s *= 1.5
+    safe_s = min(longest_s, max(headroom_bytes + slack_bytes, 0) / _FAST_GROWTH_BYTES_PER_S)
+    return _TICK_S * (1 << max(0, int(safe_s / _TICK_S + 1e-9).bit_length() - 1))
+
+
+def _on_grid(now: float, gap_s: float) -> float:
+    """Times fall on a shared grid, so that looks share wake-ups."""
     return (now // gap_s + 1) * gap_s
 
 
@@ -51,7 +60,8 @@ class _Tree:
         self.gauge = _linux.MemoryGauge(pid)
         self.descendants: list[int] = []
         self.is_listed = False
-        self.look_at = 0.0
+        self.look_at = self.gap_s = 0.0
+        self.free_at_look = 0
 
 
 class MemoryGuard:
@@ -66,7 +76,8 @@ class MemoryGuard:
         self._has_swap = _linux.has_swap()
         self._newest_pid = _linux.newest_pid()
         self._unborn: list[int] = []
-        self.next_check = math.inf
+        self.next_check = self._look_at = math.inf
+        self._glance_s, self._most_free_at_look = _TICK_S, 0
 
     def watch(self, pid: int, limit_bytes: int | None) -> None:
         self.forget(pid)
@@ -76,7 +87,7 @@ class MemoryGuard:
             return
         if limit_bytes is not None:
             self._limited[pid] = tree
-            self.next_check = 0.0
+            self.next_check = self._look_at = 0.0
 
     def forget(self, pid: int) -> None:
         self._limited.pop(pid, None)
@@ -92,16 +103,27 @@ class MemoryGuard:
 
     def check(self, now: float) -> Iterator[tuple[int, int]]:
         """Yield the process id and use of each tree over its limit. Call `stop` on each."""
-        self._note_births()
-        for tree in [tree for tree in self._limited.values() if tree.look_at <= now]:
-            assert tree.limit_bytes is not None
-            used = self._measure(tree)
-            if used > tree.limit_bytes and tree.descendants:
-                used = self._measure_exactly(tree)
-            if used > tree.limit_bytes:
-                yield tree.pid, used
-            tree.look_at = next_look(now, tree.limit_bytes - used)
-        self.next_check = min((tree.look_at for tree in self._limited.values()), default=math.inf)
+        free, due = _linux.machine_free_bytes(), now + _TICK_S / 2
+        if due >= self._look_at or free < self._most_free_at_look - _SUSPECT_BYTES:
+            self._note_births()
+            for tree in list(self._limited.values()):
+                if due >= tree.look_at or free < tree.free_at_look - _SUSPECT_BYTES:
+                    yield from self._look(tree, now, free)
+            trees = self._limited.values()
+            self._look_at = min([tree.look_at for tree in trees], default=math.inf)
+            self._most_free_at_look = max([tree.free_at_look for tree in trees], default=0)
+            self._glance_s = max(_TICK_S, min([tree.gap_s for tree in trees], default=0) / 4)
+        self.next_check = _on_grid(due, self._glance_s) if self._limited else math.inf
+
+    def _look(self, tree: _Tree, now: float, free_bytes: int) -> Iterator[tuple[int, int]]:
+        assert tree.limit_bytes is not None
+        used = self._measure(tree)
+        if used > tree.limit_bytes and tree.descendants:
+            used = self._measure_exactly(tree)
+        if used > tree.limit_bytes:
+            yield tree.pid, used
+        tree.gap_s, tree.free_at_look = _gap_s(tree.limit_bytes - used), free_bytes
+        tree.look_at = _on_grid(now + _TICK_S / 2, tree.gap_s)
 
     def stop(self, pid: int) -> None:
         """SIGKILL a watched process and its descendants, and watch it no longer."""

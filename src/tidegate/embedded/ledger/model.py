@@ -294,6 +294,8 @@ class Task:
     lineage_bytes: int = 0
     """Not 0 while it is kept, after its end, to make its results again."""
     rerun: bool = False
+    called_back: bool = False
+    """Its worker is giving it up unstarted, since an argument has to be made again."""
 
 
 @dataclass(eq=False, slots=True)

@@ -147,6 +147,14 @@ class Tasks:
             return
         task.worker = worker.stuck = None
         template = task.template
+        if task.called_back:
+            task.called_back, task.state = False, _WAITING
+            if task.cancel is None:
+                ledger.objects.await_arguments(task)
+            else:
+                self.fail(task, _cancelled(task))
+            ledger.workers.after_task(worker, template, done.duration_s)
+            return
         failed = bool(done.values) and type(done.values[0]) is wire.Failure
         name, job, node = template.spec.name, template.scope.job, worker.node.number
         ledger.reports.history.append(
@@ -158,6 +166,20 @@ class Tasks:
         else:
             self._finish(task, done.values, done.contained, failed)
         ledger.workers.after_task(worker, template, done.duration_s)
+
+    def call_back(self, reader: Client, lost: Obj) -> bool:
+        """Say whether a task that is loading this argument must give its worker up to wait for it.
+
+        A task lends out only its CPU, and making the argument again may take its GPU.
+        """
+        task = next(iter(reader.tasks.values()), None) if isinstance(reader, Worker) else None
+        # If the worker has a reference, it may be the running function that asks.
+        if task is None or lost not in task.deps or lost.id in reader.holds:
+            return False
+        if all(resource == "CPU" for resource, _ in task.template.spec.needs.demand):
+            return False
+        task.called_back = True
+        return True
 
     def on_took_back(self, worker: Worker, took: wire.TookBack) -> None:
         for ticket in reversed(took.tickets):
@@ -176,7 +198,7 @@ class Tasks:
 
     def interrupted(self, task: Task, failure: wire.Failure, retry: bool, free: bool) -> None:
         """The task's worker died under it. A `free` retry is not counted."""
-        task.worker = None
+        task.worker, task.called_back = None, False
         if retry and task.retries_left:
             task.retries_left -= task.retries_left > 0 and not free
             self.enqueue(task, first=True)
@@ -274,7 +296,7 @@ class Tasks:
     ) -> None:
         ledger, outputs = self._ledger, task.outputs
         objects = ledger.objects
-        task.state = _DONE
+        task.state, task.called_back = _DONE, False
         del self.unfinished[task.id]
         self.finished_count += 1
         self.failed_count += failed

@@ -96,7 +96,7 @@ class TaskHost(Host):
             failure, wants_retry = failure_of(error, spec.name, template.retry_on)
             if self._cancelled == run.id:
                 failure, wants_retry = wire.cancelled(spec.name), False
-            elif not spec.num_returns:
+            elif not spec.num_returns and str(error) != wire.ARGUMENT_LOST.text:
                 os.write(2, failure.text.encode(errors="replace"))
             values, contained = [failure] * abs(spec.num_returns), None
         self._running = 0
