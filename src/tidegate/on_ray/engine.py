@@ -93,7 +93,9 @@ class RayEngine:
     def context(self) -> Context:
         theirs = self._ray_context
         if self._node_labels is None:
-            self._node_labels = dict(theirs.get_node_labels())
+            # Ray 2.52's `get_node_labels` fails in a driver that started its node.
+            own = (node for node in ray.nodes() if node["NodeID"] == theirs.get_node_id())
+            self._node_labels = dict(next(own, {"Labels": {}})["Labels"])
         return Context(
             job_id=theirs.get_job_id(),
             node_id=theirs.get_node_id(),
