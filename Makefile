@@ -14,10 +14,11 @@ demo: $(VENV)/.has-core
 test: $(VENV)/.has-dev
 	scripts/offline $(BIN)/python -m pytest $(IN_PARALLEL) $(ARGS)
 
-# The Ray engine on the oldest Ray that it supports. `test` has the newest.
+# Part of the conformance suite on the oldest Ray that is supported. `test` has all, on the newest.
 test-oldest-ray: $(VENV)/.has-dev $(OLD_RAY)
 	PYTHONPATH=$(abspath $(OLD_RAY)) scripts/offline $(BIN)/python -m pytest $(IN_PARALLEL) \
-		tests/conformance tests/on_ray/test_engine.py -k 'not embedded' $(ARGS)
+		$(patsubst %,tests/conformance/test_%.py,tasks errors objects limits util) \
+		-k 'not embedded' $(ARGS)
 
 test-modin: $(VENV)/.has-dev $(VENV)/modin
 	PYTHONPATH=$(abspath $(VENV)/modin) scripts/offline $(BIN)/python -m pytest tests/compat -k modin
