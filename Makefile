@@ -18,7 +18,7 @@ test: $(VENV)/.has-dev
 test-oldest-ray: $(VENV)/.has-dev $(OLD_RAY)
 	PYTHONPATH=$(abspath $(OLD_RAY)) scripts/offline $(BIN)/python -m pytest $(IN_PARALLEL) \
 		$(patsubst %,tests/conformance/test_%.py,tasks errors objects limits util) \
-		-k 'not embedded' $(ARGS)
+		tests/on_ray/test_engine.py -k 'not embedded' $(ARGS)
 
 test-modin: $(VENV)/.has-dev $(VENV)/modin
 	PYTHONPATH=$(abspath $(VENV)/modin) scripts/offline $(BIN)/python -m pytest tests/compat -k modin

@@ -36,6 +36,9 @@ def test_one_argument_moves_a_program_to_a_ray_of_its_own(run, tmp_path):
 
         tg.init(num_cpus=1, engine="ray", namespace="mine")
         assert tg.get(look.remote()) == ("found", True, "0")
+        path = dict.fromkeys(tg.get(tg.remote(lambda: sys.path).remote()))
+        ours = [entry for entry in path if entry in sys.path[1:]]
+        assert ours == sorted(ours, key=sys.path.index)
         assert tg.get_runtime_context().namespace == "mine"
         with pytest.raises(NotImplementedError, match="drain_node.* not on the Ray engine"):
             tg.drain_node(tg.nodes()[0]["NodeID"])

@@ -41,7 +41,8 @@ def connect(spec: InitSpec) -> RayEngine:
     }
     if spec.address is None:
         # Workers on this machine can use all of our path, as they do on the embedded engine.
-        job = ray.job_config.JobConfig(_py_driver_sys_path=list(map(os.path.abspath, sys.path)))
+        path = [os.path.abspath(entry) for entry in reversed(sys.path)]  # Ray puts each first.
+        job = ray.job_config.JobConfig(_py_driver_sys_path=path)
         ray.init("local", include_dashboard=False, job_config=job, **options, **_node(spec.node))
     else:
         _join(ray, spec.address, options)
