@@ -1,6 +1,7 @@
 import os
 import random
 
+import msgspec
 import pytest
 
 import tidegate as tg
@@ -33,5 +34,9 @@ def test_message_that_makes_no_sense_costs_only_its_sender(embedded, message):
 
 def test_other_version_is_told_so(embedded):
     link = Link(folder.connect(folder.find("auto"), "head"))
-    link.send([wire.Join("0.0.0", os.getpid(), None)])
-    assert "same version" in link.next_message(30).error.text
+    greeting = msgspec.msgpack.encode([[3, "0.0.0", os.getpid(), None]])  # As all versions say it.
+    link.socket.send(len(greeting).to_bytes(4, "little") + greeting)
+    reply = link.next_message(30)
+    assert "same version" in reply.error.text
+    expected = [9, 0, b"", [2, "ConnectionError", reply.error.text, None]]
+    assert msgspec.msgpack.decode(wire.encode(reply)) == expected

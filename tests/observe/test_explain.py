@@ -127,3 +127,11 @@ def test_processes_have_readable_titles(embedded):
     )
     node = psutil.Process(tg.state.snapshot("nodes").nodes[0].pid)
     assert (node.cmdline()[0], node.environ()["TMPDIR"]) == ("tidegate: node", os.environ["TMPDIR"])
+
+
+def test_explaining_an_error_is_not_fetching_it(embedded, capfd):
+    ref = tg.remote(lambda: 1 / 0).remote()
+    tg.wait([ref])
+    tg.explain(ref)
+    del ref
+    assert "ZeroDivisionError" in printed(capfd, "never fetched").partition("never fetched")[2]

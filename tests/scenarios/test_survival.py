@@ -236,6 +236,9 @@ def test_interrupts_at_any_moment_leave_the_session_working(tmp_path):
             def echo(self, value):
                 return value
 
+            def box(self, value):
+                return [tg.put(value)]
+
         armed = False
         def interrupt(*_):
             global armed
@@ -245,7 +248,9 @@ def test_interrupts_at_any_moment_leave_the_session_working(tmp_path):
 
         signal.signal(signal.SIGALRM, interrupt)
         same, echo, rng, interrupts = tg.remote(lambda x: x), Echo.remote(), random.Random(0), 0
+        count = tg.remote(lambda: (yield from range(20)))
         for _ in range(400):
+            items, boxes = count.remote(), [echo.box.remote(i) for i in range(5)]
             refs = [f.remote(i) for i in range(40) for f in (same, echo.echo)]
             try:
                 armed = True
@@ -255,6 +260,8 @@ def test_interrupts_at_any_moment_leave_the_session_working(tmp_path):
             except KeyboardInterrupt:
                 interrupts += 1
             assert tg.get(refs, timeout=30) == [i for i in range(40) for _ in "ab"]
+            assert tg.get(list(items)) == list(range(20))
+            assert tg.get([box[0] for box in tg.get(boxes, timeout=30)]) == list(range(5))
         print(interrupts)
         """,
     )

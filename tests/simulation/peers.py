@@ -17,6 +17,7 @@ from tidegate.engine.specs import (
 )
 
 DEMANDS = [{"CPU": 1}] * 4 + [{"CPU": 0.5}, {"CPU": 2}, {}, {"GPU": 0.5}, {"CPU": 1, "GPU": 1}]
+RAISED = wire.Failure("RayTaskError")
 STRATEGIES = ["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 
 
@@ -96,11 +97,9 @@ class Client(Peer):
         self.outbox.append(wire.Release([code]))
         return template
 
-    def submit(self, template, returns, parent=0):
-        task = self.new_id()
-        self.outbox.append(
-            wire.Submit(task, template, b"", self.some_held(2), self.some_held(1), parent)
-        )
+    def submit(self, template, returns, parent=0, deps=None):
+        task, deps = self.new_id(), deps or self.some_held(2)
+        self.outbox.append(wire.Submit(task, template, b"", deps, self.some_held(1), parent))
         self.held.update(dict.fromkeys(range(task, task + abs(returns))))
         return task
 
@@ -130,6 +129,8 @@ class Worker(Client):
         self.kind = kind
         self.tickets, self.runs, self.templates = deque(), deque(), {}
         self.running = None
+        self.results = {}
+        """Those of the last task, if it had no error."""
         self.retiring = self.waiting = False
         self.outbox.append(wire.Attach(number, number, None))
 
@@ -164,6 +165,9 @@ class Worker(Client):
         chance = self.random.random
         self.last_reply = None
         for key, value in zip(run.deps, run.values, strict=True):
+            if run.follows and value is None and (value := self.results.get(key)) is None:
+                self.give_back(run)
+                return
             if value is None or (
                 isinstance(value, wire.Stored) and value.blob not in self.node.blobs
             ):
@@ -173,8 +177,7 @@ class Worker(Client):
                     yield "waiting"
                 self.outbox.append(wire.Blocked(False))
                 if self.last_reply == wire.ARGUMENT_LOST:
-                    self.outbox.append(wire.Done(run.ticket, [self.last_reply], None, False, 0, 0))
-                    self.running = None
+                    self.give_back(run)
                     return
         self.world.started[run.id] += 1
         assert spec.max_retries or self.world.started[run.id] == 1, "max_retries=0 ran twice"
@@ -190,13 +193,20 @@ class Worker(Client):
         for index in range(3 if spec.num_returns == STREAMING else 0):
             yield
             self.outbox.append(wire.Yielded(run.id, index, self.new_id(), self.value(), []))
-        values = [self.value() for _ in range(abs(spec.num_returns))]
+        failed = chance() < 0.05
+        values = [RAISED if failed else self.value() for _ in range(abs(spec.num_returns))]
+        self.results = {} if failed else dict(enumerate(values, run.id))
+        retry = failed and chance() < 0.5
         yield
         contained = [list(self.held) for _ in values]
         duration_s = self.random.choice([1e-5, 1e-5, 0.1])
-        self.outbox.append(wire.Done(run.ticket, values, contained, False, 0.0, duration_s))
+        self.outbox.append(wire.Done(run.ticket, values, contained, retry, 0.0, duration_s))
         self.outbox.append(wire.Release(list(self.held)))
         self.held, self.running = {}, None
+
+    def give_back(self, run):
+        self.outbox.append(wire.GaveBack(run.ticket))
+        self.running = None
 
     def die(self, status):
         if self.alive:
@@ -234,8 +244,10 @@ class Driver(Client):
             spec = TaskSpec("task", self.needs(), returns, retries, random.choice([0, 0, 0, 2]))
             self.templates[self.define(spec)] = returns
         template = random.choice(list(self.templates))
+        returns, chained, deps = self.templates[template], random.random() < 0.3, None
         for _ in range(random.choice([1, 1, 2, 12])):
-            self.submit(template, self.templates[template])
+            task = self.submit(template, returns, deps=deps)
+            deps = list(range(task, task + returns)) if chained else None
 
     def put(self):
         key, value = self.new_id(), self.value()

@@ -148,15 +148,15 @@ def nodes() -> list[dict[str, Any]]:
 def cluster_resources() -> dict[str, float]:
     """Return the resources of all live nodes together."""
     everything = engine().snapshot(["nodes"]).nodes
-    return _sum(node.total for node in everything if node.state in ("ALIVE", "DRAINING"))
+    return summed(node.total for node in everything if node.state in ("ALIVE", "DRAINING"))
 
 
 def available_resources() -> dict[str, float]:
     """Return what no task, actor or placement group holds. What is used up is left out."""
-    return _sum(node.available for node in engine().snapshot(["nodes"]).nodes)
+    return summed(node.available for node in engine().snapshot(["nodes"]).nodes)
 
 
-def _sum(each: Iterable[dict[str, float]]) -> dict[str, float]:
+def summed(each: Iterable[dict[str, float]]) -> dict[str, float]:
     total: dict[str, float] = Counter()  # type: ignore[assignment]
     for amounts in each:
         total.update(amounts)

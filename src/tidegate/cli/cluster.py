@@ -33,7 +33,7 @@ def start_head(node: NodeSpec, scaling: ScalingSpec | None, port: int) -> str:
 
 
 def add_node(address: str, config: NodeConfig) -> str:
-    manager = connect.join(address)
+    manager = connect.watch(address)
     try:
         return manager.add_node(config)[0]
     finally:
@@ -89,5 +89,5 @@ def stop(address: str | None) -> None:
             raise click.UsageError(f"Say which to stop with --address: {', '.join(started)}.")
         address = started[0]
     assert address is not None
-    connect.join(address).stop_cluster()
+    connect.watch(address).stop_cluster()
     click.echo(f"Stopped the cluster at {address}.")

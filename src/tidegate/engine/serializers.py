@@ -13,14 +13,7 @@ def dumps(value: Any, protocol: int | None = None, buffer_callback: Any = None) 
     """Pickle as the engines do, apart from how they keep track of references."""
     import io
 
-    import cloudpickle
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, obj: Any) -> Any:
-            if type(obj) in custom:
-                take_apart, make_again = custom[type(obj)]
-                return make_again, (take_apart(obj),)
-            return super().reducer_override(obj)
+    from tidegate.engine.pickler import Pickler
 
     file = io.BytesIO()
     Pickler(file, protocol, buffer_callback).dump(value)

@@ -61,7 +61,7 @@ class _Tree:
         self.descendants: list[int] = []
         self.is_listed = False
         self.look_at = self.gap_s = 0.0
-        self.free_at_look = 0
+        self.free_at_look, self.used_bytes = 0, -1
 
 
 class MemoryGuard:
@@ -122,7 +122,9 @@ class MemoryGuard:
             used = self._measure_exactly(tree)
         if used > tree.limit_bytes:
             yield tree.pid, used
-        tree.gap_s, tree.free_at_look = _gap_s(tree.limit_bytes - used), free_bytes
+        if used != tree.used_bytes:
+            tree.used_bytes, tree.gap_s = used, _gap_s(tree.limit_bytes - used)
+        tree.free_at_look = free_bytes
         tree.look_at = _on_grid(now + _TICK_S / 2, tree.gap_s)
 
     def stop(self, pid: int) -> None:
@@ -150,6 +152,8 @@ class MemoryGuard:
             tree.is_listed = True
             tree.descendants = _linux.descendants(tree.pid)
         used = _linux.anonymous_bytes(tree.pid) if self._has_swap else tree.gauge.resident_bytes()
+        if not tree.descendants:
+            return used
         sizes = list(map(_linux.anonymous_bytes, tree.descendants))
         tree.is_listed = all(sizes)  # Or else one has ended.
         return used + sum(sizes)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tidegate._sizes import format_size
+from tidegate.api.context import summed
 from tidegate.api.summary import aligned
 from tidegate.engine.wording import amount, amounts
 
@@ -37,14 +38,12 @@ def _clock(at: float | None) -> str:
 
 
 def in_use(nodes: Iterable[NodeRecord]) -> str:
-    total: dict[str, float] = Counter()  # type: ignore[assignment]
-    free: dict[str, float] = Counter()  # type: ignore[assignment]
-    for node in (node for node in nodes if node.state == "ALIVE"):
-        total.update(node.total)
-        free.update(node.available)
+    alive = [node for node in nodes if node.state == "ALIVE"]
+    total, free = summed(node.total for node in alive), summed(node.available for node in alive)
     shown = (name for name in total if not name.startswith(("node:", "object_store_memory")))
     return ", ".join(
-        f"{name} {amount(name, round(total[name] - free[name], 4))}/{amount(name, total[name])}"
+        f"{name} {amount(name, round(total[name] - free.get(name, 0), 4))}/"
+        + amount(name, total[name])
         for name in sorted(shown)
     )
 

@@ -56,7 +56,7 @@ class Worker:
         gpu: str = "",
     ) -> None:
         config = worker_config(cpu_num, gpu)
-        self._manager = connect.join(local_form(master_address))
+        self._manager = connect.watch(local_form(master_address))
         self._node_id, _ = self._manager.add_node(config)
         self._exited = threading.Event()
         atexit.register(self.exit)

@@ -24,7 +24,6 @@ class Actors:
     def __init__(self, session: Session) -> None:
         self._session = session
         self.channels: dict[int, Channel] = {}
-        self.calls = session.calls
         session.handlers |= {
             wire.ActorUp: self._on_up,
             wire.ActorDown: self._on_down,
@@ -37,7 +36,7 @@ class Actors:
         session = self._session
         data, deps, nested = session.values.pack_arguments(args, kwargs)
         for dep in deps:
-            session.share(dep)
+            session.pass_on(dep)
         spec = msgspec.structs.replace(spec, needs=session.role.inherit(spec.needs))
         key, dep_keys, nested_keys = next(session.ids), _keys(deps), _keys(nested)
         create = wire.CreateActor(0, key, code.key, spec, interface, data, dep_keys, nested_keys)
@@ -71,20 +70,20 @@ class Actors:
     def cancel(self, key: int, recursive: bool) -> None:
         """Cancel the call of ours that has a result with this key, if it is unfinished."""
         with self._session.lock:
-            call = self.calls.get(key) or next(
-                (call for call in self.calls.values() if key in _keys(call.results)), None
+            call = self._session.calls.get(key) or next(
+                (call for call in self._session.calls.values() if key in _keys(call.results)), None
             )
             if call is not None:
                 call.channel.cancel(call, recursive)
 
     def cancel_children(self, parent: int) -> None:
         with self._session.lock:
-            for call in [call for call in self.calls.values() if call.parent == parent]:
+            for call in [call for call in self._session.calls.values() if call.parent == parent]:
                 self.cancel(call.id, recursive=True)
 
     def acknowledge(self, consumed: wire.Consumed) -> None:
         with self._session.lock:
-            call = self.calls.get(consumed.stream)
+            call = self._session.calls.get(consumed.stream)
             if call is not None:
                 call.consumed = consumed
                 call.channel.tell(call.id, consumed)
@@ -100,20 +99,25 @@ class Actors:
                 del self.channels[down.id]
 
     def _on_delivered(self, delivered: wire.Delivered) -> None:
-        session, call = self._session, self.calls.get(delivered.id)
-        session.head.inbox.popleft()  # It brings holds, and so must not be handled twice.
+        session, call = self._session, self._session.calls.get(delivered.id)
+        results, granted = call.results if call else [], delivered.granted or []
+        for index in range(len(granted)):
+            ref = results[index] if index < len(results) else None
+            # Each hold is struck off as it is taken, with no call in between for Ctrl-C.
+            if granted[index] and (ref is None or ref.standing == HELD):
+                session.dropped += [delivered.id + index]
+            granted[index] = False
+            if ref is not None:
+                ref.standing = HELD
         if call is not None:
             call.channel.on_delivered(call, delivered)
-        kept = len(call.results) if call else 0
-        granted = enumerate((delivered.granted or [])[kept:], start=delivered.id + kept)
-        session.dropped += [key for key, was_granted in granted if was_granted]
 
     def close(self) -> None:
         """Close every link, after the session has closed or been disowned."""
         for channel in list(self.channels.values()):
             channel.hang_up()
         self.channels.clear()
-        self.calls.clear()
+        self._session.calls.clear()
 
 
 class Port:

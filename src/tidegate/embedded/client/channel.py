@@ -7,7 +7,7 @@ from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 from tidegate.embedded import folder, wire
-from tidegate.embedded.client.ref import HELD, PRIVATE, Ref
+from tidegate.embedded.client.ref import PRIVATE, Ref
 from tidegate.embedded.link import Link
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Channel:
     """Every method expects the session's lock to be held."""
 
     def __init__(self, session: Session, actor: int, in_order: bool) -> None:
-        self._session, self._in_order, self._all_calls = session, in_order, session.calls
+        self._session, self._in_order = session, in_order
         self.actor = actor
         self.node = 0
         self.methods: dict[Any, wire.Method] = {}
@@ -74,7 +74,7 @@ class Channel:
         return self._link is not None and not self.unsent
 
     def submit(self, call: Call) -> None:
-        self._all_calls[call.id] = call
+        self._session.calls[call.id] = call
         if self._link is not None and not call.deps and not (self.unsent and self._in_order):
             self._transmit(call, self._link)
             return
@@ -161,10 +161,7 @@ class Channel:
         if delivered.granted is None:
             self._on_answer(wire.Answer(call.id, delivered.values, wants_retry=True))
             return
-        for ref, granted in zip(call.results, delivered.granted, strict=False):
-            if granted and ref.standing == HELD:
-                self._session.dropped.append(ref.key)
-            ref.standing = HELD
+        for ref in call.results:
             if ref.site is not None:
                 self._session.sites.tell(ref.key, ref.site)
         self._conclude(call, delivered.values, tell_head=False)
@@ -179,7 +176,7 @@ class Channel:
             if ref.standing != PRIVATE and tell_head:
                 session.post(wire.Resolve(ref.key, value))
             session.settle(ref, value)
-        self._all_calls.pop(call.id, None)
+        session.calls.pop(call.id, None)
         self.sent.pop(call.id, None)
 
     def _may_retry(self, call: Call) -> bool:

@@ -6,23 +6,18 @@ lengths, and each part after that begins on a multiple of 64.
 
 from __future__ import annotations
 
-import marshal
 import pickle
 import struct
-from types import CodeType
 from typing import Any
 
-import cloudpickle
-
 from tidegate.embedded.client.ref import Ref, restore
-from tidegate.engine.serializers import custom
+from tidegate.engine.pickler import Pickler
 
 INLINE_BYTES = 100 << 10
 """Larger values go to the store."""
 
 PLAIN = frozenset({type(None), bool, int, float})
-_NO_REFS: list[Ref] = []
-_default_reducer = cloudpickle.Pickler.reducer_override
+NO_REFS: list[Ref] = []
 
 
 class Parts:
@@ -45,27 +40,21 @@ class _Chunks(list[Any]):
     write = list.append  # Pickle hands large bytes to `write` as they are, which saves a copy.
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(Pickler):
     refs: list[Ref]
 
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
-        if kind is Ref:
+        if type(obj) is Ref:
             self.refs.append(obj)
             return restore, (obj.session.seat.cluster, obj.key)
-        if kind is CodeType:  # cloudpickle drops the file name, and so the lines of tracebacks.
-            return marshal.loads, (marshal.dumps(obj),)
-        if kind in custom:
-            take_apart, make_again = custom[kind]
-            return make_again, (take_apart(obj),)
-        return _default_reducer(self, obj)
+        return Pickler.reducer_override(self, obj)
 
 
 def dump(value: Any) -> tuple[bytes | Parts, list[Ref]]:
     """Return bytes if the value is small, and the references inside it."""
     kind = type(value)
     if kind in PLAIN or ((kind is str or kind is bytes) and len(value) < INLINE_BYTES // 4):
-        return pickle.dumps(value, 5), _NO_REFS
+        return pickle.dumps(value, 5), NO_REFS
     chunks = _Chunks()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(chunks, 5, buffers.append)

@@ -45,15 +45,15 @@ def connect(spec: InitSpec) -> EmbeddedEngine:
     )
     if spec.address is None:
         return own(HeadProcess(spec.node), job)
-    return join(spec.address, job)
+    return _join(spec.address, job)
 
 
 def watch(address: str) -> EmbeddedEngine:
     """Connect as a tool, which is no job and starts no workers."""
-    return join(address)
+    return _join(address, None)
 
 
-def join(address: str, job: wire.JobConfig | None = None) -> EmbeddedEngine:
+def _join(address: str, job: wire.JobConfig | None) -> EmbeddedEngine:
     path = folder.find(address)
     link = Link(folder.connect(path, folder.HEAD_SOCKET))
     try:

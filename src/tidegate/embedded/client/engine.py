@@ -98,9 +98,7 @@ class EmbeddedEngine:
 
     def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:
         if isinstance(subject, Ref):
-            unreported = subject.unreported
             self.session.share(subject)
-            subject.unreported = unreported
         text = subject.hex() if isinstance(subject, ObjectRef) else subject
         explain = wire.Explain(0, None if text is None else self._id(text))
         sentences: list[str] = self.session.request(explain, list[str])

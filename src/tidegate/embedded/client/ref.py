@@ -82,7 +82,7 @@ class Ref(ObjectRef[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickled by hand, so we cannot follow it: keep the object as long as this process lives.
-        self.session.share(self)
+        self.session.pass_on(self)
         self.session.kept_for_good.add(self)
         return restore, (self.session.seat.cluster, self.key)
 

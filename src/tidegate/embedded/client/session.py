@@ -173,11 +173,9 @@ class Session:
         return Ref(self, key, HELD, None, False)
 
     def share(self, ref: Ref, is_code: bool = False) -> None:
-        """Have the head account for an object, because its reference is about to leave us."""
+        """Have the head account for an object, and so know of it."""
         if ref.session is not self or self.ended is not None:
             raise ref.session.error()
-        if ref.unreported:  # Whoever gets the reference gets its error too.
-            self.mark_fetched(ref)
         if ref.standing == PRIVATE:
             with self.lock:
                 if ref.standing == PRIVATE:
@@ -188,11 +186,16 @@ class Session:
                     )
                     ref.standing, ref.contained = HELD, None
 
-    def share_nested(self, refs: list[Ref]) -> list[int]:
+    def pass_on(self, ref: Ref) -> None:
+        """Prepare a reference that is about to leave us. Whoever gets it gets its error too."""
+        self.share(ref)
+        if ref.unreported:
+            self.mark_fetched(ref)
+
+    def pass_nested(self, refs: list[Ref]) -> None:
         for ref in refs:
-            self.share(ref)
+            self.pass_on(ref)
         self.unsynced = True
-        return [ref.key for ref in refs]
 
     def expect(self, refs: Sequence[Ref]) -> bool:
         """See that each reference's value will come. Return whether we had to ask for any."""
@@ -244,12 +247,11 @@ class Session:
             del self.awaited[result.id]
 
     def _on_yielded(self, item: wire.Yielded) -> None:
-        self.head.inbox.popleft()  # It brings a hold, and so must not be handled twice.
         stream = self.streams.get(item.stream)
-        if stream is None:
-            self.dropped.append(item.id)
-        else:
-            stream.receive(item)
+        if stream is None or not stream.receive(item):
+            # No call between these, so Ctrl-C cannot have its hold dropped twice.
+            self.dropped += [item.id]
+            del self.head.inbox[0]
 
     def later(self, action: Callable[[Any], object], argument: object) -> None:
         """From a finalizer: have the pump do something that takes a lock."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tidegate.embedded import wire
-from tidegate.embedded.client.ref import HELD, Ref
+from tidegate.embedded.client.ref import HELD, WEAK, Ref
 from tidegate.engine.refs import ObjectRefGenerator
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Stream(ObjectRefGenerator[Any]):
         self.end = end
         self._acknowledge = acknowledge
         self._items: deque[Ref] = deque()
-        self._received = self._taken = 0
+        self._received = self._taken = self._newest = 0
         self._error_given = False
         self._wakers: list[Callable[[], object]] = []
 
@@ -35,13 +35,17 @@ class Stream(ObjectRefGenerator[Any]):
     def value(self) -> bool | None:
         return True if self._items or self.end.value is not None else None
 
-    def receive(self, item: wire.Yielded) -> None:
-        ref = Ref(self.session, item.id, HELD, item.value, False)
-        if item.index == self._received:  # Or else a retry is making earlier items again.
-            self._received += 1
-            self._items.append(ref)
-            self.session.settled += 1
-            self._wake()
+    def receive(self, item: wire.Yielded) -> bool:
+        """Take an item and its hold, unless a retry made it again. This is safe to repeat."""
+        if item.index == self._received:
+            ref = Ref(self.session, item.id, WEAK, item.value, False)
+            ref.standing, self._newest, self._received = HELD, item.id, item.index + 1
+            self._items += (ref,)
+        elif item.id != self._newest:
+            return False
+        self.session.settled += 1
+        self._wake()
+        return True
 
     def _wake(self) -> None:
         self.session.pump.urgent.discard(self.key)

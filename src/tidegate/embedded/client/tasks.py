@@ -37,7 +37,7 @@ def bind(session: Session, code: Ref, spec: TaskSpec, retry_on: RetryOn) -> Subm
             template, template_group = define(), role.captured_group()
         data, deps, nested = pack(args, kwargs)
         for dep in deps:
-            session.share(dep)
+            session.pass_on(dep)
         try:
             caller = _getframe(2)
         except ValueError:  # Called straight from C, as by `atexit`.

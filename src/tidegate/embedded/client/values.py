@@ -14,6 +14,7 @@ import msgspec
 
 from tidegate.embedded import wire
 from tidegate.embedded.client import codec
+from tidegate.embedded.client.codec import NO_REFS
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.client.ref import PRIVATE, Ref
 from tidegate.embedded.client.store import StoreClient
@@ -26,14 +27,17 @@ if TYPE_CHECKING:
 Arguments = tuple[bytes | None, list[Ref], list[Ref]]
 """The pickle, unless the last dependency holds it; the dependencies; the nested references."""
 
-_NO_REFS: list[Ref] = []
-_NO_ARGUMENTS: Arguments = b"", _NO_REFS, _NO_REFS
+_NO_ARGUMENTS: Arguments = b"", NO_REFS, NO_REFS
 _ACTOR_PATIENCE_S = 0.002
 """An actor mostly answers sooner than another task could make use of the waiter's CPU."""
 _COPY_PATIENCE_S = 0.5
 
 _decode_value = msgspec.msgpack.Decoder(wire.Value).decode
 _key, _value = attrgetter("key"), attrgetter("value")
+
+
+class ArgumentLost(Exception):
+    """The task that is being loaded must go back to the head, and wait there."""
 
 
 class Values:
@@ -53,7 +57,7 @@ class Values:
             what = f"the {label} of {function}()"
             raise value_error(what, label, obj, error, codec.dump) from error
         if refs:
-            self._session.share_nested(refs)
+            self._session.pass_nested(refs)
         return data if isinstance(data, bytes) else self.store.write(data), refs
 
     def put(self, obj: Any) -> Ref:
@@ -78,7 +82,7 @@ class Values:
             data, refs = codec.dump(target)
         except Exception as error:
             raise value_error(name, name, target, error, codec.dump) from error
-        self._session.share_nested(refs)
+        self._session.pass_nested(refs)
         ref = self.keep(data if isinstance(data, bytes) else data.join(), refs)
         self._session.share(ref, is_code=True)
         return ref
@@ -96,7 +100,7 @@ class Values:
             if not args:
                 return _NO_ARGUMENTS
             if len(args) < 1000 and codec.PLAIN.issuperset(map(type, args)):
-                return pickle.dumps(args, 5), _NO_REFS, _NO_REFS
+                return pickle.dumps(args, 5), NO_REFS, NO_REFS
         # A reference among the arguments is replaced by its value, at the slot that it had.
         positional, named = list(args), dict(kwargs)
         slots: list[int | str] = [i for i, arg in enumerate(args) if type(arg) is Ref]
@@ -115,7 +119,7 @@ class Values:
         except Exception as error:
             raise UnsendableArguments(error, codec.dump) from error
         if nested:
-            self._session.share_nested(nested)
+            self._session.pass_nested(nested)
         if isinstance(data, bytes):
             return data, deps, nested
         return None, [*deps, self.keep(self.store.write(data, for_call=True), nested)], nested
@@ -140,7 +144,7 @@ class Values:
         session = self._session
         while type(value) is not bytes:
             if type(value) is wire.Failure:
-                raise to_exception(value)
+                raise ArgumentLost if value == wire.ARGUMENT_LOST else to_exception(value)
             if type(value) is wire.Stored:
                 view = self.store.read(value)
                 if view is not None:

@@ -47,7 +47,7 @@ class Copies:
             return
         if ledger.objects.all.get(obj.id) is not obj:
             self.on_localize(client, wire.Localize(request, obj.id))
-        elif value is None and ledger.tasks.call_back(client, obj):
+        elif value is None and ledger.tasks.must_give_back(client, obj):
             ledger.reply(client.number, request, wire.ARGUMENT_LOST)
         elif value is None:
             obj.readers = obj.readers or []

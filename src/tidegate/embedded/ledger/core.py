@@ -89,6 +89,7 @@ class Ledger:
             wire.Yielded: self.tasks.on_yielded,
             wire.Consumed: self.tasks.on_consumed,
             wire.TookBack: self.tasks.on_took_back,
+            wire.GaveBack: self.tasks.on_gave_back,
             wire.Blocked: self.scheduler.on_blocked,
             wire.CreateActor: self.actors.on_create,
             wire.FindActor: self.actors.on_find,
@@ -176,6 +177,8 @@ class Ledger:
                 self.lineage.recover(wanted.popleft())
             elif scheduler.changed or self.groups.changed:
                 scheduler.place()
+            elif self.lookahead.leading:
+                self.lookahead.send_followers()
             else:
                 return
 

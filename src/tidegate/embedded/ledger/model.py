@@ -13,11 +13,11 @@ from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, Placement, TaskS
 
 class TaskState(enum.Enum):
     WAITING = enum.auto()
-    """For arguments. Becomes QUEUED or DONE."""
+    """For arguments. Becomes QUEUED or DONE, or SENT behind the task that makes them."""
     QUEUED = enum.auto()
     """For resources, or with a lease, for a worker. Becomes SENT or DONE."""
     SENT = enum.auto()
-    """Running, or next in line on a worker. Becomes DONE, or QUEUED if taken back or retried."""
+    """Running, or in line on a worker. Becomes DONE, or if it comes back, QUEUED or WAITING."""
     DONE = enum.auto()
     """Becomes WAITING if a result is lost and wanted."""
 
@@ -93,6 +93,8 @@ class Worker(Client):
     tasks: dict[int, Task] = field(default_factory=dict)
     """By ticket, in the order in which they run."""
     next_ticket: int = 1
+    last_fed: int = 0
+    """The last ticket queued ahead that another worker could run just as well."""
     pace_s: float = 0.016
     """How long its recent tasks took, leaning to the slow side."""
     progress_at: float = 0.0
@@ -294,8 +296,6 @@ class Task:
     lineage_bytes: int = 0
     """Not 0 while it is kept, after its end, to make its results again."""
     rerun: bool = False
-    called_back: bool = False
-    """Its worker is giving it up unstarted, since an argument has to be made again."""
 
 
 @dataclass(eq=False, slots=True)

@@ -10,6 +10,7 @@ from tidegate.embedded.ledger.model import (
     Client,
     Obj,
     Scope,
+    Shape,
     Task,
     TaskState,
     Template,
@@ -72,6 +73,9 @@ class Tasks:
             self.bounded_streams[task_id] = task
         if task.deps:
             objects.await_arguments(task)
+            for obj in task.deps:
+                if obj.producer is not None and obj.producer.worker is not None:
+                    ledger.lookahead.leading[obj.producer.worker] = None
         elif ledger.ready:  # Not ahead of those that were submitted before it.
             ledger.ready.append(task)
         else:
@@ -95,10 +99,14 @@ class Tasks:
         self.enqueue(task)
 
     def enqueue(self, task: Task, first: bool = False) -> None:
-        ledger, template = self._ledger, task.template
         if task.cancel is not None:
             self.fail(task, _cancelled(task))
             return
+        task.state = _QUEUED
+        self._ledger.scheduler.enqueue(task, self.shape_of(task), first)
+
+    def shape_of(self, task: Task) -> Shape:
+        ledger, template = self._ledger, task.template
         near = task.owner.node.number
         if task.deps and len(ledger.nodes.living) > 1:
             near = _node_with_most_of(task.deps) or near
@@ -108,12 +116,20 @@ class Tasks:
             shape = template.shapes[key] = ledger.scheduler.shape_for(
                 template.scope, template.spec, *key
             )
-        task.state = _QUEUED
-        ledger.scheduler.enqueue(task, shape, first)
+        return shape
+
+    def _take_up_again(self, task: Task) -> None:
+        """Put a task that has left its worker first in line, or have it await its arguments."""
+        task.worker = None
+        if task.cancel is None and not all(map(is_usable, task.deps)):
+            task.state = _WAITING
+            self._ledger.objects.await_arguments(task)
+        else:
+            self.enqueue(task, first=True)
 
     # On a worker
 
-    def send_to(self, worker: Worker, task: Task) -> None:
+    def send_to(self, worker: Worker, task: Task, follows: bool = False) -> None:
         template, out = task.template, self._ledger.out[worker.number]
         if template.obj.id not in worker.known:
             code = None if template.code.id in worker.known else template.code.value
@@ -132,11 +148,13 @@ class Tasks:
         task.state, task.worker = _SENT, worker
         if task.deps:
             deps, values = [obj.id for obj in task.deps], [obj.value for obj in task.deps]
-            out.append(wire.Run(ticket, task.id, template.obj.id, task.args, deps, values))
+            out.append(wire.Run(ticket, task.id, template.obj.id, task.args, deps, values, follows))
         else:
             out.append(wire.Run(ticket, task.id, template.obj.id, task.args, [], []))
         if task.consumed:
             out.append(wire.Consumed(task.id, task.consumed))
+        if 0 in task.outputs and task.outputs[0].dependents:
+            self._ledger.lookahead.leading[worker] = None
 
     def on_done(self, worker: Worker, done: wire.Done) -> None:
         ledger = self._ledger
@@ -147,14 +165,6 @@ class Tasks:
             return
         task.worker = worker.stuck = None
         template = task.template
-        if task.called_back:
-            task.called_back, task.state = False, _WAITING
-            if task.cancel is None:
-                ledger.objects.await_arguments(task)
-            else:
-                self.fail(task, _cancelled(task))
-            ledger.workers.after_task(worker, template, done.duration_s)
-            return
         failed = bool(done.values) and type(done.values[0]) is wire.Failure
         name, job, node = template.spec.name, template.scope.job, worker.node.number
         ledger.reports.history.append(
@@ -162,12 +172,12 @@ class Tasks:
         )
         if done.wants_retry and task.retries_left:
             task.retries_left -= task.retries_left > 0
-            self.enqueue(task, first=True)
+            self._take_up_again(task)
         else:
             self._finish(task, done.values, done.contained, failed)
         ledger.workers.after_task(worker, template, done.duration_s)
 
-    def call_back(self, reader: Client, lost: Obj) -> bool:
+    def must_give_back(self, reader: Client, lost: Obj) -> bool:
         """Say whether a task that is loading this argument must give its worker up to wait for it.
 
         A task lends out only its CPU, and making the argument again may take its GPU.
@@ -176,17 +186,19 @@ class Tasks:
         # If the worker has a reference, it may be the running function that asks.
         if task is None or lost not in task.deps or lost.id in reader.holds:
             return False
-        if all(resource == "CPU" for resource, _ in task.template.spec.needs.demand):
-            return False
-        task.called_back = True
-        return True
+        return any(resource != "CPU" for resource, _ in task.template.spec.needs.demand)
+
+    def on_gave_back(self, worker: Worker, gave: wire.GaveBack) -> None:
+        task = worker.tasks.pop(gave.ticket, None)
+        if task is not None:
+            self._take_up_again(task)
+            self._ledger.workers.after_take_back(worker, took_any=True)
 
     def on_took_back(self, worker: Worker, took: wire.TookBack) -> None:
         for ticket in reversed(took.tickets):
             task = worker.tasks.pop(ticket, None)
             if task is not None:
-                task.worker = None
-                self.enqueue(task, first=True)
+                self._take_up_again(task)
         # All that are left have started, so only the last can still be running.
         running = next(reversed(worker.tasks.values()), None)
         if running is not None and running.cancel is not None:
@@ -198,10 +210,10 @@ class Tasks:
 
     def interrupted(self, task: Task, failure: wire.Failure, retry: bool, free: bool) -> None:
         """The task's worker died under it. A `free` retry is not counted."""
-        task.worker, task.called_back = None, False
+        task.worker = None
         if retry and task.retries_left:
             task.retries_left -= task.retries_left > 0 and not free
-            self.enqueue(task, first=True)
+            self._take_up_again(task)
         else:
             self.fail(task, failure if task.cancel is None else _cancelled(task))
 
@@ -296,7 +308,7 @@ class Tasks:
     ) -> None:
         ledger, outputs = self._ledger, task.outputs
         objects = ledger.objects
-        task.state, task.called_back = _DONE, False
+        task.state = _DONE
         del self.unfinished[task.id]
         self.finished_count += 1
         self.failed_count += failed
@@ -333,6 +345,10 @@ class Tasks:
             ledger.lineage.keep(task)
         elif task.lineage_bytes:
             ledger.lineage.drop(task, to_unpin)
+
+
+def is_usable(argument: Obj) -> bool:
+    return argument.value is not None and type(argument.value) is not wire.Failure
 
 
 def _cancelled(task: Task) -> wire.Failure:

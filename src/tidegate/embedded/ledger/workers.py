@@ -188,6 +188,8 @@ class Workers:
         elif lease is not None and worker.state is _BUSY:
             lease.shape.hungry[worker.number] = worker
             self._ledger.scheduler.changed[lease.shape] = None
+            if worker.last_fed < worker.next_ticket - 1:  # The last in line follows another.
+                self._ledger.lookahead.leading[worker] = None
 
     def after_take_back(self, worker: Worker, took_any: bool) -> None:
         worker.stalled = worker.stalled or took_any

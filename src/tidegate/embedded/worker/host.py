@@ -67,7 +67,7 @@ class Host(Role):
     def exit(self) -> NoReturn:
         """Leave in good order. Our actor calls go first: nobody else could deliver them."""
         try:
-            self.session.pump.wait(lambda: not self.engine.actors.calls)
+            self.session.pump.wait(lambda: not self.session.calls)
             atexit._run_exitfuncs()
             _linux.flush_c_streams()
         finally:

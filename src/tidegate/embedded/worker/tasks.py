@@ -13,6 +13,7 @@ from typing import Any
 from tidegate import _linux
 from tidegate.embedded import fileio, wire
 from tidegate.embedded.client import codec
+from tidegate.embedded.client.values import ArgumentLost
 from tidegate.embedded.worker.host import Host, Results, failure_of, keys_of
 from tidegate.engine.specs import STREAMING
 
@@ -33,6 +34,8 @@ class TaskHost(Host):
         self._name = ""
         self._running = self._cancelled = 0
         self._interruptible = False
+        self._last: tuple[int, list[wire.Value]] = 0, []
+        """The id and the results of the task that ran last, for one that follows it."""
         self.session.handlers |= {
             wire.Run: self._inbox.append,
             wire.Load: self._inbox.append,
@@ -77,7 +80,20 @@ class TaskHost(Host):
         if code is not None and code not in self._code.values():
             self._functions.pop(code, None)
 
+    def _hand_on(self, run: wire.Run) -> bool:
+        """Fill in the arguments that the task before was to make. Say whether it made them."""
+        first, results = self._last
+        for slot, key in enumerate(run.deps):
+            if run.values[slot] is None:
+                if not 0 <= key - first < len(results) or type(results[0]) is wire.Failure:
+                    return False
+                run.values[slot] = results[key - first]
+        return True
+
     def _run(self, run: wire.Run) -> None:
+        if run.follows and not self._hand_on(run):
+            self.session.send(wire.GaveBack(run.ticket))
+            return
         template = self._templates[run.template]
         spec = template.spec
         if spec.name != self._name:
@@ -90,16 +106,21 @@ class TaskHost(Host):
                 values, contained = self._call(run, template)
             finally:
                 self._interruptible = False
+        except ArgumentLost:
+            self._running = 0
+            self.session.send(wire.GaveBack(run.ticket))
+            return
         except SystemExit as error:
             self.crash(error)
         except BaseException as error:
             failure, wants_retry = failure_of(error, spec.name, template.retry_on)
             if self._cancelled == run.id:
                 failure, wants_retry = wire.cancelled(spec.name), False
-            elif not spec.num_returns and str(error) != wire.ARGUMENT_LOST.text:
+            elif not spec.num_returns:
                 os.write(2, failure.text.encode(errors="replace"))
             values, contained = [failure] * abs(spec.num_returns), None
         self._running = 0
+        self._last = run.id, values if len(values) <= wire.MOST_HANDED_ON else []
         duration_s = time.time() - started_at
         self.session.send(
             wire.Done(run.ticket, values, keys_of(contained), wants_retry, started_at, duration_s)

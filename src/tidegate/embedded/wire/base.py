@@ -1,0 +1,135 @@
+"""Ids, values, and the messages that open and end a connection.
+
+The tags and fields of `Join`, `Reply` and `Failure` must never change: with those, a cluster and a
+process of different versions find that out.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from msgspec import Struct
+
+from tidegate.embedded.wire.config import Descriptor, JobConfig
+
+HEAD = 0
+"""The address of the event loop around the ledger."""
+
+COUNTER_BITS = 38
+COUNTER_MASK = (1 << COUNTER_BITS) - 1
+UNBOUNDED = 1 << 62
+"""A count of consumed items that no generator reaches."""
+
+HEARTBEATS_PER_LIMIT = 10
+NODE_ID_LABEL = "ray.io/node-id"
+
+_tags = itertools.count()
+
+
+class Message(Struct, array_like=True, gc=False, tag=lambda _: next(_tags)):
+    pass
+
+
+def cancelled(name: str) -> Failure:
+    return Failure("TaskCancelledError", f"{name}() was cancelled.")
+
+
+def maker_of(an_id: int) -> int:
+    return an_id >> COUNTER_BITS
+
+
+def to_hex(cluster: str, an_id: int) -> str:
+    return f"{cluster}{an_id:016x}"
+
+
+def from_hex(cluster: str, text: str) -> int:
+    """Return the id in `text`, or 0, which nothing has, if it is not from this cluster."""
+    try:
+        return int(text[len(cluster) :], 16) if to_hex(cluster, int(text[-16:], 16)) == text else 0
+    except ValueError:
+        return 0
+
+
+# Values
+
+
+class Stored(Message):
+    """A value in a node's store."""
+
+    blob: int
+    size_bytes: int
+    node: int
+
+
+class Failure(Message):
+    """An error in place of a value: a class in `tidegate.exceptions`, or a user's, packed."""
+
+    kind: str
+    text: str = ""
+    packed: bytes | None = None
+
+
+Value = bytes | Stored | Failure
+
+ARGUMENT_LOST = Failure("ObjectLostError", "An argument was lost. The task will start again.")
+"""Answers a `Localize`, and has the worker give its task back unstarted."""
+
+
+# Joining and leaving
+
+
+class Join(Message):
+    """A driver's first message, or with no job, that of a tool that only manages or looks."""
+
+    version: str
+    pid: int
+    job: JobConfig | None
+
+
+class Attach(Message):
+    """A worker's or node's first message. Its descriptor is the ticket pipe, or the arena."""
+
+    number: int
+    pid: int
+    descriptor: Descriptor | None
+
+
+class Closed(Message):
+    """From the head loop: the sender's connection has ended, and all that it sent was handled."""
+
+
+class Exited(Message):
+    """A worker or node has ended. A negative `status` is a signal."""
+
+    number: int
+    status: int
+    used_bytes: int | None = None
+    """Set if the worker was stopped for passing its `max_memory`."""
+
+
+class Retire(Message):
+    """Exit, once the actor calls that you made are answered."""
+
+
+class Request(Message):
+    """Answered by a Reply with the same number. Number 0 asks for none."""
+
+    request: int
+
+
+class Reply(Message):
+    request: int
+    body: bytes
+    error: Failure | None = None
+
+
+class Sync(Request):
+    """Once this is answered, the head has handled all that the sender sent before."""
+
+
+class FlushLogs(Request):
+    pass
+
+
+class StopCluster(Message):
+    pass

@@ -1,0 +1,175 @@
+"""Messages about nodes, their stores and their fork servers."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from tidegate.embedded.wire.base import Failure, Message, Request, Stored
+from tidegate.embedded.wire.config import Descriptor, NodeConfig, Seat
+from tidegate.engine.specs import Demand
+
+# Nodes
+
+
+class AddNode(Request):
+    config: NodeConfig
+
+
+class RemoveNode(Request):
+    node: int
+
+
+class DrainNode(Request):
+    node: int
+    deadline_s: float | None
+
+
+class RequestResources(Request):
+    bundles: list[Demand]
+
+
+class LaunchNode(Message):
+    node: int
+    config: NodeConfig
+
+
+class Kill(Message):
+    """To a node, about a worker; to the head loop, about a node."""
+
+    number: int
+
+
+class Spawn(Message):
+    worker: int
+    job: int
+    job_config: bytes
+    kind: bytes
+
+
+class Heartbeat(Message):
+    pass
+
+
+class Pressure(Message):
+    """`short`: start nothing more. With `usage`, in bytes by worker: one of them must go."""
+
+    short: bool
+    usage: dict[int, int]
+    used_bytes: int
+    limit_bytes: int
+
+
+class Output(Message):
+    worker: int
+    pid: int
+    label: str
+    is_stderr: bool
+    lines: list[str]
+
+
+class Notice(Message):
+    text: str
+
+
+# Stores: between the head and a node
+
+
+class Pull(Message):
+    source: Stored
+    keep: bool
+
+
+class Copied(Message):
+    blob: int
+    kept: bool
+
+
+class CopyFailed(Message):
+    blob: int
+    source: int
+    failure: Failure | None
+    """None: the source no longer has it."""
+
+
+class CopyGone(Message):
+    blob: int
+    reason: str
+
+
+class Free(Message):
+    blobs: list[int]
+
+
+class Unclaimed(Message):
+    """A writer has left, perhaps before it told the head of some of these."""
+
+    writer: int
+    blobs: list[int]
+
+
+# Stores: between a client and a node
+
+
+class Greet(Message):
+    number: int
+    name: str
+
+
+class Create(Request):
+    blob: int
+    size_bytes: int
+    ahead: bool = False
+    """Asked on a guess, and so refused unless there is plenty of room."""
+
+
+class Seal(Message):
+    """The blob is written, and its writer's pin is dropped. One in a file has a checksum."""
+
+    blob: int
+    checksum: int
+
+
+class Read(Request):
+    blob: int
+    restore: bool
+    """Whether a spilled blob should come back into the arena, or be read where it lies."""
+
+
+class Unpin(Message):
+    blobs: list[int]
+
+
+class Place(Message):
+    """Where a blob lies, pinned for the asker: in `file`, or with none, in the arena."""
+
+    request: int
+    offset: int
+    file: Descriptor | None
+
+
+class Refused(Message):
+    request: int
+    failure: Failure | None
+    """None: the store does not have the blob."""
+
+
+# Fork servers
+
+
+class Fork(Message):
+    number: int
+    payload: bytes
+
+
+class Forked(Message):
+    number: int
+    pid: int
+
+
+class WorkerStart(Struct, frozen=True):
+    seat: Seat
+    folder: str
+    job_config: bytes
+    kind: bytes
+    stdout: Descriptor
+    stderr: Descriptor

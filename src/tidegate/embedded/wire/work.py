@@ -1,0 +1,306 @@
+"""Messages about objects, tasks, actors and placement groups."""
+
+from __future__ import annotations
+
+from msgspec import Struct, field
+
+from tidegate.embedded.wire.base import Failure, Message, Request, Value
+from tidegate.engine.specs import ActorSpec, GroupSpec, MethodSpec, TaskSpec
+
+# Objects
+
+
+class Share(Message):
+    """A reference leaves its process. With no value, the sender will `Resolve` it."""
+
+    id: int
+    value: Value | None
+    contained: list[int]
+    is_code: bool = False
+    site: int = 0
+    actor: int = 0
+    """The actor that owes the value, if any call of its default lane holds this one up."""
+
+
+class Resolve(Message):
+    id: int
+    value: Value
+
+
+class Hold(Message):
+    id: int
+
+
+class Release(Message):
+    ids: list[int]
+
+
+class Fetch(Message):
+    ids: list[int]
+
+
+class Result(Message):
+    id: int
+    value: Value
+
+
+class Localize(Request):
+    """Bring an object to the sender's node, making it again if it was lost."""
+
+    id: int
+
+
+# Tasks
+
+
+class Define(Message):
+    """A function with its options. It is an object, so it goes when nothing refers to it."""
+
+    id: int
+    code: int
+    spec: TaskSpec
+    retry_on: bytes
+
+
+class Submit(Message):
+    """With no `args`, the last of `deps` holds them."""
+
+    id: int
+    template: int
+    args: bytes | None
+    deps: list[int]
+    nested: list[int]
+    parent: int
+    site: int = 0
+
+
+class Load(Message):
+    """A template for a worker, with the code unless it was sent before."""
+
+    id: int
+    code: int
+    code_value: bytes | None
+    spec: TaskSpec
+    retry_on: bytes
+
+
+class Forget(Message):
+    id: int
+
+
+class Run(Message):
+    """Run this task, if its ticket is still in your pipe when its turn comes."""
+
+    ticket: int
+    id: int
+    template: int
+    args: bytes | None
+    deps: list[int]
+    values: list[Value | None]
+    follows: bool = False
+    """The values that are None are results of the task sent before this one."""
+
+
+MOST_HANDED_ON = 8
+"""A worker keeps no more results than this for a task that may follow."""
+
+
+class GaveBack(Message):
+    """The worker took this ticket, and then did not call the function, for want of an argument."""
+
+    ticket: int
+
+
+class Done(Message):
+    ticket: int
+    values: list[Value]
+    contained: list[list[int]] | None
+    wants_retry: bool
+    started_at: float
+    duration_s: float
+
+
+class Blocked(Message):
+    blocked: bool
+
+
+class Cancel(Message):
+    id: int
+    force: bool
+    recursive: bool
+
+
+class CancelCall(Message):
+    """To the maker of an actor call, from a process that it gave the reference to."""
+
+    id: int
+    recursive: bool
+
+
+class Yielded(Message):
+    """A generator's item: to the head, and from there to the consumer with a hold on it."""
+
+    stream: int
+    index: int
+    id: int
+    value: Value
+    contained: list[int]
+
+
+class Consumed(Message):
+    stream: int
+    count: int
+
+
+class TakeBack(Message):
+    """To the head loop: empty this worker's ticket pipe."""
+
+    worker: int
+
+
+class TookBack(Message):
+    tickets: list[int]
+
+
+# Actors
+
+
+class CreateActor(Request):
+    id: int
+    code: int
+    spec: ActorSpec
+    interface: bytes
+    args: bytes | None
+    deps: list[int]
+    nested: list[int]
+
+
+class FoundActor(Struct, frozen=True):
+    """The reply to a look-up by name. It comes with a hold."""
+
+    id: int
+    spec: ActorSpec
+    interface: bytes
+
+
+class FindActor(Request):
+    name: str
+    namespace: str | None
+
+
+class Become(Message):
+    id: int
+    spec: ActorSpec
+    interface: bytes
+    code_value: bytes
+    args: bytes | None
+    deps: list[int]
+    values: list[Value | None]
+    restarted: bool
+
+
+class ActorStarted(Message):
+    failure: Failure | None
+
+
+class ActorExiting(Message):
+    pass
+
+
+class Running(Message):
+    """From an actor with a memory limit: the calls to blame if it is stopped."""
+
+    calls: list[int]
+    method: str
+
+
+class WatchActor(Message):
+    id: int
+
+
+class ActorUp(Message):
+    id: int
+    worker: int
+    node: int
+
+
+class ActorDown(Message):
+    id: int
+    failure: Failure
+    final: bool
+    blamed: list[int] = field(default_factory=list)
+    blame: Failure | None = None
+
+
+class KillActor(Request):
+    id: int
+    no_restart: bool
+
+
+class Method(Message):
+    """Caller to actor, once a connection: what calls with this number mean."""
+
+    number: int
+    spec: MethodSpec
+    retry_on: bytes
+
+
+class Call(Message):
+    id: int
+    method: int
+    args: bytes | None
+    deps: list[int]
+    values: list[Value | None]
+
+
+class Answer(Message):
+    """Actor to caller, for results that are small and hold no references."""
+
+    id: int
+    values: list[Value]
+    wants_retry: bool = False
+
+
+class Publish(Message):
+    """Any other result goes by way of the head, which then accounts for it."""
+
+    id: int
+    values: list[Value]
+    contained: list[list[int]] | None
+    wants_retry: bool
+
+
+class Delivered(Message):
+    """`granted` says, for each value, whether a hold comes with it.
+
+    It is None for an error that may earn a retry, of which the head has kept nothing.
+    """
+
+    id: int
+    values: list[Value]
+    granted: list[bool] | None
+
+
+# Placement groups
+
+
+class CreateGroup(Request):
+    id: int
+    spec: GroupSpec
+
+
+class AwaitGroup(Message):
+    """Make an object that takes `value` once the group is placed."""
+
+    id: int
+    group: int
+    value: bytes
+
+
+class RemoveGroup(Message):
+    id: int
+
+
+class FindGroup(Request):
+    id: int
+    name: str | None

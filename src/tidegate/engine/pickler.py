@@ -1,0 +1,24 @@
+"""cloudpickle with users' serializers. It stands apart so that `import tidegate` loads neither."""
+
+from __future__ import annotations
+
+import marshal
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+from tidegate.engine.serializers import custom
+
+_default_reducer = cloudpickle.Pickler.reducer_override
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is CodeType:  # cloudpickle drops the file name, and so the lines of tracebacks.
+            return marshal.loads, (marshal.dumps(obj),)
+        if kind in custom:
+            take_apart, make_again = custom[kind]
+            return make_again, (take_apart(obj),)
+        return _default_reducer(self, obj)
