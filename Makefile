@@ -14,11 +14,10 @@ demo: $(VENV)/.has-core
 test: $(VENV)/.has-dev
 	scripts/offline $(BIN)/python -m pytest $(IN_PARALLEL) $(ARGS)
 
-# Part of the conformance suite on the oldest Ray that is supported. `test` has all, on the newest.
+# The conformance suite on the oldest Ray that is supported. `test` has the newest.
 test-oldest-ray: $(VENV)/.has-dev $(OLD_RAY)
 	PYTHONPATH=$(abspath $(OLD_RAY)) scripts/offline $(BIN)/python -m pytest $(IN_PARALLEL) \
-		$(patsubst %,tests/conformance/test_%.py,tasks errors objects limits util) \
-		tests/on_ray/test_engine.py -k 'not embedded' $(ARGS)
+		tests/conformance tests/on_ray/test_engine.py -k 'not embedded' $(ARGS)
 
 test-modin: $(VENV)/.has-dev $(VENV)/modin
 	PYTHONPATH=$(abspath $(VENV)/modin) scripts/offline $(BIN)/python -m pytest tests/compat -k modin

@@ -6,7 +6,7 @@ import sys
 from benchmarks import measure
 
 SUITES = ["core", "memory", "clusters", "training", "on_ray", "watching", "programs", "scale"]
-ON_REQUEST = ["soak"]
+ON_REQUEST = ["profile", "soak"]
 
 chosen = sys.argv[1:] or SUITES
 if unknown := set(chosen) - {*SUITES, *ON_REQUEST}:

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -53,9 +54,14 @@ def test_items_can_be_read_asynchronously(source):
     assert asyncio.run(main(source())) == list(range(20))
 
 
-def test_generator_runs_only_so_far_ahead(source, flag):
+def test_generator_runs_only_so_far_ahead(request, engine, source, flag):
     made, method = flag(), source()
     stream = method.options(_generator_backpressure_num_objects=3).remote(10, made)
+    is_oldest_ray = engine == "ray" and sys.modules["ray"].__version__ == "2.52.0"
+    if is_oldest_ray and "async" in request.node.name:
+        with pytest.raises(ValueError, match="not supported for an async actor"):
+            tg.get(next(stream))
+        return
     made.wait(3)
     assert tg.wait([stream.completed()], timeout=0.3)[0] == []
     assert len(made.lines()) == 3

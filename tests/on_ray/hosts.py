@@ -5,6 +5,7 @@ A bridge joins them. It has no address and no uplink, so there is no route out.
 
 import os
 import secrets
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,10 +14,16 @@ import tempfile
 import psutil
 import pytest
 
+from tests.manual import SHELL
 from tests.support import MARK, eventually, needs_namespace, write_script
 
 BRIDGE = "tidegate0"
 HEAD = "10.77.0.1:6379"
+_ON_FIRST, _ON_OTHERS = (  # Hosts start as the manual says.
+    shlex.split(line, comments=True)[1:]
+    for line in SHELL["ray-0"].splitlines()
+    if line.startswith("ray start")
+)
 _APART = ["unshare", "--net", "--pid", "--uts", "--mount-proc", "--fork", "--kill-child"]
 
 
@@ -27,11 +34,15 @@ def ip(command):
 class Host:
     def __init__(self, network, number, python, *node_args):
         self.address, self._link = f"10.77.0.{number}", f"host{number}"
-        role = ["--head", "--include-dashboard=false", f"--temp-dir={network.scratch}/ray"]
-        ray_start = [python, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1"]
-        ray_start += ["--disable-usage-stats", "--object-store-memory=100000000", *node_args]
+        on_first = [*_ON_FIRST, "--include-dashboard=false", f"--temp-dir={network.scratch}/ray"]
+        ray_start = [
+            python,
+            "-m",
+            "ray.scripts.scripts",
+            *(on_first if number == 1 else _ON_OTHERS),
+        ]
+        ray_start += ["--block", "--num-cpus=1", "--object-store-memory=100000000", *node_args]
         ray_start += [f"--node-ip-address={self.address}"]
-        ray_start += role if number == 1 else [f"--address={HEAD}"]
         set_up = (
             f"echo apart; read linked; hostname {self.address}; ip link set lo up; "
             f"ip address add {self.address}/24 dev eth0; ip link set eth0 up; "

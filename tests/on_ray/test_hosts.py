@@ -6,8 +6,8 @@ import venv
 
 import pytest
 
+from tests.manual import BLOCKS
 from tests.on_ray.hosts import HEAD, Network, finish
-from tests.scenarios.test_manual import BLOCKS
 from tests.support import write_script
 from tests.train.helpers import make_table, write_files
 

@@ -1,23 +1,17 @@
-"""Every Python block of the manual, and every example, runs as it stands.
+"""Every Python and shell block of the manual, and every example, runs as it stands.
 
-The blocks that need a Ray cluster run in tests/on_ray/test_hosts.py.
+The blocks that need a Ray cluster run in tests/on_ray.
 """
 
-import re
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support import needs_namespace, run_script
-
-ROOT = Path(__file__).parents[2]
-BLOCKS = {
-    f"{page.stem}-{number}": block
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-}
+from tests.manual import BLOCKS, ROOT, SHELL
+from tests.support import needs_namespace, run_script, write_script
 
 
 @pytest.mark.parametrize("name", [name for name in BLOCKS if not name.startswith("ray-")])
@@ -45,3 +39,40 @@ def test_example_runs(monkeypatch, name, expected):
     assert expected in subprocess.check_output(
         [sys.executable, ROOT / f"examples/{name}.py"], text=True
     )
+
+
+def run_in_shell(name, folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command, env = ["sh", "-ec", SHELL[name]], {**os.environ, "PATH": path}
+    return subprocess.check_output(command, cwd=folder, env=env, text=True)
+
+
+def test_no_shell_block_is_left_out():
+    assert list(SHELL) == ["README-0", "migration-0", "ray-0", "training-0"]
+
+
+def test_readmes_commands_are_those_that_ci_runs():
+    commands = {line.partition("#")[0].strip() for line in SHELL["README-0"].splitlines()}
+    assert commands <= set((ROOT / ".ci/run").read_text().splitlines())
+
+
+def test_migrations_commands_run(tmp_path):
+    program = "import ray, sys; print(ray.get(ray.remote(sorted).remote(sys.argv[1:])))"
+    write_script(tmp_path, program)
+    (tmp_path / "tests").mkdir()
+    test = "import ray\ndef test_it(): assert ray.get(ray.put(1)) == 1"
+    write_script(tmp_path / "tests", test, "test_it.py")
+    output = run_in_shell("migration-0", tmp_path)
+    assert "['--arguments', '--its']" in output
+    assert "1 passed" in output
+
+
+def test_trainings_commands_run(tmp_path):
+    needs_namespace()
+    from tests.train.helpers import make_table, write_files
+
+    write_files(tmp_path / "data", make_table(), 4)
+    make_table(50, seed=1).drop_columns("y").to_pandas().to_csv(tmp_path / "new.csv", index=False)
+    run_in_shell("training-0", tmp_path)
+    assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 1 + 50
+    assert "<html" in (tmp_path / "report.html").read_text()

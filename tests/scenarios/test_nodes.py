@@ -277,3 +277,20 @@ def test_task_whose_argument_is_lost_frees_the_gpu_that_makes_it_again(cluster, 
     cluster.remove_node(doomed)
     release.set()
     assert tg.get([busy, queued], timeout=60) == [["set"], 100_000]
+
+
+def test_restarting_actor_leaves_its_cpu_to_the_task_that_makes_its_argument_again(cluster):
+    @tg.remote(num_cpus=1, max_restarts=1, max_task_retries=1)
+    class Holder:
+        def __init__(self, array):
+            self.array = array
+
+        def total(self):
+            return self.array.sum()
+
+    doomed = cluster.add_node(num_cpus=1)
+    holder = Holder.remote(tg.remote(lambda: np.ones(100_000)).remote())
+    assert tg.get(holder.total.remote()) == 100_000
+    cluster.add_node(num_cpus=1)
+    cluster.remove_node(doomed)
+    assert tg.get(holder.total.remote(), timeout=60) == 100_000

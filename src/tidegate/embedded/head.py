@@ -17,6 +17,9 @@ from tidegate.embedded.ledger.core import Ledger
 from tidegate.embedded.link import Link
 from tidegate.embedded.switchboard import Switchboard
 
+_COLLECT_EVERY_S = 20.0
+_QUICK_COLLECTION_BLOCKS = 1_000_000
+
 
 class Head:
     def __init__(
@@ -41,6 +44,7 @@ class Head:
         gc.freeze()
         gc.set_threshold(100_000, 20, 20)  # The ledger breaks the cycles that it makes often.
         gc.enable()
+        self._collect_soon()
         board, timers = self._board, self._ledger.timers
         self._greet(self._owner)
         while self._settle():
@@ -48,6 +52,16 @@ class Head:
 
     def _now(self) -> float:
         return time.monotonic() + self._epoch
+
+    def _collect_soon(self) -> None:
+        """Free the rarer cycles, such as a forgotten node, which those thresholds let pile up."""
+
+        def collect() -> None:
+            if sys.getallocatedblocks() < _QUICK_COLLECTION_BLOCKS:
+                gc.collect()
+            self._collect_soon()
+
+        self._ledger.timers.at(self._now() + _COLLECT_EVERY_S, collect)
 
     # Commands
 

@@ -68,7 +68,12 @@ class RayPort:
 
     def bind(self, spec: MethodSpec, retry_on: RetryOn) -> Submit:
         method = getattr(self.inner, hosts.method_name(spec.method))
-        remote = method.options(**options.for_method(spec, retry_on)).remote
+        chosen = options.for_method(spec, retry_on)
+
+        def remote(*args: Any, **kwargs: Any) -> Any:
+            # In older Rays, `.options()` makes a cycle, which would keep the actor past its handle.
+            return method._remote(args, kwargs, **chosen)
+
         submit = submitter(self.engine, remote, spec.num_returns)
         if not retry_on:
             return submit

@@ -25,6 +25,7 @@ class TaskState(enum.Enum):
 class ActorState(enum.Enum):
     WAITING = enum.auto()
     QUEUED = enum.auto()
+    """Becomes WAITING again if an argument is lost meanwhile."""
     STARTING = enum.auto()
     """Its constructor runs. This and ALIVE become QUEUED on a restart."""
     ALIVE = enum.auto()
@@ -141,6 +142,7 @@ class Node:
     starting: int = 0
     task_workers: int = 0
     last_spawn_at: float = -1e9
+    last_actor_at: float = -1e9
     leases: dict[Lease, None] = field(default_factory=dict)
     active_tasks: int = 0
     """Task leases that are not blocked."""

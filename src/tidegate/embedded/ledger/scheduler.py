@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.model import (
     Actor,
+    ActorState,
     Domain,
     GroupState,
     Lease,
@@ -261,6 +262,11 @@ class Scheduler:
 
     def _grant(self, shape: Shape, pool: Pool) -> None:
         work, node = self.pop(shape), pool.node
+        if isinstance(work, Actor) and any(obj.value is None for obj in work.deps):
+            # An actor lends nothing out, and making its lost argument again may take what it holds.
+            work.state = ActorState.WAITING
+            self._ledger.objects.await_arguments(work)
+            return
         lease = Lease(shape, pool, shape.demand, pool.resources.take(shape.demand), work)
         work.lease = lease
         pool.leases[lease] = node.leases[lease] = None

@@ -30,6 +30,7 @@ _STARTING, _IDLE, _BUSY, _LEAVING = WorkerState
 _MOST_STARTING = 8
 _MOST_FAILED_STARTS = 3
 _IDLE_LIFE_S = 2.0
+_IN_A_ROW_S = 0.1
 _EXIT_GRACE_S = 5.0
 
 _decode_kind = msgspec.msgpack.Decoder(wire.WorkerKind).decode
@@ -172,6 +173,16 @@ class Workers:
                 lease.shape.hungry[worker.number] = worker
         else:
             self._ledger.actors.start(work, worker)
+            self._expect_another_actor(worker.crew)
+
+    def _expect_another_actor(self, crew: Crew) -> None:
+        """Where actors start one after another, have a process ready for the next."""
+        node, ledger = crew.node, self._ledger
+        in_a_row, node.last_actor_at = ledger.now - node.last_actor_at < _IN_A_ROW_S, ledger.now
+        if not in_a_row or crew.idle or crew.starting or crew.config.gpu_devices:
+            return
+        if not node.short_of_memory and 2 * len(self.all) < ledger.config.most_workers:
+            self._spawn(crew)
 
     # Between tasks
 
