@@ -91,7 +91,7 @@ def descendants(pid: int) -> list[int]:
 
 
 def newest_pid() -> int:
-    """Return the id of the process or thread that started last."""
+    """Return the id of the process or thread that started last. Under gVisor it is always 0."""
     return int(_read("/proc/loadavg").rpartition(b" ")[2] or 0)
 
 

@@ -1,8 +1,9 @@
-"""Small helpers for the sentences of `explain`."""
+"""Small helpers for the sentences of errors and of `explain`."""
 
 from __future__ import annotations
 
 import itertools
+import signal
 from collections.abc import Iterable, Mapping
 
 from tidegate._sizes import format_size
@@ -30,6 +31,17 @@ def amount(resource: str, value: float) -> str:
 
 def amounts(resources: Mapping[str, float]) -> str:
     return "{" + ", ".join(f"{k}: {amount(k, v)}" for k, v in resources.items()) + "}"
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        name = signal.Signals(-status).name
+    except ValueError:
+        name = f"signal {-status}"
+    hint = ", by a person, a program, or the kernel for want of memory" if status == -9 else ""
+    return f"was killed by {name}{hint}"
 
 
 def unknown_id(text: str) -> ValueError:

@@ -135,10 +135,10 @@ class MemoryGuard:
     def _note_births(self) -> None:
         """Find the trees that may have grown. Listing one takes a read for each of its threads."""
         last, self._newest_pid = self._newest_pid, _linux.newest_pid()
-        if last == self._newest_pid and not self._unborn:
+        if last == self._newest_pid != 0 and not self._unborn:
             return
         born = range(last + 1, self._newest_pid + 1)
-        few = last <= self._newest_pid and len(born) <= _MOST_BIRTHS
+        few = 0 < last <= self._newest_pid and len(born) <= _MOST_BIRTHS
         parents = {pid: _linux.parent_of(pid) for pid in (*self._unborn, *born)} if few else {}
         # An id is handed out a moment before its process shows, so these get a second look.
         self._unborn = [pid for pid in born[-_MOST_BIRTHS:] if parents.get(pid) is None]

@@ -12,6 +12,7 @@ from typing import Any
 
 import tidegate
 from tidegate.engine.errors import unpack_error
+from tidegate.engine.wording import describe_exit
 from tidegate.exceptions import RayError, TidegateWarning
 from tidegate.train._attempt import TRAIN, Attempt, Score
 from tidegate.train._crew import Crew, Member, Plan, Policy
@@ -171,7 +172,7 @@ class Coordinator:
         elif kind == "hook raised":
             raise unpack_error(details[0])
         elif kind == "lost":
-            self._on_death(member, f"The process with its shards {_ended(details[0])}.")
+            self._on_death(member, f"The process with its shards {describe_exit(details[0])}.")
         elif kind != "pulse" and run is not None and details[0] == run.number:
             self._hear_of_run(run, member, kind, details[1:])
 
@@ -194,9 +195,11 @@ class Coordinator:
         elif kind == "raised":
             raise unpack_error(details[0])
         elif kind == "exited" and details[0] == -signal.SIGKILL:
-            self._on_death(member, f"Its training process {_ended(details[0])}.")
+            self._on_death(member, f"Its training process {describe_exit(details[0])}.")
         elif not run.aborting:
-            why = details[0] if kind == "broken" else f"Its training process {_ended(details[0])}."
+            why = details[0]
+            if kind == "exited":
+                why = f"Its training process {describe_exit(why)}."
             run.trouble = run.trouble or (member, why)
             self._abort_in(run, _SUSPECT_S)
 
@@ -281,9 +284,3 @@ class Coordinator:
                 f"is past max_restarts={limit}. {why} The error's `model` has those rounds.",
                 self._progress.result,
             )
-
-
-def _ended(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    return f"was killed by {signal.Signals(-status).name}"

@@ -7,12 +7,14 @@ import os
 import pickle
 import re
 import socket
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import lightgbm
 import numpy as np
 
+from tidegate.exceptions import TidegateWarning
 from tidegate.train._attempt import TRAIN, Attempt, Recipe, Score, Step, column, weight_of
 from tidegate.train._schema import Block, Schema, safe_name
 
@@ -28,14 +30,47 @@ _OURS = {
     "the dataset's categorical=": "categorical_feature cat_feature categorical_column",
     "scale_pos_weight": "is_unbalance unbalance unbalanced_sets",
 }
+_NETWORK = (
+    "machines",
+    "num_machines",
+    "tree_learner",
+    "local_listen_port",
+    "machine_list_filename",
+)
+_READ = ("boosting", "linear_tree", "max_bin", "objective", "num_class", "num_threads", "verbosity")
+
+
+def _aliases(name: str) -> list[str]:
+    """Return all names of a parameter, in LightGBM's order of precedence."""
+    return list(lightgbm.basic._ConfigAliases.get_sorted(name))
+
+
+def _under_main_names(given: dict[str, Any]) -> dict[str, Any]:
+    """Spell what we read in one way, and leave out what we set."""
+    params = dict(given)
+    for name in (*_READ, *_FIXED_BINS, *_NETWORK):
+        values = [params.pop(alias) for alias in _aliases(name) if alias in params]
+        if values and name in _READ:
+            params[name] = values[0]
+    return params
+
+
+def _is_on(switch: Any) -> bool:
+    return str(switch).lower() not in ("false", "-", "0", "none")
 
 
 def check(params: dict[str, Any]) -> int:
     for instead, names in _OURS.items():
         for name in params.keys() & names.split():
             raise ValueError(f"The parameter {name} cannot be honoured here. Use {instead}.")
-    boosting = params.get("boosting", params.get("boosting_type", params.get("boost", "gbdt")))
-    if boosting not in ("gbdt", "gbrt", "goss") or params.get("linear_tree"):
+    for name in (*_FIXED_BINS, *_NETWORK):
+        for alias in params.keys() & _aliases(name):
+            if params[alias] != _FIXED_BINS.get(name):
+                text = f"{alias} has no effect: elastic training sets {name} itself. Leave it out."
+                warnings.warn(text, TidegateWarning, stacklevel=3)
+    params = _under_main_names(params)
+    boosting = params.get("boosting", "gbdt")
+    if boosting not in ("gbdt", "gbrt", "goss") or _is_on(params.get("linear_tree")):
         raise ValueError("Elastic training needs boosting='gbdt' or 'goss', and no linear_tree.")
     return int(params.get("max_bin", 255))
 
@@ -60,7 +95,9 @@ def _initial_score(recipe: Recipe, params: dict[str, Any]) -> Any:
     sample, x = recipe.sample, np.zeros((len(recipe.sample.label), 1))
     if re.search("rank|ndcg", str(params.get("objective"))):
         return np.zeros(1)
-    kept = ("objective", "application", "num_class", "alpha", "sigmoid", "boost_from_average")
+    if not _is_on(params.get("boost_from_average", True)):
+        return np.zeros(int(params.get("num_class", 1)))
+    kept = ("objective", "num_class", "alpha", "sigmoid", "reg_sqrt")
     quiet = {"verbosity": -1, "num_threads": 1}
     settings = {name: params[name] for name in kept if name in params} | quiet
     booster = lightgbm.train(settings, lightgbm.Dataset(x, sample.label, weight=sample.weight), 1)
@@ -96,7 +133,7 @@ def _dataset(
 def boost(recipe: Recipe, attempt: Attempt, data: dict[str, list[Block]]) -> Iterator[Step]:
     objective, metric, callbacks = pickle.loads(recipe.user_code)
     params: dict[str, Any] = {"verbosity": -1, "num_threads": recipe.threads}
-    params |= recipe.params | _FIXED_BINS
+    params |= _under_main_names(recipe.params) | _FIXED_BINS
     params |= {"objective": "none"} if objective else {}
     earlier = load(attempt.model, None) if attempt.model else None
     intercept = np.zeros(int(params.get("num_class", 1)))

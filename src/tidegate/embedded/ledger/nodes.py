@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.model import Client, Node, NodeState, Pool, Task
 from tidegate.embedded.ledger.pool import Resources
-from tidegate.embedded.ledger.workers import describe_exit
 from tidegate.engine.specs import UNIT
+from tidegate.engine.wording import describe_exit
 
 if TYPE_CHECKING:
     from tidegate.embedded.ledger.core import Ledger

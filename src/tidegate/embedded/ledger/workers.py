@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -20,6 +19,7 @@ from tidegate.embedded.ledger.model import (
     WorkerState,
 )
 from tidegate.engine.specs import UNIT
+from tidegate.engine.wording import describe_exit
 from tidegate.memory._guard import over_limit_message
 
 if TYPE_CHECKING:
@@ -34,17 +34,6 @@ _IN_A_ROW_S = 0.1
 _EXIT_GRACE_S = 5.0
 
 _decode_kind = msgspec.msgpack.Decoder(wire.WorkerKind).decode
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    try:
-        name = signal.Signals(-status).name
-    except ValueError:
-        name = f"signal {-status}"
-    hint = ", by a person, a program, or the kernel for want of memory" if status == -9 else ""
-    return f"was killed by {name}{hint}"
 
 
 class Workers:
