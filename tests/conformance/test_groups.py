@@ -71,6 +71,14 @@ def test_pending_group_is_placed_when_room_comes():
     remove_placement_group(second)
 
 
+def test_group_removed_as_it_is_placed_leaks_nothing():
+    for _ in range(60):
+        remove_placement_group(placement_group([{"CPU": 0.01}] * 2))
+    whole = placement_group([{"CPU": 2}])
+    assert whole.wait(30)
+    remove_placement_group(whole)
+
+
 @pytest.mark.parametrize("capture", [True, False])
 def test_children_are_captured_on_request(capture):
     group = placement_group([{"CPU": 1}])

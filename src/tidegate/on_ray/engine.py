@@ -13,14 +13,12 @@ from typing import Any, NoReturn
 import msgspec
 import ray
 import ray.cloudpickle
-from ray.util.placement_group import PlacementGroup
 
 from tidegate.engine import current, serializers
 from tidegate.engine.protocol import Code, Submit, Waitable
 from tidegate.engine.records import (
     MOST_TRAINING_JOBS,
     Context,
-    GroupRecord,
     Section,
     Snapshot,
     TrainingRecord,
@@ -29,7 +27,6 @@ from tidegate.engine.refs import ObjectRef
 from tidegate.engine.specs import (
     ActorSpec,
     Demand,
-    GroupSpec,
     RetryOn,
     RuntimeEnv,
     TaskSpec,
@@ -37,7 +34,7 @@ from tidegate.engine.specs import (
 )
 from tidegate.engine.unsendable import value_error
 from tidegate.exceptions import ENDED_SESSION, RaySystemError
-from tidegate.on_ray import calls, hosts, options, state
+from tidegate.on_ray import calls, groups, hosts, options, state
 from tidegate.on_ray.calls import RayPort
 from tidegate.on_ray.errors import translated
 from tidegate.on_ray.explain import explain
@@ -48,7 +45,6 @@ from tidegate.on_ray.refs import RayRef
 
 _inner, _engine = attrgetter("inner"), attrgetter("engine")
 _TheirError = ray.exceptions.RayError
-_A_LONG_WAIT_S = 3600
 
 
 class RayEngine:
@@ -243,45 +239,15 @@ class RayEngine:
 
     # Placement groups and scaling
 
-    def create_group(self, spec: GroupSpec) -> str:
-        bundles = [to_amounts(bundle) for bundle in spec.bundles]
-        lifetime = "detached" if spec.detached else None
-        try:
-            group = ray.util.placement_group(bundles, spec.strategy, spec.name, lifetime)
-        except _TheirError as error:
-            if spec.name and "already exists" in str(error):
-                raise ValueError(f"The name {spec.name!r} is taken by another group.") from None
-            raise translated(error) from None
-        group_id: str = group.id.hex()
-        options.group_of(group_id).bundle_cache = group.bundle_cache
-        return group_id
+    create_group = staticmethod(groups.create)
+    remove_group = staticmethod(groups.remove)
+    find_group = staticmethod(groups.find)
 
     def group_ready(self, group_id: str, value: Any) -> RayRef:
-        return RayRef(self, _StandIn(options.group_of(group_id), value).ready())
+        return RayRef(self, groups.ready(group_id, value))
 
     def wait_for_group(self, group_id: str, timeout_s: float | None) -> bool:
-        group = options.group_of(group_id)
-        patient = _finite(timeout_s) is None
-        try:
-            while not (placed := group.wait(_A_LONG_WAIT_S if patient else timeout_s)) and patient:
-                pass
-        except Exception:  # Ray raises a bare one for a group that was removed.
-            record = self.find_group(group_id, None)
-            if record is not None and record.state != "REMOVED":
-                raise
-            return False
-        return bool(placed)
-
-    def remove_group(self, group_id: str) -> None:
-        ray.util.remove_placement_group(options.group_of(group_id))
-
-    def find_group(self, group_id: str | None, name: str | None) -> GroupRecord | None:
-        try:
-            group = options.group_of(group_id) if group_id else ray.util.get_placement_group(name)
-        except ValueError:
-            return None
-        row = ray.util.placement_group_table(group)
-        return state.group_record(row) if row else None
+        return groups.wait(group_id, _finite(timeout_s))
 
     def request_resources(self, bundles: Sequence[Demand]) -> None:
         from ray.autoscaler.sdk import request_resources
@@ -294,17 +260,6 @@ class RayEngine:
             "drain_node() is not on the Ray engine, which cannot move objects off a node. "
             "Use `ray drain-node`."
         )
-
-
-class _StandIn(PlacementGroup):  # type: ignore[misc]
-    """Ray's `ready()` gives back a pickled copy of the group. This one pickles as `value`."""
-
-    def __init__(self, group: Any, value: Any) -> None:
-        super().__init__(group.id, group.bundle_cache)
-        self._value = value
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return next, (iter([self._value]),)
 
 
 def _finite(timeout_s: float | None) -> float | None:

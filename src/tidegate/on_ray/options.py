@@ -27,10 +27,14 @@ from tidegate.on_ray.errors import Retryable
 _LIMIT_VARIABLE = "TIDEGATE_WORKER_MAX_MEMORY"
 
 
+class _Group(PlacementGroup):  # type: ignore[misc]
+    is_known_placed = False
+
+
 @functools.lru_cache(maxsize=1024)
 def group_of(group_id: str) -> Any:
     """Cached, because each new instance asks Ray's head for its bundles."""
-    return PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id)))
+    return _Group(ray.PlacementGroupID(bytes.fromhex(group_id)))
 
 
 def for_task(spec: TaskSpec, retry_on: RetryOn, base_env: RuntimeEnv) -> dict[str, Any]:
