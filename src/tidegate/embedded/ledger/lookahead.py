@@ -59,10 +59,10 @@ class Lookahead:
             if lease is None or worker.state is not WorkerState.BUSY or not worker.tasks:
                 continue
             shape, room = lease.shape, _room(worker)
-            if not room or shape.domain.waiting or not shape.may_queue_ahead:
+            if not shape.may_queue_ahead or shape.placement.spread or shape.domain.waiting:
                 continue
             task = next(reversed(worker.tasks.values()))
-            for _ in range(room if self._may_keep(lease) else 0):
+            for _ in range(room if room and self._may_keep(lease) else 0):
                 follower = _follower_of(task)
                 if follower is None or ledger.tasks.shape_of(follower) is not shape:
                     break
