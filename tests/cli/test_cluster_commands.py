@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import tidegate as tg
-from tests.support import command, marked_processes
+from tests.support import command, marked_processes, run_script
 from tidegate.api.cluster_config import read_file
 
 FIRST_FORMAT = Path(__file__).parent / "formats/cluster-v1.yaml"
@@ -23,6 +23,18 @@ def test_start_join_and_stop_touch_only_their_own_cluster():
     command("stop", "--address", "localhost:3002")
     assert tg.get(tg.remote(resources={"disk": 1})(lambda: "still here").remote()) == "still here"
     command("stop")
+    assert marked_processes() == []
+
+
+def test_cluster_of_another_version_can_be_stopped(tmp_path):
+    command("start", "--head")
+    program = """
+        import tidegate._version
+        tidegate._version.__version__ = "99.0.0"
+        from tidegate.cli.main import main
+        main(["stop"])
+    """
+    assert "Stopped" in run_script(tmp_path, program).stdout
     assert marked_processes() == []
 
 

@@ -89,5 +89,5 @@ def stop(address: str | None) -> None:
             raise click.UsageError(f"Say which to stop with --address: {', '.join(started)}.")
         address = started[0]
     assert address is not None
-    connect.watch(address).stop_cluster()
+    connect.stop(address)
     click.echo(f"Stopped the cluster at {address}.")

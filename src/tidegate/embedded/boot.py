@@ -53,6 +53,8 @@ def main() -> None:
         from tidegate.embedded.head import Head
 
         Head(cluster, config, launcher, owner, owned=sys.argv[1] == "owned").run()
+    except SystemExit:  # SIGTERM.
+        pass
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import weakref
 
 import msgspec
 
+from tidegate import _linux
 from tidegate._version import __version__
 from tidegate.embedded import folder, wire
 from tidegate.embedded.client.engine import EmbeddedEngine, check_environment
@@ -51,6 +53,20 @@ def connect(spec: InitSpec) -> EmbeddedEngine:
 def watch(address: str) -> EmbeddedEngine:
     """Connect as a tool, which is no job and starts no workers."""
     return _join(address, None)
+
+
+def stop(address: str) -> None:
+    """Stop a cluster, also one that was started before an upgrade, and wait until it is gone."""
+    path = folder.find(address)
+    try:
+        watch(address).stop_cluster()
+    except ConnectionError:  # Its head lets no other version in.
+        with folder.connect(path, folder.HEAD_SOCKET) as connection:
+            head_pid, _ = _linux.peer_of(connection)
+        if not head_pid:  # It is in another process namespace.
+            raise
+        os.kill(head_pid, signal.SIGTERM)
+        folder.wait_until_stopped(path)
 
 
 def _join(address: str, job: wire.JobConfig | None) -> EmbeddedEngine:
