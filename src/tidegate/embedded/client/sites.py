@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Site = tuple[CodeType, int]
 """A frame's code and instruction. Its line would take longer to find than a small `put` takes."""
 
-_MOST_SITES = 10_000
+_MOST_SITES, _MOST_RECENT = 10_000, 128
 _LONGEST_TEXT = 300
 
 
@@ -34,18 +34,24 @@ class Sites:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._numbers: dict[tuple[int, int], int] = {}
-        self._kept: list[CodeType] = []
-        """So that no other code takes its `id`. Hashing code itself reads all of it."""
+        self._numbers: dict[str, int] = {}
+        self._recent: dict[tuple[int, int], tuple[int, CodeType]] = {}
+        """By the `id` of code, which each entry keeps taken. Hashing code reads all of it."""
 
     def number(self, code: CodeType, offset: int) -> int:
-        number = self._numbers.get((id(code), offset))
-        if number is None and len(self._kept) < _MOST_SITES:
-            self._kept.append(code)
+        found = self._recent.get((id(code), offset))
+        if found is None:
+            if len(self._recent) >= _MOST_RECENT:  # A function that is sent again is new code.
+                self._recent.clear()
+            found = self._recent[id(code), offset] = self._name(describe((code, offset))), code
+        return found[0]
+
+    def _name(self, text: str) -> int:
+        if text not in self._numbers and len(self._numbers) < _MOST_SITES:
             number = next(self._session.ids) & wire.COUNTER_MASK
-            self._session.send(wire.NameSite(number, describe((code, offset))))
-            self._numbers[id(code), offset] = number
-        return number or 0
+            self._session.send(wire.NameSite(number, text))
+            self._numbers[text] = number
+        return self._numbers.get(text, 0)
 
     def tell(self, key: int, site: Site) -> None:
         """From a handler: name the site of an object that another process gave the head."""
