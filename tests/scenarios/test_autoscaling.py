@@ -9,6 +9,7 @@ import tidegate as tg
 from tests.support import MIB, eventually, start_script
 from tidegate.cluster_utils import AutoscalingCluster
 from tidegate.engine import current
+from tidegate.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 
 @contextlib.contextmanager
@@ -154,3 +155,11 @@ def test_killed_drivers_demand_starts_nothing(tmp_path):
         del blocker
         eventually(lambda: not workers())
         assert sum("Starting" in text for text in cluster.decisions()) == 1
+
+
+def test_work_that_prefers_a_node_too_small_for_it_gets_a_new_one():
+    with scaling():
+        head = tg.get_runtime_context().get_node_id()
+        preferring = NodeAffinitySchedulingStrategy(head, soft=True)
+        worker = Worker.options(scheduling_strategy=preferring).remote()
+        assert tg.get(worker.node.remote(), timeout=60) != head

@@ -167,9 +167,7 @@ class Autoscaler:
     def _wants(self) -> Iterator[_Want]:
         ledger = self._ledger
         for shape in ledger.scheduler.general.waiting:
-            if shape.affinity is None or (
-                shape.placement.soft and shape.affinity not in ledger.nodes.living
-            ):
+            if not ledger.scheduler.is_tied_to_a_node(shape):
                 yield _Want(shape.demand, min(len(shape.queue), _MOST_OF_A_SHAPE), shape)
         for queue in ledger.groups.pending.values():
             if self.could_serve(next(iter(queue.values()))):

@@ -221,6 +221,11 @@ class Scheduler:
             return domain.reserved[pool].isdisjoint(name for name, _ in shape.demand)
         return True
 
+    def is_tied_to_a_node(self, shape: Shape) -> bool:
+        if shape.affinity is None:
+            return False
+        return not shape.placement.soft or self._affine_node(shape) is not None
+
     def _affine_node(self, shape: Shape) -> Node | None:
         node = self._ledger.nodes.living.get(shape.affinity or 0)
         if node is None or not node.pool.resources.could_fit(shape.demand):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING
 
 from tidegate.embedded import wire
@@ -57,19 +57,17 @@ def _check_node(node: Node) -> None:
 
 
 def _check_pool(pool: Pool, bundles: list[Pool]) -> None:
-    taken: Counter[str] = Counter()
-    gpus: Counter[int] = Counter()
-    for lease in pool.leases:
-        taken.update(dict(lease.held))
-        gpus.update(dict(lease.gpus))
+    taken: defaultdict[str | int, int] = defaultdict(int)  # By resource, and by GPU.
+    claims = [claim for lease in pool.leases for claim in (*lease.held, *lease.gpus)]
     for bundle in bundles:
-        taken.update(bundle.resources.total)
-        gpus.update(bundle.resources.total_gpus)
+        claims += (*bundle.resources.total.items(), *bundle.resources.total_gpus.items())
+    for key, amount in claims:
+        taken[key] += amount
     resources = pool.resources
     for name, total in resources.total.items():
         assert 0 <= resources.free[name] == total - taken[name], f"{name} is unaccounted for"
     for index, total in resources.total_gpus.items():
-        assert 0 <= resources.free_gpus[index] == total - gpus[index], "a GPU is unaccounted for"
+        assert 0 <= resources.free_gpus[index] == total - taken[index], "a GPU is unaccounted for"
 
 
 def _check_groups(ledger: Ledger) -> None:
@@ -88,25 +86,26 @@ def _check_groups(ledger: Ledger) -> None:
 
 def _check_references(ledger: Ledger) -> None:
     everything = ledger.objects.all
-    refs: Counter[Obj] = Counter()
-    lineage: Counter[Obj] = Counter()
+    held: list[Obj] = []
+    remembered: list[Obj] = []
     for client in ledger.clients.connected.values():
-        refs.update({everything[held]: count for held, count in client.holds.items()})
+        held += [everything[key] for key, count in client.holds.items() for _ in range(count)]
     for task in ledger.tasks.unfinished.values():
-        refs.update((task.template.obj, *task.deps, *task.nested))
+        held += (task.template.obj, *task.deps, *task.nested)
     for task in ledger.lineage.kept.values():
-        refs[task.template.obj] += 1
-        lineage.update((*task.deps, *task.nested))
+        held.append(task.template.obj)
+        remembered += (*task.deps, *task.nested)
     for actor in ledger.actors.living.values():
         if actor.holds_arguments:
-            refs.update((actor.code, *actor.deps, *actor.nested))
-        refs[actor.handle] += actor.spec.detached
+            held += (actor.code, *actor.deps, *actor.nested)
+        held += [actor.handle] * actor.spec.detached
     for obj in everything.values():
-        refs.update(obj.contained)
-    assert all(everything.get(obj.id) is obj for obj in refs + lineage), "a freed object is in use"
+        held += obj.contained
+    refs, lineage = Counter(held), Counter(remembered)
+    assert {*refs, *lineage} <= set(everything.values()), "a freed object is in use"
     for obj in everything.values():
         assert obj.refs == refs[obj], f"{obj.id:x} counts {obj.refs} references of {refs[obj]}"
-        assert obj.lineage_refs == lineage[obj]
+        assert obj.lineage_refs == lineage.get(obj, 0)
         assert obj.refs or obj.lineage_refs, f"{obj.id:x} has leaked"
         if obj.value is None and (obj.dependents or obj.readers) and obj.refs:
             assert obj.pending, f"{obj.id:x} is awaited, but nothing will make it"
