@@ -16,6 +16,9 @@ from tidegate.cluster_utils import Cluster
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Ray lowers its workers' priority, and on a busy machine they would hardly run.
+os.environ.setdefault("RAY_worker_niceness", "0")
+
 # A shell has its background jobs ignore SIGINT, and the programs that we interrupt would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

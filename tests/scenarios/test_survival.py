@@ -247,6 +247,7 @@ def test_interrupts_at_any_moment_leave_the_session_working(tmp_path):
                 raise KeyboardInterrupt
 
         signal.signal(signal.SIGALRM, interrupt)
+        signal.signal(signal.SIGINT, interrupt)
         same, echo, rng, interrupts = tg.remote(lambda x: x), Echo.remote(), random.Random(0), 0
         count = tg.remote(lambda: (yield from range(20)))
         for _ in range(400):
@@ -266,6 +267,28 @@ def test_interrupts_at_any_moment_leave_the_session_working(tmp_path):
         """,
     )
     assert int(done.stdout) > 20
+
+
+def test_ctrl_c_is_not_lost_in_the_finalizers_of_references(tmp_path):
+    program = """
+        import os, signal, sys, time
+        import tidegate as tg
+
+        def interrupt_a_finalizer(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "__del__":
+                sys.setprofile(None)
+                os.kill(os.getpid(), signal.SIGINT)
+
+        ref = tg.put(1)
+        try:
+            sys.setprofile(interrupt_a_finalizer)
+            del ref
+            time.sleep(60)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    done = run_script(tmp_path, program)
+    assert (done.stdout, done.stderr) == ("interrupted\n", "")
 
 
 def test_ipython_goes_on_after_ctrl_c(flag, tmp_path):

@@ -41,6 +41,9 @@ class Role:
         """Say whether this worker can do none of its work for as long as this thread waits."""
         return False
 
+    def expect_interrupt(self) -> None:
+        """Take note that a KeyboardInterrupt was dropped, and is being sent again."""
+
     def on_head_gone(self) -> None:
         pass
 

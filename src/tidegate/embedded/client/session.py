@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from tidegate.embedded import wire
-from tidegate.embedded.client import console
+from tidegate.embedded.client import console, interrupts
 from tidegate.embedded.client.channel import Call
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.client.futures import Futures
@@ -73,6 +73,7 @@ class Session:
             wire.Notice: console.show_notice,
         }
         self.pump.add(head, self.handlers, self._on_head_gone)
+        interrupts.keep()
 
     # Talking to the head
 

@@ -58,9 +58,13 @@ def _check_node(node: Node) -> None:
 
 def _check_pool(pool: Pool, bundles: list[Pool]) -> None:
     taken: defaultdict[str | int, int] = defaultdict(int)  # By resource, and by GPU.
-    claims = [claim for lease in pool.leases for claim in (*lease.held, *lease.gpus)]
+    claims: list[tuple[str | int, int]] = []
+    for lease in pool.leases:
+        claims += lease.held
+        claims += lease.gpus
     for bundle in bundles:
-        claims += (*bundle.resources.total.items(), *bundle.resources.total_gpus.items())
+        claims += bundle.resources.total.items()
+        claims += bundle.resources.total_gpus.items()
     for key, amount in claims:
         taken[key] += amount
     resources = pool.resources

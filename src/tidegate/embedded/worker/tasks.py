@@ -13,6 +13,7 @@ from typing import Any
 from tidegate import _linux
 from tidegate.embedded import fileio, wire
 from tidegate.embedded.client import codec
+from tidegate.embedded.client.interrupts import interrupt_main_thread
 from tidegate.embedded.client.values import ArgumentLost
 from tidegate.embedded.worker.host import Host, Results, failure_of, keys_of
 from tidegate.engine.specs import STREAMING
@@ -155,7 +156,7 @@ class TaskHost(Host):
             self._cancelled = cancel.id
             if cancel.recursive:
                 self.engine.actors.cancel_children(cancel.id)
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            interrupt_main_thread()
 
     def _on_interrupt(self, *_: object) -> None:
         if self._interruptible and self._cancelled == self._running:
@@ -163,6 +164,9 @@ class TaskHost(Host):
             raise KeyboardInterrupt
 
     # The role
+
+    def expect_interrupt(self) -> None:
+        self._interruptible = True  # It was, or our handler would not have raised.
 
     def is_cancelled(self, work_id: int) -> bool:
         return self._cancelled == work_id
