@@ -167,7 +167,8 @@ def test_interrupted_call_fails_without_max_task_retries(flag):
 
 def test_interrupted_calls_are_sent_again_in_order(engine, flag):
     started, release = flag(), flag()
-    log = Log.options(max_restarts=1, max_task_retries=3).remote()
+    retries = 1 if engine == "embedded" else -1  # Ray uses them up while the actor restarts.
+    log = Log.options(max_restarts=1, max_task_retries=retries).remote()
     log.run.remote(hold(started, release))
     for number in range(20):
         log.add.remote(number)

@@ -14,10 +14,12 @@ from hypothesis import strategies as st
 
 import tidegate as tg
 from tests.conftest import all_is_given_back
+from tests.simulation.world import JOB, World
 from tests.support import eventually
 from tidegate._sizes import parse_size
 from tidegate.api import cluster_config
 from tidegate.embedded import folder, wire
+from tidegate.embedded.ledger.validate import validate
 from tidegate.embedded.link import Link
 from tidegate.train._checkpoint import Checkpoint
 
@@ -95,7 +97,9 @@ def arbitrary(rng, kind):
     """Return a value of a type of `msgspec.inspect`, with numbers that may or may not exist."""
     types = msgspec.inspect
     if isinstance(kind, types.StructType):
-        return kind.cls(*(arbitrary(rng, field.type) for field in kind.fields))
+        with contextlib.suppress(ValueError):  # A few kinds check themselves.
+            return kind.cls(*(arbitrary(rng, field.type) for field in kind.fields))
+        return arbitrary(rng, kind)
     if isinstance(kind, types.UnionType):
         return arbitrary(rng, rng.choice(kind.types))
     if isinstance(kind, types.TupleType):
@@ -113,6 +117,31 @@ def arbitrary(rng, kind):
         types.NoneType: [None],
     }
     return rng.choice(kind.values if isinstance(kind, types.LiteralType) else choices[type(kind)])
+
+
+def test_ledger_stays_consistent_whatever_a_client_says():
+    building = wire.Share, wire.Define, wire.Submit, wire.CreateActor, wire.CreateGroup, wire.Hold
+    kinds = [kind for kind in World(1).ledger._from_client if kind is not wire.AddNode]
+    kinds = list(map(msgspec.inspect.type_info, [*kinds, *building * 6]))
+    for seed in range(ROUNDS):
+        rng, ledger = random.Random(seed), World(1).ledger
+        for now in range(1, 6):
+            client = ledger.join(wire.Join("", 1, rng.choice([JOB, JOB, None])), now)
+            for _ in range(20):
+                try:
+                    messages = wire.decode_frame(wire.encode([arbitrary(rng, rng.choice(kinds))]))
+                except msgspec.ValidationError:
+                    continue
+                # Before it is handled, since a count that is too large would eat the machine.
+                assert getattr(getattr(messages[0], "spec", None), "num_returns", 0) < 100
+                try:
+                    ledger.handle(client, messages, now)
+                except Exception:  # The head hangs up.
+                    break
+                ledger.settle(now)
+            ledger.handle(client, [wire.Closed()], now)
+            wire.encode(list(ledger.settle(now).values()))
+            validate(ledger)
 
 
 @pytest.mark.parametrize("target", ["head", "1"], ids=["head", "node"])

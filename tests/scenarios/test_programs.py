@@ -100,7 +100,8 @@ def test_forked_children_leave_the_parent_untouched(tmp_path):
     done = run_script(
         tmp_path,
         """
-        import os, sys, tidegate as tg
+        import os, sys, warnings, tidegate as tg
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # From Python 3.12.
         address = tg.init(num_cpus=2)["address"]
         same = tg.remote(lambda value: value)
         actor = tg.remote(type("Box", (), {"peek": lambda self: "alive"})).remote()

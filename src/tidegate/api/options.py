@@ -10,6 +10,7 @@ from tidegate._sizes import MIB, format_size, parse_size
 from tidegate.api import checks
 from tidegate.api.placement import placement_for
 from tidegate.engine.specs import (
+    MOST_RETURNS,
     STREAMING,
     ActorSpec,
     MethodSpec,
@@ -66,7 +67,6 @@ METHOD = (
 )
 
 _LEAST_MAX_MEMORY = 32 * MIB
-_MOST_RETURNS = 1_000_000
 
 
 def merged(base: Options, given: Options) -> dict[str, Any]:
@@ -206,8 +206,8 @@ def _num_returns(options: Options, is_generator: bool) -> int:
             f"num_returns={value!r} is not possible here. Give a number, or 'streaming' or "
             "'dynamic' for a function that yields."
         )
-    if checks.count(value, "num_returns") > _MOST_RETURNS:
-        raise ValueError(f"num_returns may be at most {_MOST_RETURNS}. Yield the results instead.")
+    if checks.count(value, "num_returns") > MOST_RETURNS:
+        raise ValueError(f"num_returns may be at most {MOST_RETURNS}. Yield the results instead.")
     return int(value)
 
 

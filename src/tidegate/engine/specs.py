@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import pickle
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 UNIT = 10_000
 """Resources are integers, in 1/10,000 of a unit, so that fractions add up exactly."""
@@ -13,7 +13,10 @@ UNIT = 10_000
 STREAMING = -1
 """The `num_returns` of a generator whose items are handed out as they come."""
 
-Demand = tuple[tuple[str, int], ...]
+MOST_RETURNS = 1_000_000
+
+# The bounds are checked as a message is decoded.
+Demand = tuple[tuple[str, Annotated[int, Meta(gt=0)]], ...]
 """Amounts by resource name, sorted, without zeros. Memory is in bytes; all else in UNITs."""
 
 Strategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
@@ -26,6 +29,11 @@ def to_demand(amounts: dict[str, float]) -> Demand:
 
 def to_amounts(demand: Demand | dict[str, int]) -> dict[str, float]:
     return {name: amount / _scale(name) for name, amount in dict(demand).items()}
+
+
+def _check_demands(*demands: Demand) -> None:
+    if any(len(dict(demand)) < len(demand) for demand in demands):
+        raise ValueError("A demand names a resource twice.")
 
 
 def _scale(name: str) -> int:
@@ -59,10 +67,13 @@ class RuntimeEnv(Struct, frozen=True, array_like=True):
 
 
 class GroupSpec(Struct, frozen=True, array_like=True):
-    bundles: tuple[Demand, ...]
+    bundles: Annotated[tuple[Demand, ...], Meta(min_length=1)]
     strategy: Strategy
     name: str = ""
     detached: bool = False
+
+    def __post_init__(self) -> None:
+        _check_demands(*self.bundles)
 
 
 class Placement(Struct, frozen=True, array_like=True):
@@ -86,11 +97,14 @@ class Needs(Struct, frozen=True, array_like=True):
     runtime_env: RuntimeEnv = RuntimeEnv()
     max_memory_bytes: int | None = None
 
+    def __post_init__(self) -> None:
+        _check_demands(self.demand)
+
 
 class TaskSpec(Struct, frozen=True, array_like=True):
     name: str
     needs: Needs
-    num_returns: int = 1
+    num_returns: Annotated[int, Meta(ge=STREAMING, le=MOST_RETURNS)] = 1
     max_retries: int = 3
     max_calls: int = 0
     run_ahead: int = -1

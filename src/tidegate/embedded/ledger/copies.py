@@ -16,6 +16,10 @@ class Copies:
         self._ledger = ledger
         self.by_blob: dict[int, Obj] = {}
 
+    def is_new(self, value: wire.Stored) -> bool:
+        """Say whether a peer's word of a new blob can be true."""
+        return value.node in self._ledger.nodes.living and value.blob not in self.by_blob
+
     def add_original(self, obj: Obj, value: wire.Stored) -> None:
         self.by_blob[value.blob] = obj
         node = self._ledger.nodes.living[value.node]

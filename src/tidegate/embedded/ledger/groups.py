@@ -34,7 +34,7 @@ class Groups:
 
     def on_create(self, client: Client, create: wire.CreateGroup) -> None:
         ledger, spec, scope = self._ledger, create.spec, client.scope
-        assert scope is not None
+        assert scope is not None and create.id not in self.live
         if (scope.config.namespace, spec.name) in self.named:
             text = f"The name {spec.name!r} is taken by another placement group. Use another."
             ledger.refuse(client.number, create.request, text)
@@ -52,6 +52,7 @@ class Groups:
 
     def on_await(self, client: Client, message: wire.AwaitGroup) -> None:
         objects, group = self._ledger.objects, self.live.get(message.group)
+        objects.check_new(message.id)
         obj = objects.hold(client, message.id, expected=True)
         obj.owner = client
         if group is None or group.state is GroupState.CREATED:

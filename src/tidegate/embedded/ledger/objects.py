@@ -20,6 +20,7 @@ _FREED = wire.Failure(
     "This object was freed: every process that held a reference to it is gone. A reference that "
     "is pickled by hand keeps its object only while the process that pickled it lives.",
 )
+_NOT_STORED = wire.Failure("ObjectLostError", "This value is not where its maker said it was.")
 
 
 class Objects:
@@ -69,6 +70,12 @@ class Objects:
                 obj.subscribers = obj.subscribers or []
                 obj.subscribers.append(client)
                 self._ledger.lineage.want(obj)
+
+    def check_new(self, an_id: int, deps: Sequence[int] = (), nested: Sequence[int] = ()) -> None:
+        """Call this before any change, so that a peer that reuses an id harms only itself."""
+        in_use = an_id in self.all or an_id in self._ledger.tasks.unfinished
+        if in_use or an_id in deps or an_id in nested:
+            raise ValueError(f"The id {an_id:x} is in use.")
 
     def hold(self, client: Client, object_id: int, expected: bool = False) -> Obj:
         """Count a client's reference. An unknown id is pending if `expected`, or else freed."""
@@ -124,6 +131,8 @@ class Objects:
     def supply(self, obj: Obj | None, value: wire.Value, contained: Sequence[int] = ()) -> None:
         """Give an object its value, or discard the value if nobody wants it any more."""
         ledger = self._ledger
+        if type(value) is wire.Stored and not ledger.copies.is_new(value):
+            value = _NOT_STORED
         if obj is None or obj.value is not None or not obj.refs:
             if type(value) is wire.Stored:
                 ledger.send(value.node, wire.Free([value.blob]))

@@ -37,6 +37,7 @@ class Tasks:
     def on_define(self, client: Client, define: wire.Define) -> None:
         assert client.scope is not None
         objects = self._ledger.objects
+        objects.check_new(define.id)
         obj = objects.hold(client, define.id, expected=True)
         objects.supply(obj, b"", [define.code])
         obj.role = Template(obj, obj.contained[0], define.spec, define.retry_on, client.scope)
@@ -46,8 +47,10 @@ class Tasks:
         objects, task_id = ledger.objects, submit.id
         template = objects.all[submit.template].role
         assert isinstance(template, Template)
-        template.obj.refs += 1
         spec = template.spec
+        for key in range(task_id, task_id + (abs(spec.num_returns) or 1)):
+            objects.check_new(key, submit.deps, submit.nested)
+        template.obj.refs += 1
         lease = client.lease if isinstance(client, Worker) else None
         task = self.unfinished[task_id] = Task(
             task_id,

@@ -216,7 +216,9 @@ class _Node:
                 store.unpin(reader, message.blobs)
             elif isinstance(message, wire.Seal) and reader.pins[message.blob]:
                 store.seal(reader, message.blob, message.checksum)
-            elif isinstance(message, wire.Create | wire.Read):
+            elif isinstance(message, wire.Read) or (
+                isinstance(message, wire.Create) and not store.has(message.blob)
+            ):
                 self._locate(link, reader, message)
             elif isinstance(message, wire.Free):
                 store.free(reader.written.intersection(message.blobs))

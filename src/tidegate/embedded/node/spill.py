@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import threading
 from dataclasses import dataclass
@@ -58,6 +59,10 @@ class SpillFolder:
             file.length += whole_pages(size_bytes)
             file.extents += 1
         try:
+            disk = os.fstatvfs(file.descriptor.fd)
+            if disk.f_blocks and size_bytes > disk.f_bfree * disk.f_frsize:
+                # The attempt itself would fill the disk for a moment, for everyone.
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             os.posix_fallocate(file.descriptor.fd, extent.offset, size_bytes)
         except OSError:
             self.release(extent)

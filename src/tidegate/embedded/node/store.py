@@ -78,6 +78,9 @@ class Store:
 
     # Writing
 
+    def has(self, blob_id: int) -> bool:
+        return blob_id in self._blobs
+
     def try_create(self, reader: Reader, blob_id: int, size_bytes: int) -> Location | None:
         offset = self._allocator.try_allocate(size_bytes)
         return None if offset is None else self._add(_Blob(blob_id, size_bytes, reader, offset))

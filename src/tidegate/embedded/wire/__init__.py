@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from tidegate.embedded.wire.base import *
+from tidegate.embedded.wire.base import Closed as Closed
 from tidegate.embedded.wire.base import Message as Message
 from tidegate.embedded.wire.config import *
 from tidegate.embedded.wire.looking import *
@@ -26,7 +27,9 @@ def _descendants(cls: type[Message]) -> list[type[Message]]:
     return [found for sub in cls.__subclasses__() for found in (sub, *_descendants(sub))]
 
 
-_ANY_MESSAGE: Any = functools.reduce(operator.or_, _descendants(Message))
+# A peer that could say `Closed` of itself would be heard on after the ledger had let it go.
+_ON_THE_WIRE = [kind for kind in _descendants(Message) if kind is not Closed]
+_ANY_MESSAGE: Any = functools.reduce(operator.or_, _ON_THE_WIRE)
 
 encode = msgspec.msgpack.Encoder().encode
 decode_frame = msgspec.msgpack.Decoder(list[_ANY_MESSAGE]).decode

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
+from msgspec import Meta
+
 from tidegate.embedded.wire.base import Message, Request
 from tidegate.engine.records import ReferenceRecord, Section, StoreRecord, TrainingRecord
 
 
 class Inspect(Request):
     sections: list[Section]
-    limit: int | None
+    limit: Annotated[int, Meta(ge=0)] | None
 
 
 class Explain(Request):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from tidegate.embedded.wire.base import Failure, Message, Request, Stored
 from tidegate.embedded.wire.config import Descriptor, NodeConfig, Seat
@@ -117,7 +119,7 @@ class Greet(Message):
 
 class Create(Request):
     blob: int
-    size_bytes: int
+    size_bytes: Annotated[int, Meta(gt=0, le=1 << 46)]
     ahead: bool = False
     """Asked on a guess, and so refused unless there is plenty of room."""
 
