@@ -40,7 +40,7 @@ class Actors:
                 )
                 ledger.refuse(client.number, create.request, text, "ActorAlreadyExistsError")
             return
-        objects.check_new(create.id, create.deps, create.nested)
+        objects.check_new(create.id, 1, create.deps + create.nested)
         handle = objects.hold(client, create.id, expected=True)
         objects.supply(handle, b"")
         if spec.detached:

@@ -71,11 +71,12 @@ class Objects:
                 obj.subscribers.append(client)
                 self._ledger.lineage.want(obj)
 
-    def check_new(self, an_id: int, deps: Sequence[int] = (), nested: Sequence[int] = ()) -> None:
+    def check_new(self, first: int, count: int = 1, arguments: Sequence[int] = ()) -> None:
         """Call this before any change, so that a peer that reuses an id harms only itself."""
-        in_use = an_id in self.all or an_id in self._ledger.tasks.unfinished
-        if in_use or an_id in deps or an_id in nested:
-            raise ValueError(f"The id {an_id:x} is in use.")
+        ids = range(first, first + count)
+        in_use = first in self._ledger.tasks.unfinished or not self.all.keys().isdisjoint(ids)
+        if in_use or (arguments and any(map(ids.__contains__, arguments))):
+            raise ValueError(f"The id {first:x} is in use.")
 
     def hold(self, client: Client, object_id: int, expected: bool = False) -> Obj:
         """Count a client's reference. An unknown id is pending if `expected`, or else freed."""

@@ -48,8 +48,7 @@ class Tasks:
         template = objects.all[submit.template].role
         assert isinstance(template, Template)
         spec = template.spec
-        for key in range(task_id, task_id + (abs(spec.num_returns) or 1)):
-            objects.check_new(key, submit.deps, submit.nested)
+        objects.check_new(task_id, abs(spec.num_returns), submit.deps + submit.nested)
         template.obj.refs += 1
         lease = client.lease if isinstance(client, Worker) else None
         task = self.unfinished[task_id] = Task(
