@@ -1,7 +1,9 @@
 import contextlib
+import gc
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -205,6 +207,12 @@ def test_summary_lists_each_reference_with_its_holder(embedded, flag):
     assert 4 * MIB < summary.references[0].size_bytes < 4 * MIB + 1000
     assert f"LOCAL_REFERENCE       {large.hex()}  4 MiB" in str(summary)
     assert "in use, 2 objects; 0 B spilled" in str(summary)
+
+
+def test_summary_has_the_callers_references_however_long_they_take_to_find(embedded, monkeypatch):
+    small, walk = tg.put(1), gc.get_objects
+    monkeypatch.setattr(gc, "get_objects", lambda: time.sleep(0.8) or walk())  # A large heap.
+    assert [row.object_id for row in tg.memory_summary().references] == [small.hex()]
 
 
 def test_idle_pages_go_back_to_the_system(embedded):

@@ -39,6 +39,7 @@ _Finished = tuple[int, str, int, int, int, float, float, bool]
 class _Survey:
     silent: set[int]
     conclude: Callable[[_Survey], None]
+    asker: int
     stores: dict[int, records.StoreRecord] = field(default_factory=dict)
     on_disk: set[tuple[int, int]] = field(default_factory=set)
     usage: dict[int, int] = field(default_factory=dict)
@@ -56,14 +57,15 @@ class Reports:
     def on_flush_logs(self, client: Client, flush: wire.FlushLogs) -> None:
         # A node sends on all the output that it has before it answers a probe.
         probe = wire.Probe(0, objects=False, flush=True)
-        self._survey(probe, lambda _: self._ledger.reply(client.number, flush.request))
+        self._survey(client, probe, lambda _: self._ledger.reply(client.number, flush.request))
 
     def on_inspect(self, client: Client, inspect: wire.Inspect) -> None:
         def conclude(survey: _Survey) -> None:
             self._ledger.reply(client.number, inspect.request, self._snapshot(inspect, survey))
 
         probe = wire.Probe(0, objects="objects" in inspect.sections, flush=False)
-        self._survey(probe if probe.objects or "usage" in inspect.sections else None, conclude)
+        asks_around = probe.objects or "usage" in inspect.sections
+        self._survey(client, probe if asks_around else None, conclude)
 
     def on_explain(self, client: Client, explain: wire.Explain) -> None:
         ledger, an_id = self._ledger, explain.id
@@ -74,15 +76,19 @@ class Reports:
             if sentences or an_id is None:
                 ledger.reply(client.number, explain.request, sentences)
             else:  # It may be a small value that only its holder knows of.
-                self._survey(wire.Probe(0, objects=True, flush=False), answer_for_its_holder)
+                self._survey(
+                    client, wire.Probe(0, objects=True, flush=False), answer_for_its_holder
+                )
 
         def answer_for_its_holder(survey: _Survey) -> None:
             rows = [row for row in survey.references if row.object_id == ledger.hex(an_id or 0)]
             ledger.reply(client.number, explain.request, list(map(describe_private, rows[:1])))
 
-        self._survey(None, answer)
+        self._survey(client, None, answer)
 
-    def _survey(self, probe: wire.Probe | None, conclude: Callable[[_Survey], None]) -> None:
+    def _survey(
+        self, asker: Client, probe: wire.Probe | None, conclude: Callable[[_Survey], None]
+    ) -> None:
         ledger, asked = self._ledger, []
         number = ledger.next_order()
         if probe is not None:
@@ -92,8 +98,9 @@ class Reports:
                 asked += [c.number for c in ledger.clients.connected.values() if c.pid and c.scope]
             for receiver in asked:
                 ledger.send(receiver, probe)
-        self._surveys[number] = _Survey(set(asked), conclude)
-        self._conclude_in(_PATIENCE_S if asked else 0, number)
+        self._surveys[number] = _Survey(set(asked), conclude, asker.number)
+        if asker.number not in asked:  # Its own report is awaited however long it takes.
+            self._conclude_in(_PATIENCE_S if asked else 0, number)
 
     def _conclude_in(self, delay_s: float, number: int) -> None:
         # Always by a timer, which runs after placing: the answer shows all asked for before it.
@@ -121,9 +128,10 @@ class Reports:
             self._heard(number, peer)
 
     def _heard(self, number: int, peer: int) -> None:
-        self._surveys[number].silent.discard(peer)
-        if not self._surveys[number].silent:
-            self._conclude_in(0, number)
+        survey = self._surveys[number]
+        survey.silent.discard(peer)
+        if not survey.silent or peer == survey.asker:
+            self._conclude_in(_PATIENCE_S if survey.silent else 0, number)
 
     # The snapshot
 
