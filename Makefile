@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-IN_PARALLEL := --numprocesses 2 --dist loadfile
+# Tests wait much of the time, so three keep two cores busy.
+IN_PARALLEL := --numprocesses 3 --dist loadfile
 OLD_RAY := $(VENV)/ray-2.52.0
 
 .PHONY: demo test test-oldest-ray test-modin chaos lint bench
