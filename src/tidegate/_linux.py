@@ -19,6 +19,8 @@ Poller = select.epoll
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _MADV_POPULATE_WRITE = 23
 _M_MMAP_THRESHOLD = -3
+_PF_FORKNOEXEC = 0x40
+_FAULTS_BEFORE_EXEC = 64
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -271,6 +273,22 @@ def proportional_bytes(pid: int) -> int:
     return _kib_fields(f"/proc/{pid}/smaps_rollup", b"Pss_Anon:", b"SwapPss:") or anonymous_bytes(
         pid
     )
+
+
+def borrows_parents_memory(pid: int) -> bool:
+    """Say whether `pid` is between `vfork` and `exec`, and so shows its parent's memory.
+
+    `kcmp` would tell, but containers forbid it. Such a child has touched next to no page, and has
+    just the parent's pages mapped, where a fork's child starts without those of files.
+    """
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    if not fields or not int(fields[6]) & _PF_FORKNOEXEC or int(fields[7]) > _FAULTS_BEFORE_EXEC:
+        return False
+    parent = int(fields[1])
+    counts = [map(int, _read(f"/proc/{each}/statm").split()[1:3]) for each in (parent, pid, parent)]
+    # The parent's other threads may go on allocating.
+    between = [(own - old) * (own - new) <= 0 for old, own, new in zip(*counts, strict=False)]
+    return between == [True, True]
 
 
 def has_swap() -> bool:

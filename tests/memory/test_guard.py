@@ -1,35 +1,100 @@
+import contextlib
+import os
+import signal
 import subprocess
 import sys
 import time
 
 import pytest
 
-from tests.support import MIB, eventually
+from tests.support import MIB, eventually, is_running
 from tidegate import _linux
 from tidegate.memory._guard import MemoryGuard
 
-PARENT = """
+LATE_CHILD = """
 import os, signal
 input()
 if not os.fork():
     held = b"x" * (100 << 20)
 signal.pause()
 """
+THREE_SHARERS = """
+import os, signal
+held = b"x" * (100 << 20)
+if all(os.fork() for _ in range(3)):
+    print(flush=True)
+signal.pause()
+"""
+SLOW_SPAWN = """
+import os, sys
+held = b"x" * (100 << 20)
+open_first = [(os.POSIX_SPAWN_OPEN, 0, sys.argv[1], os.O_RDONLY, 0)]
+os.posix_spawn(sys.executable, ["python", "-V"], {}, file_actions=open_first)
+"""
+FOUR_ALIKE = """
+import os, signal
+os.fork(), os.fork()
+held = b"x" * (40 << 20)
+print(flush=True)
+signal.pause()
+"""
+
+
+@contextlib.contextmanager
+def watched(code, limit_bytes, *args):
+    guard, pipes = MemoryGuard(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, *args], bufsize=0, **pipes) as parent:
+        try:
+            guard.watch(parent.pid, limit_bytes)
+            yield guard, parent
+        finally:
+            guard.stop(parent.pid)
+
+
+def over_limit(guard):
+    return list(guard.check(time.monotonic()))
 
 
 @pytest.mark.parametrize("kernel_tells_of_births", [True, False])
 def test_child_born_after_the_first_look_counts(monkeypatch, kernel_tells_of_births):
     if not kernel_tells_of_births:
         monkeypatch.setattr(_linux, "newest_pid", lambda: 0)
-    guard = MemoryGuard()
-    with subprocess.Popen([sys.executable, "-c", PARENT], stdin=subprocess.PIPE) as parent:
-        try:
-            guard.watch(parent.pid, 60 * MIB)
-            assert not list(guard.check(time.monotonic()))
-            parent.stdin.write(b"\n")
-            parent.stdin.flush()
-            ((pid, used_bytes),) = eventually(lambda: list(guard.check(time.monotonic())))
-        finally:
-            guard.stop(parent.pid)
+    with watched(LATE_CHILD, 60 * MIB) as (guard, parent):
+        assert not over_limit(guard)
+        parent.stdin.write(b"\n")
+        ((pid, used_bytes),) = eventually(lambda: over_limit(guard))
     assert pid == parent.pid
     assert used_bytes > 60 * MIB
+
+
+def test_shared_pages_count_once_when_children_end_during_a_look(monkeypatch):
+    read_share = _linux.proportional_bytes
+
+    def read_and_end_child(pid):
+        size = read_share(pid)
+        if pid in children:
+            os.kill(pid, signal.SIGKILL)
+            eventually(lambda: not is_running(pid))
+        return size
+
+    with watched(THREE_SHARERS, 120 * MIB) as (guard, parent):
+        parent.stdout.readline()
+        children = _linux.children(parent.pid)
+        monkeypatch.setattr(_linux, "proportional_bytes", read_and_end_child)
+        assert not over_limit(guard)
+        assert [is_running(child) for child in children] == [False] * 3
+
+
+def test_child_that_has_yet_to_start_its_program_adds_nothing(tmp_path):
+    os.mkfifo(tmp_path / "never-written")
+    with watched(SLOW_SPAWN, 120 * MIB, tmp_path / "never-written") as (guard, parent):
+        eventually(lambda: _linux.children(parent.pid))
+        assert not over_limit(guard)
+        assert 100 * MIB < guard.usage(exact=True)[parent.pid] < 120 * MIB
+
+
+def test_forks_that_grow_alike_all_count():
+    with watched(FOUR_ALIKE, 150 * MIB) as (guard, parent):
+        for _ in range(4):
+            parent.stdout.readline()
+        assert over_limit(guard)

@@ -119,7 +119,7 @@ class MemoryGuard:
         assert tree.limit_bytes is not None
         used = self._measure(tree)
         if used > tree.limit_bytes and tree.descendants:
-            used = self._measure_exactly(tree)
+            used = self._measure_exactly(tree, doubt_above_bytes=tree.limit_bytes)
         if used > tree.limit_bytes:
             yield tree.pid, used
         if used != tree.used_bytes:
@@ -158,6 +158,17 @@ class MemoryGuard:
         tree.is_listed = all(sizes)  # Or else one has ended.
         return used + sum(sizes)
 
-    def _measure_exactly(self, tree: _Tree) -> int:
+    def _measure_exactly(self, tree: _Tree, doubt_above_bytes: int = 0) -> int:
+        """Count each page once.
+
+        Shares are read one by one, and a process that ends meanwhile leaves its share to those
+        read after it. So a doubted sum is read again: the lesser of a process's two shares is at
+        most what it had between the readings.
+        """
         self._measure(tree)
-        return sum(map(_linux.proportional_bytes, [tree.pid, *tree.descendants]))
+        shares = {pid: _linux.proportional_bytes(pid) for pid in (tree.pid, *tree.descendants)}
+        if tree.descendants and sum(shares.values()) > doubt_above_bytes:
+            for pid, first in shares.items():
+                is_borrowed = pid != tree.pid and _linux.borrows_parents_memory(pid)
+                shares[pid] = 0 if is_borrowed else min(first, _linux.proportional_bytes(pid))
+        return sum(shares.values())
