@@ -1,8 +1,11 @@
 """Where each core row's time goes: CPU time by process, and how much of it is the kernel's."""
 
 import collections
+import contextlib
 import os
 import time
+
+import psutil
 
 import tidegate as tg
 from benchmarks import measure, rows
@@ -20,14 +23,11 @@ def used():
     """Return seconds by part and in the kernel, and counts of sleeps. Ended workers count too."""
     found = collections.Counter()
     for process in measure.family():
-
-        def add(process):
+        with contextlib.suppress(psutil.Error):
             times = process.cpu_times()
             found[part_of(process)] += sum(times[:4])
             found["kernel"] += times.system + times.children_system
-            return process.num_ctx_switches().voluntary
-
-        found["sleeps"] += measure.total([process], add)
+            found["sleeps"] += process.num_ctx_switches().voluntary
     return found
 
 

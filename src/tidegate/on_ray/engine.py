@@ -72,7 +72,7 @@ class RayEngine:
 
     def shutdown(self) -> None:
         self.ended = True
-        options.group_of.cache_clear()
+        groups.group_of.cache_clear()
         if self._owns_ray:
             ray.shutdown()
 

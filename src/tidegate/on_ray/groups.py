@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from typing import Any
 
@@ -12,10 +13,19 @@ from tidegate.engine.records import GroupRecord
 from tidegate.engine.specs import GroupSpec, to_amounts
 from tidegate.on_ray import state
 from tidegate.on_ray.errors import translated
-from tidegate.on_ray.options import group_of
 
 _A_LONG_WAIT_S = 3600
 _SETTLE_PATIENCE_S = 2.0
+
+
+class _Group(PlacementGroup):  # type: ignore[misc]
+    is_known_placed = False
+
+
+@functools.lru_cache(maxsize=1024)
+def group_of(group_id: str) -> Any:
+    """Cached, because each new instance asks Ray's head for its bundles."""
+    return _Group(ray.PlacementGroupID(bytes.fromhex(group_id)))
 
 
 def create(spec: GroupSpec) -> str:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from typing import Any
 
-import ray
 from ray.util import scheduling_strategies as strategies
-from ray.util.placement_group import PlacementGroup
 
 from tidegate.engine.specs import (
     STREAMING,
@@ -23,18 +20,9 @@ from tidegate.engine.specs import (
 )
 from tidegate.on_ray.environments import work_environment
 from tidegate.on_ray.errors import Retryable
+from tidegate.on_ray.groups import group_of
 
 _LIMIT_VARIABLE = "TIDEGATE_WORKER_MAX_MEMORY"
-
-
-class _Group(PlacementGroup):  # type: ignore[misc]
-    is_known_placed = False
-
-
-@functools.lru_cache(maxsize=1024)
-def group_of(group_id: str) -> Any:
-    """Cached, because each new instance asks Ray's head for its bundles."""
-    return _Group(ray.PlacementGroupID(bytes.fromhex(group_id)))
 
 
 def for_task(spec: TaskSpec, retry_on: RetryOn, base_env: RuntimeEnv) -> dict[str, Any]:

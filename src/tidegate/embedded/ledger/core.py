@@ -17,7 +17,7 @@ from tidegate.embedded.ledger.groups import Groups
 from tidegate.embedded.ledger.journal import Journal
 from tidegate.embedded.ledger.lineage import Lineage
 from tidegate.embedded.ledger.lookahead import Lookahead
-from tidegate.embedded.ledger.model import Actor, Client, Node, Scope, Task
+from tidegate.embedded.ledger.model import Actor, Client, Node, ProtocolError, Scope, Task
 from tidegate.embedded.ledger.nodes import Nodes
 from tidegate.embedded.ledger.objects import Objects
 from tidegate.embedded.ledger.pressure import relieve
@@ -34,10 +34,6 @@ Commands = dict[int, list[wire.Message]]
 
 _Handlers = dict[type[wire.Message], Callable[[Any, Any], None]]
 _EVENTS_KEPT = 1000
-
-
-class ProtocolError(Exception):
-    """A peer sent what its role does not allow."""
 
 
 class Ledger:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tidegate.embedded import wire
-from tidegate.embedded.ledger.model import Client, Group, GroupState, Node, Pool
+from tidegate.embedded.ledger.model import Client, Group, GroupState, Node, Pool, ProtocolError
 from tidegate.embedded.ledger.packing import pack, taking_order
 from tidegate.embedded.ledger.pool import Resources
 from tidegate.engine.records import GroupRecord
@@ -34,7 +34,9 @@ class Groups:
 
     def on_create(self, client: Client, create: wire.CreateGroup) -> None:
         ledger, spec, scope = self._ledger, create.spec, client.scope
-        assert scope is not None and create.id not in self.live
+        assert scope is not None
+        if create.id in self.live:
+            raise ProtocolError(f"The id {create.id:x} is in use.")
         if (scope.config.namespace, spec.name) in self.named:
             text = f"The name {spec.name!r} is taken by another placement group. Use another."
             ledger.refuse(client.number, create.request, text)

@@ -11,6 +11,10 @@ from tidegate.embedded.ledger.pool import GpuShares, Resources
 from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, Placement, TaskSpec
 
 
+class ProtocolError(Exception):
+    """A peer sent what its role or the ledger's state does not allow. The head hangs up on it."""
+
+
 class TaskState(enum.Enum):
     WAITING = enum.auto()
     """For arguments. Becomes QUEUED or DONE, or SENT behind the task that makes them."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from tidegate.embedded import wire
-from tidegate.embedded.ledger.model import Actor, Client, Obj, Task, Template
+from tidegate.embedded.ledger.model import Actor, Client, Obj, ProtocolError, Task, Template
 
 if TYPE_CHECKING:
     from tidegate.embedded.ledger.core import Ledger
@@ -76,7 +76,7 @@ class Objects:
         ids = range(first, first + count)
         in_use = first in self._ledger.tasks.unfinished or not self.all.keys().isdisjoint(ids)
         if in_use or (arguments and any(map(ids.__contains__, arguments))):
-            raise ValueError(f"The id {first:x} is in use.")
+            raise ProtocolError(f"The id {first:x} is in use.")
 
     def hold(self, client: Client, object_id: int, expected: bool = False) -> Obj:
         """Count a client's reference. An unknown id is pending if `expected`, or else freed."""

@@ -21,14 +21,16 @@ from tidegate.embedded.wire.config import *
 from tidegate.embedded.wire.looking import *
 from tidegate.embedded.wire.nodes import *
 from tidegate.embedded.wire.work import *
+from tidegate.embedded.wire.work import TookBack as TookBack
 
 
 def _descendants(cls: type[Message]) -> list[type[Message]]:
     return [found for sub in cls.__subclasses__() for found in (sub, *_descendants(sub))]
 
 
-# A peer that could say `Closed` of itself would be heard on after the ledger had let it go.
-_ON_THE_WIRE = [kind for kind in _descendants(Message) if kind is not Closed]
+# Only the head's loop can know these. A peer that could say `Closed` of itself would be heard on
+# after the ledger had let it go.
+_ON_THE_WIRE = [kind for kind in _descendants(Message) if kind not in (Closed, TookBack)]
 _ANY_MESSAGE: Any = functools.reduce(operator.or_, _ON_THE_WIRE)
 
 encode = msgspec.msgpack.Encoder().encode

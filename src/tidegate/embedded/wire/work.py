@@ -159,6 +159,8 @@ class TakeBack(Message):
 
 
 class TookBack(Message):
+    """From the head loop: these tickets came out of the sender's pipe, so it will not run them."""
+
     tickets: list[int]
 
 
