@@ -108,12 +108,14 @@ def embedded_only(engine, difference):
 
 
 def printed(capfd, *texts):
-    """Return what has been printed, once it holds each of `texts`."""
-    seen = []
+    """Return what has been printed, once it holds each of `texts`.
 
-    def arrived():
-        seen.extend(capfd.readouterr())
-        return all(text in "".join(seen) for text in texts)
+    This reads the files that `capfd` puts behind both descriptors. Its own `readouterr` rewinds
+    and empties them, which loses what another thread writes meanwhile.
+    """
 
-    eventually(arrived)
-    return "".join(seen)
+    def so_far():
+        return "\n".join(os.pread(fd, 16 * MIB, 0).decode(errors="replace") for fd in (1, 2))
+
+    eventually(lambda: all(text in so_far() for text in texts))
+    return so_far()
