@@ -19,6 +19,7 @@ Poller = select.epoll
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _MADV_POPULATE_WRITE = 23
 _M_MMAP_THRESHOLD = -3
+_MFD_CLOEXEC = 1
 _PF_FORKNOEXEC = 0x40
 _FAULTS_BEFORE_EXEC = 64
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
@@ -185,7 +186,9 @@ class Bell:
 
 def anonymous_file(name: str, size_bytes: int) -> int:
     """Return shared memory that has no path and takes no pages until they are written."""
-    fd = os.memfd_create(name)
+    fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)  # Conda's `os` lacks it.
+    if fd < 0:
+        raise _last_error()
     os.ftruncate(fd, size_bytes)
     return fd
 
@@ -208,7 +211,7 @@ def map_file(fd: int, offset: int, size_bytes: int) -> int:
     """Map part of a file, copy-on-write, and return its address. This holds no descriptor."""
     address = _libc.mmap(None, size_bytes, _READ_WRITE, mmap.MAP_PRIVATE, fd, offset)
     if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _last_error()
     return int(address)
 
 
@@ -368,6 +371,10 @@ class Cgroups:
         parts = [part for part in path.split("/") if part]
         for depth in range(len(parts) + 1):
             yield "/".join([base, *parts[:depth]])
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _kib_fields(path: str, *names: bytes) -> int:

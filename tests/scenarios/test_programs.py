@@ -87,6 +87,30 @@ def test_long_tmpdir_with_spaces_works(monkeypatch, tmp_path):
     assert list(deep.iterdir()) == []
 
 
+def test_python_that_was_built_for_an_old_c_library_works(monkeypatch, tmp_path):
+    as_condas = """
+        import os
+
+        def posix_spawn(*args, setsid=False, real=os.posix_spawn, **kwargs):
+            if setsid:
+                raise NotImplementedError("posix_spawn: setsid unavailable on this platform")
+            return real(*args, **kwargs)
+
+        os.posix_spawn = posix_spawn
+        vars(os).pop("memfd_create", None)
+    """
+    write_script(tmp_path, as_condas, "sitecustomize.py")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    program = """
+        import os
+        import tidegate as tg
+
+        look = tg.remote(lambda data: (len(data), hasattr(os, "memfd_create")))
+        print(*tg.get(look.remote(bytes(1_000_000))))
+    """
+    assert run_script(tmp_path, program).stdout == "1000000 False\n"
+
+
 def test_small_dev_shm_does_not_matter(tmp_path):
     program = "import tidegate as tg; print(len(tg.get(tg.put(bytes(200_000_000)))))"
     shell = 'mount -t tmpfs -o size=1m none /dev/shm && exec "$0" -c "$1"'

@@ -60,6 +60,26 @@ def test_signalled_driver_leaves_nothing(tmp_path, signal_number):
     assert err.count("Traceback") == (signal_number == signal.SIGINT)
 
 
+def test_ctrl_c_that_the_driver_handles_spares_a_head_that_is_starting(tmp_path):
+    program = """
+        import os, signal
+        import tidegate as tg
+
+        def spawn_and_interrupt(*args, real=os.posix_spawn, **kwargs):
+            pid = real(*args, **kwargs)
+            os.killpg(0, signal.SIGINT)
+            return pid
+
+        os.posix_spawn = spawn_and_interrupt
+        signal.signal(signal.SIGINT, lambda *_: print("handled"))
+        look = tg.remote(lambda: (os.getsid(0), signal.pthread_sigmask(signal.SIG_BLOCK, ())))
+        session, blocked = tg.get(look.remote())
+        print(session == os.getsid(0), blocked)
+    """
+    done = run_script(tmp_path, program, start_new_session=True)
+    assert (done.stdout, done.stderr) == ("handled\nFalse set()\n", "")
+
+
 @pytest.mark.parametrize("name", ["head", "launch", "node", "fork"])
 def test_killed_engine_process_makes_waiting_calls_raise(tmp_path, name):
     program = start_busy(tmp_path, "tg.get(running)")

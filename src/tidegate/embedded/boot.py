@@ -19,8 +19,18 @@ from tidegate.embedded.link import Link
 _OWNER_FD, _LOCK_FD = 3, 4
 
 
+def _leave_the_terminal() -> None:
+    """Start a session, and drop the blocked signals that came meanwhile for our owner's group."""
+    os.setsid()
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    while signal.sigtimedwait(blocked, 0):
+        pass
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
 def main() -> None:
     gc.disable()
+    _leave_the_terminal()
     for name in os.listdir("/dev/fd"):  # Whatever else the owner let us inherit.
         if int(name) > _LOCK_FD:
             os.closerange(int(name), int(name) + 1)

@@ -18,6 +18,8 @@ from tidegate.engine.specs import NodeSpec, ScalingSpec, to_demand
 
 _STORE_SHARE = 0.3
 _STOP_PATIENCE_S = 10.0
+_FROM_A_TERMINAL = signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGHUP
+"""Blocked until the head has left our session. Conda's `posix_spawn` cannot do that for it."""
 
 
 def node_config(spec: NodeSpec) -> wire.NodeConfig:
@@ -126,7 +128,7 @@ class HeadProcess:
         command = python_command("tidegate.embedded.boot", "detached" if detached else "owned")
         try:
             self.pid = os.posix_spawn(
-                command[0], command, os.environ, file_actions=actions, setsid=True, setsigmask=()
+                command[0], command, os.environ, file_actions=actions, setsigmask=_FROM_A_TERMINAL
             )
         finally:
             os.close(lock)
