@@ -1,5 +1,6 @@
 """Helpers that tests, and the tasks that they run, share."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -97,6 +98,14 @@ def needs_namespace():
         pytest.skip(
             "Ray and collectives bind outward addresses: run under scripts/offline (make test)"
         )
+
+
+def needs_ray():
+    import pytest
+
+    needs_namespace()
+    if sys.version_info >= (3, 15) and importlib.util.find_spec("ray") is None:
+        pytest.skip("Ray has no build for this Python")
 
 
 def embedded_only(engine, difference):

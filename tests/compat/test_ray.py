@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import command, needs_namespace, run_script, write_script
+from tests.support import command, needs_ray, run_script, write_script
 
 ROOT = Path(__file__).parents[2]
 
@@ -22,7 +22,7 @@ def test_program_prints_what_it_prints_on_ray(run, name):
     ours = run(program)
     assert shown(ours.stdout)
     assert "TidegateWarning" not in ours.stderr
-    needs_namespace()
+    needs_ray()
     theirs = subprocess.run([sys.executable, program], capture_output=True, text=True, timeout=150)
     assert shown(ours.stdout) == shown(theirs.stdout), theirs.stderr
 

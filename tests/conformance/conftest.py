@@ -7,7 +7,7 @@ import pytest
 
 import tidegate
 from tests.conftest import all_is_given_back
-from tests.support import eventually, needs_namespace
+from tests.support import eventually, needs_ray
 
 NODE = {"num_cpus": 2, "num_gpus": 2, "resources": {"widget": 1}}
 
@@ -18,7 +18,7 @@ def engine_name(request):
     if request.param == "embedded":
         yield request.param
         return
-    needs_namespace()
+    needs_ray()
     import ray
 
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as scratch:

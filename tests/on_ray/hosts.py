@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from tests.manual import SHELL
-from tests.support import MARK, eventually, needs_namespace, write_script
+from tests.support import MARK, eventually, needs_ray, write_script
 
 BRIDGE = "tidegate0"
 HEAD = "10.77.0.1:6379"
@@ -83,7 +83,7 @@ class Network:
     """A Ray cluster with token authentication, whose head is on the first host."""
 
     def __init__(self):
-        needs_namespace()
+        needs_ray()
         try:
             subprocess.run([*_APART, "true"], check=True, capture_output=True)
             ip(f"link add {BRIDGE} up type bridge")

@@ -3,12 +3,12 @@
 import pytest
 
 import tidegate as tg
-from tests.support import needs_namespace, run_script
+from tests.support import needs_ray, run_script
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    needs_namespace()
+    needs_ray()
     monkeypatch.delenv("RAY_USAGE_STATS_ENABLED")
     return lambda source, status=0: run_script(tmp_path, source, status, cwd=tmp_path)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tidegate._names import suggest
+from tidegate.engine import lazy_annotations
 from tidegate.engine.unsendable import UnsendableArguments, arguments_error
 
 Parameters = tuple[tuple[str, int, bool], ...]
@@ -20,7 +21,7 @@ _MOST_REMEMBERED = 256
 def parameters_of(function: Callable[..., Any], skip_first: bool = False) -> Parameters:
     try:
         # A decorator may take other arguments than the function that it wraps.
-        found = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+        found = list(lazy_annotations.signature(function, follow_wrapped=False).parameters.values())
     except (TypeError, ValueError):
         return _ANYTHING
     if skip_first and found and found[0].kind < _Parameter.VAR_POSITIONAL:

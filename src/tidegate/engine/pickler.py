@@ -8,9 +8,10 @@ from typing import Any
 
 import cloudpickle
 
+from tidegate.engine.lazy_annotations import sparing_annotations
 from tidegate.engine.serializers import custom
 
-_default_reducer = cloudpickle.Pickler.reducer_override
+_default_reducer = sparing_annotations(cloudpickle.Pickler.reducer_override)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

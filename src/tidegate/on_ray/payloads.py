@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 from collections.abc import Iterator
 from typing import Any
@@ -9,11 +10,22 @@ from typing import Any
 import ray.cloudpickle
 
 from tidegate._version import __version__
+from tidegate.engine.lazy_annotations import sparing_annotations
 from tidegate.engine.protocol import Code
 from tidegate.engine.unsendable import value_error
 from tidegate.on_ray.errors import carried
 
 PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+
+
+class _CodePickler(ray.cloudpickle.Pickler):  # type: ignore[misc]
+    reducer_override = sparing_annotations(ray.cloudpickle.Pickler.reducer_override)
+
+
+def _dump_code(target: Any) -> bytes:
+    file = io.BytesIO()
+    _CodePickler(file).dump(target)
+    return file.getvalue()
 
 
 class Payload:
@@ -26,11 +38,10 @@ class Payload:
 
     @classmethod
     def of(cls, code: Code) -> Payload:
-        dumps = ray.cloudpickle.dumps
         try:
-            return cls(code.name, dumps(code.target), __version__)
+            return cls(code.name, _dump_code(code.target), __version__)
         except Exception as error:
-            raise value_error(code.name, code.name, code.target, error, dumps) from error
+            raise value_error(code.name, code.name, code.target, error, _dump_code) from error
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Payload, (self.name, self.pickled, __version__)
