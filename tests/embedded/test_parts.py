@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support import run_script
 from tidegate import _linux, _machine
 from tidegate._sizes import parse_size
 from tidegate.embedded import wire
@@ -136,3 +137,24 @@ def test_defaults_follow_a_containers_limits(tmp_path, membership, files):
     cgroups = _linux.Cgroups(str(tmp_path), str(tmp_path / "membership"))
     assert (_machine.cpu_count(cgroups), _machine.memory_bytes(cgroups)) == (1, 1 << 29)
     assert cgroups.memory_in_use(cgroups.memory_limit()[1]) == 700
+
+
+def test_interrupt_never_leaves_a_lock_held(tmp_path):
+    program = """
+        import signal
+        from tidegate._locks import RLock
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        left_held = 0
+        for _ in range(1000):
+            lock = RLock()
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 5e-5)
+                while True:
+                    with lock:
+                        pass
+            except KeyboardInterrupt:
+                left_held += lock._is_owned()
+        print(left_held)
+    """
+    assert run_script(tmp_path, program).stdout == "0\n"

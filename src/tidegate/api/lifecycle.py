@@ -6,9 +6,9 @@ import atexit
 import importlib
 import os
 import sys
-import threading
 from typing import Any, Self
 
+from tidegate._locks import RLock
 from tidegate._names import suggest
 from tidegate._sizes import MIB, parse_size
 from tidegate.api import checks
@@ -19,7 +19,7 @@ from tidegate.engine.specs import InitSpec, NodeSpec
 # By name, so that neither the API nor `import tidegate` depends on any engine.
 _ENGINES = {"embedded": "tidegate.embedded.client.connect", "ray": "tidegate.on_ray.connect"}
 
-_lock = threading.RLock()
+_lock = RLock()
 
 
 class Connection:
@@ -190,7 +190,7 @@ def engine() -> Engine:
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = RLock()
     inherited, current.engine = current.engine, None
     if inherited is not None:
         inherited.disown()

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Generator, Hashable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from tidegate._locks import RLock
 from tidegate._sizes import format_size
 
 Block = TypeVar("Block")
@@ -102,7 +103,7 @@ class RetryingAllocator(Generic[Block]):
         self._detect_deadlock = detect_deadlock
         self._poll_s = poll_s
         # Re-entrant, because the garbage collector may free a block in the middle of any call.
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._holds: dict[Hashable, list[_Hold]] = {}
         self._blocks_by_owner: Counter[_Owner] = Counter()
         self._waiters: list[_Waiter] = []

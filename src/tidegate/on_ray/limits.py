@@ -14,6 +14,7 @@ import msgspec
 import ray
 
 from tidegate import _linux
+from tidegate._locks import RLock
 from tidegate.exceptions import RaySystemError
 from tidegate.on_ray import notes
 from tidegate.on_ray.errors import OverLimit
@@ -29,7 +30,7 @@ class Watch:
     def __init__(self) -> None:
         context = ray.get_runtime_context()
         self._node = context.gcs_address, context.get_node_id()
-        self._lock = threading.Lock()
+        self._lock = RLock()
         self._status = Status()
         self._running: dict[str, str] = {}
         self._link = self._connect()

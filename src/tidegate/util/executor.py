@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
+from tidegate._locks import RLock
 from tidegate.api.objects import cancel
 from tidegate.api.remote import remote
 from tidegate.engine.refs import ObjectRef
@@ -29,7 +29,7 @@ class Executor(concurrent.futures.Executor):
 
     def __init__(self, **options: Any) -> None:
         self._task = _call.options(**options)
-        self._lock = threading.Lock()
+        self._lock = RLock()
         self._open: dict[Future[Any], ObjectRef[Any]] = {}
         self._closed = False
 

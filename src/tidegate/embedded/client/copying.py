@@ -7,6 +7,7 @@ import threading
 from typing import Any
 
 from tidegate import _linux
+from tidegate._locks import RLock
 
 LARGE_BYTES = 4 << 20
 _LEAST_SHARE_BYTES = 4 << 20
@@ -35,9 +36,9 @@ def copy_large(target: int, piece: Any) -> None:
     count = max(1, min(_MOST_THREADS, _linux.usable_cores(), size // _LEAST_SHARE_BYTES))
     share = -(-size // count)
     shares = [(target + at, source + at, min(share, size - at)) for at in range(0, size, share)]
-    writing = [threading.RLock() for _ in shares[1:]]
+    writing = [RLock() for _ in shares[1:]]
 
-    def work(lock: threading.RLock) -> None:
+    def work(lock: RLock) -> None:
         with lock:
             while True:
                 try:
@@ -54,13 +55,13 @@ def copy_large(target: int, piece: Any) -> None:
                 ).start()
             except RuntimeError:  # There are no threads to be had, so the rest is ours.
                 break
-        work(threading.RLock())
+        work(RLock())
     finally:
         shares.clear()
         _await_all(writing)
 
 
-def _await_all(locks: list[threading.RLock]) -> None:
+def _await_all(locks: list[RLock]) -> None:
     """Ctrl-C must wait too: our caller would free the block under those who write to it."""
     try:
         for lock in locks:

@@ -19,6 +19,7 @@ from time import monotonic
 from typing import Any
 
 from tidegate import _linux
+from tidegate._locks import RLock
 from tidegate.embedded.link import Link
 from tidegate.embedded.switchboard import Switchboard
 
@@ -30,7 +31,7 @@ _NAP_S = 0.005
 
 class Pump:
     def __init__(self, before_poll: Callable[[], None]) -> None:
-        self.lock = threading.RLock()
+        self.lock = RLock()
         """Guards the client's state. Handlers run with it."""
         self.board = Switchboard()
         self.polling = False

@@ -6,7 +6,6 @@ import gc
 import itertools
 import math
 import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from tidegate._locks import RLock
 from tidegate.embedded import wire
 from tidegate.embedded.client import console, interrupts
 from tidegate.embedded.client.channel import Call
@@ -62,7 +62,7 @@ class Session:
         self._failed: dict[int, wire.Failure] = {}
         self._replies: dict[int, Any] = {}
         self._requests = itertools.count(1)
-        self._sending = threading.RLock()
+        self._sending = RLock()
         self._rung = False
         self.handlers: Handlers = {
             wire.Result: self._on_result,
@@ -336,7 +336,7 @@ class Session:
     def disown(self) -> None:
         """In a forked child: let go of the parent's sockets without a word, taking no lock."""
         self.ended, self.pump.closed, self.pump.polling = ENDED_SESSION, True, False
-        self.lock = self.pump.lock = self._sending = threading.RLock()
+        self.lock = self.pump.lock = self._sending = RLock()
         self._failed.clear()
         self.pump.board.close()
         self.head.close()

@@ -8,13 +8,13 @@ import math
 import os
 import pickle
 import sys
-import threading
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import msgspec
 
 from tidegate import _linux
+from tidegate._locks import RLock
 from tidegate.embedded import folder, wire
 from tidegate.embedded.client.engine import EmbeddedEngine
 from tidegate.embedded.client.failures import to_failure
@@ -44,7 +44,7 @@ class Host(Role):
         self.consumed: dict[int, int] = {}
         """By generator, how many of its items have been taken."""
         self._blocked: dict[object, int] = {}
-        self._blocked_lock = threading.Lock()
+        self._blocked_lock = RLock()
         head = Link(folder.connect(start.folder, folder.HEAD_SOCKET))
         self.session = Session(head, start.seat, start.folder, self)
         self.engine = current.engine = EmbeddedEngine(self.session)
