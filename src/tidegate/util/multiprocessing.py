@@ -6,7 +6,7 @@ import contextlib
 import multiprocessing.pool
 import threading
 from collections.abc import Callable, Iterable
-from multiprocessing import JoinableQueue, TimeoutError
+from multiprocessing import JoinableQueue, TimeoutError, get_context
 from typing import Any
 
 from tidegate.api import checks, lifecycle
@@ -97,7 +97,10 @@ class Pool(multiprocessing.pool.ThreadPool):
             processes = max(1, int(cluster_resources().get("CPU", 1)))
         actor, arguments = _PoolActor.options(**ray_remote_args or {}), list(initargs or ())
         self._actors = _Actors(lambda: actor.remote(initializer, arguments), maxtasksperchild)
-        super().__init__(processes, _quietly, [self._actors.prepare])
+        # Nothing forks. The locks of any other context would need a process to clean up after them.
+        multiprocessing.pool.Pool.__init__(
+            self, processes, _quietly, [self._actors.prepare], context=get_context("fork")
+        )
 
     def _setup_queues(self) -> None:
         super()._setup_queues()  # type: ignore[misc]
