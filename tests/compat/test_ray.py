@@ -47,6 +47,7 @@ def test_every_name_is_reached_by_attribute_and_by_import(run):
 
 
 def test_manual_has_the_present_comparison_with_ray():
+    needs_ray()
     found = subprocess.check_output(
         [sys.executable, ROOT / "scripts/compare_with_ray.py"], text=True
     )
@@ -121,6 +122,7 @@ def test_run_passes_arguments_and_the_exit_status_on(tmp_path):
 
 
 def test_ray_stays_real_on_the_ray_engine(run):
+    needs_ray()
     program = (
         "import ray, xgboost_ray; print(hasattr(ray, '_raylet'), xgboost_ray.train.__module__)"
     )
@@ -145,5 +147,6 @@ def test_install_reaches_workers_and_refuses_to_come_late(tmp_path):
             tidegate.init(engine="ray")
     """
     run_script(tmp_path, program)
+    needs_ray()
     late = run_script(tmp_path, "import ray, tidegate; tidegate.compat.install()", status=1)
     assert "real ray has been imported already" in late.stderr
