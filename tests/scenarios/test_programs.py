@@ -111,6 +111,12 @@ def test_python_that_was_built_for_an_old_c_library_works(monkeypatch, tmp_path)
     assert run_script(tmp_path, program).stdout == "1000000 False\n"
 
 
+def test_python_without_the_gil_is_warned_about(monkeypatch):
+    monkeypatch.setattr(sys, "_is_gil_enabled", lambda: False, raising=False)
+    with pytest.warns(tg.exceptions.TidegateWarning, match="PYTHON_GIL=1"):
+        tg.init(num_cpus=1)
+
+
 def test_small_dev_shm_does_not_matter(tmp_path):
     program = "import tidegate as tg; print(len(tg.get(tg.put(bytes(200_000_000)))))"
     shell = 'mount -t tmpfs -o size=1m none /dev/shm && exec "$0" -c "$1"'

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import warnings
 import weakref
 
 import msgspec
@@ -19,7 +20,7 @@ from tidegate.embedded.client.session import Session
 from tidegate.embedded.launch import HeadProcess
 from tidegate.embedded.link import Link
 from tidegate.engine.specs import InitSpec
-from tidegate.exceptions import RaySystemError
+from tidegate.exceptions import RaySystemError, TidegateWarning
 
 _JOIN_PATIENCE_S = 60.0
 _managers: weakref.WeakSet[EmbeddedEngine] = weakref.WeakSet()
@@ -36,6 +37,9 @@ os.register_at_fork(after_in_child=_disown_managers)
 def connect(spec: InitSpec) -> EmbeddedEngine:
     """Start a cluster of our own, or join the one at `spec.address`."""
     check_environment(spec.runtime_env)
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        text = "This Python runs without the GIL, on which tidegate relies. Set PYTHON_GIL=1."
+        warnings.warn(text, TidegateWarning, stacklevel=1)
     job = wire.JobConfig(
         name=os.path.basename(next(iter(sys.argv), "")).encode(errors="replace").decode(),
         namespace=spec.namespace or os.urandom(8).hex(),
