@@ -16,6 +16,7 @@ from tests.support import eventually, start_script
 from tests.train.helpers import BINARY, Faults, kinds, make_table, write_files
 from tidegate import train
 from tidegate.cluster_utils import AutoscalingCluster
+from tidegate.train._crew import Crew
 
 
 @pytest.fixture
@@ -58,6 +59,21 @@ def test_frozen_worker_is_replaced(local, data, tmp_path, frozen):
     result = train.fit(BINARY, data, 8, workers=2, callbacks=[faults], freeze_timeout_s=2)
     assert "silent" in result.events[0].message
     assert same_model(result, train.fit(BINARY, data, 8))
+
+
+def test_worker_that_is_placed_but_slow_to_start_is_waited_for(local, data, monkeypatch):
+    def hire(crew, slot, is_replacement):
+        crew._hook = SlowToLoad() if slot else None
+        return really_hire(crew, slot, is_replacement)
+
+    class SlowToLoad:
+        def __reduce__(self):
+            return time.sleep, (6,)
+
+    really_hire = Crew._hire
+    monkeypatch.setattr(Crew, "_hire", hire)
+    result = train.fit(BINARY, data, 3, workers=2, missing_workers="skip_rows")
+    assert (kinds(result), [r.rows for r in result.history]) == ([], [4000] * 3)
 
 
 def test_waiting_and_skipping_rows_are_options(local, data, tmp_path):

@@ -20,7 +20,7 @@ from tidegate.train._progress import Progress
 from tidegate.train._result import Report, TrainingError
 
 _GATHER_S = 0.5
-"""At the start, workers get this long to appear before others take on their shards."""
+"""At the start, workers get this long to be placed before others take on their shards."""
 _PAUSE_S = 1.0
 _SUSPECT_S = 1.0
 """When a collective breaks, the death behind it gets this long to show."""
@@ -64,7 +64,7 @@ class Coordinator:
         self._attempts = self._restarts = 0
         self._last_members: set[Member] = set()
         self._waiting_since: float | None = None
-        self._warned = False
+        self._warned = self._has_gathered = False
 
     def train(self) -> None:
         while self._run is not None or not self._progress.finished:
@@ -79,9 +79,7 @@ class Coordinator:
     def _start_if_possible(self) -> None:
         crew, rules, now = self._crew, self._rules, time.monotonic()
         ready = crew.ready()
-        coming = [member for member in crew.members if member not in ready]
-        early = now < crew.hired_at + _GATHER_S or any(member.pid for member in coming)
-        if coming and not self._attempts and early:
+        if not self._attempts and self._are_due([m for m in crew.members if m not in ready]):
             return
         plan = crew.plan(rules.missing_workers) if len(ready) >= rules.min_workers else None
         if plan is None:
@@ -89,6 +87,15 @@ class Coordinator:
             self._note_waiting(len(ready), now)
         elif crew.is_in_place(plan):
             self._start(plan)
+
+    def _are_due(self, missing: list[Member]) -> bool:
+        """Say whether the first attempt should wait for any of these."""
+        if missing and not self._has_gathered:
+            if time.monotonic() < self._crew.hired_at + _GATHER_S:
+                return True
+            self._has_gathered = True
+            self._crew.find_placed()
+        return any(member.heard_at for member in missing)
 
     def _note_waiting(self, ready: int, now: float) -> None:
         rules = self._rules

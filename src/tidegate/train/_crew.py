@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import tidegate
+from tidegate.state import snapshot
 from tidegate.train._attempt import TRAIN, Hook
 from tidegate.train._layout import Layout, Shard
 from tidegate.train._survey import spread
@@ -33,7 +34,7 @@ class Member:
     host: str = ""
     pid: int = 0
     heard_at: float | None = None
-    """None until it has been placed."""
+    """None until it is known to have been placed."""
     asked: set[Key] = field(default_factory=set)
     held: set[Key] = field(default_factory=set)
     idle_bytes: int = 0
@@ -92,6 +93,14 @@ class Crew:
     def dismiss(self, keep: int = 0) -> None:
         while len(self.members) > keep:
             tidegate.kill(self.members.pop().handle)
+
+    def find_placed(self) -> None:
+        """Ask the cluster which of those who have not spoken yet are only slow to start."""
+        if unheard := [member for member in self.members if member.heard_at is None]:
+            placed = {actor.actor_id for actor in snapshot("actors").actors if actor.node_id}
+            for member in unheard:
+                if member.handle._actor_id.hex() in placed:
+                    member.heard_at = time.monotonic()
 
     def ready(self) -> list[Member]:
         return [member for member in self.members if member.held >= set(self._homes[member.slot])]
