@@ -1,5 +1,6 @@
 """How promptly limits are enforced, what watching costs, and how fast the store spills."""
 
+import ctypes
 import importlib
 import json
 import mmap
@@ -22,6 +23,7 @@ from benchmarks.measure import MIB
 from tidegate.memory import RetryingAllocator
 
 LIMIT = 350_000_000
+PIDFD_OPEN = 434  # Conda's `os` lacks it.
 
 
 @tg.remote(max_memory=LIMIT)
@@ -54,7 +56,7 @@ def overrun(most_bytes, huge_pages):
     with tempfile.NamedTemporaryFile() as notes:
         notes.truncate(16)
         hog = Hog.remote()
-        process = os.pidfd_open(tg.get(hog.pid.remote()))
+        process = ctypes.CDLL(None).syscall(PIDFD_OPEN, tg.get(hog.pid.remote()), 0)
         call = hog.grow.remote(notes.name, most_bytes, huge_pages)
         select.select([process], [], [])
         gone_at = time.monotonic()
