@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import xgboost
 
+from tidegate import train
 from tidegate.exceptions import TidegateWarning
 from tidegate.train._attempt import TRAIN, Attempt, Recipe, library
 from tidegate.train._schema import Block, Schema
@@ -16,6 +17,7 @@ X = np.random.default_rng(0).integers(1, 9, (600, 3)).astype(np.float32)
 AMOUNT = X[:, 0] * X[:, 1] + np.random.default_rng(1).random(600, np.float32)
 BINARY, CLASSES = (AMOUNT > 30).astype(np.float32), np.float32(np.digitize(AMOUNT, [10, 40]))
 SHARE, ROUNDS = AMOUNT / 70, 4
+HAS_EXPECTILES = not xgboost.__version__.startswith(("3.1.", "3.2."))
 
 
 def in_two_attempts(name, params, label):
@@ -44,6 +46,7 @@ def cases(*rows):
     ),
     ({"objective": "reg:pseudohubererror", "huber_slope": 20}, AMOUNT),
     ({"objective": "reg:quantileerror", "quantile_alpha": 0.8}, AMOUNT),
+    *[({"objective": "reg:expectileerror", "expectile_alpha": 0.8}, AMOUNT)] * HAS_EXPECTILES,
     ({"objective": "reg:tweedie", "tweedie_variance_power": 1.2}, AMOUNT),
     ({"objective": "count:poisson", "max_delta_step": 0.2}, AMOUNT),
     ({"objective": "survival:cox"}, AMOUNT),
@@ -62,6 +65,37 @@ def test_xgboost_gives_its_own_model(params, label):
         plain.inplace_predict(X, predict_type="margin"),
         atol=1e-4,
     )
+    assert len(ours.get_dump()) == len(plain.get_dump())
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*are not used")
+@pytest.mark.parametrize("params", [{"rate_drop": 0.9}, {"one_drop": True}, {"rate_drop": 0.0}])
+def test_dropout_is_refused_just_where_xgboost_would_apply_it(params):
+    plain, dropping = (
+        xgboost.train({**each, "nthread": 1}, xgboost.DMatrix(X, AMOUNT), ROUNDS).inplace_predict(X)
+        for each in ({}, params)
+    )
+    if np.allclose(plain, dropping):
+        ours = in_two_attempts("xgboost", params, AMOUNT)
+        np.testing.assert_allclose(ours.inplace_predict(X), plain, atol=1e-4)
+    else:
+        with pytest.raises(ValueError, match="dropout changes earlier trees"):
+            train.fit(params, train.Dataset(X, AMOUNT))
+
+
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        ("xgboost", {"booster": "dart", "rate_drop": 0.9}),
+        ("xgboost", {"booster": "gblinear"}),
+        ("lightgbm", {"boosting": "rf", "feature_fraction": 0.5, "verbosity": -1}),
+    ],
+)
+def test_model_that_is_no_sum_of_trees_is_refused_as_a_start(name, params):
+    plain, rows = (xgboost, xgboost.DMatrix) if name == "xgboost" else (lightgbm, lightgbm.Dataset)
+    model = plain.train({**params, "nthread": 1}, rows(X, AMOUNT), ROUNDS)
+    with pytest.raises(ValueError, match="Rounds can be added only to"):
+        train.fit({}, train.Dataset(X, AMOUNT), library=name, start_from=model)
 
 
 @cases(

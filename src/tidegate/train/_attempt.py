@@ -67,6 +67,9 @@ class Library(Protocol):
     def check(self, params: dict[str, Any]) -> int:
         """Refuse parameters that elastic training cannot honour, and return `max_bin`."""
 
+    def check_start(self, model: Any) -> None:
+        """Refuse a model that is not the plain sum of its trees, since `merge` only joins trees."""
+
     def meeting_point(self, host: str, rank: int, world_size: int) -> Any:
         """Return what the others need to find this worker. Its process then stays."""
 

@@ -83,6 +83,8 @@ def fit(
     """
     backend, params, evals = _attempt.library(library), dict(params), evals or {}
     max_bin = backend.check(params)
+    if start_from is not None:
+        backend.check_start(start_from)
     _check_counts(rounds=rounds, workers=workers, min_workers=min_workers)
     if not isinstance(evals, Mapping):
         raise TypeError("evals takes datasets by name, such as {'valid': Dataset(...)}.")

@@ -75,6 +75,14 @@ def check(params: dict[str, Any]) -> int:
     return int(params.get("max_bin", 255))
 
 
+def check_start(model: Any) -> None:
+    if "\naverage_output\n" in model.model_to_string(1):
+        raise ValueError(
+            "start_from is a random forest, whose trees are averaged. Rounds can be added only to "
+            "a boosted model."
+        )
+
+
 def meeting_point(host: str, rank: int, world_size: int) -> Any:
     with socket.socket() as probe:
         probe.bind((host, 0))

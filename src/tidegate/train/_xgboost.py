@@ -18,6 +18,16 @@ from tidegate.train._schema import Block, Schema, safe_name
 
 _ATTRIBUTE = "tidegate_schema"
 _HIGHER_IS_BETTER = ("auc", "map", "ndcg", "pre", "ams", "interval-regression-accuracy")
+_DROPOUT = () if xgboost.__version__.startswith(("3.1.", "3.2.")) else ("rate_drop", "one_drop")
+"""Until 3.3, XGBoost heeds these only with booster="dart"."""
+_SHAPE_BASE_SCORE = (
+    "objective",
+    "num_class",
+    "scale_pos_weight",
+    "quantile_alpha",
+    "expectile_alpha",
+    "huber_slope",
+)
 _trackers: list[Any] = []
 
 
@@ -33,7 +43,23 @@ def check(params: dict[str, Any]) -> int:
                 f"{name}={params[name]!r} cannot be trained elastically, which needs fixed bins "
                 f"and rounds that only add trees. Use {values[0]!r}."
             )
+    for name in _DROPOUT:
+        if str(params.get(name)).lower() not in ("none", "false", "0", "0.0"):
+            raise ValueError(
+                f"{name}={params[name]!r} cannot be trained elastically, since dropout changes "
+                "earlier trees. Leave it out."
+            )
     return int(params.get("max_bin", 256))
+
+
+def check_start(model: Any) -> None:
+    booster = json.loads(dump(model))["learner"]["gradient_booster"]
+    # XGBoost 3.3 has the weights beside the trees' model, and later ones have them in it.
+    if booster["name"] != "gbtree" or (booster | booster["model"]).get("weight_drop"):
+        raise ValueError(
+            "start_from is a linear model, or was trained with dropout. Rounds can be added only "
+            "to a gbtree model without dropout."
+        )
 
 
 def meeting_point(host: str, rank: int, world_size: int) -> Any:
@@ -120,8 +146,7 @@ def _matrix(recipe: Recipe, blocks: list[Block], reference: Any) -> Any:
 def _base_score(recipe: Recipe) -> str:
     """Have XGBoost estimate it from the sample, as it would from each set of workers' rows."""
     sample = recipe.sample
-    kept = ("objective", "num_class", "scale_pos_weight", "quantile_alpha", "huber_slope")
-    params = {name: recipe.params[name] for name in kept if name in recipe.params}
+    params = {name: recipe.params[name] for name in _SHAPE_BASE_SCORE if name in recipe.params}
     weight = None if str(params.get("objective")).startswith("rank") else sample.weight
     matrix = xgboost.DMatrix(
         np.zeros((len(sample.label), 1)), sample.label, weight=weight, nthread=1
