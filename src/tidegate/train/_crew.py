@@ -97,7 +97,8 @@ class Crew:
     def find_placed(self) -> None:
         """Ask the cluster which of those who have not spoken yet are only slow to start."""
         if unheard := [member for member in self.members if member.heard_at is None]:
-            placed = {actor.actor_id for actor in snapshot("actors").actors if actor.node_id}
+            # Ray names a starting actor's process first, and our engine its node.
+            placed = {a.actor_id for a in snapshot("actors").actors if a.node_id or a.pid}
             for member in unheard:
                 if member.handle._actor_id.hex() in placed:
                     member.heard_at = time.monotonic()
