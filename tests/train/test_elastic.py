@@ -76,6 +76,24 @@ def test_worker_that_is_placed_but_slow_to_start_is_waited_for(local, data, monk
     assert (kinds(result), [r.rows for r in result.history]) == ([], [4000] * 3)
 
 
+def test_death_while_the_others_still_load_is_survived(local, data, tmp_path):
+    def hook(stage, worker, _):
+        if stage != "before load":
+            return
+        if worker == 1:
+            (tmp_path / "both started").touch()
+            eventually((tmp_path / "back").exists, 60)
+        elif (tmp_path / "struck").exists():
+            (tmp_path / "back").touch()
+        else:
+            (tmp_path / "struck").touch()
+            eventually((tmp_path / "both started").exists)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    result = train.fit(BINARY, data, 3, workers=2, _hook=hook)
+    assert (kinds(result), [r.workers for r in result.history]) == (["death"], [2] * 3)
+
+
 def test_waiting_and_skipping_rows_are_options(local, data, tmp_path):
     for policy, seen in (("wait", {(2, 4000)}), ("skip_rows", {(2, 4000), (1, 2000)})):
         (folder := tmp_path / policy).mkdir()

@@ -79,8 +79,10 @@ class Coordinator:
     def _start_if_possible(self) -> None:
         crew, rules, now = self._crew, self._rules, time.monotonic()
         ready = crew.ready()
-        if not self._attempts and self._are_due([m for m in crew.members if m not in ready]):
-            return
+        if not self._attempts:
+            crew.start_replacements()  # They are waited for, like the rest.
+            if self._are_due([member for member in crew.members if member not in ready]):
+                return
         plan = crew.plan(rules.missing_workers) if len(ready) >= rules.min_workers else None
         if plan is None:
             crew.start_replacements()
