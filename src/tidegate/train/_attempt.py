@@ -67,7 +67,7 @@ class Library(Protocol):
     def check(self, params: dict[str, Any]) -> int:
         """Refuse parameters that elastic training cannot honour, and return `max_bin`."""
 
-    def check_start(self, model: Any) -> None:
+    def check_start(self, model: bytes) -> None:
         """Refuse a model that is not the plain sum of its trees, since `merge` only joins trees."""
 
     def meeting_point(self, host: str, rank: int, world_size: int) -> Any:

@@ -83,8 +83,9 @@ def fit(
     """
     backend, params, evals = _attempt.library(library), dict(params), evals or {}
     max_bin = backend.check(params)
-    if start_from is not None:
-        backend.check_start(start_from)
+    start = None if start_from is None else backend.dump(start_from)
+    if start is not None:
+        backend.check_start(start)
     _check_counts(rounds=rounds, workers=workers, min_workers=min_workers)
     if not isinstance(evals, Mapping):
         raise TypeError("evals takes datasets by name, such as {'valid': Dataset(...)}.")
@@ -108,7 +109,6 @@ def fit(
     if gpus_per_worker:
         params.setdefault("device", "cuda" if library == "xgboost" else "gpu")
     user_code = cloudpickle.dumps((objective, metric, list(callbacks)))
-    start = None if start_from is None else backend.dump(start_from)
     cpus = _even_share(workers) if cpus_per_worker is None else cpus_per_worker
     options = {"num_cpus": cpus, "num_gpus": gpus_per_worker, "resources": resources_per_worker}
     if max_memory is not None:

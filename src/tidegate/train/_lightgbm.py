@@ -75,8 +75,8 @@ def check(params: dict[str, Any]) -> int:
     return int(params.get("max_bin", 255))
 
 
-def check_start(model: Any) -> None:
-    if "\naverage_output\n" in model.model_to_string(1):
+def check_start(model: bytes) -> None:
+    if b"\naverage_output\n" in model:
         raise ValueError(
             "start_from is a random forest, whose trees are averaged. Rounds can be added only to "
             "a boosted model."

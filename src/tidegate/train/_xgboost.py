@@ -52,8 +52,8 @@ def check(params: dict[str, Any]) -> int:
     return int(params.get("max_bin", 256))
 
 
-def check_start(model: Any) -> None:
-    booster = json.loads(dump(model))["learner"]["gradient_booster"]
+def check_start(model: bytes) -> None:
+    booster = json.loads(model)["learner"]["gradient_booster"]
     # XGBoost 3.3 has the weights beside the trees' model, and later ones have them in it.
     if booster["name"] != "gbtree" or (booster | booster["model"]).get("weight_drop"):
         raise ValueError(
