@@ -129,9 +129,9 @@ class Storm:
             self.strike()
         for timer in self.timers:
             timer.join()
-        eventually(self.collect_drivers, 2 * workloads.PATIENCE_S)
+        eventually(self.collect_drivers, 2 * workloads.TIMEOUT_S)
         while self.hogs:
-            error = self.hogs.pop().future().exception(workloads.PATIENCE_S)
+            error = self.hogs.pop().future().exception(workloads.TIMEOUT_S)
             assert isinstance(error, tg.exceptions.OutOfMemoryError), repr(error)
 
 

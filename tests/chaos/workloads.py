@@ -13,7 +13,7 @@ from tidegate import exceptions
 from tidegate.util import placement_group, remove_placement_group
 from tidegate.util.scheduling_strategies import PlacementGroupSchedulingStrategy as InGroup
 
-PATIENCE_S = 120
+TIMEOUT_S = 120
 DOCUMENTED = (
     exceptions.ObjectLostError,
     exceptions.ObjectStoreFullError,
@@ -38,7 +38,7 @@ class Adder:
 def check(pairs):
     for ref, expected in pairs:
         try:
-            found = tg.get(ref, timeout=PATIENCE_S)
+            found = tg.get(ref, timeout=TIMEOUT_S)
         except DOCUMENTED as error:
             print(type(getattr(error, "cause", error)).__name__, flush=True)
         except exceptions.GetTimeoutError:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import run_script
-from tidegate import _linux, _machine
+from tidegate._os import cgroups
 from tidegate._sizes import parse_size
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.packing import pack
@@ -134,9 +134,9 @@ def test_defaults_follow_a_containers_limits(tmp_path, membership, files):
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    cgroups = _linux.Cgroups(str(tmp_path), str(tmp_path / "membership"))
-    assert (_machine.cpu_count(cgroups), _machine.memory_bytes(cgroups)) == (1, 1 << 29)
-    assert cgroups.memory_in_use(cgroups.memory_limit()[1]) == 700
+    limits = cgroups.Cgroups(str(tmp_path), str(tmp_path / "membership"))
+    assert (cgroups.cpu_count(limits), cgroups.memory_bytes(limits)) == (1, 1 << 29)
+    assert limits.memory_in_use(limits.memory_limit()[1]) == 700
 
 
 def test_interrupt_never_leaves_a_lock_held(tmp_path):

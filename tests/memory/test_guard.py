@@ -8,7 +8,7 @@ import time
 import pytest
 
 from tests.support import MIB, eventually, is_running
-from tidegate import _linux
+from tidegate._os import meminfo, processes
 from tidegate.memory._guard import MemoryGuard
 
 LATE_CHILD = """
@@ -58,7 +58,7 @@ def over_limit(guard):
 @pytest.mark.parametrize("kernel_tells_of_births", [True, False])
 def test_child_born_after_the_first_look_counts(monkeypatch, kernel_tells_of_births):
     if not kernel_tells_of_births:
-        monkeypatch.setattr(_linux, "newest_pid", lambda: 0)
+        monkeypatch.setattr(processes, "newest_pid", lambda: 0)
     with watched(LATE_CHILD, 60 * MIB) as (guard, parent):
         assert not over_limit(guard)
         parent.stdin.write(b"\n")
@@ -68,7 +68,7 @@ def test_child_born_after_the_first_look_counts(monkeypatch, kernel_tells_of_bir
 
 
 def test_shared_pages_count_once_when_children_end_during_a_look(monkeypatch):
-    read_share = _linux.proportional_bytes
+    read_share = meminfo.proportional_bytes
 
     def read_and_end_child(pid):
         size = read_share(pid)
@@ -79,8 +79,8 @@ def test_shared_pages_count_once_when_children_end_during_a_look(monkeypatch):
 
     with watched(THREE_SHARERS, 120 * MIB) as (guard, parent):
         parent.stdout.readline()
-        children = _linux.children(parent.pid)
-        monkeypatch.setattr(_linux, "proportional_bytes", read_and_end_child)
+        children = processes.children(parent.pid)
+        monkeypatch.setattr(meminfo, "proportional_bytes", read_and_end_child)
         assert not over_limit(guard)
         assert [is_running(child) for child in children] == [False] * 3
 
@@ -88,7 +88,7 @@ def test_shared_pages_count_once_when_children_end_during_a_look(monkeypatch):
 def test_child_that_has_yet_to_start_its_program_adds_nothing(tmp_path):
     os.mkfifo(tmp_path / "never-written")
     with watched(SLOW_SPAWN, 120 * MIB, tmp_path / "never-written") as (guard, parent):
-        eventually(lambda: _linux.children(parent.pid))
+        eventually(lambda: processes.children(parent.pid))
         assert not over_limit(guard)
         assert 100 * MIB < guard.usage(exact=True)[parent.pid] < 120 * MIB
 

@@ -141,7 +141,7 @@ class Worker(Client):
             self.templates[message.id] = message.spec
         elif isinstance(message, wire.Run):
             self.runs.append(message)
-        elif isinstance(message, wire.Become):
+        elif isinstance(message, wire.StartActor):
             self.outbox.append(wire.ActorStarted(None))
         elif isinstance(message, wire.Retire):
             self.retiring = True

@@ -18,7 +18,7 @@ from tidegate.engine.unsendable import UnsendableArguments
 Returned = TypeVar("Returned", covariant=True)
 Variant = TypeVar("Variant")
 
-_MOST_VARIANTS = 64
+_MAX_VARIANTS = 64
 
 
 def cached_variant(
@@ -30,7 +30,7 @@ def cached_variant(
     key = repr(options)
     variant = cache.get(key)
     if variant is None:
-        if len(cache) >= _MOST_VARIANTS:
+        if len(cache) >= _MAX_VARIANTS:
             cache.clear()
         variant = cache[key] = make()
     return variant

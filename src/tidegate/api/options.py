@@ -10,7 +10,7 @@ from tidegate._sizes import MIB, format_size, parse_size
 from tidegate.api import checks
 from tidegate.api.placement import placement_for
 from tidegate.engine.specs import (
-    MOST_RETURNS,
+    MAX_RETURNS,
     STREAMING,
     ActorSpec,
     MethodSpec,
@@ -206,8 +206,8 @@ def _num_returns(options: Options, is_generator: bool) -> int:
             f"num_returns={value!r} is not possible here. Give a number, or 'streaming' or "
             "'dynamic' for a function that yields."
         )
-    if checks.count(value, "num_returns") > MOST_RETURNS:
-        raise ValueError(f"num_returns may be at most {MOST_RETURNS}. Yield the results instead.")
+    if checks.count(value, "num_returns") > MAX_RETURNS:
+        raise ValueError(f"num_returns may be at most {MAX_RETURNS}. Yield the results instead.")
     return int(value)
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tidegate.engine.records import GroupRecord
 
 _STRATEGIES = typing.get_args(Strategy)
-_MOST_BUNDLES = 100_000
+_MAX_BUNDLES = 100_000
 
 
 class PlacementGroup:
@@ -84,8 +84,8 @@ def placement_group(
         name: Makes it findable with `get_placement_group` within the namespace.
         lifetime: "detached" lets it outlive its job.
     """
-    if not isinstance(bundles, list | tuple) or not 0 < len(bundles) <= _MOST_BUNDLES:
-        raise ValueError(f"bundles must be a list of 1 to {_MOST_BUNDLES} dicts of resources.")
+    if not isinstance(bundles, list | tuple) or not 0 < len(bundles) <= _MAX_BUNDLES:
+        raise ValueError(f"bundles must be a list of 1 to {_MAX_BUNDLES} dicts of resources.")
     demands = tuple(to_demand(checks.bundle(b, f"bundles[{i}]")) for i, b in enumerate(bundles))
     if not all(demands):
         raise ValueError(f"bundles[{demands.index(())}] is empty. Each must hold some resource.")

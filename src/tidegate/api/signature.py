@@ -15,7 +15,7 @@ Parameters = tuple[tuple[str, int, bool], ...]
 
 _Parameter = inspect.Parameter
 _ANYTHING: Parameters = (("args", 2, False), ("kwargs", 4, False))
-_MOST_REMEMBERED = 256
+_MAX_REMEMBERED = 256
 
 
 def parameters_of(function: Callable[..., Any], skip_first: bool = False) -> Parameters:
@@ -58,7 +58,7 @@ class Signature:
         except TypeError as error:
             takes = ", ".join(signature.parameters) or "no arguments"
             raise TypeError(f"{self._name}(): {error}. It takes {takes}.") from None
-        if len(self.accepted) < _MOST_REMEMBERED:
+        if len(self.accepted) < _MAX_REMEMBERED:
             self.accepted.add(form)
 
     def explain(

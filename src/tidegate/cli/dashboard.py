@@ -11,7 +11,7 @@ from urllib.parse import quote
 import click
 
 from tidegate._names import import_extra
-from tidegate.cli.looking import cluster_options
+from tidegate.cli.introspection import cluster_options
 
 _PORT = 8266
 _SHORTEST_TOKEN = 16

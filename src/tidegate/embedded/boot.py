@@ -12,7 +12,7 @@ import sys
 
 import msgspec
 
-from tidegate import _linux
+from tidegate._os import processes
 from tidegate.embedded import folder, forkserver, wire
 from tidegate.embedded.link import Link
 
@@ -38,8 +38,8 @@ def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    _linux.set_process_name("tidegate-head")
-    _linux.adopt_orphans()
+    processes.set_process_name("tidegate-head")
+    processes.adopt_orphans()
 
     owner = Link(socket.socket(fileno=_OWNER_FD))
     first = owner.next_message()

@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 
-from tidegate import _linux
+from tidegate._os import descriptors
 from tidegate.embedded import wire
 
 _STEP_BYTES = 1 << 20  # Small enough to be hashed while it is still in the processor's cache.
@@ -18,7 +18,7 @@ def describe(fd: int) -> wire.Descriptor:
 
 @contextlib.contextmanager
 def borrowed(descriptor: wire.Descriptor, flags: int = os.O_RDWR) -> Iterator[int]:
-    fd = _linux.borrow_descriptor(descriptor.pid, descriptor.fd, descriptor.inode, flags)
+    fd = descriptors.borrow_descriptor(descriptor.pid, descriptor.fd, descriptor.inode, flags)
     try:
         yield fd
     finally:

@@ -13,7 +13,7 @@ import stat
 from collections.abc import Iterator
 from typing import Literal
 
-from tidegate import _linux
+from tidegate._os import descriptors
 
 HEAD_SOCKET = "head"
 
@@ -185,7 +185,7 @@ def _socket_at(folder: str, name: str) -> Iterator[tuple[socket.socket, str]]:
     try:
         endpoint = socket.socket(socket.AF_UNIX)
         try:
-            yield endpoint, _linux.short_path(fd, name)
+            yield endpoint, descriptors.short_path(fd, name)
         except BaseException:
             endpoint.close()
             raise
@@ -214,7 +214,7 @@ def accept(listener: socket.socket) -> socket.socket | None:
         connection, _ = listener.accept()
     except (BlockingIOError, ConnectionError):
         return None
-    if _linux.peer_of(connection)[1] != os.geteuid():
+    if descriptors.peer_of(connection)[1] != os.geteuid():
         connection.close()
         return None
     return connection

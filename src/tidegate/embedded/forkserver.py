@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable, Container, Sequence
 from typing import NoReturn
 
-from tidegate import _linux
+from tidegate._os import processes
 from tidegate.embedded import wire
 from tidegate.embedded.link import Link
 
@@ -58,7 +58,7 @@ def kill_children(spared: Container[int] = ()) -> None:
     """Kill and reap our children, and then those that they leave to us, until there are none."""
     unkillable = set()
     while True:
-        doomed = [pid for pid in _linux.children(os.getpid()) if pid not in spared]
+        doomed = [pid for pid in processes.children(os.getpid()) if pid not in spared]
         doomed = [pid for pid in doomed if pid not in unkillable]
         if not doomed:
             return
@@ -75,8 +75,8 @@ class _Server:
     def __init__(
         self, name: str, link: Link, child_main: ChildMain, own_fds: Sequence[int]
     ) -> None:
-        _linux.set_process_name(name)
-        _linux.adopt_orphans()
+        processes.set_process_name(name)
+        processes.adopt_orphans()
         self._link, self._child_main = link, child_main
         self._numbers: dict[int, int] = {}
         self._pids: dict[int, int] = {}
@@ -124,7 +124,7 @@ class _Server:
         self._link.send([wire.Forked(order.number, pid)])
 
     def _become_child(self, server: int, order: wire.Fork) -> None:
-        _linux.die_with_parent(server)
+        processes.die_with_parent(server)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

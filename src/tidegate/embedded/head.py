@@ -10,15 +10,21 @@ import struct
 import sys
 import time
 
-from tidegate import _linux
+from tidegate._os import descriptors
 from tidegate._version import __version__
 from tidegate.embedded import folder, wire
 from tidegate.embedded.ledger.core import Ledger
 from tidegate.embedded.link import Link
-from tidegate.embedded.switchboard import Switchboard
+from tidegate.embedded.poller import Poller
 
 _COLLECT_EVERY_S = 20.0
 _QUICK_COLLECTION_BLOCKS = 1_000_000
+
+
+def _collect() -> None:
+    """Free the rarer cycles, such as a forgotten node, which our thresholds let pile up."""
+    if sys.getallocatedblocks() < _QUICK_COLLECTION_BLOCKS:
+        gc.collect()
 
 
 class Head:
@@ -29,7 +35,7 @@ class Head:
         self._launcher, self._owner, self._owned = launcher, owner, owned
         self._epoch = time.time() - time.monotonic()  # Dates that never run backwards.
         self._ledger = Ledger(cluster, config, self._now())
-        self._board = Switchboard()
+        self._board = Poller()
         self._links: dict[int, Link] = {}
         self._tickets: dict[int, int] = {}
         self._early: list[tuple[Link, wire.Join]] = []
@@ -44,24 +50,18 @@ class Head:
         gc.freeze()
         gc.set_threshold(100_000, 20, 20)  # The ledger breaks the cycles that it makes often.
         gc.enable()
-        self._collect_soon()
-        board, timers = self._board, self._ledger.timers
+        board, ledger = self._board, self._ledger
         self._greet(self._owner)
+        collect_at = self._now() + _COLLECT_EVERY_S
         while self._settle():
-            board.dispatch(board.poll(timers.next_due - self._now()))
+            now = self._now()
+            if now > collect_at:
+                collect_at = now + _COLLECT_EVERY_S
+                _collect()
+            board.dispatch(board.poll(ledger.next_due - now))
 
     def _now(self) -> float:
         return time.monotonic() + self._epoch
-
-    def _collect_soon(self) -> None:
-        """Free the rarer cycles, such as a forgotten node, which those thresholds let pile up."""
-
-        def collect() -> None:
-            if sys.getallocatedblocks() < _QUICK_COLLECTION_BLOCKS:
-                gc.collect()
-            self._collect_soon()
-
-        self._ledger.timers.at(self._now() + _COLLECT_EVERY_S, collect)
 
     # Commands
 
@@ -118,7 +118,7 @@ class Head:
         if not link.inbox and not link.ended:
             return
         first = link.inbox.popleft() if link.inbox else None
-        if isinstance(first, wire.Attach) and self._expects(first.number):
+        if isinstance(first, wire.Attach) and self._ledger.expects(first.number):
             self._attach(link, first)
         elif isinstance(first, wire.Join) and first.version == __version__:
             self._board.unwatch(link.fd)
@@ -131,20 +131,15 @@ class Head:
                 )
                 link.send([wire.Reply(0, b"", wire.Failure("ConnectionError", text))])
             self._hang_up(link)
-        while self._early and self._ledger.nodes.head.arena is not None:
+        while self._early and self._ledger.is_ready:
             link, join = self._early.pop(0)
             self._register(link, self._ledger.join(join, self._now()))
 
-    def _expects(self, number: int) -> bool:
-        ledger = self._ledger
-        peer = ledger.workers.all.get(number) or ledger.nodes.living.get(number)
-        return peer is not None and not peer.pid
-
     def _attach(self, link: Link, attach: wire.Attach) -> None:
         pipe = attach.descriptor
-        if pipe is not None and attach.number in self._ledger.workers.all:
+        if pipe is not None and self._ledger.expects(attach.number) == "worker":
             try:
-                self._tickets[attach.number] = _linux.borrow_descriptor(
+                self._tickets[attach.number] = descriptors.borrow_descriptor(
                     pipe.pid, pipe.fd, pipe.inode, os.O_RDWR | os.O_NONBLOCK
                 )
             except OSError:  # It died already, or we have no descriptors left. It then exits.
@@ -155,7 +150,7 @@ class Head:
 
     def _register(self, link: Link, number: int) -> None:
         self._links[number] = link
-        read = self._read_node if number in self._ledger.nodes.all else self._read_client
+        read = self._read_node if self._ledger.expects(number) == "node" else self._read_client
         self._board.watch(link.fd, functools.partial(read, number, link))
         read(number, link)
 
@@ -201,8 +196,7 @@ class Head:
             self._ledger.handle(number, [wire.Closed()], self._now())
 
     def _close_node(self, number: int) -> None:
-        node = self._ledger.nodes.living.get(number)
-        for worker in list(node.workers) if node else ():
+        for worker in self._ledger.workers_on(number):
             self._close_client(worker)
         if number in self._links:
             self._hang_up(self._links.pop(number))

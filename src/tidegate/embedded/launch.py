@@ -9,7 +9,7 @@ import socket
 import sys
 import time
 
-from tidegate import _linux, _machine
+from tidegate._os import cgroups, descriptors, gpus
 from tidegate._sizes import format_size
 from tidegate._version import __version__
 from tidegate.embedded import folder, wire
@@ -17,34 +17,34 @@ from tidegate.embedded.link import Link
 from tidegate.engine.specs import NodeSpec, ScalingSpec, to_demand
 
 _STORE_SHARE = 0.3
-_STOP_PATIENCE_S = 10.0
+_STOP_TIMEOUT_S = 10.0
 _FROM_A_TERMINAL = signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGHUP
 """Blocked until the head has left our session. Conda's `posix_spawn` cannot do that for it."""
 
 
 def node_config(spec: NodeSpec) -> wire.NodeConfig:
-    cgroups = _linux.Cgroups()
-    memory_bytes = _machine.memory_bytes(cgroups)
+    limits = cgroups.Cgroups()
+    memory_bytes = cgroups.memory_bytes(limits)
     store_bytes = spec.object_store_bytes or int((spec.memory_bytes or memory_bytes) * _STORE_SHARE)
     if store_bytes > memory_bytes:
         raise ValueError(
             f"object_store_memory is {format_size(store_bytes)}, but there is only "
             f"{format_size(memory_bytes)} of memory here. Choose less: what does not fit spills."
         )
-    gpus = _machine.gpu_count() if spec.num_gpus is None else spec.num_gpus
-    visible = _machine.visible_gpus()
-    if visible is not None and gpus > len(visible):
+    num_gpus = gpus.gpu_count() if spec.num_gpus is None else spec.num_gpus
+    visible = gpus.visible_gpus()
+    if visible is not None and num_gpus > len(visible):
         raise ValueError(
-            f"num_gpus is {gpus}, but CUDA_VISIBLE_DEVICES allows {len(visible)}. Change either."
+            f"num_gpus is {num_gpus}, but CUDA_VISIBLE_DEVICES allows {len(visible)}. Change one."
         )
     total = {
         **spec.resources,
-        "CPU": _machine.cpu_count(cgroups) if spec.num_cpus is None else spec.num_cpus,
-        "GPU": gpus,
+        "CPU": cgroups.cpu_count(limits) if spec.num_cpus is None else spec.num_cpus,
+        "GPU": num_gpus,
         "memory": spec.memory_bytes or memory_bytes - store_bytes,
         "object_store_memory": store_bytes,
     }
-    devices = tuple(visible or map(str, range(gpus)))[:gpus]
+    devices = tuple(visible or map(str, range(num_gpus)))[:num_gpus]
     spill_folder = _usable_folder(spec.spill_folder or folder.temporary_folder())
     return wire.NodeConfig(
         to_demand(total), devices, store_bytes, spec.memory_bytes, spec.labels, spill_folder
@@ -54,7 +54,7 @@ def node_config(spec: NodeSpec) -> wire.NodeConfig:
 def _usable_folder(path: str) -> str:
     try:
         os.makedirs(path, exist_ok=True)
-        os.close(_linux.nameless_file(path))
+        os.close(descriptors.nameless_file(path))
     except OSError as error:
         raise ValueError(
             f"The spill folder {path!r} cannot be used: {error.strerror}. Give a folder that you "
@@ -80,7 +80,7 @@ def _silence_limit_s() -> float:
     return float(text)
 
 
-def _most_workers() -> int:
+def _max_workers() -> int:
     """A worker costs its node four descriptors, and the engine raises its limit to the hard one."""
     return max(4, (resource.getrlimit(resource.RLIMIT_NOFILE)[1] - 128) // 4)
 
@@ -112,7 +112,7 @@ class HeadProcess:
         detached = origin == "command"
         parts = node_config(node), _scaling_config(scaling) if scaling else None, _silence_limit_s()
         self.folder, lock = folder.create(port, origin)
-        config = wire.ClusterConfig(__version__, self.folder, *parts, _most_workers())
+        config = wire.ClusterConfig(__version__, self.folder, *parts, _max_workers())
         ours, theirs = socket.socketpair()
         # Moved clear of 3 and 4 first, so that neither lands on the other.
         spare = max(lock, theirs.fileno(), 4) + 1
@@ -140,7 +140,7 @@ class HeadProcess:
         """Stop the cluster, and return when all its processes are gone."""
         self.link.send([wire.StopCluster()])
         self.link.close()
-        deadline = time.monotonic() + _STOP_PATIENCE_S
+        deadline = time.monotonic() + _STOP_TIMEOUT_S
         try:
             while not os.waitpid(self.pid, os.WNOHANG)[0]:
                 if time.monotonic() > deadline:

@@ -166,7 +166,7 @@ class TrainingRecord(Struct, frozen=True):
     events: list[tuple[int, str]]
 
 
-MOST_TRAINING_JOBS = 20
+MAX_TRAINING_JOBS = 20
 
 
 def mark_if_lost(record: TrainingRecord, live_jobs: set[str]) -> TrainingRecord:

@@ -13,7 +13,7 @@ UNIT = 10_000
 STREAMING = -1
 """The `num_returns` of a generator whose items are handed out as they come."""
 
-MOST_RETURNS = 1_000_000
+MAX_RETURNS = 1_000_000
 
 # The bounds are checked as a message is decoded.
 Demand = tuple[tuple[str, Annotated[int, Meta(gt=0)]], ...]
@@ -104,7 +104,7 @@ class Needs(Struct, frozen=True, array_like=True):
 class TaskSpec(Struct, frozen=True, array_like=True):
     name: str
     needs: Needs
-    num_returns: Annotated[int, Meta(ge=STREAMING, le=MOST_RETURNS)] = 1
+    num_returns: Annotated[int, Meta(ge=STREAMING, le=MAX_RETURNS)] = 1
     max_retries: int = 3
     max_calls: int = 0
     run_ahead: int = -1

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping
 
 from tidegate._sizes import format_size
 
-_MOST_LISTED = 5
+_MAX_LISTED = 5
 
 
 def listed(names: Iterable[str]) -> str:
     """Join the first few, and count the rest."""
     rest = iter(names)
-    first = list(itertools.islice(rest, _MOST_LISTED))
+    first = list(itertools.islice(rest, _MAX_LISTED))
     if more := sum(1 for _ in rest):
         first.append(f"{more:,} more")
     return " and ".join(filter(None, [", ".join(first[:-1]), *first[-1:]]))

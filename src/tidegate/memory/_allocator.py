@@ -15,7 +15,7 @@ from tidegate._sizes import format_size
 
 Block = TypeVar("Block")
 
-_FIRST_PATIENCE_S = 0.05
+_FIRST_TIMEOUT_S = 0.05
 
 
 class AllocatorStatistics(NamedTuple):
@@ -108,7 +108,7 @@ class RetryingAllocator(Generic[Block]):
         self._blocks_by_owner: Counter[_Owner] = Counter()
         self._waiters: list[_Waiter] = []
         self._epoch = 0  # Counts frees. A waiter tries once in each epoch.
-        self._patience_s = _FIRST_PATIENCE_S
+        self._patience_s = _FIRST_TIMEOUT_S
         self._passing_from = math.inf  # The time from which the first waiter may be passed.
         self._first_passer: int | None = None
         self._allocations = self._waits = self._failures = 0
@@ -293,7 +293,7 @@ class RetryingAllocator(Generic[Block]):
                 self._start_turn()
             self._wake_next()
 
-    def _start_turn(self, patience_s: float = _FIRST_PATIENCE_S) -> None:
+    def _start_turn(self, patience_s: float = _FIRST_TIMEOUT_S) -> None:
         """Hold the others back for the first waiter, until nothing is freed for `patience_s`."""
         timers_ran_out = time.monotonic() >= self._passing_from
         self._patience_s = patience_s

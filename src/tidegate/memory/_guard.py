@@ -7,7 +7,7 @@ import os
 import signal
 from collections.abc import Iterator
 
-from tidegate import _linux
+from tidegate._os import meminfo, processes
 from tidegate._sizes import MIB, format_size
 
 _FAST_GROWTH_BYTES_PER_S = 5500 * MIB
@@ -16,7 +16,7 @@ glances at the machine's free memory, one call for all trees. If it has fallen, 
 _SUSPECT_BYTES = 16 * MIB
 _TICK_S = 0.004
 _LONGEST_GAP_S = 16 * _TICK_S
-_MOST_BIRTHS = 64
+_MAX_BIRTHS = 64
 
 
 def next_look(now: float, headroom_bytes: int, longest_s: float = _LONGEST_GAP_S) -> float:
@@ -44,7 +44,7 @@ def over_limit_message(who: str, pid: int, used_bytes: int, limit_bytes: int, du
 
 
 def signal_tree(pid: int, number: signal.Signals) -> None:
-    for each in [pid, *_linux.descendants(pid)]:
+    for each in [pid, *processes.descendants(pid)]:
         try:
             os.kill(each, number)
         except (ProcessLookupError, PermissionError):
@@ -57,7 +57,7 @@ class _Tree:
     def __init__(self, pid: int, limit_bytes: int | None) -> None:
         self.pid = pid
         self.limit_bytes = limit_bytes
-        self.gauge = _linux.MemoryGauge(pid)
+        self.gauge = meminfo.MemoryGauge(pid)
         self.descendants: list[int] = []
         self.is_listed = False
         self.look_at = self.gap_s = 0.0
@@ -73,8 +73,8 @@ class MemoryGuard:
     def __init__(self) -> None:
         self._trees: dict[int, _Tree] = {}
         self._limited: dict[int, _Tree] = {}
-        self._has_swap = _linux.has_swap()
-        self._newest_pid = _linux.newest_pid()
+        self._has_swap = meminfo.has_swap()
+        self._newest_pid = processes.newest_pid()
         self._unborn: list[int] = []
         self.next_check = self._look_at = math.inf
         self._glance_s, self._most_free_at_look = _TICK_S, 0
@@ -103,7 +103,7 @@ class MemoryGuard:
 
     def check(self, now: float) -> Iterator[tuple[int, int]]:
         """Yield the process id and use of each tree over its limit. Call `stop` on each."""
-        free, due = _linux.machine_free_bytes(), now + _TICK_S / 2
+        free, due = meminfo.machine_free_bytes(), now + _TICK_S / 2
         if due >= self._look_at or free < self._most_free_at_look - _SUSPECT_BYTES:
             self._note_births()
             for tree in list(self._limited.values()):
@@ -134,14 +134,14 @@ class MemoryGuard:
 
     def _note_births(self) -> None:
         """Find the trees that may have grown. Listing one takes a read for each of its threads."""
-        last, self._newest_pid = self._newest_pid, _linux.newest_pid()
+        last, self._newest_pid = self._newest_pid, processes.newest_pid()
         if last == self._newest_pid != 0 and not self._unborn:
             return
         born = range(last + 1, self._newest_pid + 1)
-        few = 0 < last <= self._newest_pid and len(born) <= _MOST_BIRTHS
-        parents = {pid: _linux.parent_of(pid) for pid in (*self._unborn, *born)} if few else {}
+        few = 0 < last <= self._newest_pid and len(born) <= _MAX_BIRTHS
+        parents = {pid: processes.parent_of(pid) for pid in (*self._unborn, *born)} if few else {}
         # An id is handed out a moment before its process shows, so these get a second look.
-        self._unborn = [pid for pid in born[-_MOST_BIRTHS:] if parents.get(pid) is None]
+        self._unborn = [pid for pid in born[-_MAX_BIRTHS:] if parents.get(pid) is None]
         grown = set(parents.values())
         for tree in self._trees.values():
             if not few or tree.pid in grown or not grown.isdisjoint(tree.descendants):
@@ -150,11 +150,11 @@ class MemoryGuard:
     def _measure(self, tree: _Tree) -> int:
         if not tree.is_listed:
             tree.is_listed = True
-            tree.descendants = _linux.descendants(tree.pid)
-        used = _linux.anonymous_bytes(tree.pid) if self._has_swap else tree.gauge.resident_bytes()
+            tree.descendants = processes.descendants(tree.pid)
+        used = meminfo.anonymous_bytes(tree.pid) if self._has_swap else tree.gauge.resident_bytes()
         if not tree.descendants:
             return used
-        sizes = list(map(_linux.anonymous_bytes, tree.descendants))
+        sizes = list(map(meminfo.anonymous_bytes, tree.descendants))
         tree.is_listed = all(sizes)  # Or else one has ended.
         return used + sum(sizes)
 
@@ -166,9 +166,9 @@ class MemoryGuard:
         most what it had between the readings.
         """
         self._measure(tree)
-        shares = {pid: _linux.proportional_bytes(pid) for pid in (tree.pid, *tree.descendants)}
+        shares = {pid: meminfo.proportional_bytes(pid) for pid in (tree.pid, *tree.descendants)}
         if tree.descendants and sum(shares.values()) > doubt_above_bytes:
             for pid, first in shares.items():
-                is_borrowed = pid != tree.pid and _linux.borrows_parents_memory(pid)
-                shares[pid] = 0 if is_borrowed else min(first, _linux.proportional_bytes(pid))
+                is_borrowed = pid != tree.pid and meminfo.borrows_parents_memory(pid)
+                shares[pid] = 0 if is_borrowed else min(first, meminfo.proportional_bytes(pid))
         return sum(shares.values())

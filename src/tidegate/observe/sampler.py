@@ -15,8 +15,8 @@ from tidegate.engine.records import Section, Snapshot
 
 _EVERY_S = 1.0
 _POINTS = 300
-_MOST_ROWS, _MOST_ACTORS = 200, 2000
-_MOST_CURVES = 50
+_MAX_ROWS, _MAX_ACTORS = 200, 2000
+_MAX_CURVES = 50
 _SILENT_AFTER_S = 10.0
 _SECTIONS: list[Section] = [
     "clients",
@@ -90,8 +90,8 @@ class Sampler:
         self._asked_at = None
 
     def _take(self, watcher: Engine) -> None:
-        taken = watcher.snapshot(_SECTIONS, _MOST_ROWS)
-        measured = watcher.snapshot(["nodes", "actors", "usage"], _MOST_ACTORS)
+        taken = watcher.snapshot(_SECTIONS, _MAX_ROWS)
+        measured = watcher.snapshot(["nodes", "actors", "usage"], _MAX_ACTORS)
         taken.nodes, taken.actors, now = measured.nodes, measured.actors, taken.taken_at
         taken.totals = measured.totals | taken.totals
         stores = [node.store for node in taken.nodes if node.state != "DEAD"]
@@ -109,12 +109,12 @@ class Sampler:
         )
         self._memory = {
             actor.actor_id: self._memory.get(actor.actor_id) or deque(maxlen=_POINTS)
-            for actor in actors[:_MOST_ROWS]
+            for actor in actors[:_MAX_ROWS]
         }
-        for actor in actors[:_MOST_ROWS]:
+        for actor in actors[:_MAX_ROWS]:
             if actor.memory_bytes is not None:
                 self._memory[actor.actor_id].append((now, actor.memory_bytes))
-        shown = actors[:_MOST_CURVES]
+        shown = actors[:_MAX_CURVES]
         self._latest = taken
         self._page = {
             "address": watcher.context().address,

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tidegate.on_ray.engine import RayEngine
 
 OLDEST, NEWEST = (2, 52), (2, 61)
-_REACH_PATIENCE_S = 5.0
+_REACH_TIMEOUT_S = 5.0
 
 
 def connect(spec: InitSpec) -> RayEngine:
@@ -124,7 +124,7 @@ def _reach(address: str) -> None:
     ):
         raise ValueError(f"{address!r} is not an address. Give 'HOST:PORT' or 'auto'.")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _REACH_PATIENCE_S).close()
+        socket.create_connection((host.strip("[]"), int(port)), _REACH_TIMEOUT_S).close()
     except (OSError, UnicodeError) as error:
         raise ConnectionError(
             f"No Ray cluster answers at {address} ({error}). Give the address that `ray start "

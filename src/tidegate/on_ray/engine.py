@@ -17,7 +17,7 @@ import ray.cloudpickle
 from tidegate.engine import current, serializers
 from tidegate.engine.protocol import Code, Submit, Waitable
 from tidegate.engine.records import (
-    MOST_TRAINING_JOBS,
+    MAX_TRAINING_JOBS,
     Context,
     Section,
     Snapshot,
@@ -123,7 +123,7 @@ class RayEngine:
         notes = Notes()
         try:
             notes.put("training", record.run_id, msgspec.msgpack.encode(record))
-            for old in notes.keys("training")[:-MOST_TRAINING_JOBS]:
+            for old in notes.keys("training")[:-MAX_TRAINING_JOBS]:
                 notes.delete("training", old)
         except _TheirError as error:
             raise translated(error) from None

@@ -11,7 +11,7 @@ from tidegate.engine.wording import amounts, listed, sentence, unknown_id
 from tidegate.on_ray import state
 
 _TASK_ID_DIGITS = 48
-_MOST_SUBJECTS = 10
+_MAX_SUBJECTS = 10
 _Work = TaskRecord | ActorRecord
 _KEPT_BY = {
     "LOCAL_REFERENCE": "a reference in",
@@ -28,8 +28,8 @@ def explain(subject: str | None) -> list[str]:
         waiting += [actor for actor in taken.actors if actor.state not in ("ALIVE", "DEAD")]
         kinds = {(_name(work).partition("(")[0], work.state): work for work in reversed(waiting)}
         groups = [group for group in taken.groups if group.state not in ("CREATED", "REMOVED")]
-        stories = [_work(taken, work) for work in list(kinds.values())[:_MOST_SUBJECTS]]
-        stories += [_group(taken, group) for group in groups[:_MOST_SUBJECTS]]
+        stories = [_work(taken, work) for work in list(kinds.values())[:_MAX_SUBJECTS]]
+        stories += [_group(taken, group) for group in groups[:_MAX_SUBJECTS]]
         return [" ".join(story) for story in stories]
     found = [
         *(_node(taken, node) for node in taken.nodes if node.node_id == subject),

@@ -15,7 +15,7 @@ from tidegate.on_ray import state
 from tidegate.on_ray.errors import translated
 
 _A_LONG_WAIT_S = 3600
-_SETTLE_PATIENCE_S = 2.0
+_SETTLE_TIMEOUT_S = 2.0
 
 
 class _Group(PlacementGroup):  # type: ignore[misc]
@@ -62,7 +62,7 @@ def wait(group_id: str, timeout_s: float | None) -> bool:
 
 def remove(group_id: str) -> None:
     """Ray never gets the bundles back of a group that is removed between its two phases."""
-    group, deadline = group_of(group_id), time.monotonic() + _SETTLE_PATIENCE_S
+    group, deadline = group_of(group_id), time.monotonic() + _SETTLE_TIMEOUT_S
     while _is_being_placed(group) and time.monotonic() < deadline:
         time.sleep(0.001)
     ray.util.remove_placement_group(group)

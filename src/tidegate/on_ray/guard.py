@@ -19,13 +19,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import msgspec
 import ray
 
-from tidegate import _linux
+from tidegate._os import descriptors, processes
 from tidegate.memory._guard import MemoryGuard, over_limit_message, signal_tree
 from tidegate.on_ray.notes import Notes, Topic
 
 _LINGER_S = 2.0
 _USAGE_EVERY_S = 2.0
-_MOST_NOTES = 10_000
+_MAX_NOTES = 10_000
 _LARGEST_STATUS_BYTES = 1 << 17
 
 
@@ -52,7 +52,7 @@ class _Guard:
         self._written: deque[tuple[Topic, str]] = deque()
         self._reporter = ThreadPoolExecutor(1)
         self._reported: Future[None] | None = None
-        self._poller = _linux.Poller()
+        self._poller = descriptors.Epoll()
         self._poller.register(listener, select.EPOLLIN)
 
     def serve(self) -> None:
@@ -78,7 +78,7 @@ class _Guard:
 
     def _accept(self) -> None:
         link, _ = self._listener.accept()
-        pid, uid = _linux.peer_of(link)
+        pid, uid = descriptors.peer_of(link)
         if uid != os.geteuid():
             link.close()
             return
@@ -125,7 +125,7 @@ class _Guard:
             finally:
                 signal_tree(pid, signal.SIGKILL)
             self._written += keys
-            while len(self._written) > _MOST_NOTES:
+            while len(self._written) > _MAX_NOTES:
                 self._notes.delete(*self._written.popleft())
 
         # A head that is slow or gone must not hold up the watching.
@@ -144,7 +144,7 @@ class _Guard:
 
 
 def main(listener_fd: int, ray_address: str, node_id: str) -> None:
-    _linux.set_process_name("tidegate-guard")
+    processes.set_process_name("tidegate-guard")
     client = ray._raylet.GcsClient(ray_address)
     _Guard(socket.socket(fileno=listener_fd), Notes(client), node_id).serve()
     os._exit(0)

@@ -13,15 +13,15 @@ import threading
 import msgspec
 import ray
 
-from tidegate import _linux
 from tidegate._locks import RLock
+from tidegate._os import descriptors, pages, processes
 from tidegate.exceptions import RaySystemError
 from tidegate.on_ray import notes
 from tidegate.on_ray.errors import OverLimit
 from tidegate.on_ray.guard import Status
 
-_START_PATIENCE_S = 60.0
-_MOST_NAMED_CALLS = 1000
+_START_TIMEOUT_S = 60.0
+_MAX_NAMED_CALLS = 1000
 
 
 class Watch:
@@ -56,7 +56,7 @@ class Watch:
             self._tell()
 
     def _tell(self) -> None:
-        self._status.task_ids = list(self._running)[-_MOST_NAMED_CALLS:]
+        self._status.task_ids = list(self._running)[-_MAX_NAMED_CALLS:]
         self._status.during = next(reversed(self._running.values()), "")
         with contextlib.suppress(OSError):  # The next guard is told when it has started.
             self._link.send(msgspec.msgpack.encode(self._status))
@@ -79,12 +79,12 @@ class Watch:
         for _ in range(5):  # One that has just lost its last worker may leave as we come.
             self._start_guard(address)
             link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            link.settimeout(_START_PATIENCE_S)
+            link.settimeout(_START_TIMEOUT_S)
             with contextlib.suppress(ConnectionError):
                 link.connect(address)
-                if _linux.peer_of(link)[1] == os.geteuid() and link.recv(1):
+                if descriptors.peer_of(link)[1] == os.geteuid() and link.recv(1):
                     link.settimeout(None)
-                    _linux.adopt_orphans()  # So that all that we start stays below us, and counts.
+                    processes.adopt_orphans()  # All that we start then stays below us, and counts.
                     return link
             link.close()
         raise RaySystemError("The guard for max_memory does not start. Its error is printed above.")
@@ -98,7 +98,7 @@ class Watch:
                     return
                 raise
             listener.listen(4096)
-            _linux.adopt_orphans(False)  # It must not become ours when it detaches.
+            processes.adopt_orphans(False)  # It must not become ours when it detaches.
             program = (
                 f"import os, sys; os.fork() and os._exit(0); sys.path[:] = {sys.path!r}; "
                 f"from tidegate.on_ray.guard import main; "
@@ -137,7 +137,7 @@ def watch_task(limit_bytes: int, may_repeat: bool) -> None:
 def end_task() -> None:
     for watch in _watches:
         watch.limit(None)
-    _linux.release_free_heap()  # What this task left must not count against the next.
+    pages.release_free_heap()  # What this task left must not count against the next.
 
 
 def watch_actor(class_name: str, limit_bytes: int) -> Watch:

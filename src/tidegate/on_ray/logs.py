@@ -13,13 +13,13 @@ from tidegate.engine.records import LogRecord
 
 _FILE = re.compile(r"worker-[0-9a-f]+-([0-9a-f]+)-(\d+)\.(out|err)")
 _MARK = re.compile(r":(job_id|task_name|actor_name|info_message):(.*)")
-_MOST_LINES, _MOST_BYTES_A_LOOK = 10_000, 1 << 20
+_MAX_LINES, _MAX_BYTES_A_LOOK = 10_000, 1 << 20
 
 
 class Logs:
     def __init__(self) -> None:
         self.lines_seen = 0
-        self._lines: deque[LogRecord] = deque(maxlen=_MOST_LINES)
+        self._lines: deque[LogRecord] = deque(maxlen=_MAX_LINES)
         self._offsets: dict[str, int] = {}
         self._marks: dict[str, dict[str, str]] = {}
 
@@ -35,12 +35,12 @@ class Logs:
     def _read(self, entry: os.DirEntry[str]) -> None:
         status, parts = entry.stat(), _FILE.fullmatch(entry.name)
         assert parts is not None
-        start = max(self._offsets.get(entry.name, 0), status.st_size - _MOST_BYTES_A_LOOK)
+        start = max(self._offsets.get(entry.name, 0), status.st_size - _MAX_BYTES_A_LOOK)
         if start >= status.st_size:
             return
         with open(entry.path, "rb") as file:
             file.seek(start)
-            whole, newline, _ = file.read(_MOST_BYTES_A_LOOK).rpartition(b"\n")
+            whole, newline, _ = file.read(_MAX_BYTES_A_LOOK).rpartition(b"\n")
         self._offsets[entry.name] = start + len(whole + newline)
         marks = self._marks.setdefault(entry.name, {"job_id": parts[1]})
         node_id, pid = ray.get_runtime_context().get_node_id(), int(parts[2])

@@ -12,7 +12,7 @@ Topic = Literal["verdict", "kill", "usage", "training"]
 and the progress of each training job."""
 
 _NAMESPACE = b"tidegate"
-_PATIENCE_S = 2.0
+_TIMEOUT_S = 2.0
 
 
 class Notes:
@@ -20,21 +20,19 @@ class Notes:
         self._client = client or internal_kv_get_gcs_client()
 
     def put(self, topic: Topic, key: str, value: bytes) -> None:
-        self._client.internal_kv_put(
-            f"{topic}/{key}".encode(), value, True, _NAMESPACE, _PATIENCE_S
-        )
+        self._client.internal_kv_put(f"{topic}/{key}".encode(), value, True, _NAMESPACE, _TIMEOUT_S)
 
     def delete(self, topic: Topic, key: str) -> None:
-        self._client.internal_kv_del(f"{topic}/{key}".encode(), False, _NAMESPACE, _PATIENCE_S)
+        self._client.internal_kv_del(f"{topic}/{key}".encode(), False, _NAMESPACE, _TIMEOUT_S)
 
     def keys(self, topic: Topic) -> list[str]:
-        found = self._client.internal_kv_keys(f"{topic}/".encode(), _NAMESPACE, _PATIENCE_S)
+        found = self._client.internal_kv_keys(f"{topic}/".encode(), _NAMESPACE, _TIMEOUT_S)
         return sorted(key.decode().partition("/")[2] for key in found)
 
     def read(self, topic: Topic, keys: Sequence[str] | None = None) -> dict[str, bytes]:
         """Return the values of those `keys` that exist, or of all."""
         full = [f"{topic}/{key}".encode() for key in (self.keys(topic) if keys is None else keys)]
-        found = self._client.internal_kv_multi_get(full, _NAMESPACE, _PATIENCE_S) if full else {}
+        found = self._client.internal_kv_multi_get(full, _NAMESPACE, _TIMEOUT_S) if full else {}
         return {key.decode().partition("/")[2]: value for key, value in found.items()}
 
 

@@ -22,7 +22,7 @@ from tidegate.engine.records import Section, Snapshot
 from tidegate.on_ray.notes import Notes
 
 _OF_A_BUNDLE = re.compile(r"(.+?)_group_(?:\d+_)?[0-9a-f]{36}")
-_NODE_PATIENCE_S = 2.0
+_NODE_TIMEOUT_S = 2.0
 _TASK_STATES = {
     "PENDING_ARGS_AVAIL": "WAITING_FOR_ARGUMENTS",
     "RUNNING": "RUNNING",
@@ -100,7 +100,7 @@ class _Survey:
             for node in asked
         }
         pool.shutdown(wait=False)
-        deadline = time.monotonic() + _NODE_PATIENCE_S
+        deadline = time.monotonic() + _NODE_TIMEOUT_S
         for node_id, call in calls.items():
             try:
                 stats[node_id] = call.result(max(0.0, deadline - time.monotonic()))

@@ -32,7 +32,7 @@ class Actors:
 
     def create(
         self, code: Ref, spec: ActorSpec, interface: bytes, args: Any, kwargs: Any
-    ) -> tuple[Port, bytes]:
+    ) -> tuple[ActorClient, bytes]:
         session = self._session
         data, deps, nested = session.values.pack_arguments(args, kwargs)
         for dep in deps:
@@ -46,18 +46,18 @@ class Actors:
         session.send(create)
         return self._port(key, spec, HELD), interface
 
-    def find(self, name: str, namespace: str | None) -> tuple[Port, bytes] | None:
+    def find(self, name: str, namespace: str | None) -> tuple[ActorClient, bytes] | None:
         found = self._session.request(wire.FindActor(0, name, namespace), wire.FoundActor | None)
         return (self._port(found.id, found.spec, HELD), found.interface) if found else None
 
-    def own(self) -> tuple[Port, bytes] | None:
+    def own(self) -> tuple[ActorClient, bytes] | None:
         """An actor's handle to itself does not keep it alive."""
         actor = self._session.role.actor
         return (self._port(actor.id, actor.spec, WEAK), actor.interface) if actor else None
 
-    def _port(self, key: int, spec: ActorSpec, standing: int) -> Port:
-        handle = Ref(self._session, key, standing, b"", False)
-        return Port(handle, not spec.out_of_order, spec.max_pending_calls)
+    def _port(self, key: int, spec: ActorSpec, ownership: int) -> ActorClient:
+        handle = Ref(self._session, key, ownership, b"", False)
+        return ActorClient(handle, not spec.out_of_order, spec.max_pending_calls)
 
     def channel_to(self, actor: int, in_order: bool) -> Channel:
         session = self._session
@@ -104,11 +104,11 @@ class Actors:
         for index in range(len(granted)):
             ref = results[index] if index < len(results) else None
             # Each hold is struck off as it is taken, with no call in between for Ctrl-C.
-            if granted[index] and (ref is None or ref.standing == HELD):
+            if granted[index] and (ref is None or ref.ownership == HELD):
                 session.dropped += [delivered.id + index]
             granted[index] = False
             if ref is not None:
-                ref.standing = HELD
+                ref.ownership = HELD
         if call is not None:
             call.channel.on_delivered(call, delivered)
 
@@ -120,12 +120,12 @@ class Actors:
         self._session.calls.clear()
 
 
-class Port:
+class ActorClient:
     def __init__(self, handle: Ref, in_order: bool, max_pending_calls: int) -> None:
         self._handle, self._in_order, self._max_pending_calls = handle, in_order, max_pending_calls
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Port, (self._handle, self._in_order, self._max_pending_calls)
+        return ActorClient, (self._handle, self._in_order, self._max_pending_calls)
 
     @property
     def actor_id(self) -> str:
@@ -211,7 +211,7 @@ def _prepare(session: Session, channel: Channel, deps: list[Ref], spec: MethodSp
 
 
 def _refuse_if_still_full(session: Session, channel: Channel, limit: int, spec: MethodSpec) -> None:
-    if not session.pump.wait(lambda: len(channel.sent) + len(channel.unsent) < limit, 0):
+    if not session.reactor.wait(lambda: len(channel.sent) + len(channel.unsent) < limit, 0):
         raise PendingCallsLimitExceeded(
             f"{spec.name}() was not called: the actor has {limit} unfinished calls from this "
             "process, which is its max_pending_calls. Wait for one of them first."

@@ -86,8 +86,8 @@ class Channel:
             if dep.value is None:
                 self._session.when_ready(dep, lambda: self._advance(call))
         if self._link is None:
-            self._session.pump.urgent.add(self.actor)
-            self._session.pump.hurry()
+            self._session.reactor.urgent.add(self.actor)
+            self._session.reactor.hurry()
         self._advance(call)
 
     def _advance(self, ready: Call | None) -> None:
@@ -126,13 +126,13 @@ class Channel:
             messages.insert(0, method)
         if call.consumed is not None:
             messages.append(call.consumed)
-        self._session.pump.board.send(link, messages)
+        self._session.reactor.board.send(link, messages)
         self._introduced.add(method.number)
 
     def tell(self, call_id: int, message: wire.Cancel | wire.Consumed) -> None:
         """Pass word about an unfinished call to the actor."""
         if self._link is not None and call_id in self.sent:
-            self._session.pump.board.send(self._link, [message])
+            self._session.reactor.board.send(self._link, [message])
 
     def cancel(self, call: Call, recursive: bool) -> None:
         if call.cancelled:
@@ -141,7 +141,7 @@ class Channel:
         if call.id in self.unsent:
             self.finish(call, wire.cancelled(call.method.spec.name))
             self._advance(None)
-            self._session.pump.ring()
+            self._session.reactor.ring()
         else:
             self.tell(call.id, wire.Cancel(call.id, False, recursive))
 
@@ -173,7 +173,7 @@ class Channel:
     def _conclude(self, call: Call, values: list[wire.Value], tell_head: bool) -> None:
         session = self._session
         for ref, value in zip(call.results, values, strict=False):
-            if ref.standing != PRIVATE and tell_head:
+            if ref.ownership != PRIVATE and tell_head:
                 session.post(wire.Resolve(ref.key, value))
             session.settle(ref, value)
         session.calls.pop(call.id, None)
@@ -197,9 +197,9 @@ class Channel:
                     text = f"The actor could not be reached: {error}. Raise `ulimit -n`."
                     self.on_down(wire.ActorDown(up.id, wire.Failure("RayActorError", text), True))
                 return  # Or else it has died, and the head will say so.
-            session.pump.add(link, {wire.Answer: self._on_answer}, self.hang_up)
+            session.reactor.add(link, {wire.Answer: self._on_answer}, self.hang_up)
             self._link, self._introduced, self.node = link, set(), up.node
-        session.pump.urgent.discard(self.actor)
+        session.reactor.urgent.discard(self.actor)
         self._advance(None)
 
     def on_down(self, down: wire.ActorDown) -> None:
@@ -214,7 +214,7 @@ class Channel:
             self.hang_up()
         if down.final:
             self.death = down.failure
-            self._session.pump.urgent.discard(self.actor)
+            self._session.reactor.urgent.discard(self.actor)
         again = []
         for call in list(self.sent.values()):
             if not down.final and self._may_retry(call):
@@ -233,5 +233,5 @@ class Channel:
 
     def hang_up(self) -> None:
         if self._link is not None:
-            self._session.pump.board.hang_up(self._link)
+            self._session.reactor.board.hang_up(self._link)
             self._link = None

@@ -46,7 +46,7 @@ class _Pickler(Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is Ref:
             self.refs.append(obj)
-            return restore, (obj.session.seat.cluster, obj.key)
+            return restore, (obj.session.identity.cluster, obj.key)
         return Pickler.reducer_override(self, obj)
 
 

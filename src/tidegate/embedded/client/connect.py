@@ -10,19 +10,19 @@ import weakref
 
 import msgspec
 
-from tidegate import _linux
+from tidegate._os import descriptors
 from tidegate._version import __version__
 from tidegate.embedded import folder, wire
 from tidegate.embedded.client.engine import EmbeddedEngine, check_environment
 from tidegate.embedded.client.failures import to_exception
-from tidegate.embedded.client.role import Role
+from tidegate.embedded.client.role import ExecutionContext
 from tidegate.embedded.client.session import Session
 from tidegate.embedded.launch import HeadProcess
 from tidegate.embedded.link import Link
 from tidegate.engine.specs import InitSpec
 from tidegate.exceptions import RaySystemError, TidegateWarning
 
-_JOIN_PATIENCE_S = 60.0
+_JOIN_TIMEOUT_S = 60.0
 _managers: weakref.WeakSet[EmbeddedEngine] = weakref.WeakSet()
 
 
@@ -66,7 +66,7 @@ def stop(address: str) -> None:
         watch(address).stop_cluster()
     except ConnectionError:  # Its head lets no other version in.
         with folder.connect(path, folder.HEAD_SOCKET) as connection:
-            head_pid, _ = _linux.peer_of(connection)
+            head_pid, _ = descriptors.peer_of(connection)
         if not head_pid:  # It is in another process namespace.
             raise
         os.kill(head_pid, signal.SIGTERM)
@@ -96,16 +96,21 @@ def _introduce(
     link: Link, path: str, job: wire.JobConfig | None, head: HeadProcess | None
 ) -> EmbeddedEngine:
     link.send([wire.Join(__version__, os.getpid(), job)])
-    link.drain(_JOIN_PATIENCE_S)
-    reply = link.next_message(_JOIN_PATIENCE_S)
+    link.drain(_JOIN_TIMEOUT_S)
+    reply = link.next_message(_JOIN_TIMEOUT_S)
     if not isinstance(reply, wire.Reply):
         what = "stopped; its error is printed above" if link.ended else "does not answer"
         raise RaySystemError(f"The head of the cluster at {folder.address_of(path)} {what}.")
     if reply.error is not None:
         raise to_exception(reply.error)
-    session = Session(link, msgspec.msgpack.decode(reply.body, type=wire.Seat), path, Role(job))
+    session = Session(
+        link,
+        msgspec.msgpack.decode(reply.body, type=wire.ClientIdentity),
+        path,
+        ExecutionContext(job),
+    )
     engine = EmbeddedEngine(session, head)
-    session.pump.start()
+    session.reactor.start()
     if job is None:
         _managers.add(engine)
     return engine

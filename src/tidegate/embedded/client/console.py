@@ -6,12 +6,17 @@ import sys
 
 from tidegate.embedded import wire
 
+_BROUGHT_ABOUT = (
+    "ActorPlacementGroupRemoved",
+    "TaskCancelledError",
+    "TaskPlacementGroupRemoved",
+    wire.ACTOR_ENDED,
+)
+"""What the program did itself is no news to it."""
+
 
 def show_unfetched(failure: wire.Failure) -> None:
-    # What the program brought about itself is no news to it.
-    if failure.kind == "TaskCancelledError" or failure.kind.endswith("PlacementGroupRemoved"):
-        return
-    if not (failure.kind == "ActorDiedError" and " ended: " in failure.text.partition("\n")[0]):
+    if failure.kind not in _BROUGHT_ABOUT:
         _show(f"(tidegate) An error was never fetched with get():\n{failure.text.rstrip()}\n")
 
 

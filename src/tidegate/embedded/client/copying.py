@@ -6,12 +6,12 @@ import ctypes
 import threading
 from typing import Any
 
-from tidegate import _linux
 from tidegate._locks import RLock
+from tidegate._os import pages, processes
 
 LARGE_BYTES = 4 << 20
 _LEAST_SHARE_BYTES = 4 << 20
-_MOST_THREADS = 4
+_MAX_THREADS = 4
 
 _BufferView = ctypes.c_void_p * 16  # Room for a Py_buffer, which begins with the address.
 
@@ -26,14 +26,14 @@ def _address_of(piece: Any) -> int:
 
 
 def _copy(target: int, source: int, size_bytes: int) -> None:
-    _linux.prefault(target, size_bytes)
+    pages.prefault(target, size_bytes)
     ctypes.memmove(target, source, size_bytes)
 
 
 def copy_large(target: int, piece: Any) -> None:
     """Other threads run meanwhile. None still writes once this has returned or raised."""
     source, size = _address_of(piece), len(piece)
-    count = max(1, min(_MOST_THREADS, _linux.usable_cores(), size // _LEAST_SHARE_BYTES))
+    count = max(1, min(_MAX_THREADS, processes.usable_cores(), size // _LEAST_SHARE_BYTES))
     share = -(-size // count)
     shares = [(target + at, source + at, min(share, size - at)) for at in range(0, size, share)]
     writing = [RLock() for _ in shares[1:]]

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from tidegate.embedded import folder, wire
 from tidegate.embedded.client import tasks
-from tidegate.embedded.client.actors import Actors, Port
+from tidegate.embedded.client.actors import ActorClient, Actors
 from tidegate.embedded.client.ref import HELD, Ref
 from tidegate.embedded.client.session import Session
 from tidegate.embedded.client.stream import Stream
@@ -51,7 +51,7 @@ class EmbeddedEngine:
 
     @property
     def is_driver(self) -> bool:
-        return self.session.seat.number == self.session.seat.job
+        return self.session.identity.number == self.session.identity.job
 
     def shutdown(self) -> None:
         session = self.session
@@ -79,14 +79,14 @@ class EmbeddedEngine:
         pass  # Our pickler looks at the table itself.
 
     def context(self) -> Context:
-        session, seat = self.session, self.session.seat
+        session, identity = self.session, self.session.identity
         return Context(
-            job_id=self._hex(seat.job),
-            node_id=self._hex(seat.node),
-            worker_id=self._hex(seat.number),
+            job_id=self._hex(identity.job),
+            node_id=self._hex(identity.node),
+            worker_id=self._hex(identity.number),
             namespace=session.role.job.namespace if session.role.job else "",
             address=folder.address_of(session.folder),
-            node_labels=seat.node_labels,
+            node_labels=identity.node_labels,
             **session.role.describe(),
         )
 
@@ -142,14 +142,14 @@ class EmbeddedEngine:
         interface: bytes,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-    ) -> tuple[Port, bytes]:
+    ) -> tuple[ActorClient, bytes]:
         check_environment(spec.needs.runtime_env)
         return self.actors.create(self._exported(code), spec, interface, args, kwargs)
 
-    def get_actor(self, name: str, namespace: str | None) -> tuple[Port, bytes] | None:
+    def get_actor(self, name: str, namespace: str | None) -> tuple[ActorClient, bytes] | None:
         return self.actors.find(name, namespace)
 
-    def current_actor(self) -> tuple[Port, bytes] | None:
+    def current_actor(self) -> tuple[ActorClient, bytes] | None:
         return self.actors.own()
 
     def exit_actor(self) -> NoReturn:
@@ -220,7 +220,7 @@ class EmbeddedEngine:
         folder.wait_until_stopped(self.session.folder)
 
     def _hex(self, an_id: int) -> str:
-        return wire.to_hex(self.session.seat.cluster, an_id)
+        return wire.to_hex(self.session.identity.cluster, an_id)
 
     def _id(self, text: str) -> int:
-        return wire.from_hex(self.session.seat.cluster, text)
+        return wire.from_hex(self.session.identity.cluster, text)

@@ -21,7 +21,8 @@ def to_exception(failure: wire.Failure) -> Exception:
     cause = None if failure.packed is None else unpack_error(failure.packed)
     if cause is not None and failure.kind == "RayTaskError":
         return cause
-    kind = getattr(exceptions, failure.kind, None) or getattr(builtins, failure.kind)
+    name = failure.kind.partition(":")[0]
+    kind = getattr(exceptions, name, None) or getattr(builtins, name)
     error: Exception = kind(failure.text)
     if cause is not None:
         vars(error)["cause"] = cause

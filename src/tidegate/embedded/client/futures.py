@@ -1,4 +1,4 @@
-"""`ref.future()`. One thread loads the values and runs users' callbacks, away from the pump."""
+"""`ref.future()`. One thread loads the values and runs users' callbacks, away from the reactor."""
 
 from __future__ import annotations
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from concurrent.futures import Future
 from typing import Any
 
-from tidegate.embedded.client.role import Role
+from tidegate.embedded.client.role import ExecutionContext
 
 
 class LendingFuture(Future[Any]):
     """A task that waits for its result lends out its CPU, as it would in `get`."""
 
-    def __init__(self, role: Role) -> None:
+    def __init__(self, role: ExecutionContext) -> None:
         super().__init__()
         self._role = role
 

@@ -27,9 +27,9 @@ class Ref(ObjectRef[Any]):
         "contained",
         "expected",
         "key",
+        "ownership",
         "session",
         "site",
-        "standing",
         "unreported",
         "value",
     )
@@ -38,14 +38,14 @@ class Ref(ObjectRef[Any]):
         self,
         session: Session,
         key: int,
-        standing: int,
+        ownership: int,
         value: wire.Value | None,
         expected: bool,
         site: Site | None = None,
     ) -> None:
         self.session = session
         self.key = key
-        self.standing = standing
+        self.ownership = ownership
         self.value = value
         self.expected = expected
         """The value will come without our asking. Also, an error in it is ours to report."""
@@ -56,7 +56,7 @@ class Ref(ObjectRef[Any]):
         self.contained: list[Ref] | None = None
 
     def hex(self) -> str:
-        return wire.to_hex(self.session.seat.cluster, self.key)
+        return wire.to_hex(self.session.identity.cluster, self.key)
 
     def owed_by(self) -> int:
         """Return the actor whose default lane must answer before this has a value, or 0."""
@@ -74,7 +74,7 @@ class Ref(ObjectRef[Any]):
         return (
             type(other) is Ref
             and other.key == self.key
-            and other.session.seat.cluster == self.session.seat.cluster
+            and other.session.identity.cluster == self.session.identity.cluster
         )
 
     def __hash__(self) -> int:
@@ -84,15 +84,15 @@ class Ref(ObjectRef[Any]):
         # Pickled by hand, so we cannot follow it: keep the object as long as this process lives.
         self.session.pass_on(self)
         self.session.kept_for_good.add(self)
-        return restore, (self.session.seat.cluster, self.key)
+        return restore, (self.session.identity.cluster, self.key)
 
     def __del__(self) -> None:
-        # This runs anywhere, also inside our own locks, so it only leaves word for the pump.
+        # This runs anywhere, also inside our own locks, so it only leaves word for the reactor.
         try:
-            if self.standing == HELD:
+            if self.ownership == HELD:
                 self.session.dropped.append(self.key)
                 self.session.ring_once()
-            elif self.standing == PRIVATE and type(self.value) is wire.Stored:
+            elif self.ownership == PRIVATE and type(self.value) is wire.Stored:
                 self.session.values.store.discard(self.value.blob)
             if self.unreported and type(self.value) is wire.Failure:
                 self.session.report_unfetched(self)
@@ -109,7 +109,7 @@ def take_all(keys: list[int]) -> list[int]:
 
 def restore(cluster: str, key: int) -> Ref:
     session = getattr(current.connected(), "session", None)
-    if session is None or session.seat.cluster != cluster:
+    if session is None or session.identity.cluster != cluster:
         raise ValueError(
             f"ObjectRef({wire.to_hex(cluster, key)}) belongs to a cluster that this process is "
             "not connected to. Connect with init(address=...) before you load it."

@@ -10,10 +10,10 @@ from tidegate.embedded import wire
 from tidegate.engine.specs import Needs
 
 
-class Role:
+class ExecutionContext:
     title = "driver"
     is_worker = lends_cpu = False
-    actor: wire.Become | None = None
+    actor: wire.StartActor | None = None
 
     def __init__(self, job: wire.JobConfig | None) -> None:
         self.job = job

@@ -1,4 +1,4 @@
-"""One process's standing with the head: its requests, and the references that it holds."""
+"""One process's ownership with the head: its requests, and the references that it holds."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from tidegate.embedded.client import console, interrupts
 from tidegate.embedded.client.channel import Call
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.client.futures import Futures
-from tidegate.embedded.client.pump import Condition, Handlers, Pump
+from tidegate.embedded.client.reactor import Condition, Handlers, Reactor
 from tidegate.embedded.client.ref import HELD, PRIVATE, Ref, take_all
-from tidegate.embedded.client.role import Role
+from tidegate.embedded.client.role import ExecutionContext
 from tidegate.embedded.client.sites import Sites, describe
 from tidegate.embedded.client.stream import Stream
 from tidegate.embedded.client.values import Values
@@ -38,12 +38,14 @@ _HEAD_DIED = (
 
 
 class Session:
-    def __init__(self, head: Link, seat: wire.Seat, cluster_folder: str, role: Role) -> None:
-        self.head, self.seat, self.folder, self.role = head, seat, cluster_folder, role
-        self.pump = Pump(self._before_poll)
-        self.lock = self.pump.lock
+    def __init__(
+        self, head: Link, identity: wire.ClientIdentity, cluster_folder: str, role: ExecutionContext
+    ) -> None:
+        self.head, self.identity, self.folder, self.role = head, identity, cluster_folder, role
+        self.reactor = Reactor(self._before_poll)
+        self.lock = self.reactor.lock
         self.ended: str | None = None
-        self.ids = itertools.count((seat.number << wire.COUNTER_BITS) + 1)
+        self.ids = itertools.count((identity.number << wire.COUNTER_BITS) + 1)
         self.awaited: dict[int, Ref] = {}
         self.calls: dict[int, Call] = {}
         """Our unfinished actor calls."""
@@ -72,7 +74,7 @@ class Session:
             wire.Output: console.show_output,
             wire.Notice: console.show_notice,
         }
-        self.pump.add(head, self.handlers, self._on_head_gone)
+        self.reactor.add(head, self.handlers, self._on_head_gone)
         interrupts.keep()
 
     # Talking to the head
@@ -134,7 +136,7 @@ class Session:
 
     def wait(self, condition: Condition, deadline: float, lend_after_s: float = 0.0) -> bool:
         """Wait for `condition`. After `lend_after_s`, a task lends out its CPU meanwhile."""
-        role, wait = self.role, self.pump.wait
+        role, wait = self.role, self.reactor.wait
         if not role.lends_cpu or lend_after_s == math.inf:
             met = wait(condition, deadline)
         else:
@@ -144,11 +146,11 @@ class Session:
             elif not met:
                 with role.blocked():
                     met = wait(condition, deadline)
-        if not met and self.pump.closed:
+        if not met and self.reactor.closed:
             raise self.error()
         return met
 
-    def wait_aloud(self, ref: Ref, condition: Condition, lend_after_s: float) -> bool:
+    def wait_reporting_deadlock(self, ref: Ref, condition: Condition, lend_after_s: float) -> bool:
         """In a worker: wait for ever, and if that is long, let the head look for a deadlock."""
         if self.wait(condition, monotonic() + _STUCK_AFTER_S, lend_after_s):
             return True
@@ -177,15 +179,15 @@ class Session:
         """Have the head account for an object, and so know of it."""
         if ref.session is not self or self.ended is not None:
             raise ref.session.error()
-        if ref.standing == PRIVATE:
+        if ref.ownership == PRIVATE:
             with self.lock:
-                if ref.standing == PRIVATE:
+                if ref.ownership == PRIVATE:
                     contained = [inner.key for inner in ref.contained or ()]
                     site = self.sites.number(*ref.site) if ref.site else 0
                     self.send(
                         wire.Share(ref.key, ref.value, contained, is_code, site, ref.owed_by())
                     )
-                    ref.standing, ref.contained = HELD, None
+                    ref.ownership, ref.contained = HELD, None
 
     def pass_on(self, ref: Ref) -> None:
         """Prepare a reference that is about to leave us. Whoever gets it gets its error too."""
@@ -224,8 +226,8 @@ class Session:
                 callback()
                 return
             _add_callback(ref, callback)
-            self.pump.urgent.add(id(ref))
-        self.pump.hurry()
+            self.reactor.urgent.add(id(ref))
+        self.reactor.hurry()
 
     def settle(self, ref: Ref, value: wire.Value) -> None:
         ref.value, ref.call = value, None
@@ -236,7 +238,7 @@ class Session:
                 self._failed[ref.key] = value
         callbacks = ref.callbacks
         if callbacks is not None:
-            self.pump.urgent.discard(id(ref))
+            self.reactor.urgent.discard(id(ref))
             while callbacks:
                 callbacks[0]()
                 del callbacks[0]
@@ -255,15 +257,15 @@ class Session:
             del self.head.inbox[0]
 
     def later(self, action: Callable[[Any], object], argument: object) -> None:
-        """From a finalizer: have the pump do something that takes a lock."""
+        """From a finalizer: have the reactor do something that takes a lock."""
         self._chores.append((action, argument))
-        self.pump.ring()
+        self.reactor.ring()
 
     def ring_once(self) -> None:
-        """From a finalizer: have the pump send what is due, unless it is about to anyway."""
-        if self.pump.polling and not self._rung:
+        """From a finalizer: have the reactor send what is due, unless it is about to anyway."""
+        if self.reactor.polling and not self._rung:
             self._rung = True
-            self.pump.ring()
+            self.reactor.ring()
 
     def _before_poll(self) -> None:
         self._rung = False
@@ -301,7 +303,7 @@ class Session:
                 made_at=describe(ref.site),
             )
             for ref in refs
-            if getattr(ref, "session", None) is self and ref.standing == PRIVATE
+            if getattr(ref, "session", None) is self and ref.ownership == PRIVATE
         ]
         self.post(wire.ClientReport(probe.number, rows))
 
@@ -317,15 +319,15 @@ class Session:
     def end(self, why: str = ENDED_SESSION) -> None:
         """Make every wait, now or later, raise."""
         self.ended = self.ended or why
-        self.pump.close()
+        self.reactor.close()
         self.futures.fail_all()
 
     def close(self) -> None:
         self.end()
         self.ended = ENDED_SESSION
-        self.pump.join()
+        self.reactor.join()
         with self.lock, self._sending:
-            self.pump.board.close()
+            self.reactor.board.close()
             self.head.close()
             self.values.store.close()
             while self._failed:
@@ -335,10 +337,10 @@ class Session:
 
     def disown(self) -> None:
         """In a forked child: let go of the parent's sockets without a word, taking no lock."""
-        self.ended, self.pump.closed, self.pump.polling = ENDED_SESSION, True, False
-        self.lock = self.pump.lock = self._sending = RLock()
+        self.ended, self.reactor.closed, self.reactor.polling = ENDED_SESSION, True, False
+        self.lock = self.reactor.lock = self._sending = RLock()
         self._failed.clear()
-        self.pump.board.close()
+        self.reactor.board.close()
         self.head.close()
         self.values.store.disown()
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Site = tuple[CodeType, int]
 """A frame's code and instruction. Its line would take longer to find than a small `put` takes."""
 
-_MOST_SITES, _MOST_RECENT = 10_000, 128
+_MAX_SITES, _MAX_RECENT = 10_000, 128
 _LONGEST_TEXT = 300
 
 
@@ -41,13 +41,13 @@ class Sites:
     def number(self, code: CodeType, offset: int) -> int:
         found = self._recent.get((id(code), offset))
         if found is None:
-            if len(self._recent) >= _MOST_RECENT:  # A function that is sent again is new code.
+            if len(self._recent) >= _MAX_RECENT:  # A function that is sent again is new code.
                 self._recent.clear()
             found = self._recent[id(code), offset] = self._name(describe((code, offset))), code
         return found[0]
 
     def _name(self, text: str) -> int:
-        if text not in self._numbers and len(self._numbers) < _MOST_SITES:
+        if text not in self._numbers and len(self._numbers) < _MAX_SITES:
             number = next(self._session.ids) & wire.COUNTER_MASK
             self._session.send(wire.NameSite(number, text))
             self._numbers[text] = number

@@ -9,7 +9,7 @@ import typing
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from tidegate import _linux
+from tidegate._os import pages
 from tidegate.embedded import fileio, folder, wire
 from tidegate.embedded.client.codec import Parts
 from tidegate.embedded.client.copying import LARGE_BYTES, copy_large
@@ -36,7 +36,7 @@ class _Window(ctypes.c_char * (1 << 46)):  # type: ignore[misc]
     arena: mmap.mmap | None
     mapped_bytes: int
 
-    def __del__(self, unmap: Any = _linux.unmap, address_of: Any = ctypes.addressof) -> None:
+    def __del__(self, unmap: Any = pages.unmap, address_of: Any = ctypes.addressof) -> None:
         try:
             if self.arena is None:
                 unmap(address_of(self), self.mapped_bytes)
@@ -88,7 +88,7 @@ class StoreClient:
                 session.ask(self._ahead, lambda ask: self._send(seal, ask))
             else:
                 self._send(seal)
-        return wire.Stored(blob, size, session.seat.node)
+        return wire.Stored(blob, size, session.identity.node)
 
     def _fill(self, place: wire.Place, parts: Parts) -> int:
         if place.file is not None:
@@ -101,7 +101,7 @@ class StoreClient:
         assert arena is not None
         address = self._arena_address + place.offset
         if parts.size_bytes >= LARGE_BYTES > max(len(piece) for _, piece in parts.pieces):
-            _linux.prefault(address, parts.size_bytes)
+            pages.prefault(address, parts.size_bytes)
         with memoryview(arena) as view:  # It also keeps the arena from being closed under us.
             for offset, piece in parts.pieces:
                 if len(piece) >= LARGE_BYTES:
@@ -125,7 +125,7 @@ class StoreClient:
         if place.file is not None:
             try:
                 with fileio.borrowed(place.file, os.O_RDONLY) as fd:
-                    address = _linux.map_file(fd, place.offset, stored.size_bytes)
+                    address = pages.map_file(fd, place.offset, stored.size_bytes)
             except BaseException:
                 self._unpinned.append(stored.blob)
                 raise
@@ -196,17 +196,17 @@ class StoreClient:
             self._unpinned.append(self._abandoned.pop(place.request))
 
     def _connect(self) -> Link:
-        session, seat = self._session, self._session.seat
+        session, identity = self._session, self._session.identity
         try:
-            link = Link(folder.connect(session.folder, seat.node))
-            with fileio.borrowed(seat.arena) as fd:
+            link = Link(folder.connect(session.folder, identity.node))
+            with fileio.borrowed(identity.arena) as fd:
                 self._arena = mmap.mmap(fd, 0)
         except (FileNotFoundError, ConnectionError):
             raise LocalRayletDiedError(_NODE_DIED) from None
         self._arena_address = ctypes.addressof(ctypes.c_char.from_buffer(self._arena))
-        link.send([wire.Greet(seat.number, f"{session.role.title} (pid {os.getpid()})")])
+        link.send([wire.Greet(identity.number, f"{session.role.title} (pid {os.getpid()})")])
         handlers: Any = {wire.Place: self._on_place, wire.Refused: session.on_reply}
-        session.pump.add(link, handlers, self._on_node_gone)
+        session.reactor.add(link, handlers, self._on_node_gone)
         self._link = link
         return link
 

@@ -39,7 +39,7 @@ class Stream(ObjectRefGenerator[Any]):
         """Take an item and its hold, unless a retry made it again. This is safe to repeat."""
         if item.index == self._received:
             ref = Ref(self.session, item.id, WEAK, item.value, False)
-            ref.standing, self._newest, self._received = HELD, item.id, item.index + 1
+            ref.ownership, self._newest, self._received = HELD, item.id, item.index + 1
             self._items += (ref,)
         elif item.id != self._newest:
             return False
@@ -48,7 +48,7 @@ class Stream(ObjectRefGenerator[Any]):
         return True
 
     def _wake(self) -> None:
-        self.session.pump.urgent.discard(self.key)
+        self.session.reactor.urgent.discard(self.key)
         while self._wakers:
             self._wakers.pop()()
 
@@ -83,10 +83,10 @@ class Stream(ObjectRefGenerator[Any]):
                 if self.value:
                     break
                 self._wakers.append(wake)
-                session.pump.urgent.add(self.key)
+                session.reactor.urgent.add(self.key)
                 if not self.end.callbacks:  # Which also ends the wait if the session does.
                     self.end.future().add_done_callback(_WeakWake(self))
-            session.pump.hurry()
+            session.reactor.hurry()
             await woken.wait()
             if session.ended is not None:
                 raise session.error()

@@ -28,9 +28,9 @@ Arguments = tuple[bytes | None, list[Ref], list[Ref]]
 """The pickle, unless the last dependency holds it; the dependencies; the nested references."""
 
 _NO_ARGUMENTS: Arguments = b"", NO_REFS, NO_REFS
-_ACTOR_PATIENCE_S = 0.002
+_ACTOR_TIMEOUT_S = 0.002
 """An actor mostly answers sooner than another task could make use of the waiter's CPU."""
-_COPY_PATIENCE_S = 0.5
+_COPY_TIMEOUT_S = 0.5
 
 _decode_value = msgspec.msgpack.Decoder(wire.Value).decode
 _key, _value = attrgetter("key"), attrgetter("value")
@@ -157,14 +157,16 @@ class Values:
         return codec.load(value)
 
     def _localized(self, request: int, deadline: float) -> wire.Value | None:
-        reply = self._session.answer(request, deadline, _COPY_PATIENCE_S)
+        reply = self._session.answer(request, deadline, _COPY_TIMEOUT_S)
         return _decode_value(reply.body) if reply else None
 
     def _bring_here(self, refs: Sequence[Ref], deadline: float) -> list[Ref]:
         """Have values on other nodes copied, all at once. Return those that did not make it."""
         session = self._session
         far = [
-            r for r in refs if type(r.value) is wire.Stored and r.value.node != session.seat.node
+            r
+            for r in refs
+            if type(r.value) is wire.Stored and r.value.node != session.identity.node
         ]
         requests = [session.ask(wire.Localize(0, ref.key)) for ref in far]
         late = []
@@ -210,9 +212,9 @@ class Values:
 
         for ref in refs:
             while ref.value is None:
-                lend_after_s = _ACTOR_PATIENCE_S if ref.call else 0.0
+                lend_after_s = _ACTOR_TIMEOUT_S if ref.call else 0.0
                 if timeout_s is None and session.role.is_worker:
-                    session.wait_aloud(ref, ready, lend_after_s)
+                    session.wait_reporting_deadlock(ref, ready, lend_after_s)
                 elif not session.wait(ready, deadline, lend_after_s):
                     missing = sum(other.value is None for other in refs)
                     raise GetTimeoutError(

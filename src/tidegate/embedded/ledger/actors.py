@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tidegate.embedded.ledger.core import Ledger
 
 _WAITING, _QUEUED, _STARTING, _ALIVE, _DEAD = ActorState
-_KEPT_AS_THEY_ARE = ("ActorPlacementGroupRemoved", "ActorUnschedulableError", "ActorDiedError")
+_KEPT_AS_THEY_ARE = ("ActorPlacementGroupRemoved", "ActorUnschedulableError", wire.ACTOR_ENDED)
 
 
 class Actors:
@@ -97,7 +97,7 @@ class Actors:
         actor.state, actor.worker, worker.actor = _STARTING, worker, actor
         worker.label, worker.running = actor.spec.class_name, wire.Running([], "__init__")
         assert isinstance(actor.code.value, bytes)
-        become = wire.Become(
+        become = wire.StartActor(
             id=actor.id,
             spec=actor.spec,
             interface=actor.interface,
@@ -201,7 +201,7 @@ class Actors:
         blame = why if why.kind == "OutOfMemoryError" else None
         blamed = worker.running.calls if blame and worker.running else []
         if not _can_restart(actor):
-            if not actor.watchers and why.kind != "ActorDiedError":
+            if not actor.watchers and why.kind != wire.ACTOR_ENDED:
                 self._ledger.warn(actor.scope, why.text)
             self.end(actor, why, news=wire.ActorDown(actor.id, why, True, blamed, blame))
             return
@@ -226,7 +226,7 @@ class Actors:
         ledger, worker, state = self._ledger, actor.worker, actor.state
         if state is _DEAD:
             return
-        if why.kind not in (*_KEPT_AS_THEY_ARE, "RuntimeEnvSetupError"):
+        if why.kind not in (*_KEPT_AS_THEY_ARE, "ActorDiedError", "RuntimeEnvSetupError"):
             why = wire.Failure("ActorDiedError", why.text)
         actor.state, actor.death = _DEAD, why
         del self.living[actor.id]
@@ -270,4 +270,4 @@ def _can_restart(actor: Actor) -> bool:
 
 
 def _died(actor: Actor, why: str) -> wire.Failure:
-    return wire.Failure("ActorDiedError", f"Actor {actor.spec.class_name} ended: {why}.")
+    return wire.Failure(wire.ACTOR_ENDED, f"Actor {actor.spec.class_name} ended: {why}.")

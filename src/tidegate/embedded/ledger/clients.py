@@ -24,8 +24,10 @@ class Clients:
         client = Client(number, scope, node, join.pid, joined_at=ledger.now)
         self.connected[number] = client
         assert node.arena is not None
-        seat = wire.Seat(ledger.cluster, number, number, node.number, node.labels, node.arena)
-        ledger.send(number, wire.Reply(0, wire.encode(seat)))
+        identity = wire.ClientIdentity(
+            ledger.cluster, number, number, node.number, node.labels, node.arena
+        )
+        ledger.send(number, wire.Reply(0, wire.encode(identity)))
         if scope is not None:
             self.drivers[number] = client
             ledger.workers.prestart(scope, node)

@@ -160,6 +160,26 @@ class Ledger:
         commands, self.out = self.out, defaultdict(list)
         return commands
 
+    # What the loop around us needs to know
+
+    @property
+    def next_due(self) -> float:
+        """When to call `settle` again, if no event comes first."""
+        return self.timers.next_due
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the head's node is up, so that drivers can join."""
+        return self.nodes.head.arena is not None
+
+    def expects(self, number: int) -> Literal["node", "worker"] | None:
+        """Say what was started under this number, if it has yet to attach."""
+        worker, node = self.workers.all.get(number), self.nodes.living.get(number)
+        return "worker" if worker and not worker.pid else "node" if node and not node.pid else None
+
+    def workers_on(self, node: int) -> list[int]:
+        return list(self.nodes.living[node].workers) if node in self.nodes.living else []
+
     def _place_work(self) -> None:
         ready, wanted, scheduler = self.ready, self.lineage.wanted, self.scheduler
         while True:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tidegate.embedded.ledger.core import Ledger
 
 _Party = Worker | Task | Actor
-_MOST_SHOWN = 12
+_MAX_SHOWN = 12
 
 
 def on_stuck(ledger: Ledger, worker: Worker, stuck: wire.Stuck) -> None:
@@ -86,8 +86,8 @@ def _tell(ledger: Ledger, origin: Worker, last: _Party, came_from: dict[_Party, 
     if not isinstance(last, Worker) and last.worker is None and last.shape is not None:
         steps.append(f"{describe(last.shape.demand)}, held by {who}")
         advice = "Have the first hold less, or add a node."
-    if len(steps) > _MOST_SHOWN:
-        steps[_MOST_SHOWN - 1 : -1] = [f"{len(steps) - _MOST_SHOWN} more"]
+    if len(steps) > _MAX_SHOWN:
+        steps[_MAX_SHOWN - 1 : -1] = [f"{len(steps) - _MAX_SHOWN} more"]
     return f"A get() can never finish: {who} waits for {', which waits for '.join(steps)}. {advice}"
 
 

@@ -32,7 +32,7 @@ from tidegate.engine.wording import listed, sentence
 if TYPE_CHECKING:
     from tidegate.embedded.ledger.core import Ledger
 
-_MOST_SUBJECTS = 10
+_MAX_SUBJECTS = 10
 
 
 class Explainer:
@@ -72,14 +72,14 @@ class Explainer:
         cycles = (describe_cycle(ledger, worker) for worker in itertools.islice(stuck, 100))
         yield from itertools.islice(filter(None, cycles), 1)
         shapes = [s for d in {scheduler.general: None, **scheduler.busy_domains} for s in d.waiting]
-        for shape in shapes[:_MOST_SUBJECTS]:
+        for shape in shapes[:_MAX_SUBJECTS]:
             more = f" {len(shape.queue) - 1:,} more like it wait." if len(shape.queue) > 1 else ""
             yield " ".join(self._work(next(iter(shape.queue.values())))) + more
         queues = list(ledger.groups.pending.values())
-        for queue in queues[:_MOST_SUBJECTS]:
+        for queue in queues[:_MAX_SUBJECTS]:
             more = f" {len(queue) - 1:,} more like it wait." if len(queue) > 1 else ""
             yield " ".join(self._group(next(iter(queue.values())))) + more
-        if left_out := len(shapes[_MOST_SUBJECTS:]) + len(queues[_MOST_SUBJECTS:]):
+        if left_out := len(shapes[_MAX_SUBJECTS:]) + len(queues[_MAX_SUBJECTS:]):
             yield f"{left_out:,} other kinds of work wait too."
         oldest = itertools.islice(ledger.tasks.unfinished.values(), 1000)
         for task in itertools.islice((task for task in oldest if task.missing), 1):

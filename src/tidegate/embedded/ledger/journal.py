@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.model import Client
-from tidegate.engine.records import MOST_TRAINING_JOBS, LogRecord, TrainingRecord, mark_if_lost
+from tidegate.engine.records import MAX_TRAINING_JOBS, LogRecord, TrainingRecord, mark_if_lost
 
 if TYPE_CHECKING:
     from tidegate.embedded.ledger.core import Ledger
 
-_MOST_LINES, _MOST_CHARACTERS = 10_000, 4_000_000
+_MAX_LINES, _MAX_CHARACTERS = 10_000, 4_000_000
 
 
 class Journal:
@@ -29,7 +29,7 @@ class Journal:
         self.lines_seen += len(output.lines)
         self._count(output, 1)
         while len(self._output) > 1 and (
-            self._lines > _MOST_LINES or self._characters > _MOST_CHARACTERS
+            self._lines > _MAX_LINES or self._characters > _MAX_CHARACTERS
         ):
             self._count(self._output.popleft()[-1], -1)
 
@@ -47,7 +47,7 @@ class Journal:
 
     def on_training(self, _: Client, news: wire.Training) -> None:
         self._training[news.record.run_id] = news.record
-        if len(self._training) > MOST_TRAINING_JOBS:
+        if len(self._training) > MAX_TRAINING_JOBS:
             del self._training[next(iter(self._training))]
 
     def training(self) -> Iterator[TrainingRecord]:

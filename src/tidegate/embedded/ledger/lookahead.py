@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _HORIZON_S = 0.004
 """A worker is given about this much work beyond its running task."""
-_MOST_AHEAD = 256
+_MAX_AHEAD = 256
 _CHECK_S = 0.005
 _STALL_S = 0.03
 
@@ -122,7 +122,7 @@ def _others_wait(shape: Shape) -> bool:
 
 def _room(worker: Worker) -> int:
     """Return how many tasks to add to a worker's line."""
-    window = min(_MOST_AHEAD, int(_HORIZON_S / (worker.pace_s + 1e-9)))
+    window = min(_MAX_AHEAD, int(_HORIZON_S / (worker.pace_s + 1e-9)))
     if window < 2 and worker.pace_s < _STALL_S / 2:
         window = 2  # One in line spares such a worker the wait for us between tasks.
     # Topping up only when half has run makes for few and large writes.
@@ -134,7 +134,7 @@ def _follower_of(task: Task) -> Task | None:
     first = task.outputs.get(0)
     if first is None or not first.dependents or task.rerun:
         return None
-    if not 0 < task.template.spec.num_returns <= wire.MOST_HANDED_ON:
+    if not 0 < task.template.spec.num_returns <= wire.MAX_HANDED_ON:
         return None
     follower = next(iter(first.dependents))
     if not isinstance(follower, Task) or follower.missing > len(task.outputs):

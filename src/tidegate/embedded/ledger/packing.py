@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from tidegate.embedded.ledger.pool import GpuShares, Resources, add_up
 from tidegate.engine.specs import Demand, Strategy
 
-_MOST_BACKTRACKS = 20_000
+_MAX_BACKTRACKS = 20_000
 """Packing is NP-hard, and the head must not stall. Real groups need a few dozen at most."""
 
 
@@ -115,7 +115,7 @@ def _search(
             used[index] += 1
             continue
         backtracks += 1
-        if not placed or backtracks > _MOST_BACKTRACKS:
+        if not placed or backtracks > _MAX_BACKTRACKS:
             return None
         dead_ends.add(state())
         trail.pop()

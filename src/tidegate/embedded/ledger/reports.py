@@ -29,7 +29,7 @@ from tidegate.engine.specs import to_amounts
 if TYPE_CHECKING:
     from tidegate.embedded.ledger.core import Ledger
 
-_PATIENCE_S = 0.5
+_TIMEOUT_S = 0.5
 """A process that is frozen, or holds the GIL, is left out of the answer after this long."""
 
 _Finished = tuple[int, str, int, int, int, float, float, bool]
@@ -100,7 +100,7 @@ class Reports:
                 ledger.send(receiver, probe)
         self._surveys[number] = _Survey(set(asked), conclude, asker.number)
         if asker.number not in asked:  # Its own report is awaited however long it takes.
-            self._conclude_in(_PATIENCE_S if asked else 0, number)
+            self._conclude_in(_TIMEOUT_S if asked else 0, number)
 
     def _conclude_in(self, delay_s: float, number: int) -> None:
         # Always by a timer, which runs after placing: the answer shows all asked for before it.
@@ -131,7 +131,7 @@ class Reports:
         survey = self._surveys[number]
         survey.silent.discard(peer)
         if not survey.silent or peer == survey.asker:
-            self._conclude_in(_PATIENCE_S if survey.silent else 0, number)
+            self._conclude_in(_TIMEOUT_S if survey.silent else 0, number)
 
     # The snapshot
 

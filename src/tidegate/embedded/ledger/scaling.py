@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 _GATHER_S = 0.02
 """Demand is left to gather for this long, so that a burst is packed as a whole."""
 _BACK_OFF_S = 5.0
-_MOST_OF_A_SHAPE = 10_000
-_MOST_GROUPS_OF_A_SHAPE = 100
+_MAX_OF_A_SHAPE = 10_000
+_MAX_GROUPS_OF_A_SHAPE = 100
 
 
 @dataclass
@@ -168,10 +168,10 @@ class Autoscaler:
         ledger = self._ledger
         for shape in ledger.scheduler.general.waiting:
             if not ledger.scheduler.is_tied_to_a_node(shape):
-                yield _Want(shape.demand, min(len(shape.queue), _MOST_OF_A_SHAPE), shape)
+                yield _Want(shape.demand, min(len(shape.queue), _MAX_OF_A_SHAPE), shape)
         for queue in ledger.groups.pending.values():
             if self.could_serve(next(iter(queue.values()))):
-                for group in itertools.islice(queue.values(), _MOST_GROUPS_OF_A_SHAPE):
+                for group in itertools.islice(queue.values(), _MAX_GROUPS_OF_A_SHAPE):
                     yield from _group_wants(group)
 
     def _fill_existing(self, wants: list[_Want], empty: bool) -> list[Node]:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from tidegate.embedded.ledger.core import Ledger
 
 _ANYWHERE = Placement()
-_MOST_UNSTAFFED = 8
+_MAX_UNSTAFFED = 8
 """Leases of one shape that may wait for workers. It keeps work that takes nothing in the queue."""
 
 
@@ -149,7 +149,7 @@ class Scheduler:
         for shape in shapes:
             if shape.placement is not _ANYWHERE or shape.scope.ended:
                 self._refuse_if_hopeless(shape)
-            while shape.queue and shape.unstaffed < _MOST_UNSTAFFED:
+            while shape.queue and shape.unstaffed < _MAX_UNSTAFFED:
                 pool = self._choose(shape)
                 if pool is None:
                     break

@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 _STARTING, _IDLE, _BUSY, _LEAVING = WorkerState
 
-_MOST_STARTING = 8
-_MOST_FAILED_STARTS = 3
+_MAX_STARTING = 8
+_MAX_FAILED_STARTS = 3
 _IDLE_LIFE_S = 2.0
 _IN_A_ROW_S = 0.1
 _EXIT_GRACE_S = 5.0
@@ -73,15 +73,15 @@ class Workers:
     def prestart(self, scope: Scope, node: Node) -> None:
         """Start the workers that a new job's first plain tasks will want."""
         kind = wire.encode(wire.WorkerKind(scope.number, scope.config.runtime_env, 1, None, False))
-        for _ in range(min(_cpus(node), _MOST_STARTING // 2)):
+        for _ in range(min(_cpus(node), _MAX_STARTING // 2)):
             self._spawn(node.crews.get(kind) or self._new_crew(node, scope, kind))
 
     def grow(self, node: Node) -> None:
         """Start workers for the leases that wait, as fast as the machine can bear."""
         ledger = self._ledger
         for crew in list(node.short_crews):
-            while crew.starting < len(crew.unstaffed) and node.starting < _MOST_STARTING:
-                if len(self.all) >= ledger.config.most_workers:
+            while crew.starting < len(crew.unstaffed) and node.starting < _MAX_STARTING:
+                if len(self.all) >= ledger.config.max_workers:
                     self._make_way(crew)
                     return
                 allowed_at = node.last_spawn_at + _spawn_gap_s(crew)
@@ -170,7 +170,7 @@ class Workers:
         in_a_row, node.last_actor_at = ledger.now - node.last_actor_at < _IN_A_ROW_S, ledger.now
         if not in_a_row or crew.idle or crew.starting or crew.config.gpu_devices:
             return
-        if not node.short_of_memory and 2 * len(self.all) < ledger.config.most_workers:
+        if not node.short_of_memory and 2 * len(self.all) < ledger.config.max_workers:
             self._spawn(crew)
 
     # Between tasks
@@ -310,7 +310,7 @@ class Workers:
             ledger.actors.on_worker_lost(worker.actor, why)
         if never_started and node.state is not NodeState.DEAD:
             crew.failed_starts += 1
-            if crew.failed_starts >= _MOST_FAILED_STARTS and crew.unstaffed:
+            if crew.failed_starts >= _MAX_FAILED_STARTS and crew.unstaffed:
                 work = next(iter(crew.unstaffed)).work
                 assert work is not None
                 text = f"No worker could be started for it. {why.text} Its output says why."

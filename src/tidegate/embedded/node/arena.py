@@ -5,11 +5,11 @@ from __future__ import annotations
 import bisect
 import mmap
 
-from tidegate import _linux
+from tidegate._os import pages
 
 
 def whole_pages(size_bytes: int) -> int:
-    return -(-size_bytes // _linux.PAGE_BYTES) * _linux.PAGE_BYTES
+    return -(-size_bytes // pages.PAGE_BYTES) * pages.PAGE_BYTES
 
 
 class Arena:
@@ -17,7 +17,7 @@ class Arena:
 
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = whole_pages(capacity_bytes)
-        self.fd = _linux.anonymous_file("tidegate-store", self.capacity_bytes)
+        self.fd = pages.anonymous_file("tidegate-store", self.capacity_bytes)
         self._mapping = mmap.mmap(self.fd, self.capacity_bytes)
         self._starts, self._lengths = [0], [self.capacity_bytes]
         self._taken: dict[int, int] = {}
@@ -61,7 +61,7 @@ class Arena:
         if low < self._dirty_top:
             for start, length in zip(self._starts, self._lengths, strict=True):
                 begin, end = max(start, low), min(start + length, self._dirty_top)
-                _linux.discard_pages(self._mapping, begin, end - begin)
+                pages.discard_pages(self._mapping, begin, end - begin)
             self._dirty_top = low
 
     def view(self, offset: int, size_bytes: int) -> memoryview:

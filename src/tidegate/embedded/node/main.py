@@ -14,14 +14,14 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tidegate import _linux
+from tidegate._os import descriptors, processes
 from tidegate.embedded import fileio, folder, forkserver, wire
 from tidegate.embedded.link import Link
 from tidegate.embedded.node import transfer
 from tidegate.embedded.node.output import OutputPipe
 from tidegate.embedded.node.store import Location, NoRoom, Reader, Store
 from tidegate.embedded.node.watch import PressureWatch
-from tidegate.embedded.switchboard import Switchboard
+from tidegate.embedded.poller import Poller
 from tidegate.embedded.worker.main import run_worker
 from tidegate.memory._guard import MemoryGuard
 
@@ -31,7 +31,7 @@ _TRIM_EVERY_S = 3.0
 def run(cluster: str, config: wire.ClusterConfig, number: int, payload: bytes) -> None:
     # First of all, while we have one thread and nothing open.
     server = forkserver.start("tidegate-fork", lambda: run_worker)
-    _linux.set_process_name("tidegate-node")
+    processes.set_process_name("tidegate-node")
     gc.enable()
     node_config = msgspec.msgpack.decode(payload, type=wire.NodeConfig)
     _Node(cluster, config, number, node_config, server).run()
@@ -63,7 +63,7 @@ class _Node:
         self._guard = MemoryGuard()
         self._pressure = PressureWatch(self._guard, config.budget_bytes)
 
-        self._bell = _linux.Bell()
+        self._bell = descriptors.Bell()
         self._from_threads: deque[tuple[Link, wire.Message]] = deque()
         self._threads: set[threading.Thread] = set()
         self._store = Store(config, lambda message: self._post(self._head, message))
@@ -71,7 +71,7 @@ class _Node:
 
         self._listener = folder.listen(self._folder, number)
         self._head = Link(folder.connect(self._folder, folder.HEAD_SOCKET))
-        self._board = Switchboard()
+        self._board = Poller()
         self._board.watch(self._head.fd, self._read_head)
         self._board.watch(server.fd, self._read_server)
         self._board.watch(self._listener.fileno(), self._accept)
@@ -166,11 +166,11 @@ class _Node:
         worker = self._workers[spawn.worker] = _Worker(pipes, kind.max_memory_bytes)
         for pipe in pipes:
             self._board.watch(pipe.fd, functools.partial(self._forward_output, worker, (pipe,)))
-        seat = wire.Seat(
+        identity = wire.ClientIdentity(
             self._cluster, spawn.worker, spawn.job, self._number, self._labels, self._arena
         )
         outputs = (pipe.descriptor for pipe in pipes)
-        start = wire.WorkerStart(seat, self._folder, spawn.job_config, spawn.kind, *outputs)
+        start = wire.WorkerStart(identity, self._folder, spawn.job_config, spawn.kind, *outputs)
         self._board.send(self._server, [wire.Fork(spawn.worker, wire.encode(start))])
 
     def _read_server(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from tidegate import _linux
+from tidegate._os import descriptors
 from tidegate.embedded import fileio, wire
 
 _LABEL = re.compile(rb"\0\x01([^\0]{0,400})\0")
@@ -19,7 +19,7 @@ def label_mark(label: str) -> bytes:
 
 class OutputPipe:
     def __init__(self, worker: int, is_stderr: bool) -> None:
-        self.fd = _linux.two_way_pipe()
+        self.fd = descriptors.two_way_pipe()
         self.descriptor = fileio.describe(self.fd)
         self._worker, self._is_stderr = worker, is_stderr
         self._partial = b""

@@ -7,7 +7,7 @@ import os
 import threading
 from dataclasses import dataclass
 
-from tidegate import _linux
+from tidegate._os import descriptors
 from tidegate.embedded import fileio, wire
 from tidegate.embedded.node.arena import whole_pages
 
@@ -54,7 +54,7 @@ class SpillFolder:
         with self._lock:
             file = self._open
             if file is None or file.length + size_bytes > _FILE_BYTES:
-                file = self._open = _File(fileio.describe(_linux.nameless_file(self.path)))
+                file = self._open = _File(fileio.describe(descriptors.nameless_file(self.path)))
             extent = Extent(file, file.length, size_bytes)
             file.length += whole_pages(size_bytes)
             file.extents += 1
@@ -74,7 +74,9 @@ class SpillFolder:
         with self._lock:
             file.extents -= 1
             if file.extents:
-                _linux.punch_hole(file.descriptor.fd, extent.offset, whole_pages(extent.size_bytes))
+                descriptors.punch_hole(
+                    file.descriptor.fd, extent.offset, whole_pages(extent.size_bytes)
+                )
                 return
             if self._open is file:
                 self._open = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tidegate import _linux
+from tidegate._os import cgroups, meminfo
 from tidegate.embedded import wire
 from tidegate.memory._guard import MemoryGuard, next_look
 
@@ -18,18 +18,18 @@ _OURS_AT_LEAST = 0.1
 class PressureWatch:
     def __init__(self, guard: MemoryGuard, budget_bytes: int | None) -> None:
         self._guard, self._budget_bytes = guard, budget_bytes
-        self._machine_bytes = _linux.machine_memory_bytes()
-        container = _linux.Cgroups().memory_limit()
+        self._machine_bytes = meminfo.machine_memory_bytes()
+        container = cgroups.Cgroups().memory_limit()
         self._container = container if container and container[0] < self._machine_bytes else None
         self._short = False
         self.next_check = 0.0
 
     def check(self, now: float, workers_by_pid: Mapping[int, int]) -> wire.Pressure | None:
         """Measure, and return a report if there is news."""
-        gauges = [(self._machine_bytes - _linux.machine_available_bytes(), self._machine_bytes)]
+        gauges = [(self._machine_bytes - meminfo.machine_available_bytes(), self._machine_bytes)]
         if self._container is not None:
             limit, group = self._container
-            gauges.append((_linux.Cgroups.memory_in_use(group), limit))
+            gauges.append((cgroups.Cgroups.memory_in_use(group), limit))
         if self._budget_bytes is not None:
             gauges.append((self._workers_bytes(self._budget_bytes), self._budget_bytes))
         headroom = min(int(limit * _CRITICAL_FROM) - used for used, limit in gauges)

@@ -19,6 +19,18 @@ COUNTER_BITS = 38
 COUNTER_MASK = (1 << COUNTER_BITS) - 1
 UNBOUNDED = 1 << 62
 """A count of consumed items that no generator reaches."""
+ABANDONED = UNBOUNDED + 1
+"""The count of a generator whose items and end nobody can read any more."""
+
+INLINE_BYTES = 100 << 10
+"""A value up to this size travels in messages. A larger one goes to the store."""
+TIGHT_INLINE_BYTES = 2 << 10
+"""The same while a queue is over its bound: about what the records of a stored value take."""
+MAX_INLINE_ARGUMENTS_BYTES = 4 << 20
+"""For the values of one call together. The rest are None, and the worker asks for each."""
+
+ACTOR_ENDED = "ActorDiedError:ended"
+"""The kind of failure of an actor that the program itself ended."""
 
 HEARTBEATS_PER_LIMIT = 10
 NODE_ID_LABEL = "ray.io/node-id"
@@ -125,6 +137,12 @@ class Reply(Message):
 
 class Sync(Request):
     """Once this is answered, the head has handled all that the sender sent before."""
+
+
+class InlineLimit(Message):
+    """From now on, values larger than this go to the store, where they can spill."""
+
+    size_bytes: int
 
 
 class FlushLogs(Request):

@@ -35,7 +35,7 @@ class ClusterConfig(Struct, frozen=True):
     head_node: NodeConfig
     scaling: ScalingConfig | None
     silence_limit_s: float
-    most_workers: int
+    max_workers: int
 
 
 class JobConfig(Struct, frozen=True):
@@ -67,7 +67,7 @@ class Descriptor(Struct, frozen=True, array_like=True):
     inode: int
 
 
-class Seat(Struct, frozen=True):
+class ClientIdentity(Struct, frozen=True):
     """Where a driver or worker sits in the cluster."""
 
     cluster: str

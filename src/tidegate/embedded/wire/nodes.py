@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from tidegate.embedded.wire.base import Failure, Message, Request, Stored
-from tidegate.embedded.wire.config import Descriptor, NodeConfig, Seat
+from tidegate.embedded.wire.config import ClientIdentity, Descriptor, NodeConfig
 from tidegate.engine.specs import Demand
 
 # Nodes
@@ -70,6 +70,13 @@ class Output(Message):
 
 
 class Notice(Message):
+    text: str
+
+
+class WorkerWarning(Message):
+    """From a node, for the worker's driver. `text` goes on from the name of what it runs."""
+
+    worker: int
     text: str
 
 
@@ -169,7 +176,7 @@ class Forked(Message):
 
 
 class WorkerStart(Struct, frozen=True):
-    seat: Seat
+    identity: ClientIdentity
     folder: str
     job_config: bytes
     kind: bytes

@@ -99,16 +99,26 @@ class Run(Message):
     values: list[Value | None]
     follows: bool = False
     """The values that are None are results of the task sent before this one."""
+    needs_clean_worker: bool = False
+    """If earlier tasks have left memory behind in you, give it back."""
 
 
-MOST_HANDED_ON = 8
+MAX_HANDED_ON = 8
 """A worker keeps no more results than this for a task that may follow."""
 
 
 class GaveBack(Message):
-    """The worker took this ticket, and then did not call the function, for want of an argument."""
+    """The worker took this ticket, and then did not call the function."""
 
     ticket: int
+    has_leftovers: bool = False
+    """The task needs a clean worker, so this one should retire. Or else it lacks an argument."""
+
+
+class Leftovers(Message):
+    """Finished tasks have left this much memory in the sender that it cannot collect. 0: none."""
+
+    size_bytes: int
 
 
 class Done(Message):
@@ -190,7 +200,7 @@ class FindActor(Request):
     namespace: str | None
 
 
-class Become(Message):
+class StartActor(Message):
     id: int
     spec: ActorSpec
     interface: bytes

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
-from tidegate import _linux
+from tidegate._os import processes
 from tidegate.embedded import folder, wire
 from tidegate.embedded.client import codec
 from tidegate.embedded.client.failures import to_failure
@@ -44,7 +44,7 @@ _job: contextvars.ContextVar[_Job | None] = contextvars.ContextVar("job", defaul
 class ActorHost(Host):
     def __init__(self, start: wire.WorkerStart, job: wire.JobConfig, kind: wire.WorkerKind) -> None:
         super().__init__(start, job, kind)
-        self._listener = folder.listen(start.folder, start.seat.number)
+        self._listener = folder.listen(start.folder, start.identity.number)
         self._instance: Any = None
         self._name = ""
         self._jobs: dict[int, _Job] = {}
@@ -52,12 +52,12 @@ class ActorHost(Host):
         self._lanes: dict[str | None, Any] = {None: self._inbox}
         self._callers: set[Link] = set()
         self._exiting = False
-        self.session.handlers[wire.Become] = functools.partial(setattr, self, "actor")
-        self.session.pump.board.watch(self._listener.fileno(), self._accept)
+        self.session.handlers[wire.StartActor] = functools.partial(setattr, self, "actor")
+        self.session.reactor.board.watch(self._listener.fileno(), self._accept)
 
     def serve(self) -> None:
         self.join(None)
-        inbox, wait = self._inbox, self.session.pump.wait
+        inbox, wait = self._inbox, self.session.reactor.wait
         wait(lambda: self.actor or self.retiring)
         if self.actor is not None:
             self._become(self.actor)
@@ -71,11 +71,11 @@ class ActorHost(Host):
 
     # Starting and ending
 
-    def _become(self, become: wire.Become) -> None:
+    def _become(self, become: wire.StartActor) -> None:
         spec = become.spec
         self._name, self.needs, self.title = spec.class_name, spec.needs, f"actor {spec.class_name}"
-        _linux.set_process_name(f"tg:{spec.class_name}")
-        _linux.set_process_title(f"tidegate: actor {spec.class_name} {spec.name or ''}".rstrip())
+        processes.set_process_name(f"tg:{spec.class_name}")
+        processes.set_process_title(f"tidegate: actor {spec.class_name} {spec.name or ''}".rstrip())
         widths = [(None, spec.max_concurrency), *spec.concurrency_groups]
         if spec.is_async:
             self._lanes = {g: AsyncLane(g or "actor", n, self._run_async) for g, n in widths}
@@ -86,7 +86,7 @@ class ActorHost(Host):
             self._lanes = {g: ThreadLane(g or "actor", n, self._run) for g, n in widths}
         self._construct(become)
 
-    def _construct(self, become: wire.Become) -> None:
+    def _construct(self, become: wire.StartActor) -> None:
         failure = None
         try:
             cls = codec.load(become.code_value)
@@ -114,7 +114,7 @@ class ActorHost(Host):
                 caller.drain(timeout_s=1.0)
             self.session.send(wire.ActorExiting())
             self.retiring = True
-        self.session.pump.ring()
+        self.session.reactor.ring()
 
     def _shut_down(self) -> None:
         try:
@@ -141,7 +141,7 @@ class ActorHost(Host):
             self._lanes[method.spec.concurrency_group].append(job)
 
         def on_end() -> None:
-            self.session.pump.board.hang_up(caller)
+            self.session.reactor.board.hang_up(caller)
             self._callers.discard(caller)
             for job in [job for job in jobs.values() if job.caller is caller]:
                 self._on_consumed(wire.Consumed(job.call.id, wire.UNBOUNDED))
@@ -153,7 +153,7 @@ class ActorHost(Host):
             wire.Consumed: self._on_consumed,
         }
         self._callers.add(caller)
-        self.session.pump.add(caller, handlers, on_end)
+        self.session.reactor.add(caller, handlers, on_end)
 
     def _on_consumed(self, consumed: wire.Consumed) -> None:
         job = self._jobs.get(consumed.stream)
@@ -306,7 +306,7 @@ class ActorHost(Host):
             if not direct:
                 session.send(wire.Publish(call_id, values, contained, wants_retry))
             elif not job.caller.ended:
-                session.pump.board.send(job.caller, [wire.Answer(call_id, values, wants_retry)])
+                session.reactor.board.send(job.caller, [wire.Answer(call_id, values, wants_retry)])
         if self.kind.max_memory_bytes is not None and job.started:
             self._report_running("")
 
@@ -340,7 +340,7 @@ class ActorHost(Host):
         return super().describe() | {
             "task_name": job and job.method.spec.name,
             "cancelled": job is not None and job.cancelled,
-            "actor_id": wire.to_hex(self.session.seat.cluster, actor.id),
+            "actor_id": wire.to_hex(self.session.identity.cluster, actor.id),
             "actor_name": actor.spec.name,
             "restarted": actor.restarted,
         }

@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from tidegate import _linux
 from tidegate._locks import RLock
+from tidegate._os import processes
 from tidegate.embedded import folder, wire
 from tidegate.embedded.client.engine import EmbeddedEngine
 from tidegate.embedded.client.failures import to_failure
 from tidegate.embedded.client.ref import Ref
-from tidegate.embedded.client.role import Role
+from tidegate.embedded.client.role import ExecutionContext
 from tidegate.embedded.client.session import Session
 from tidegate.embedded.link import Link
 from tidegate.embedded.worker import environment
@@ -33,7 +33,7 @@ Results = tuple[list[wire.Value], list[list[Ref]] | None]
 """One value a result, and if there are any, the references inside each."""
 
 
-class Host(Role):
+class Host(ExecutionContext):
     title, is_worker = "worker", True
 
     def __init__(self, start: wire.WorkerStart, job: wire.JobConfig, kind: wire.WorkerKind) -> None:
@@ -46,7 +46,7 @@ class Host(Role):
         self._blocked: dict[object, int] = {}
         self._blocked_lock = RLock()
         head = Link(folder.connect(start.folder, folder.HEAD_SOCKET))
-        self.session = Session(head, start.seat, start.folder, self)
+        self.session = Session(head, start.identity, start.folder, self)
         self.engine = current.engine = EmbeddedEngine(self.session)
         self.session.handlers[wire.Retire] = self._on_retire
         environment.label_output(self.label)
@@ -55,8 +55,8 @@ class Host(Role):
         raise NotImplementedError
 
     def join(self, descriptor: wire.Descriptor | None) -> None:
-        self.session.send(wire.Attach(self.session.seat.number, os.getpid(), descriptor))
-        self.session.pump.start()
+        self.session.send(wire.Attach(self.session.identity.number, os.getpid(), descriptor))
+        self.session.reactor.start()
 
     def _on_retire(self, _: wire.Retire) -> None:
         self.retiring = True
@@ -67,9 +67,9 @@ class Host(Role):
     def exit(self) -> NoReturn:
         """Leave in good order. Our actor calls go first: nobody else could deliver them."""
         try:
-            self.session.pump.wait(lambda: not self.session.calls)
+            self.session.reactor.wait(lambda: not self.session.calls)
             atexit._run_exitfuncs()
-            _linux.flush_c_streams()
+            processes.flush_c_streams()
         finally:
             os._exit(0)
 
@@ -97,7 +97,7 @@ class Host(Role):
         placement, running = self.needs.placement or Placement(), self.running_id()
         return {
             "runtime_env": self.kind.runtime_env.as_dict(),
-            "task_id": wire.to_hex(self.session.seat.cluster, running) if running else None,
+            "task_id": wire.to_hex(self.session.identity.cluster, running) if running else None,
             "task_name": self.label() if running else None,
             "group_id": placement.group_id,
             "captures_children": placement.capture_children,

@@ -8,7 +8,7 @@ import sys
 
 import msgspec
 
-from tidegate import _linux
+from tidegate._os import pages, processes
 from tidegate.embedded import forkserver, wire
 from tidegate.embedded.launch import python_command
 from tidegate.embedded.worker import environment
@@ -29,10 +29,10 @@ def run_worker(_: int, payload: bytes, fresh: bool = False) -> None:
         except (FileNotFoundError, ProcessLookupError, PermissionError):
             return  # The node ended as we were born.
         os.setpgid(0, 0)  # A task that signals its group must not hit the engine.
-        _linux.adopt_orphans()  # So that all that we start stays below us, and is counted.
-        _linux.prefer_as_oom_victim()
+        processes.adopt_orphans()  # So that all that we start stays below us, and is counted.
+        processes.prefer_as_oom_victim()
         if environment.needs_fresh_interpreter(kind):
-            fd = _linux.anonymous_file("tidegate-start", 0)
+            fd = pages.anonymous_file("tidegate-start", 0)
             os.write(fd, payload)
             os.set_inheritable(fd, True)
             command = python_command(__name__, str(fd))

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from typing import Any
 
-from tidegate import _linux
+from tidegate._os import descriptors, pages, processes
 from tidegate.embedded import fileio, wire
 from tidegate.embedded.client import codec
 from tidegate.embedded.client.interrupts import interrupt_main_thread
@@ -26,7 +26,7 @@ class TaskHost(Host):
 
     def __init__(self, start: wire.WorkerStart, job: wire.JobConfig, kind: wire.WorkerKind) -> None:
         super().__init__(start, job, kind)
-        self._tickets = _linux.two_way_pipe()
+        self._tickets = descriptors.two_way_pipe()
         self._inbox: deque[wire.Run | wire.Load | wire.Forget] = deque()
         self._templates: dict[int, wire.Load] = {}
         self._code: dict[int, bytes] = {}
@@ -47,9 +47,9 @@ class TaskHost(Host):
         signal.signal(signal.SIGINT, self._on_interrupt)
 
     def serve(self) -> None:
-        _linux.set_process_name("tidegate-worker")
+        processes.set_process_name("tidegate-worker")
         self.join(fileio.describe(self._tickets))
-        inbox, wait, tickets, read = self._inbox, self.session.pump.wait, self._tickets, os.read
+        inbox, wait, tickets, read = self._inbox, self.session.reactor.wait, self._tickets, os.read
         ticket = 0
 
         def has_news() -> object:
@@ -98,7 +98,7 @@ class TaskHost(Host):
         template = self._templates[run.template]
         spec = template.spec
         if spec.name != self._name:
-            _linux.set_process_title(f"tidegate: worker, {spec.name}")
+            processes.set_process_title(f"tidegate: worker, {spec.name}")
         self._name, self.needs = spec.name, spec.needs
         started_at, wants_retry = time.time(), False
         try:
@@ -121,13 +121,13 @@ class TaskHost(Host):
                 os.write(2, failure.text.encode(errors="replace"))
             values, contained = [failure] * abs(spec.num_returns), None
         self._running = 0
-        self._last = run.id, values if len(values) <= wire.MOST_HANDED_ON else []
+        self._last = run.id, values if len(values) <= wire.MAX_HANDED_ON else []
         duration_s = time.time() - started_at
         self.session.send(
             wire.Done(run.ticket, values, keys_of(contained), wants_retry, started_at, duration_s)
         )
         if self.kind.max_memory_bytes is not None:
-            _linux.release_free_heap()  # What this task left must not count against the next.
+            pages.release_free_heap()  # What this task left must not count against the next.
 
     def _call(self, run: wire.Run, template: wire.Load) -> Results:
         if self._cancelled == run.id:

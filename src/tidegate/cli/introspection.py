@@ -23,7 +23,7 @@ from tidegate.observe.explain import NOTHING_WAITS
 _Command = Callable[..., None]
 _STATUS: list[Section] = ["nodes", "usage", "clients", "demand", "events", "training"]
 _KINDS = ("tasks", "actors", "nodes", "groups", "objects", "clients")
-_MOST_IN_STATUS = 1000
+_MAX_IN_STATUS = 1000
 _EXITS = "Exits with 1 if no cluster is found, and with 2 for a wrong argument."
 
 
@@ -35,7 +35,7 @@ def cluster_options(command: _Command) -> _Command:
     return click.option("--address", help=where)(command)
 
 
-def _looking(name: str) -> Callable[[_Command], click.Command]:
+def _command(name: str) -> Callable[[_Command], click.Command]:
     as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, one value a line.")
     return lambda command: click.command(name, epilog=_EXITS)(cluster_options(as_json(command)))
 
@@ -47,14 +47,14 @@ def _print(as_json: bool, value: object, lines: Callable[[], Iterable[str]]) -> 
         click.echo("\n".join(lines()))
 
 
-@_looking("status")
+@_command("status")
 @click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
 def status(address: str | None, engine: str | None, as_json: bool, watch: bool) -> None:
     """Show nodes, resources, clients, waiting work, stores and recent events."""
     with watching(address, engine) as watcher:
         found = watcher.context().address
         while True:
-            taken = watcher.snapshot(_STATUS, _MOST_IN_STATUS)
+            taken = watcher.snapshot(_STATUS, _MAX_IN_STATUS)
             fields = {
                 name: getattr(taken, name)
                 for name in ("taken_at", "totals", *_STATUS)
@@ -75,7 +75,7 @@ def _pause(seconds: float) -> None:
         sys.exit(0)
 
 
-@_looking("list")
+@_command("list")
 @click.argument("kind", type=click.Choice(_KINDS))
 @click.option(
     "--limit", type=click.IntRange(1), default=100, show_default=True, help="The most rows."
@@ -93,7 +93,7 @@ def list_(address: str | None, engine: str | None, as_json: bool, kind: Any, lim
         click.echo(f"There are more than these {limit}. Raise --limit to see them.", err=True)
 
 
-@_looking("memory")
+@_command("memory")
 @click.option(
     "--limit", type=click.IntRange(1), default=20, show_default=True, help="The most rows a table."
 )
@@ -131,7 +131,7 @@ def memory(address: str | None, engine: str | None, as_json: bool, limit: int) -
     )
 
 
-@_looking("logs")
+@_command("logs")
 @click.option("--follow", "-f", is_flag=True, help="Go on printing new lines, until Ctrl-C.")
 @click.option(
     "--tail", type=click.IntRange(0), default=1000, show_default=True, help="How many past lines."
@@ -160,7 +160,7 @@ def _lines_after(watcher: Engine, seen: int) -> list[LogRecord]:
     return [line for line in lines if line.number > seen]
 
 
-@_looking("explain")
+@_command("explain")
 @click.argument("subject", required=False, metavar="[ID]")
 def explain(address: str | None, engine: str | None, as_json: bool, subject: str | None) -> None:
     """Say why a task, actor or group waits, a node stays, or an object lives.

@@ -1,22 +1,8 @@
-"""What this machine, or the container around us, has to offer."""
+"""Which GPUs this process may use."""
 
 from __future__ import annotations
 
 import os
-
-from tidegate import _linux
-
-
-def cpu_count(cgroups: _linux.Cgroups) -> int:
-    quota = cgroups.cpu_quota()
-    cores = _linux.usable_cores()
-    return cores if quota is None else max(1, min(cores, int(quota)))
-
-
-def memory_bytes(cgroups: _linux.Cgroups) -> int:
-    limit = cgroups.memory_limit()
-    total = _linux.machine_memory_bytes()
-    return total if limit is None else min(total, limit[0])
 
 
 def visible_gpus() -> list[str] | None:
@@ -34,7 +20,7 @@ def visible_gpus() -> list[str] | None:
 
 def gpu_count() -> int:
     """Return how many GPUs we may use, without starting CUDA in this process."""
-    if not _linux.has_nvidia_driver():
+    if not has_nvidia_driver():
         return 0
     try:
         import pynvml
@@ -45,6 +31,17 @@ def gpu_count() -> int:
         finally:
             pynvml.nvmlShutdown()
     except Exception:  # No binding, or a driver that will not answer it.
-        present = _linux.nvidia_device_count()
+        present = nvidia_device_count()
     visible = visible_gpus()
     return present if visible is None else min(present, len(visible))
+
+
+def nvidia_device_count() -> int:
+    try:
+        return len(os.listdir("/proc/driver/nvidia/gpus"))
+    except OSError:
+        return 0
+
+
+def has_nvidia_driver() -> bool:
+    return os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")

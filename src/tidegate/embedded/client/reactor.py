@@ -18,10 +18,10 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-from tidegate import _linux
 from tidegate._locks import RLock
+from tidegate._os import descriptors
 from tidegate.embedded.link import Link
-from tidegate.embedded.switchboard import Switchboard
+from tidegate.embedded.poller import Poller
 
 Condition = Callable[[], object]
 Handlers = dict[type, Callable[[Any], object]]
@@ -29,17 +29,17 @@ Handlers = dict[type, Callable[[Any], object]]
 _NAP_S = 0.005
 
 
-class Pump:
+class Reactor:
     def __init__(self, before_poll: Callable[[], None]) -> None:
         self.lock = RLock()
         """Guards the client's state. Handlers run with it."""
-        self.board = Switchboard()
+        self.board = Poller()
         self.polling = False
         self.closed = False
         self.urgent: set[int] = set()
         """While this has members, callbacks depend on messages, and reading must not pause."""
         self._before_poll = before_poll
-        self._bell = _linux.Bell()
+        self._bell = descriptors.Bell()
         self.ring = self._bell.ring
         self.board.watch(self._bell.fd, self._bell.clear)
         self._lead: dict[int, int] = {}
@@ -67,11 +67,11 @@ class Pump:
 
         self.board.watch(link.fd, read)
         if inbox:
-            self._events = [*self._events, (link.fd, _linux.READABLE)]
+            self._events = [*self._events, (link.fd, descriptors.READABLE)]
             self.ring()
 
     def wait(self, condition: Condition, deadline: float = math.inf) -> bool:
-        """Return True once `condition` holds, or False at `deadline` or when the pump closes."""
+        """Return True once `condition` holds, or False at `deadline` or when the reactor closes."""
         me, lead = get_ident(), self._lead
         try:
             while not condition():

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from tidegate import _linux
-from tidegate._linux import READABLE, WRITABLE
+from tidegate._os import descriptors
+from tidegate._os.descriptors import READABLE, WRITABLE
 from tidegate.embedded.link import Link
 from tidegate.embedded.wire import Message
 
 
-class Switchboard:
+class Poller:
     def __init__(self) -> None:
-        self._poller = _linux.Poller()
+        self._poller = descriptors.Epoll()
         self._readers: dict[int, Callable[[], object]] = {}
         self._backlogged: dict[int, Link] = {}
 

@@ -1,0 +1,68 @@
+"""Mapping pages of shared memory, and giving pages back."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+
+from tidegate._os.calls import last_error, libc
+
+PAGE_BYTES = mmap.PAGESIZE
+
+_MADV_POPULATE_WRITE = 23
+_M_MMAP_THRESHOLD = -3
+_MFD_CLOEXEC = 1
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+
+libc.mmap.restype = ctypes.c_void_p
+libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+
+def anonymous_file(name: str, size_bytes: int) -> int:
+    """Return shared memory that has no path and takes no pages until they are written."""
+    fd: int = libc.memfd_create(name.encode(), _MFD_CLOEXEC)  # Conda's `os` lacks it.
+    if fd < 0:
+        raise last_error()
+    os.ftruncate(fd, size_bytes)
+    return fd
+
+
+def prefault(address: int, size_bytes: int) -> None:
+    """Map a range's pages in one call. Before Linux 5.14 that fails, and they come one by one."""
+    start = address - address % PAGE_BYTES
+    libc.madvise(start, address + size_bytes - start, _MADV_POPULATE_WRITE)
+
+
+def discard_pages(mapping: mmap.mmap, offset: int, size_bytes: int) -> None:
+    """Give the whole pages within a range of shared memory back to the system."""
+    start = -(-offset // PAGE_BYTES) * PAGE_BYTES
+    end = (offset + size_bytes) // PAGE_BYTES * PAGE_BYTES
+    if end > start:
+        mapping.madvise(mmap.MADV_REMOVE, start, end - start)
+
+
+def map_file(fd: int, offset: int, size_bytes: int) -> int:
+    """Map part of a file, copy-on-write, and return its address. This holds no descriptor."""
+    address = libc.mmap(None, size_bytes, _READ_WRITE, mmap.MAP_PRIVATE, fd, offset)
+    if address == ctypes.c_void_p(-1).value:
+        raise last_error()
+    return int(address)
+
+
+def unmap(address: int, size_bytes: int) -> None:
+    libc.munmap(address, size_bytes)
+
+
+def release_free_heap() -> None:
+    """Give the C allocator's free pages back to the system, where the C library can."""
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def keep_heap_lean() -> None:
+    """Have glibc return large blocks as they are freed. It would keep up to 64 MiB a thread."""
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 256 << 10)
