@@ -1,6 +1,7 @@
 import pytest
 
-from tests.simulation.world import simulate
+from tests.simulation.world import JOB, World, simulate
+from tidegate.embedded import wire
 from tidegate.embedded.ledger.objects import Objects
 from tidegate.embedded.ledger.pool import Resources
 from tidegate.embedded.ledger.scheduler import Scheduler
@@ -42,3 +43,26 @@ def test_planted_fault_is_caught_with_its_seed(monkeypatch, cls, method, plant):
         for seed in range(20):
             simulate(seed)
     assert f"world {seed} 1" in caught.value.__notes__[0]
+
+
+def test_recent_events_name_senders_kinds_and_ids_but_no_payloads():
+    world = World(0)
+    driver = world.join(JOB).number
+    for key in range(1, 3000):
+        world.ledger.handle(driver, [wire.Share(key, b"secret", []), wire.Release([key])], 2.5)
+    lines = world.ledger.recent_events()
+    assert len(lines) == 1000
+    assert lines[-2:] == [
+        f"2.500000 from {driver:#x}: Share id=0xbb7",
+        f"2.500000 from {driver:#x}: Release",
+    ]
+
+
+def test_new_events_are_handed_out_once():
+    world = World(1)
+    ask = wire.RequestResources(0, [(("CPU", 1),)])
+    world.ledger.handle(world.join(JOB).number, [ask] * 5000, 1.0)
+    events = world.ledger.take_new_events()
+    assert len(events) == 1000
+    assert (events[0].kind, "no autoscaler" in events[0].message) == ("warning", True)
+    assert world.ledger.take_new_events() == []

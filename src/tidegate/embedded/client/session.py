@@ -73,6 +73,7 @@ class Session:
             wire.Probe: self._on_probe,
             wire.Output: console.show_output,
             wire.Notice: console.show_notice,
+            wire.InlineLimit: lambda _: None,
         }
         self.reactor.add(head, self.handlers, self._on_head_gone)
         interrupts.keep()

@@ -26,8 +26,11 @@ from tidegate.embedded.ledger.scaling import Autoscaler
 from tidegate.embedded.ledger.scheduler import Scheduler
 from tidegate.embedded.ledger.tasks import Tasks
 from tidegate.embedded.ledger.timers import Timers
+from tidegate.embedded.ledger.trace import Trace, id_reader
 from tidegate.embedded.ledger.workers import Workers
 from tidegate.engine.records import EventRecord
+
+__all__ = ["Commands", "Ledger", "ProtocolError"]
 
 Commands = dict[int, list[wire.Message]]
 """Messages by the number of their receiver. Those for `wire.HEAD` are for the loop itself."""
@@ -48,6 +51,8 @@ class Ledger:
         self.next_order = itertools.count().__next__
         self.timers = Timers()
         self.events: deque[EventRecord] = deque(maxlen=_EVENTS_KEPT)
+        self._new_events: deque[EventRecord] = deque(maxlen=_EVENTS_KEPT)
+        self._trace = Trace()
         self.ready: deque[Task | Actor] = deque()
         """Work whose arguments have all come. A list to work off, as chains outgrow the stack."""
 
@@ -86,6 +91,7 @@ class Ledger:
             wire.Consumed: self.tasks.on_consumed,
             wire.TookBack: self.tasks.on_took_back,
             wire.GaveBack: self.tasks.on_gave_back,
+            wire.Leftovers: self.workers.on_leftovers,
             wire.Blocked: self.scheduler.on_blocked,
             wire.CreateActor: self.actors.on_create,
             wire.FindActor: self.actors.on_find,
@@ -118,6 +124,7 @@ class Ledger:
             wire.Heartbeat: self.nodes.on_heartbeat,
             wire.Exited: self.workers.on_exited,
             wire.Output: self.clients.on_output,
+            wire.WorkerWarning: self.workers.on_warning,
             wire.Pressure: lambda node, pressure: relieve(self, node, pressure),
             wire.Copied: self.copies.on_copied,
             wire.CopyFailed: self.copies.on_copy_failed,
@@ -125,6 +132,7 @@ class Ledger:
             wire.Unclaimed: self.copies.on_unclaimed,
             wire.NodeReport: self.reports.on_report,
         }
+        self._id_of = {kind: id_reader(kind) for kind in self._from_client | self._from_node}
 
     def join(self, join: wire.Join, now: float) -> int:
         """Let a driver or a tool in, and return its number."""
@@ -148,6 +156,7 @@ class Ledger:
                 handler = handlers.get(type(event))
                 if handler is None:
                     raise ProtocolError(f"{type(event).__name__} is not for this sender to send")
+                self._trace.note((now, sender, type(event), self._id_of[type(event)](event)))
                 handler(peer, event)
 
     def settle(self, now: float) -> Commands:
@@ -180,6 +189,16 @@ class Ledger:
     def workers_on(self, node: int) -> list[int]:
         return list(self.nodes.living[node].workers) if node in self.nodes.living else []
 
+    def recent_events(self) -> list[str]:
+        """Return a line for each of the last messages, oldest first, for the log of a crash."""
+        return self._trace.lines()
+
+    def take_new_events(self) -> list[EventRecord]:
+        """Return the kills, deaths, scaling and warnings since the last call, oldest first."""
+        events = list(self._new_events)
+        self._new_events.clear()
+        return events
+
     def _place_work(self) -> None:
         ready, wanted, scheduler = self.ready, self.lineage.wanted, self.scheduler
         while True:
@@ -210,6 +229,7 @@ class Ledger:
 
     def record(self, kind: Literal["kill", "death", "scaling", "warning"], message: str) -> None:
         self.events.append(EventRecord(self.now, kind, message))
+        self._new_events.append(self.events[-1])
 
     def warn(self, scope: Scope, message: str) -> None:
         """Tell a job's driver something that would otherwise pass in silence."""

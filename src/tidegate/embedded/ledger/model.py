@@ -113,6 +113,10 @@ class Worker(Client):
     """Why we are killing it."""
     retry_freely: bool = False
     """Its task is not at fault, and runs again without using up a retry."""
+    leftover_bytes: int = 0
+    """What finished tasks have left in it, as it last said."""
+    short_of_memory: bool = False
+    """It is being stopped for its own memory, with no other task to blame."""
 
 
 @dataclass(eq=False, slots=True)
@@ -302,6 +306,8 @@ class Task:
     lineage_bytes: int = 0
     """Not 0 while it is kept, after its end, to make its results again."""
     rerun: bool = False
+    needs_clean_worker: bool = False
+    """It was once stopped for memory in a worker with leftovers."""
 
 
 @dataclass(eq=False, slots=True)

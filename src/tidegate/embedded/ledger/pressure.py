@@ -41,6 +41,7 @@ def relieve(ledger: Ledger, node: Node, pressure: wire.Pressure) -> None:
     beside = node.active_tasks - (victim.lease is not None and not victim.lease.blocked)
     # With no other task beside it, a later try would find no more room than this one did.
     victim.retry_freely = beside > 0
+    victim.short_of_memory = not beside
     if victim.tasks and victim.retry_freely:
         running = next(iter(victim.tasks.values()))
         running.crowd = max(1, min(running.crowd or beside + 1, beside + 1) // 2)

@@ -150,9 +150,14 @@ class Tasks:
         task.state, task.worker = _SENT, worker
         if task.deps:
             deps, values = [obj.id for obj in task.deps], [obj.value for obj in task.deps]
-            out.append(wire.Run(ticket, task.id, template.obj.id, task.args, deps, values, follows))
+            run = wire.Run(ticket, task.id, template.obj.id, task.args, deps, values, follows)
         else:
-            out.append(wire.Run(ticket, task.id, template.obj.id, task.args, [], []))
+            run = wire.Run(ticket, task.id, template.obj.id, task.args, [], [])
+        if task.needs_clean_worker or (
+            not task.retries_left and template.spec.needs.max_memory_bytes is not None
+        ):
+            run.needs_clean_worker = True
+        out.append(run)
         if task.consumed:
             out.append(wire.Consumed(task.id, task.consumed))
         if 0 in task.outputs and task.outputs[0].dependents:
@@ -192,6 +197,8 @@ class Tasks:
 
     def on_gave_back(self, worker: Worker, gave: wire.GaveBack) -> None:
         task = worker.tasks.pop(gave.ticket, None)
+        if gave.has_leftovers:
+            self._ledger.workers.retire(worker)
         if task is not None:
             self._take_up_again(task)
             self._ledger.workers.after_take_back(worker, took_any=True)
@@ -209,6 +216,14 @@ class Tasks:
             else:
                 self._ledger.send(worker.number, running.cancel)
         self._ledger.workers.after_take_back(worker, bool(took.tickets))
+
+    def retry_on_clean_worker(self, task: Task) -> bool:
+        """Run again, at no cost, a task that may have been stopped for what others left behind."""
+        if task.needs_clean_worker or not task.template.spec.max_retries:
+            return False
+        task.needs_clean_worker = True
+        self._take_up_again(task)
+        return True
 
     def interrupted(self, task: Task, failure: wire.Failure, retry: bool, free: bool) -> None:
         """The task's worker died under it. A `free` retry is not counted."""

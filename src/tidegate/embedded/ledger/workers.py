@@ -201,6 +201,15 @@ class Workers:
         if len(worker.tasks) > 1:
             self._ledger.send(wire.HEAD, wire.TakeBack(worker.number))
 
+    def on_leftovers(self, worker: Worker, leftovers: wire.Leftovers) -> None:
+        worker.leftover_bytes = leftovers.size_bytes
+
+    def on_warning(self, node: Node, warning: wire.WorkerWarning) -> None:
+        worker = node.workers.get(warning.worker)
+        if worker is not None:
+            text = f"{_name_of(worker)} (pid {worker.pid}) {warning.text}"
+            self._ledger.warn(worker.crew.scope, text)
+
     def _finish_lease(self, worker: Worker) -> None:
         lease = worker.lease
         # A GPU's memory is not free until the process that used it has gone.
@@ -272,14 +281,12 @@ class Workers:
         if worker is None:
             return
         actor, task = worker.actor, next(iter(worker.tasks.values()), None)
-        who = f"Actor {actor.spec.class_name}" if actor else "A worker"
-        if task is not None:
-            who = f"Task {task.template.spec.name}"
-        limit = worker.crew.config.max_memory_bytes
+        who, limit = _name_of(worker), worker.crew.config.max_memory_bytes
         if exited.used_bytes is not None and limit is not None:
             during = worker.running.method if worker.running else ""
             text = over_limit_message(who, worker.pid, exited.used_bytes, limit, during)
             self._ledger.record("kill", text)
+            worker.short_of_memory = True
             retry = task is not None and task.template.spec.retry_over_limit
             self.remove(worker, wire.Failure("OutOfMemoryError", text), retry)
         elif worker.fate is not None:
@@ -305,7 +312,9 @@ class Workers:
             ledger.scheduler.release(worker.lease)
         tasks, worker.tasks = worker.tasks, {}
         for task in reversed(tasks.values()):
-            ledger.tasks.interrupted(task, why, retry, free)
+            excused = worker.short_of_memory and worker.leftover_bytes > 0
+            if not (excused and ledger.tasks.retry_on_clean_worker(task)):
+                ledger.tasks.interrupted(task, why, retry, free)
         if worker.actor is not None:
             ledger.actors.on_worker_lost(worker.actor, why)
         if never_started and node.state is not NodeState.DEAD:
@@ -321,6 +330,12 @@ class Workers:
         if node.state is not NodeState.DEAD:
             self.grow(node)
             ledger.nodes.touch(node)
+
+
+def _name_of(worker: Worker) -> str:
+    if worker.tasks:
+        return f"Task {next(iter(worker.tasks.values())).template.spec.name}"
+    return f"Actor {worker.actor.spec.class_name}" if worker.actor else "A worker"
 
 
 def _cpus(node: Node) -> int:
