@@ -17,7 +17,7 @@ from tidegate.api.functions import cached_variant
 from tidegate.api.lifecycle import engine
 from tidegate.api.signature import Parameters, Signature, parameters_of
 from tidegate.engine.ids import ActorID
-from tidegate.engine.protocol import ActorPort, Code, Submit
+from tidegate.engine.protocol import ActorClient, Code, Submit
 from tidegate.engine.unsendable import UnsendableArguments
 
 T = TypeVar("T")
@@ -68,10 +68,10 @@ def method(**options: Any) -> Callable[[F], F]:
 
 class ActorMethod:
     def __init__(
-        self, port: ActorPort, interface: _Interface, name: str, options: opts.Options
+        self, port: ActorClient, interface: _Interface, name: str, options: opts.Options
     ) -> None:
         info = interface.methods[name]
-        self._port, self._interface, self._name, self._options = port, interface, name, options
+        self._client, self._interface, self._name, self._options = port, interface, name, options
         defaults = {"max_task_retries": interface.max_task_retries, **info.options}
         self._spec, self._retry_on = opts.method_spec(
             interface.class_name,
@@ -99,9 +99,9 @@ class ActorMethod:
     def _bind(self) -> Submit:
         options = {**self._interface.methods[self._name].options, **self._options}
         if options.get("num_returns") != "dynamic":
-            return self._port.bind(self._spec, self._retry_on)
+            return self._client.bind(self._spec, self._retry_on)
         through = msgspec.structs.replace(self._spec, method="__ray_call__")
-        submit, name = self._port.bind(through, self._retry_on), self._name
+        submit, name = self._client.bind(through, self._retry_on), self._name
         return lambda args, kwargs: submit((dynamic.collect_method, name, *args), kwargs)
 
     def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
@@ -110,7 +110,7 @@ class ActorMethod:
     def options(self, **options: Any) -> ActorMethod:
         """Return this method with some options changed."""
         opts.check_names(options, opts.METHOD, "an actor's method")
-        parts = self._port, self._interface, self._name, {**self._options, **options}
+        parts = self._client, self._interface, self._name, {**self._options, **options}
         return cached_variant(self._variants, options, lambda: ActorMethod(*parts))
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -118,7 +118,7 @@ class ActorMethod:
         raise TypeError(f"{name} is a method of an actor. Call handle.{name}.remote(...) instead.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActorMethod, (self._port, self._interface, self._name, self._options)
+        return ActorMethod, (self._client, self._interface, self._name, self._options)
 
 
 _load_interface: Callable[[bytes], _Interface] = functools.lru_cache(maxsize=256)(pickle.loads)
@@ -130,12 +130,12 @@ class ActorHandle(Generic[T]):
     The actor ends when its last handle is gone and its calls are done.
     """
 
-    def __init__(self, port: ActorPort, interface: bytes) -> None:
-        self._tidegate_port, self._tidegate_interface = port, interface
+    def __init__(self, port: ActorClient, interface: bytes) -> None:
+        self._tidegate_client, self._tidegate_interface = port, interface
 
     @property
     def _actor_id(self) -> ActorID:
-        return ActorID.from_hex(self._tidegate_port.actor_id)
+        return ActorID.from_hex(self._tidegate_client.actor_id)
 
     def __getattr__(self, name: str) -> ActorMethod:
         if name.startswith("_tidegate_"):
@@ -146,14 +146,14 @@ class ActorHandle(Generic[T]):
             raise AttributeError(
                 f"Actor {interface.class_name} has no method {name!r}. {suggest(name, public)}"
             )
-        found = vars(self)[name] = ActorMethod(self._tidegate_port, interface, name, {})
+        found = vars(self)[name] = ActorMethod(self._tidegate_client, interface, name, {})
         return found
 
     def __dir__(self) -> list[str]:
         return list(_load_interface(self._tidegate_interface).methods)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActorHandle, (self._tidegate_port, self._tidegate_interface)
+        return ActorHandle, (self._tidegate_client, self._tidegate_interface)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ActorHandle) and other._actor_id == self._actor_id
@@ -163,7 +163,7 @@ class ActorHandle(Generic[T]):
 
     def __repr__(self) -> str:
         name = _load_interface(self._tidegate_interface).class_name
-        return f"Actor({name}, {self._tidegate_port.actor_id})"
+        return f"Actor({name}, {self._tidegate_client.actor_id})"
 
 
 def _describe(cls: type) -> tuple[dict[str, _MethodInfo], bool]:
@@ -284,7 +284,7 @@ def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
     """Kill an actor at once. With `no_restart=False` it restarts if `max_restarts` allows."""
     if not isinstance(actor, ActorHandle):
         raise ValueError(f"kill() takes an actor handle, not {actor!r}. For a task, use cancel().")
-    actor._tidegate_port.kill(checks.flag(no_restart, "no_restart"))
+    actor._tidegate_client.kill(checks.flag(no_restart, "no_restart"))
 
 
 def exit_actor() -> NoReturn:

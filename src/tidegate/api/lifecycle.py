@@ -17,7 +17,7 @@ from tidegate.engine.protocol import Engine
 from tidegate.engine.specs import InitSpec, NodeSpec
 
 # By name, so that neither the API nor `import tidegate` depends on any engine.
-_ENGINES = {"embedded": "tidegate.embedded.client.connect", "ray": "tidegate.on_ray.connect"}
+_ENGINES = {"embedded": "tidegate.embedded.client.connect", "ray": "tidegate.on_ray.driver.connect"}
 
 _lock = RLock()
 

@@ -14,7 +14,7 @@ _Reducer = Callable[[Any, Any], Any]
 if sys.version_info < (3, 14):
     signature = inspect.signature
 
-    def sparing_annotations(default: _Reducer) -> _Reducer:
+    def tolerating_annotations(default: _Reducer) -> _Reducer:
         return default
 
 else:
@@ -22,7 +22,7 @@ else:
 
     signature = functools.partial(inspect.signature, annotation_format=Format.STRING)
 
-    def sparing_annotations(default: _Reducer) -> _Reducer:
+    def tolerating_annotations(default: _Reducer) -> _Reducer:
         """Have cloudpickle's `reducer_override` send as text the annotations that cannot run."""
 
         def reducer_override(pickler: Any, obj: Any) -> Any:

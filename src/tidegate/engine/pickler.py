@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import marshal
 from types import CodeType
 from typing import Any
 
 import cloudpickle
 
-from tidegate.engine.lazy_annotations import sparing_annotations
+from tidegate.engine.lazy_annotations import tolerating_annotations
 from tidegate.engine.serializers import custom
 
-_default_reducer = sparing_annotations(cloudpickle.Pickler.reducer_override)
+_default_reducer = tolerating_annotations(cloudpickle.Pickler.reducer_override)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -23,3 +24,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             take_apart, make_again = custom[kind]
             return make_again, (take_apart(obj),)
         return _default_reducer(self, obj)
+
+
+def dumps(value: Any, protocol: int | None = None, buffer_callback: Any = None) -> bytes:
+    """Pickle as the engines do, apart from how they keep track of references."""
+    file = io.BytesIO()
+    Pickler(file, protocol, buffer_callback).dump(value)
+    return file.getvalue()

@@ -34,7 +34,7 @@ class Code:
         return Code, (self.target, self.name, self.methods)
 
 
-class ActorPort(Protocol):
+class ActorClient(Protocol):
     """The engine's half of an actor handle. It can be pickled, and keeps the actor alive."""
 
     @property
@@ -96,16 +96,16 @@ class Engine(Protocol):
         interface: bytes,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-    ) -> tuple[ActorPort, bytes]:
+    ) -> tuple[ActorClient, bytes]:
         """Start an actor, or find it under `get_if_exists`.
 
         `interface` is the API's own note of the actor's methods. The engine keeps it, and hands it
-        back with every port that it makes.
+        back with every client that it makes.
         """
 
-    def get_actor(self, name: str, namespace: str | None) -> tuple[ActorPort, bytes] | None: ...
+    def get_actor(self, name: str, namespace: str | None) -> tuple[ActorClient, bytes] | None: ...
 
-    def current_actor(self) -> tuple[ActorPort, bytes] | None: ...
+    def current_actor(self) -> tuple[ActorClient, bytes] | None: ...
 
     def exit_actor(self) -> NoReturn: ...
 

@@ -1,1 +1,1 @@
-"""The Engine protocol on Ray. Only `connect` can be imported where Ray is not installed."""
+"""The Engine protocol on Ray. Only `driver.connect` can be imported where Ray is not installed."""

@@ -14,11 +14,11 @@ from tidegate import exceptions as ours
 from tidegate._version import __version__
 from tidegate.engine.errors import earns_retry, pack_error, unpack_error
 from tidegate.engine.specs import RetryOn
-from tidegate.on_ray import notes
+from tidegate.on_ray import kv
 
 _DEATHS = (theirs.WorkerCrashedError, theirs.RayActorError)
 _COLOUR = re.compile(r"\x1b\[\d+m")
-_NO_TIDEGATE = re.compile(r"No module named 'tidegate'|This node has tidegate \S+,")
+_NO_TIDEGATE = re.compile(r"No module named 'tidegate('|\.on_ray)|This node has tidegate \S+,")
 
 
 class Carried(Exception):
@@ -88,12 +88,12 @@ def _blamed(death: Exception, refs: Sequence[Any]) -> Exception | None:
     actor_id = (
         getattr(death, "actor_id", None) if isinstance(death, theirs.ActorDiedError) else None
     )
-    verdicts = notes.verdicts([*by_task, actor_id] if actor_id else list(by_task))
-    for task_id in by_task.keys() & verdicts.keys():
+    reasons = kv.kill_reasons([*by_task, actor_id] if actor_id else list(by_task))
+    for task_id in by_task.keys() & reasons.keys():
         # In a list, another call may be at fault, and this one have done well in a retry.
         if len(refs) == 1 or _has_died(by_task[task_id]):
-            return ours.OutOfMemoryError(verdicts[task_id])
-    return ours.ActorDiedError(verdicts[actor_id]) if actor_id and actor_id in verdicts else None
+            return ours.OutOfMemoryError(reasons[task_id])
+    return ours.ActorDiedError(reasons[actor_id]) if actor_id and actor_id in reasons else None
 
 
 def _has_died(ref: Any) -> bool:

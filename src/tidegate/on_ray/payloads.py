@@ -10,7 +10,7 @@ from typing import Any
 import ray.cloudpickle
 
 from tidegate._version import __version__
-from tidegate.engine.lazy_annotations import sparing_annotations
+from tidegate.engine.lazy_annotations import tolerating_annotations
 from tidegate.engine.protocol import Code
 from tidegate.engine.unsendable import value_error
 from tidegate.on_ray.errors import carried
@@ -19,7 +19,7 @@ PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class _CodePickler(ray.cloudpickle.Pickler):  # type: ignore[misc]
-    reducer_override = sparing_annotations(ray.cloudpickle.Pickler.reducer_override)
+    reducer_override = tolerating_annotations(ray.cloudpickle.Pickler.reducer_override)
 
 
 def _dump_code(target: Any) -> bytes:

@@ -1,34 +1,33 @@
-"""Ray's references and generators, wrapped so that their errors are tidegate's."""
+"""Ray's references, wrapped so that their errors are tidegate's."""
 
 from __future__ import annotations
 
 from collections.abc import Generator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 import ray.cloudpickle
 
 from tidegate.engine import current
 from tidegate.engine.errors import fit_for_await
-from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
+from tidegate.engine.refs import ObjectRef
 from tidegate.on_ray.errors import translated
-
-if TYPE_CHECKING:
-    from tidegate.on_ray.engine import RayEngine
+from tidegate.on_ray.session import Session
 
 
 class RayRef(ObjectRef[Any]):
-    __slots__ = ("engine", "inner")
+    # Not `session`: `get` knows another engine's reference by the attribute that it lacks.
+    __slots__ = ("inner", "ray_session")
 
-    def __init__(self, engine: RayEngine, inner: Any) -> None:
-        self.engine, self.inner = engine, inner
+    def __init__(self, session: Session, inner: Any) -> None:
+        self.ray_session, self.inner = session, inner
 
     def hex(self) -> str:
         return self.inner.hex()  # type: ignore[no-any-return]
 
     def future(self) -> Future[Any]:
-        self.engine.check()
+        self.ray_session.check()
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
 
@@ -43,7 +42,7 @@ class RayRef(ObjectRef[Any]):
         return future
 
     def __await__(self) -> Generator[Any, None, Any]:
-        self.engine.check()
+        self.ray_session.check()
         try:
             return (yield from self.inner.__await__())
         except ray.exceptions.RayError as error:
@@ -64,25 +63,3 @@ class RayRef(ObjectRef[Any]):
 def load_by_hand(pickled: bytes) -> Any:
     current.connected()
     return ray.cloudpickle.loads(pickled)
-
-
-class RayStream(ObjectRefGenerator[Any]):
-    def __init__(self, engine: RayEngine, inner: Any) -> None:
-        self.engine, self.inner = engine, inner
-
-    def __next__(self) -> RayRef:
-        self.engine.check()
-        return RayRef(self.engine, next(self.inner))
-
-    async def __anext__(self) -> RayRef:
-        self.engine.check()
-        return RayRef(self.engine, await anext(self.inner))
-
-    def completed(self) -> RayRef:
-        return RayRef(self.engine, self.inner.completed())
-
-    def next_ready(self) -> bool:
-        return bool(self.inner.next_ready() or self.inner.is_finished())
-
-    def is_finished(self) -> bool:
-        return bool(self.inner.is_finished())

@@ -49,8 +49,10 @@ def inspect_serializability(
 
     The search goes at least `depth` levels down.
     """
+    from tidegate.engine import pickler
+
     label = name or getattr(base_obj, "__name__", type(base_obj).__name__)
-    found = find_unsendable(base_obj, str(label), serializers.dumps, depth)
+    found = find_unsendable(base_obj, str(label), pickler.dumps, depth)
     if found is None:
         print(f"{label} can be serialized.", file=print_file)
         return True, set()

@@ -9,7 +9,6 @@ from typing import Any
 import tidegate
 from tidegate.api.lifecycle import Connection
 from tidegate.embedded import folder
-from tidegate.engine import serializers
 
 TUNING = frozenset(
     {
@@ -68,4 +67,6 @@ def put(value: Any, *, _owner: Any = None) -> tidegate.ObjectRef[Any]:
 
 
 def dumps(obj: Any, protocol: int | None = None, buffer_callback: Any = None) -> bytes:
-    return serializers.dumps(obj, protocol, buffer_callback)
+    from tidegate.engine import pickler
+
+    return pickler.dumps(obj, protocol, buffer_callback)

@@ -11,11 +11,11 @@ from ray.util.placement_group import PlacementGroup
 
 from tidegate.engine.records import GroupRecord
 from tidegate.engine.specs import GroupSpec, to_amounts
-from tidegate.on_ray import state
 from tidegate.on_ray.errors import translated
+from tidegate.on_ray.introspection.rows import group_record
 
 _A_LONG_WAIT_S = 3600
-_SETTLE_TIMEOUT_S = 2.0
+_PLACING_TIMEOUT_S = 2.0
 
 
 class _Group(PlacementGroup):  # type: ignore[misc]
@@ -62,7 +62,7 @@ def wait(group_id: str, timeout_s: float | None) -> bool:
 
 def remove(group_id: str) -> None:
     """Ray never gets the bundles back of a group that is removed between its two phases."""
-    group, deadline = group_of(group_id), time.monotonic() + _SETTLE_TIMEOUT_S
+    group, deadline = group_of(group_id), time.monotonic() + _PLACING_TIMEOUT_S
     while _is_being_placed(group) and time.monotonic() < deadline:
         time.sleep(0.001)
     ray.util.remove_placement_group(group)
@@ -74,7 +74,7 @@ def find(group_id: str | None, name: str | None) -> GroupRecord | None:
     except ValueError:
         return None
     row = ray.util.placement_group_table(group)
-    return state.group_record(row) if row else None
+    return group_record(row) if row else None
 
 
 def _is_being_placed(group: Any) -> bool:

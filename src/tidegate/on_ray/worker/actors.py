@@ -1,7 +1,4 @@
-"""What Ray runs in its workers: functions and classes that stand in for the user's own.
-
-They connect the worker to this engine, keep the memory guard informed, and pack what is raised.
-"""
+"""The class that Ray runs in place of an actor's own."""
 
 from __future__ import annotations
 
@@ -12,78 +9,13 @@ from typing import Any
 
 import ray
 
-from tidegate.engine.specs import ActorSpec, RetryOn, TaskSpec
-from tidegate.on_ray import limits
+from tidegate.engine.specs import ActorSpec
 from tidegate.on_ray.errors import carried
 from tidegate.on_ray.payloads import Payload, as_result
+from tidegate.on_ray.worker import limits
 
 RETRY_KEYWORD = "_tidegate_retry_on"
 _INTERFACE = "_tidegate_interface"
-
-
-def _attach() -> None:
-    from tidegate.on_ray.engine import attach
-
-    attach()
-
-
-# Tasks
-
-
-class _Function:
-    def __init__(self, payload: Payload, spec: TaskSpec, retry_on: RetryOn) -> None:
-        self._payload, self._retry_on = payload, retry_on
-        self._limit_bytes, self._may_repeat = spec.needs.max_memory_bytes, spec.retry_over_limit
-        self._target: Callable[..., Any] | None = None
-
-    def _start(self, args: Any, kwargs: Any) -> Any:
-        if self._limit_bytes is not None:
-            limits.watch_task(self._limit_bytes, self._may_repeat)
-        if self._target is None:
-            _attach()
-            self._target = pickle.loads(self._payload.pickled)
-        return self._target(*args, **kwargs)
-
-    def _failure(self, error: Exception) -> Exception:
-        name = ray.get_runtime_context().get_task_name() or self._payload.name
-        return carried(error, name, self._retry_on)
-
-    def run(self, args: Any, kwargs: Any) -> Any:
-        try:
-            return as_result(self._start(args, kwargs), self._payload.name)
-        except Exception as error:
-            raise self._failure(error) from None
-        finally:
-            if self._limit_bytes is not None:
-                limits.end_task()
-
-    def stream(self, args: Any, kwargs: Any) -> Iterator[Any]:
-        try:
-            for item in self._start(args, kwargs):
-                yield as_result(item, self._payload.name)
-                del item
-        except Exception as error:
-            raise self._failure(error) from None
-        finally:
-            if self._limit_bytes is not None:
-                limits.end_task()
-
-
-def task_host(payload: Payload, yields: bool, spec: TaskSpec, retry_on: RetryOn) -> Any:
-    function = _Function(payload, spec, retry_on)
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return function.run(args, kwargs)
-
-    def stream(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        yield from function.stream(args, kwargs)
-
-    host = stream if yields else run
-    host.__name__ = host.__qualname__ = payload.name
-    return ray.remote(max_calls=spec.max_calls)(host)
-
-
-# Actors
 
 
 class _Actor:
@@ -91,8 +23,7 @@ class _Actor:
 
     def __init__(self, payload: Payload, limit_bytes: int | None, args: Any, kwargs: Any) -> None:
         self._name = payload.name
-        self._watch = limit_bytes and limits.watch_actor(payload.name, limit_bytes)
-        _attach()
+        self._guard = limit_bytes and limits.start_actor(payload.name, limit_bytes)
         try:
             self.instance = pickle.loads(payload.pickled)(*args, **kwargs)
         except Exception as error:
@@ -106,29 +37,29 @@ class _Actor:
         return getattr(self.instance, method)(*args, **kwargs)
 
     def run(self, method: str, name: str, args: Any, kwargs: Any) -> Any:
-        if not self._watch and not kwargs:  # The usual call, without the cost of a `with`.
+        if not self._guard and not kwargs:  # The usual call, without the cost of a `with`.
             try:
                 return as_result(self._start(method, args, kwargs), name)
             except Exception as error:
                 raise carried(error, name, False) from None
-        with _Call(self._watch, method, name, kwargs):
+        with _Call(self._guard, method, name, kwargs):
             return as_result(self._start(method, args, kwargs), name)
 
     def stream(self, method: str, name: str, args: Any, kwargs: Any) -> Iterator[Any]:
-        with _Call(self._watch, method, name, kwargs):
+        with _Call(self._guard, method, name, kwargs):
             for item in self._start(method, args, kwargs):
                 yield as_result(item, name)
                 del item
 
     async def run_async(self, method: str, name: str, args: Any, kwargs: Any) -> Any:
-        with _Call(self._watch, method, name, kwargs):
+        with _Call(self._guard, method, name, kwargs):
             result = self._start(method, args, kwargs)
             return as_result(await result if inspect.iscoroutine(result) else result, name)
 
     async def stream_async(
         self, method: str, name: str, args: Any, kwargs: Any
     ) -> AsyncIterator[Any]:
-        with _Call(self._watch, method, name, kwargs):
+        with _Call(self._guard, method, name, kwargs):
             items = self._start(method, args, kwargs)
             if inspect.isasyncgen(items):
                 async for item in items:
@@ -139,19 +70,19 @@ class _Actor:
 
 
 class _Call:
-    __slots__ = ("_name", "_retry_on", "_task_id", "_watch")
+    __slots__ = ("_guard", "_name", "_retry_on", "_task_id")
 
-    def __init__(self, watch: Any, method: str, name: str, kwargs: dict[str, Any]) -> None:
-        self._watch, self._name = watch, name
+    def __init__(self, guard: Any, method: str, name: str, kwargs: dict[str, Any]) -> None:
+        self._guard, self._name = guard, name
         self._retry_on = kwargs.pop(RETRY_KEYWORD, False)
-        self._task_id = watch and watch.begin(method)
+        self._task_id = guard and guard.begin(method)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._watch:
-            self._watch.end(self._task_id)
+        if self._guard:
+            self._guard.end(self._task_id)
         if isinstance(error, Exception):
             raise carried(error, self._name, self._retry_on) from None
 
@@ -180,12 +111,18 @@ def _method(method: str, name: str, is_async: bool, yields: bool) -> Callable[..
     return host  # type: ignore[no-any-return]
 
 
-def actor_host(
-    payload: Payload, methods: dict[str, bool], spec: ActorSpec, interface: bytes
+def stand_in(
+    payload: Payload,
+    methods: dict[str, bool],
+    spec: ActorSpec,
+    interface: bytes,
+    attach: Callable[[], object],
 ) -> Any:
+    """Return Ray's actor class. Its worker calls `attach` before any of the user's code."""
     limit_bytes = spec.needs.max_memory_bytes
 
     def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        attach()
         self._tidegate = _Actor(payload, limit_bytes, args, kwargs)
 
     def shut_down(self: Any) -> None:
@@ -207,6 +144,6 @@ def actor_host(
 
 
 def interface_of(handle: Any) -> bytes | None:
-    """Return what `actor_host` was given for this actor, unless plain Ray made it."""
+    """Return what `stand_in` was given for this actor, unless plain Ray made it."""
     parameters = handle._ray_method_signatures.get(_INTERFACE)
     return parameters[0].default if parameters else None

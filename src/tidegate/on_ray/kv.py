@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-Topic = Literal["verdict", "kill", "usage", "training"]
+Topic = Literal["kill_reason", "kill", "usage", "training"]
 """Why a task or actor was stopped, by its id; the same as events; each node's limited actors;
 and the progress of each training job."""
 
@@ -15,7 +15,7 @@ _NAMESPACE = b"tidegate"
 _TIMEOUT_S = 2.0
 
 
-class Notes:
+class KeyValueStore:
     def __init__(self, client: Any = None) -> None:
         self._client = client or internal_kv_get_gcs_client()
 
@@ -36,9 +36,10 @@ class Notes:
         return {key.decode().partition("/")[2]: value for key, value in found.items()}
 
 
-def verdicts(ids: Sequence[str]) -> dict[str, str]:
+def kill_reasons(ids: Sequence[str]) -> dict[str, str]:
     """Return why each of these tasks and actors was stopped, for those that were."""
     try:
-        return {key: value.decode() for key, value in Notes().read("verdict", ids).items()}
+        found = KeyValueStore().read("kill_reason", ids)
     except Exception:  # Ray's head is out of reach. The caller has Ray's own error to go by.
         return {}
+    return {key: value.decode() for key, value in found.items()}

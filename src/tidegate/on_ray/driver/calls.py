@@ -1,10 +1,10 @@
-"""Starting a task or an actor's call through Ray, and the port behind an actor's handle."""
+"""Starting a task or an actor's call through Ray, and the client behind an actor's handle."""
 
 from __future__ import annotations
 
 import pickle
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 import ray.cloudpickle
@@ -12,18 +12,18 @@ import ray.cloudpickle
 from tidegate.engine.protocol import Submit
 from tidegate.engine.specs import STREAMING, MethodSpec, RetryOn
 from tidegate.engine.unsendable import UnsendableArguments
-from tidegate.on_ray import hosts, options
+from tidegate.on_ray.driver import options
 from tidegate.on_ray.errors import translated
-from tidegate.on_ray.refs import RayRef, RayStream, load_by_hand
+from tidegate.on_ray.refs import RayRef, load_by_hand
+from tidegate.on_ray.session import Session
+from tidegate.on_ray.streams import RayStream
+from tidegate.on_ray.worker import actors
 
-if TYPE_CHECKING:
-    from tidegate.on_ray.engine import RayEngine
 
-
-def call(engine: RayEngine, remote: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def call(session: Session, remote: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call one of Ray's `.remote`s, with Ray's own references in place of ours."""
-    if engine.ended:
-        engine.check()
+    if session.ended:
+        session.check()
     for arg in args:
         if type(arg) is RayRef:
             args = [_unwrapped(each) for each in args]
@@ -41,46 +41,46 @@ def call(engine: RayEngine, remote: Callable[..., Any], args: Any, kwargs: dict[
 def _unwrapped(arg: Any) -> Any:
     if type(arg) is not RayRef:
         return arg
-    arg.engine.check()
-    arg.engine.is_resolving = True
+    arg.ray_session.check()
+    arg.ray_session.is_resolving = True
     return arg.inner
 
 
-def submitter(engine: RayEngine, remote: Callable[..., Any], count: int) -> Submit:
+def submitter(session: Session, remote: Callable[..., Any], count: int) -> Submit:
     if count == 1:
-        return lambda args, kwargs: RayRef(engine, call(engine, remote, args, kwargs))
+        return lambda args, kwargs: RayRef(session, call(session, remote, args, kwargs))
     if count == STREAMING:
-        return lambda args, kwargs: RayStream(engine, call(engine, remote, args, kwargs))
+        return lambda args, kwargs: RayStream(session, call(session, remote, args, kwargs))
 
     def submit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[RayRef] | None:
-        return [RayRef(engine, ref) for ref in call(engine, remote, args, kwargs) or ()] or None
+        return [RayRef(session, ref) for ref in call(session, remote, args, kwargs) or ()] or None
 
     return submit
 
 
-class RayPort:
-    def __init__(self, engine: RayEngine, inner: Any) -> None:
-        self.engine, self.inner = engine, inner
+class RayActorClient:
+    def __init__(self, session: Session, inner: Any) -> None:
+        self.session, self.inner = session, inner
 
     @property
     def actor_id(self) -> str:
         return self.inner._actor_id.hex()  # type: ignore[no-any-return]
 
     def bind(self, spec: MethodSpec, retry_on: RetryOn) -> Submit:
-        method = getattr(self.inner, hosts.method_name(spec.method))
+        method = getattr(self.inner, actors.method_name(spec.method))
         chosen = options.for_method(spec, retry_on)
 
         def remote(*args: Any, **kwargs: Any) -> Any:
             # In older Rays, `.options()` makes a cycle, which would keep the actor past its handle.
             return method._remote(args, kwargs, **chosen)
 
-        submit = submitter(self.engine, remote, spec.num_returns)
+        submit = submitter(self.session, remote, spec.num_returns)
         if not retry_on:
             return submit
-        return lambda args, kwargs: submit(args, {**kwargs, hosts.RETRY_KEYWORD: retry_on})
+        return lambda args, kwargs: submit(args, {**kwargs, actors.RETRY_KEYWORD: retry_on})
 
     def kill(self, no_restart: bool) -> None:
-        self.engine.check()
+        self.session.check()
         ray.kill(self.inner, no_restart=no_restart)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -21,22 +21,12 @@ import ray
 
 from tidegate._os import descriptors, processes
 from tidegate.memory._guard import MemoryGuard, over_limit_message, signal_tree
-from tidegate.on_ray.notes import Notes, Topic
+from tidegate.on_ray.guard.status import MAX_STATUS_BYTES, Status
+from tidegate.on_ray.kv import KeyValueStore, Topic
 
 _LINGER_S = 2.0
 _USAGE_EVERY_S = 2.0
 _MAX_NOTES = 10_000
-_LARGEST_STATUS_BYTES = 1 << 17
-
-
-class Status(msgspec.Struct, array_like=True):
-    """What a worker runs. Each message replaces the one before."""
-
-    limit_bytes: int | None = None
-    who: str = ""
-    actor_id: str = ""
-    task_ids: list[str] = []
-    during: str = ""
 
 
 class _Worker:
@@ -45,8 +35,8 @@ class _Worker:
 
 
 class _Guard:
-    def __init__(self, listener: socket.socket, notes: Notes, node_id: str) -> None:
-        self._listener, self._notes, self._node_id = listener, notes, node_id
+    def __init__(self, listener: socket.socket, kv: KeyValueStore, node_id: str) -> None:
+        self._listener, self._kv, self._node_id = listener, kv, node_id
         self._memory = MemoryGuard()
         self._workers: dict[int, _Worker] = {}
         self._written: deque[tuple[Topic, str]] = deque()
@@ -74,7 +64,7 @@ class _Guard:
                 self._report_usage()
         self._listener.close()
         with contextlib.suppress(Exception):  # Ray's head may have gone before us.
-            self._notes.delete("usage", self._node_id)
+            self._kv.delete("usage", self._node_id)
 
     def _accept(self) -> None:
         link, _ = self._listener.accept()
@@ -92,7 +82,7 @@ class _Guard:
         limit_bytes = worker.status.limit_bytes
         try:
             while True:
-                data = worker.link.recv(_LARGEST_STATUS_BYTES)
+                data = worker.link.recv(MAX_STATUS_BYTES)
                 worker.status = msgspec.msgpack.decode(data, type=Status)
         except BlockingIOError:
             if worker.status.limit_bytes != limit_bytes:
@@ -116,19 +106,19 @@ class _Guard:
         self._memory.forget(pid)
         text = over_limit_message(status.who, pid, used_bytes, status.limit_bytes, status.during)
         keys: list[tuple[Topic, str]] = [("kill", f"{time.time():.6f}")]
-        keys += [("verdict", key) for key in (status.actor_id, *status.task_ids) if key]
+        keys += [("kill_reason", key) for key in (status.actor_id, *status.task_ids) if key]
 
         def record_and_kill() -> None:
             try:
                 for key in reversed(keys):
-                    self._notes.put(*key, text.encode(errors="replace"))
+                    self._kv.put(*key, text.encode(errors="replace"))
             finally:
                 signal_tree(pid, signal.SIGKILL)
             self._written += keys
             while len(self._written) > _MAX_NOTES:
-                self._notes.delete(*self._written.popleft())
+                self._kv.delete(*self._written.popleft())
 
-        # A head that is slow or gone must not hold up the watching.
+        # A head that is slow or gone must not hold up the checks.
         threading.Thread(target=record_and_kill, daemon=True).start()
 
     def _report_usage(self) -> None:
@@ -140,11 +130,11 @@ class _Guard:
         }
         if self._reported is None or self._reported.done():
             note = msgspec.msgpack.encode(report)
-            self._reported = self._reporter.submit(self._notes.put, "usage", self._node_id, note)
+            self._reported = self._reporter.submit(self._kv.put, "usage", self._node_id, note)
 
 
 def main(listener_fd: int, ray_address: str, node_id: str) -> None:
     processes.set_process_name("tidegate-guard")
     client = ray._raylet.GcsClient(ray_address)
-    _Guard(socket.socket(fileno=listener_fd), Notes(client), node_id).serve()
+    _Guard(socket.socket(fileno=listener_fd), KeyValueStore(client), node_id).serve()
     os._exit(0)

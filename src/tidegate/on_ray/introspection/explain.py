@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tidegate._sizes import format_size
 from tidegate.engine.records import ActorRecord, GroupRecord, NodeRecord, Snapshot, TaskRecord
 from tidegate.engine.wording import amounts, listed, sentence, unknown_id
-from tidegate.on_ray import state
+from tidegate.on_ray.introspection.snapshot import take_snapshot
 
 _TASK_ID_DIGITS = 48
 _MAX_SUBJECTS = 10
@@ -22,7 +22,7 @@ _KEPT_BY = {
 
 
 def explain(subject: str | None) -> list[str]:
-    taken = state.snapshot(["nodes", "tasks", "actors", "groups", "history"], None)
+    taken = take_snapshot(["nodes", "tasks", "actors", "groups", "history"], None)
     if subject is None:
         waiting: list[_Work] = [task for task in taken.tasks if task.state != "RUNNING"]
         waiting += [actor for actor in taken.actors if actor.state not in ("ALIVE", "DEAD")]
@@ -128,7 +128,7 @@ def _node(taken: Snapshot, node: NodeRecord) -> Iterator[str]:
 
 
 def _object(object_id: str) -> Iterator[str]:
-    rows = [row for row in state.snapshot(["objects"], None).objects if row.object_id == object_id]
+    rows = [row for row in take_snapshot(["objects"], None).objects if row.object_id == object_id]
     if not rows:
         return
     size = max(row.size_bytes or 0 for row in rows)

@@ -18,9 +18,9 @@ from tidegate.engine.specs import (
     TaskSpec,
     to_amounts,
 )
-from tidegate.on_ray.environments import work_environment
+from tidegate.on_ray.driver.environments import work_environment
+from tidegate.on_ray.driver.groups import group_of
 from tidegate.on_ray.errors import Retryable
-from tidegate.on_ray.groups import group_of
 
 _LIMIT_VARIABLE = "TIDEGATE_WORKER_MAX_MEMORY"
 

@@ -14,7 +14,7 @@ from tidegate.engine.specs import InitSpec, NodeSpec
 from tidegate.exceptions import TidegateWarning
 
 if TYPE_CHECKING:
-    from tidegate.on_ray.engine import RayEngine
+    from tidegate.on_ray.driver.engine import RayEngine
 
 OLDEST, NEWEST = (2, 52), (2, 61)
 _REACH_TIMEOUT_S = 5.0
@@ -22,7 +22,7 @@ _REACH_TIMEOUT_S = 5.0
 
 def connect(spec: InitSpec) -> RayEngine:
     ray = _import_ray()
-    from tidegate.on_ray.engine import RayEngine
+    from tidegate.on_ray.driver.engine import RayEngine
 
     if RayEngine.is_in_a_fork:
         raise RuntimeError(

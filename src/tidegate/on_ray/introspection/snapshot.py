@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,26 +18,26 @@ from ray.core.generated import common_pb2, gcs_pb2
 
 from tidegate.engine import records
 from tidegate.engine.records import Section, Snapshot
-from tidegate.on_ray.notes import Notes
+from tidegate.on_ray.introspection.rows import (
+    group_record,
+    own,
+    reference_records,
+    requested,
+    task_record,
+)
+from tidegate.on_ray.kv import KeyValueStore
 
-_OF_A_BUNDLE = re.compile(r"(.+?)_group_(?:\d+_)?[0-9a-f]{36}")
 _NODE_TIMEOUT_S = 2.0
-_TASK_STATES = {
-    "PENDING_ARGS_AVAIL": "WAITING_FOR_ARGUMENTS",
-    "RUNNING": "RUNNING",
-    "FINISHED": "FINISHED",
-    "FAILED": "FAILED",
-}
 
 
-def snapshot(sections: Sequence[Section], limit: int | None) -> Snapshot:
-    survey, taken = _Survey(sections), Snapshot(time.time())
+def take_snapshot(sections: Sequence[Section], limit: int | None) -> Snapshot:
+    source, taken = _Sections(sections), Snapshot(time.time())
     # The command `status` asks for "usage", and shows all totals. Each costs a whole table.
     counted = (
         {"tasks", "history", "actors", "groups"} if {"usage", "demand"} <= {*sections} else set()
     )
     for section in (counted | {*sections}) - {"usage"}:
-        found: list[Any] = list(getattr(survey, section)())
+        found: list[Any] = list(getattr(source, section)())
         setattr(taken, section, found[:limit] if section in sections else [])
         if section in ("tasks", "actors", "groups", "objects"):
             gone = ("DEAD", "REMOVED")
@@ -49,31 +48,7 @@ def snapshot(sections: Sequence[Section], limit: int | None) -> Snapshot:
     return taken
 
 
-def group_record(row: dict[str, Any]) -> records.GroupRecord:
-    group_id = row["placement_group_id"]
-    return records.GroupRecord(
-        group_id=group_id,
-        name=row["name"],
-        state="PENDING" if row["state"] == "PREPARED" else row["state"],
-        strategy=row["strategy"],
-        bundles=[dict(bundle) for _, bundle in sorted(row["bundles"].items())],
-        bundle_nodes=[node or None for _, node in sorted(row["bundles_to_node_id"].items())],
-        job_id=group_id[-8:],
-    )
-
-
-def _own(amounts: Any) -> dict[str, float]:
-    """Leave out the resources by which Ray accounts for bundles."""
-    return {name: amount for name, amount in amounts.items() if not _OF_A_BUNDLE.fullmatch(name)}
-
-
-def _asked(amounts: Any) -> dict[str, float]:
-    """Return a request under its plain names, whether or not it is made within a bundle."""
-    plain = {_OF_A_BUNDLE.sub(r"\1", name): amount for name, amount in amounts.items()}
-    return {name: amount for name, amount in plain.items() if amount and name != "bundle"}
-
-
-class _Survey:
+class _Sections:
     """Has a method for each section, and fetches each table once."""
 
     def __init__(self, sections: Sequence[Section]) -> None:
@@ -120,7 +95,7 @@ class _Survey:
     def _tasks(self) -> list[records.TaskRecord]:
         events = map(gcs_pb2.TaskEvents.FromString, self._tables.get_task_events())
         kinds = common_pb2.NORMAL_TASK, common_pb2.ACTOR_TASK
-        return [_task_record(e) for e in events if e.task_info.name and e.task_info.type in kinds]
+        return [task_record(e) for e in events if e.task_info.name and e.task_info.type in kinds]
 
     def nodes(self) -> Iterator[records.NodeRecord]:
         available, draining = (
@@ -128,7 +103,7 @@ class _Survey:
             ray_state.get_draining_nodes(),
         )
         for node in self._nodes:
-            node_id, total = node["NodeID"], _own(node["Resources"])
+            node_id, total = node["NodeID"], own(node["Resources"])
             stats = self._node_stats.get(node_id)
             store = records.StoreRecord(int(total.get("object_store_memory", 0)))
             if stats is not None:
@@ -147,7 +122,7 @@ class _Survey:
                 if node_id in draining
                 else "ALIVE",
                 total=total,
-                available=_own(available.get(node_id, {})) if node["Alive"] else {},
+                available=own(available.get(node_id, {})) if node["Alive"] else {},
                 labels=dict(node["Labels"]),
                 is_head="node:__internal_head__" in total,
                 host=node["NodeManagerAddress"],
@@ -188,13 +163,13 @@ class _Survey:
         return sorted(finished, key=lambda task: -(task.started_at or 0))
 
     def actors(self) -> Iterator[records.ActorRecord]:
-        notes = Notes()
+        kv = KeyValueStore()
         usage: dict[str, tuple[int, int]] = {}
-        for report in notes.read("usage").values():
+        for report in kv.read("usage").values():
             usage |= msgspec.msgpack.decode(report)
         dead = gcs_pb2.ActorTableData.DEAD
-        verdicts = notes.read(
-            "verdict", [a.actor_id.hex() for a in self._actors if a.state == dead]
+        reasons = kv.read(
+            "kill_reason", [a.actor_id.hex() for a in self._actors if a.state == dead]
         )
         for actor in sorted(
             self._actors, key=lambda a: (a.state == dead, -a.end_time, a.start_time)
@@ -215,11 +190,11 @@ class _Survey:
                 job_id=actor.job_id.hex(),
                 name=actor.name or None,
                 namespace=actor.ray_namespace,
-                resources=_asked(actor.required_resources),
+                resources=requested(actor.required_resources),
                 node_id=actor.node_id.hex() or None,
                 pid=actor.pid or None,
                 restarts=actor.num_restarts,
-                death_cause=verdicts[actor_id].decode() if actor_id in verdicts else why,
+                death_cause=reasons[actor_id].decode() if actor_id in reasons else why,
                 memory_bytes=used,
                 max_memory_bytes=limit,
             )
@@ -233,10 +208,10 @@ class _Survey:
             for process in stats.core_workers_stats:
                 holder = "driver" if process.worker_type == common_pb2.DRIVER else "worker"
                 for ref in process.object_refs:
-                    yield from _references(ref, holder, process.pid, node_id)
+                    yield from reference_records(ref, holder, process.pid, node_id)
 
     def demand(self) -> Iterator[records.DemandRecord]:
-        totals = [_own(node["Resources"]) for node in self._nodes if node["Alive"]]
+        totals = [own(node["Resources"]) for node in self._nodes if node["Alive"]]
 
         def fits(bundle: dict[str, float]) -> bool:
             return any(all(t.get(k, 0) >= v for k, v in bundle.items()) for t in totals)
@@ -245,7 +220,7 @@ class _Survey:
         for load in usage.resource_load_by_shape.resource_demands:
             queued = load.num_ready_requests_queued + load.num_infeasible_requests_queued
             if count := queued + load.backlog_size:
-                shape = _asked(load.shape)
+                shape = requested(load.shape)
                 yield records.DemandRecord("task", [shape], count, fits(shape))
         for group in self.groups():
             if group.state in ("PENDING", "RESCHEDULING"):
@@ -253,14 +228,14 @@ class _Survey:
 
     def training(self) -> Iterator[records.TrainingRecord]:
         jobs = {client.job_id for client in self.clients()}
-        for _, note in sorted(Notes().read("training").items(), reverse=True):
+        for _, note in sorted(KeyValueStore().read("training").items(), reverse=True):
             record = msgspec.msgpack.decode(note, type=records.TrainingRecord)
             yield records.mark_if_lost(record, jobs)
 
     def events(self) -> Iterable[records.EventRecord]:
         kills = (
             records.EventRecord(float(at), "kill", text.decode())
-            for at, text in Notes().read("kill").items()
+            for at, text in KeyValueStore().read("kill").items()
         )
         deaths = (
             records.EventRecord(
@@ -272,42 +247,3 @@ class _Survey:
             if not node["Alive"]
         )
         return sorted(itertools.chain(kills, deaths), key=lambda event: -event.at)
-
-
-def _task_record(event: Any) -> records.TaskRecord:
-    info, updates = event.task_info, event.state_updates
-    times = {common_pb2.TaskStatus.Name(k): ns / 1e9 for k, ns in updates.state_ts_ns.items()}
-    ended = next((name for name in ("FAILED", "FINISHED") if name in times), None)
-    latest = ended or (
-        "RUNNING" if "RUNNING" in times else max(times, key=times.__getitem__, default="")
-    )
-    state: Any = _TASK_STATES.get(latest, "QUEUED")
-    started_at = times.get("RUNNING")
-    return records.TaskRecord(
-        task_id=event.task_id.hex(),
-        name=info.name,
-        state=state,
-        job_id=event.job_id.hex(),
-        resources=_asked(info.required_resources),
-        node_id=updates.node_id.hex() or None,
-        pid=updates.worker_pid or None,
-        started_at=started_at,
-        duration_s=times[ended] - started_at if ended and started_at else None,
-        actor_id=info.actor_id.hex() if info.type == common_pb2.ACTOR_TASK else None,
-    )
-
-
-def _references(ref: Any, holder: str, pid: int, node_id: str) -> Iterator[records.ReferenceRecord]:
-    object_id, size = ref.object_id.hex(), ref.object_size if ref.object_size > 0 else None
-    is_handle = object_id.startswith("f" * 16) and object_id[16:40] != "f" * 24
-    claims = {
-        "ACTOR_HANDLE" if is_handle else "LOCAL_REFERENCE": ref.local_ref_count
-        or ref.pinned_in_memory,
-        "USED_BY_PENDING_TASK": ref.submitted_task_ref_count,
-        "CAPTURED_IN_OBJECT": ref.contained_in_owned,
-    }
-    place: Any = "memory" if size else "pending"
-    site = "" if ref.call_site == "disabled" else ref.call_site
-    kind: Any
-    for kind in (kind for kind, claim in claims.items() if claim):
-        yield records.ReferenceRecord(object_id, kind, holder, size, place, node_id, pid, site)

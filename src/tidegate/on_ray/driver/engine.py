@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import concurrent.futures
-import functools
-import inspect
 import math
 from collections.abc import Sequence
 from operator import attrgetter
@@ -33,17 +31,20 @@ from tidegate.engine.specs import (
     to_amounts,
 )
 from tidegate.engine.unsendable import value_error
-from tidegate.exceptions import ENDED_SESSION, RaySystemError
-from tidegate.on_ray import calls, groups, hosts, options, state
-from tidegate.on_ray.calls import RayPort
+from tidegate.on_ray.driver import calls, groups, options
+from tidegate.on_ray.driver.calls import RayActorClient
+from tidegate.on_ray.driver.context import ContextReader
+from tidegate.on_ray.driver.definitions import Definitions
 from tidegate.on_ray.errors import translated
-from tidegate.on_ray.explain import explain
-from tidegate.on_ray.logs import Logs
-from tidegate.on_ray.notes import Notes
-from tidegate.on_ray.payloads import Payload
+from tidegate.on_ray.introspection.explain import explain
+from tidegate.on_ray.introspection.logs import Logs
+from tidegate.on_ray.introspection.snapshot import take_snapshot
+from tidegate.on_ray.kv import KeyValueStore
 from tidegate.on_ray.refs import RayRef
+from tidegate.on_ray.session import Session
+from tidegate.on_ray.worker.actors import interface_of
 
-_inner, _engine = attrgetter("inner"), attrgetter("engine")
+_inner, _session = attrgetter("inner"), attrgetter("ray_session")
 _TheirError = ray.exceptions.RayError
 
 
@@ -56,28 +57,24 @@ class RayEngine:
         self._owns_ray, self._base_env = owns_ray, base_env or RuntimeEnv()
         self._ray_context = ray.get_runtime_context()
         self.is_driver = self._ray_context.worker.mode != ray.WORKER_MODE
-        self.ended = self.only_looks = False
+        self.only_looks = False
+        self.session = Session()
+        self._context = ContextReader(self._base_env)
+        self._definitions = Definitions(self, attach)
         self._logs = Logs()
-        self.is_resolving = False
-        """Ray's own thread may not yet have seen a call that has references as arguments."""
-        self._node_labels: dict[str, str] | None = None
         ray.util.register_serializer(RayRef, serializer=_inner, deserializer=_load_ref)
-        ray.util.register_serializer(RayPort, serializer=_inner, deserializer=_load_port)
+        ray.util.register_serializer(RayActorClient, serializer=_inner, deserializer=_load_client)
         for cls in serializers.custom:
             self.update_serializer(cls)
 
-    def check(self) -> None:
-        if self.ended or not ray.is_initialized():
-            raise RaySystemError(ENDED_SESSION)
-
     def shutdown(self) -> None:
-        self.ended = True
+        self.session.ended = True
         groups.group_of.cache_clear()
         if self._owns_ray:
             ray.shutdown()
 
     def disown(self) -> None:
-        self.ended = RayEngine.is_in_a_fork = True
+        self.session.ended = RayEngine.is_in_a_fork = True
 
     def update_serializer(self, cls: type) -> None:
         if cls in serializers.custom:
@@ -87,26 +84,11 @@ class RayEngine:
             ray.util.deregister_serializer(cls)
 
     def context(self) -> Context:
-        theirs = self._ray_context
-        if self._node_labels is None:
-            # Ray 2.52's `get_node_labels` fails in a driver that started its node.
-            own = (node for node in ray.nodes() if node["NodeID"] == theirs.get_node_id())
-            self._node_labels = dict(next(own, {"Labels": {}})["Labels"])
-        return Context(
-            job_id=theirs.get_job_id(),
-            node_id=theirs.get_node_id(),
-            worker_id=theirs.get_worker_id(),
-            namespace=theirs.namespace,
-            address=theirs.gcs_address,
-            runtime_env=self._base_env.as_dict() | dict(theirs.runtime_env),
-            node_labels=self._node_labels,
-            host=theirs.worker.node_ip_address,
-            **({} if self.is_driver else _running(theirs)),
-        )
+        return self._context.read()
 
     def snapshot(self, sections: Sequence[Section], limit: int | None = None) -> Snapshot:
-        self.check()
-        taken = state.snapshot([section for section in sections if section != "logs"], limit)
+        self.session.check()
+        taken = take_snapshot([section for section in sections if section != "logs"], limit)
         if "logs" in sections:
             taken.logs = self._logs.newest_first()[:limit]
             taken.totals["log_lines"] = self._logs.lines_seen
@@ -116,15 +98,15 @@ class RayEngine:
         return taken
 
     def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:
-        self.check()
+        self.session.check()
         return explain(subject.hex() if isinstance(subject, ObjectRef) else subject)
 
     def tell_of_training(self, record: TrainingRecord) -> None:
-        notes = Notes()
+        kv = KeyValueStore()
         try:
-            notes.put("training", record.run_id, msgspec.msgpack.encode(record))
-            for old in notes.keys("training")[:-MAX_TRAINING_JOBS]:
-                notes.delete("training", old)
+            kv.put("training", record.run_id, msgspec.msgpack.encode(record))
+            for old in kv.keys("training")[:-MAX_TRAINING_JOBS]:
+                kv.delete("training", old)
         except _TheirError as error:
             raise translated(error) from None
 
@@ -132,7 +114,7 @@ class RayEngine:
 
     def put(self, value: Any) -> RayRef:
         try:
-            return RayRef(self, ray.put(value))
+            return RayRef(self.session, ray.put(value))
         except _TheirError as error:
             raise translated(error) from None
         except TypeError as error:
@@ -169,35 +151,25 @@ class RayEngine:
         )
 
     def _inner_of(self, items: Sequence[Any]) -> list[Any]:
-        if len(items) == 1 and items[0].engine is self and not self.ended:
+        if len(items) == 1 and items[0].ray_session is self.session and not self.session.ended:
             return [items[0].inner]
-        for engine in set(map(_engine, items)):
-            engine.check()
+        for session in set(map(_session, items)):
+            session.check()
         return list(map(_inner, items))
 
     # Tasks and actors
 
-    def _exported(self, code: Code) -> tuple[Payload, dict[object, Any]]:
-        """Return the pickled code, and Ray's functions or classes for it by their fixed options."""
-        if code.engine is not self:
-            code.exported, code.engine = (Payload.of(code), {}), self
-        return code.exported  # type: ignore[no-any-return]
-
     def bind(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Submit:
-        payload, made = self._exported(code)
-        key = spec.max_calls, spec.needs.max_memory_bytes, retry_on
-        if key not in made:
-            yields = inspect.isgeneratorfunction(code.target)
-            made[key] = hosts.task_host(payload, yields, spec, retry_on)
-        remote = made[key].options(**options.for_task(spec, retry_on, self._base_env)).remote
-        return calls.submitter(self, remote, spec.num_returns)
+        function = self._definitions.function(code, spec, retry_on)
+        remote = function.options(**options.for_task(spec, retry_on, self._base_env)).remote
+        return calls.submitter(self.session, remote, spec.num_returns)
 
     def cancel(self, item: Waitable, force: bool, recursive: bool) -> None:
         (inner,) = self._inner_of([item])
-        if self.is_resolving:
+        if self.session.is_resolving:
             # Ray 2.61 aborts the process if such a call is cancelled before that thread has seen
             # it. The thread works in order, and also completes futures.
-            self.is_resolving = False
+            self.session.is_resolving = False
             concurrent.futures.wait([ray.put(None).future()], timeout=1)
         ray.cancel(inner, force=force, recursive=recursive)
 
@@ -208,30 +180,27 @@ class RayEngine:
         interface: bytes,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-    ) -> tuple[RayPort, bytes]:
-        payload, made = self._exported(code)
-        key = spec.concurrency_groups, spec.needs.max_memory_bytes, interface
-        if key not in made:
-            made[key] = hosts.actor_host(payload, code.methods, spec, interface)
-        remote = made[key].options(**options.for_actor(spec, self._base_env)).remote
-        return self._port(calls.call(self, remote, args, kwargs))
+    ) -> tuple[RayActorClient, bytes]:
+        cls = self._definitions.actor_class(code, spec, interface)
+        remote = cls.options(**options.for_actor(spec, self._base_env)).remote
+        return self._client(calls.call(self.session, remote, args, kwargs))
 
-    def get_actor(self, name: str, namespace: str | None) -> tuple[RayPort, bytes] | None:
+    def get_actor(self, name: str, namespace: str | None) -> tuple[RayActorClient, bytes] | None:
         try:
             handle = ray.get_actor(name, namespace)
         except ValueError:
             return None
-        return self._port(handle)
+        return self._client(handle)
 
-    def current_actor(self) -> tuple[RayPort, bytes] | None:
+    def current_actor(self) -> tuple[RayActorClient, bytes] | None:
         theirs = self._ray_context
-        return None if theirs.worker.actor_id.is_nil() else self._port(theirs.current_actor)
+        return None if theirs.worker.actor_id.is_nil() else self._client(theirs.current_actor)
 
-    def _port(self, handle: Any) -> tuple[RayPort, bytes]:
-        interface = hosts.interface_of(handle)
+    def _client(self, handle: Any) -> tuple[RayActorClient, bytes]:
+        interface = interface_of(handle)
         if interface is None:
             raise ValueError(f"{handle!r} was made with ray.remote. Reach it through Ray itself.")
-        return RayPort(self, handle), interface
+        return RayActorClient(self.session, handle), interface
 
     def exit_actor(self) -> NoReturn:
         ray.actor.exit_actor()
@@ -244,7 +213,7 @@ class RayEngine:
     find_group = staticmethod(groups.find)
 
     def group_ready(self, group_id: str, value: Any) -> RayRef:
-        return RayRef(self, groups.ready(group_id, value))
+        return RayRef(self.session, groups.ready(group_id, value))
 
     def wait_for_group(self, group_id: str, timeout_s: float | None) -> bool:
         return groups.wait(group_id, _finite(timeout_s))
@@ -266,29 +235,6 @@ def _finite(timeout_s: float | None) -> float | None:
     return None if timeout_s is None or timeout_s > 1e9 else timeout_s
 
 
-def _running(theirs: Any) -> dict[str, Any]:
-    actor_id, worker = theirs.get_actor_id(), theirs.worker
-    is_async = worker.core_worker.current_actor_is_asyncio()
-    return {
-        "task_id": theirs.get_task_id(),
-        "task_name": theirs.get_task_name(),
-        "actor_id": actor_id,
-        "actor_name": actor_id and theirs.get_actor_name(),
-        "restarted": bool(actor_id) and _has_restarted(actor_id),
-        "cancelled": not is_async and getattr(worker, "is_canceled", False),
-        "group_id": theirs.get_placement_group_id(),
-        "captures_children": theirs.should_capture_child_tasks_in_placement_group,
-        "resources": theirs.get_assigned_resources(),
-        "gpu_ids": [str(gpu) for gpu in ray.get_gpu_ids()],
-    }
-
-
-@functools.cache
-def _has_restarted(actor_id: str) -> bool:
-    """Ray's own way of asking prints a warning about Ray's own code."""
-    return bool(ray._private.state.actors(actor_id)["NumRestarts"])
-
-
 def attach() -> RayEngine:
     """Return the engine of a process that Ray has connected, and make it the current one."""
     engine = current.engine
@@ -301,8 +247,8 @@ def attach() -> RayEngine:
 
 
 def _load_ref(inner: Any) -> RayRef:
-    return RayRef(attach(), inner)
+    return RayRef(attach().session, inner)
 
 
-def _load_port(inner: Any) -> RayPort:
-    return RayPort(attach(), inner)
+def _load_client(inner: Any) -> RayActorClient:
+    return RayActorClient(attach().session, inner)

@@ -1,4 +1,4 @@
-"""A limited worker's side of `max_memory`: it tells its node's guard what it runs."""
+"""How a limited worker tells its node's guard what it runs."""
 
 from __future__ import annotations
 
@@ -14,17 +14,14 @@ import msgspec
 import ray
 
 from tidegate._locks import RLock
-from tidegate._os import descriptors, pages, processes
+from tidegate._os import descriptors, processes
 from tidegate.exceptions import RaySystemError
-from tidegate.on_ray import notes
-from tidegate.on_ray.errors import OverLimit
-from tidegate.on_ray.guard import Status
+from tidegate.on_ray.guard.status import MAX_NAMED_CALLS, Status
 
 _START_TIMEOUT_S = 60.0
-_MAX_NAMED_CALLS = 1000
 
 
-class Watch:
+class GuardLink:
     """This process's link to the guard, which it starts, and starts again, if there is none."""
 
     def __init__(self) -> None:
@@ -56,7 +53,7 @@ class Watch:
             self._tell()
 
     def _tell(self) -> None:
-        self._status.task_ids = list(self._running)[-_MAX_NAMED_CALLS:]
+        self._status.task_ids = list(self._running)[-MAX_NAMED_CALLS:]
         self._status.during = next(reversed(self._running.values()), "")
         with contextlib.suppress(OSError):  # The next guard is told when it has started.
             self._link.send(msgspec.msgpack.encode(self._status))
@@ -101,7 +98,7 @@ class Watch:
             processes.adopt_orphans(False)  # It must not become ours when it detaches.
             program = (
                 f"import os, sys; os.fork() and os._exit(0); sys.path[:] = {sys.path!r}; "
-                f"from tidegate.on_ray.guard import main; "
+                f"from tidegate.on_ray.guard.process import main; "
                 f"main({listener.fileno()}, *{self._node!r})"
             )
             subprocess.run(
@@ -111,37 +108,3 @@ class Watch:
                 start_new_session=True,
                 check=True,
             )
-
-
-_watches: list[Watch] = []
-
-
-def _watch() -> Watch:
-    if not _watches:
-        _watches.append(Watch())
-    return _watches[0]
-
-
-def watch_task(limit_bytes: int, may_repeat: bool) -> None:
-    """Ray runs a task again whose worker was killed. Unless `may_repeat`, it declines here."""
-    context = ray.get_runtime_context()
-    task_id = context.get_task_id()
-    if verdict := notes.verdicts([task_id]).get(task_id):
-        if not may_repeat:
-            raise OverLimit(verdict, None)
-        notes.Notes().delete("verdict", task_id)
-    _watch().limit(limit_bytes, f"Task {context.get_task_name()}")
-    _watch().begin("")
-
-
-def end_task() -> None:
-    for watch in _watches:
-        watch.limit(None)
-    pages.release_free_heap()  # What this task left must not count against the next.
-
-
-def watch_actor(class_name: str, limit_bytes: int) -> Watch:
-    context = ray.get_runtime_context()
-    notes.Notes().delete("verdict", context.get_actor_id())  # If it restarts, that is past.
-    _watch().limit(limit_bytes, f"Actor {class_name}", context.get_actor_id())
-    return _watch()

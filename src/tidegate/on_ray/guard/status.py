@@ -1,0 +1,18 @@
+"""The one message that a worker sends to its node's guard."""
+
+from __future__ import annotations
+
+import msgspec
+
+MAX_STATUS_BYTES = 1 << 17
+MAX_NAMED_CALLS = 1000
+
+
+class Status(msgspec.Struct, array_like=True):
+    """What a worker runs. Each message replaces the one before."""
+
+    limit_bytes: int | None = None
+    who: str = ""
+    actor_id: str = ""
+    task_ids: list[str] = []
+    during: str = ""

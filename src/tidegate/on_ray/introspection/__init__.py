@@ -1,0 +1,1 @@
+"""Looking into a Ray cluster. Nothing here changes it."""

@@ -1,0 +1,72 @@
+"""The function that Ray runs in place of a task's own."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+
+from tidegate.engine.specs import RetryOn, TaskSpec
+from tidegate.on_ray.errors import carried
+from tidegate.on_ray.payloads import Payload, as_result
+from tidegate.on_ray.worker import limits
+
+
+class _Function:
+    def __init__(
+        self, payload: Payload, spec: TaskSpec, retry_on: RetryOn, attach: Callable[[], object]
+    ) -> None:
+        self._payload, self._retry_on, self._attach = payload, retry_on, attach
+        self._limit_bytes, self._may_repeat = spec.needs.max_memory_bytes, spec.retry_over_limit
+        self._target: Callable[..., Any] | None = None
+
+    def _start(self, args: Any, kwargs: Any) -> Any:
+        if self._limit_bytes is not None:
+            limits.start_task(self._limit_bytes, self._may_repeat)
+        if self._target is None:
+            self._attach()
+            self._target = pickle.loads(self._payload.pickled)
+        return self._target(*args, **kwargs)
+
+    def _failure(self, error: Exception) -> Exception:
+        name = ray.get_runtime_context().get_task_name() or self._payload.name
+        return carried(error, name, self._retry_on)
+
+    def run(self, args: Any, kwargs: Any) -> Any:
+        try:
+            return as_result(self._start(args, kwargs), self._payload.name)
+        except Exception as error:
+            raise self._failure(error) from None
+        finally:
+            if self._limit_bytes is not None:
+                limits.end_task()
+
+    def stream(self, args: Any, kwargs: Any) -> Iterator[Any]:
+        try:
+            for item in self._start(args, kwargs):
+                yield as_result(item, self._payload.name)
+                del item
+        except Exception as error:
+            raise self._failure(error) from None
+        finally:
+            if self._limit_bytes is not None:
+                limits.end_task()
+
+
+def stand_in(
+    payload: Payload, yields: bool, spec: TaskSpec, retry_on: RetryOn, attach: Callable[[], object]
+) -> Any:
+    """Return Ray's remote function. Its worker calls `attach` before any of the user's code."""
+    function = _Function(payload, spec, retry_on, attach)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return function.run(args, kwargs)
+
+    def stream(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        yield from function.stream(args, kwargs)
+
+    host = stream if yields else run
+    host.__name__ = host.__qualname__ = payload.name
+    return ray.remote(max_calls=spec.max_calls)(host)
