@@ -1,4 +1,4 @@
-"""Stand-ins for drivers, workers and nodes. They speak the real messages to the real ledger."""
+"""Stand-ins for workers and nodes. They speak the real messages to the real ledger."""
 
 import itertools
 from collections import deque
@@ -6,19 +6,11 @@ from collections import deque
 import msgspec
 
 from tidegate.embedded import wire
-from tidegate.engine.specs import (
-    STREAMING,
-    ActorSpec,
-    GroupSpec,
-    Needs,
-    Placement,
-    TaskSpec,
-    to_demand,
-)
+from tidegate.engine.records import StoreRecord
+from tidegate.engine.specs import STREAMING, Needs, TaskSpec, to_demand
 
-DEMANDS = [{"CPU": 1}] * 4 + [{"CPU": 0.5}, {"CPU": 2}, {}, {"GPU": 0.5}, {"CPU": 1, "GPU": 1}]
 RAISED = wire.Failure("RayTaskError")
-STRATEGIES = ["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
+LARGEST_INLINE, LARGE_CODE = bytes(wire.INLINE_BYTES), bytes(200_000)
 
 
 class Peer:
@@ -44,6 +36,8 @@ class Node(Peer):
             peers[order.worker] = Worker(self.world, order.worker, self, kind)
         elif isinstance(order, wire.Kill) and order.number in peers:
             peers[order.number].die(-9)
+        elif isinstance(order, wire.Probe):
+            self.outbox.append(wire.NodeReport(order.number, StoreRecord(), [], {}))
         elif isinstance(order, wire.Free):
             self.blobs.difference_update(order.blobs)
         elif isinstance(order, wire.Pull):
@@ -73,18 +67,23 @@ class Client(Peer):
         """Values by id; None until they come."""
         self.written = []
         self.requests = {}
+        self.inline_limit = wire.INLINE_BYTES
 
     def new_id(self):
         first = next(self.ids)
         next(self.ids)  # For a second result.
         return first
 
+    def inline(self):
+        fits = self.inline_limit >= len(LARGEST_INLINE)
+        return LARGEST_INLINE if self.random.random() < 0.25 and fits else b"small"
+
     def value(self):
         if self.random.random() < 0.6:
-            return b"small"
+            return self.inline()
         self.written.append(self.new_id())
         self.node.blobs.add(self.written[-1])
-        return wire.Stored(self.written[-1], 1000, self.node.number)
+        return wire.Stored(self.written[-1], self.random.choice([1000, 200_000]), self.node.number)
 
     def some_held(self, most):
         return self.random.sample(
@@ -93,13 +92,16 @@ class Client(Peer):
 
     def define(self, spec):
         code, template = self.new_id(), self.new_id()
-        self.outbox += [wire.Share(code, b"code", []), wire.Define(template, code, spec, b"")]
-        self.outbox.append(wire.Release([code]))
+        pickled = self.random.choice([b"code", b"code", LARGE_CODE])
+        captured = self.some_held(1) if self.random.random() < 0.2 else []
+        self.outbox.append(wire.Share(code, pickled, captured, True))
+        self.outbox += [wire.Define(template, code, spec, b""), wire.Release([code])]
         return template
 
     def submit(self, template, returns, parent=0, deps=None):
         task, deps = self.new_id(), deps or self.some_held(2)
-        self.outbox.append(wire.Submit(task, template, b"", deps, self.some_held(1), parent))
+        args, nested = self.inline(), self.some_held(1)
+        self.outbox.append(wire.Submit(task, template, args, deps, nested, parent))
         self.held.update(dict.fromkeys(range(task, task + abs(returns))))
         return task
 
@@ -113,6 +115,12 @@ class Client(Peer):
             self.world.observe(self, message.value)
             if message.id in self.held or isinstance(message, wire.Yielded):
                 self.held[message.id] = message.value
+            if isinstance(message, wire.Yielded):
+                self.outbox.append(wire.Consumed(message.stream, message.index + 1))
+        elif isinstance(message, wire.InlineLimit):
+            self.inline_limit = message.size_bytes
+        elif isinstance(message, wire.Probe):
+            self.outbox.append(wire.ClientReport(message.number, []))
         elif isinstance(message, wire.Reply) and self.requests.pop(message.request, None):
             self.last_reply = msgspec.msgpack.decode(message.body, type=wire.Value)
             self.world.observe(self, self.last_reply)
@@ -128,7 +136,8 @@ class Worker(Client):
         super().__init__(world, number, node)
         self.kind = kind
         self.tickets, self.runs, self.templates = deque(), deque(), {}
-        self.running = None
+        self.running = self.actor = None
+        self.consumed, self.leftover_bytes = {}, 0
         self.results = {}
         """Those of the last task, if it had no error."""
         self.retiring = self.waiting = False
@@ -142,9 +151,19 @@ class Worker(Client):
         elif isinstance(message, wire.Run):
             self.runs.append(message)
         elif isinstance(message, wire.StartActor):
-            self.outbox.append(wire.ActorStarted(None))
+            self.start_actor(message)
+        elif isinstance(message, wire.Consumed):
+            self.consumed[message.stream] = message.count
         elif isinstance(message, wire.Retire):
             self.retiring = True
+
+    def start_actor(self, start):
+        name = start.spec.class_name
+        if name == "Crashes" and self.world.faulty and self.random.random() < 0.9:
+            self.die(1)
+        else:
+            self.actor = start.id
+            self.outbox.append(wire.ActorStarted(RAISED if name == "Raises" else None))
 
     def can_work(self):
         return not self.waiting and bool(self.running or self.runs or self.retiring)
@@ -164,6 +183,9 @@ class Worker(Client):
     def execute(self, run, spec):
         chance = self.random.random
         self.last_reply = None
+        if run.needs_clean_worker and self.leftover_bytes:
+            self.give_back(run, has_leftovers=True)
+            return
         for key, value in zip(run.deps, run.values, strict=True):
             if run.follows and value is None and (value := self.results.get(key)) is None:
                 self.give_back(run)
@@ -187,12 +209,16 @@ class Worker(Client):
             self.outbox.append(wire.Release([template]))
         if self.held:
             self.outbox.append(wire.Blocked(True))
+            self.outbox.append(wire.Stuck(next(iter(self.held)), 0))
             while None in self.held.values():
                 yield "waiting"
+            self.outbox.append(wire.Stuck(0, 0))
             self.outbox.append(wire.Blocked(False))
         for index in range(3 if spec.num_returns == STREAMING else 0):
             yield
             self.outbox.append(wire.Yielded(run.id, index, self.new_id(), self.value(), []))
+            while 0 < spec.run_ahead <= index + 1 - self.consumed.get(run.id, 0):
+                yield "waiting"
         failed = chance() < 0.05
         values = [RAISED if failed else self.value() for _ in range(abs(spec.num_returns))]
         self.results = {} if failed else dict(enumerate(values, run.id))
@@ -203,98 +229,16 @@ class Worker(Client):
         self.outbox.append(wire.Done(run.ticket, values, contained, retry, 0.0, duration_s))
         self.outbox.append(wire.Release(list(self.held)))
         self.held, self.running = {}, None
+        if chance() < 0.1:
+            self.leftover_bytes = self.random.choice([0, 1 << 20])
+            self.outbox.append(wire.Leftovers(self.leftover_bytes))
+            self.node.outbox.append(wire.Output(self.number, self.number, "", False, ["line"]))
 
-    def give_back(self, run):
-        self.outbox.append(wire.GaveBack(run.ticket))
+    def give_back(self, run, has_leftovers=False):
+        self.outbox.append(wire.GaveBack(run.ticket, has_leftovers))
         self.running = None
 
-    def die(self, status):
+    def die(self, status, used_bytes=None):
         if self.alive:
             self.leave()
-            self.node.outbox.append(wire.Exited(self.number, status))
-
-
-class Driver(Client):
-    def __init__(self, world, number, node):
-        super().__init__(world, number, node)
-        self.templates, self.actors, self.groups = {}, [], {}
-
-    def needs(self):
-        random, to_hex = self.random, self.world.ledger.hex
-        demand, placement = to_demand(random.choice(DEMANDS)), None
-        if self.groups and random.random() < 0.3:
-            group = random.choice(list(self.groups))
-            placement = Placement(group_id=to_hex(group), bundle_index=random.choice([-1, 0]))
-            demand = self.groups[group][0] if random.random() < 0.8 else demand
-        elif random.random() < 0.2:
-            node = to_hex(random.choice(self.world.nodes()).number)
-            placement = random.choice([Placement(spread=True), Placement(node_id=node, soft=True)])
-        return Needs(demand, placement)
-
-    def act(self):
-        actions = [self.burst] * 6 + [self.drop] * 3 + [self.put, self.read, self.cancel]
-        self.random.choice(
-            [*actions, self.add_actor, self.end_actor, self.add_group, self.end_group]
-        )()
-
-    def burst(self):
-        random = self.random
-        if not self.templates or random.random() < 0.3:
-            returns, retries = random.choice([1, 1, 1, 2, 0, STREAMING]), random.choice([0, 3, -1])
-            spec = TaskSpec("task", self.needs(), returns, retries, random.choice([0, 0, 0, 2]))
-            self.templates[self.define(spec)] = returns
-        template = random.choice(list(self.templates))
-        returns, chained, deps = self.templates[template], random.random() < 0.3, None
-        for _ in range(random.choice([1, 1, 2, 12])):
-            task = self.submit(template, returns, deps=deps)
-            deps = list(range(task, task + returns)) if chained else None
-
-    def put(self):
-        key, value = self.new_id(), self.value()
-        self.outbox.append(wire.Share(key, value, self.some_held(1)))
-        self.held[key] = value
-
-    def drop(self):
-        keys = [key for key in self.some_held(10) if key not in self.requests.values()]
-        for key in keys:
-            del self.held[key]
-        self.outbox.append(wire.Release(keys))
-
-    def read(self):
-        for key in self.some_held(2):
-            self.localize(key)
-
-    def cancel(self):
-        for key in self.some_held(1):
-            self.outbox.append(wire.Cancel(key, self.random.random() < 0.5, True))
-
-    def add_actor(self):
-        code, actor = self.new_id(), self.new_id()
-        spec = ActorSpec("Actor", self.needs(), max_restarts=self.random.choice([0, 1, -1]))
-        create = wire.CreateActor(0, actor, code, spec, b"", b"", self.some_held(1), [])
-        self.outbox += [wire.Share(code, b"code", []), create, wire.Release([code])]
-        self.outbox.append(wire.WatchActor(actor))
-        self.actors.append(actor)
-
-    def end_actor(self):
-        if self.actors:
-            actor = self.actors.pop(self.random.randrange(len(self.actors)))
-            if self.random.random() < 0.5:
-                self.outbox.append(wire.KillActor(0, actor, self.random.random() < 0.5))
-            self.outbox.append(wire.Release([actor]))
-
-    def add_group(self):
-        random, group, ready = self.random, self.new_id(), self.new_id()
-        shapes = [demand for demand in DEMANDS if demand]
-        bundles = tuple(to_demand(random.choice(shapes)) for _ in range(random.randint(1, 3)))
-        self.groups[group], self.held[ready] = bundles, None
-        self.outbox.append(
-            wire.CreateGroup(0, group, GroupSpec(bundles, random.choice(STRATEGIES)))
-        )
-        self.outbox.append(wire.AwaitGroup(ready, group, b"ready"))
-
-    def end_group(self):
-        if self.groups:
-            group = self.random.choice(list(self.groups))
-            del self.groups[group]
-            self.outbox.append(wire.RemoveGroup(group))
+            self.node.outbox.append(wire.Exited(self.number, status, used_bytes))

@@ -7,7 +7,8 @@ import random
 import sys
 from collections import Counter
 
-from tests.simulation.peers import Driver, Node, Worker
+from tests.simulation.driver import Driver
+from tests.simulation.peers import Node, Worker
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.core import Ledger
 from tidegate.embedded.ledger.explain import Explainer
@@ -18,7 +19,7 @@ JOB = wire.JobConfig("sim", "sim", [], b"/", {}, RuntimeEnv(), True)
 
 
 def node_config(cpus, gpus=0):
-    total = to_demand({"CPU": cpus, "GPU": gpus})
+    total = to_demand({"CPU": cpus, "GPU": gpus, "memory": 1000 * cpus})
     return wire.NodeConfig(total, tuple(map(str, range(gpus))), 1 << 20, None, {}, "")
 
 
@@ -35,9 +36,9 @@ class World:
         self.ledger = Ledger(
             "00", wire.ClusterConfig("", "", node_config(1), scaling, 1e9, 1000), 0.0
         )
-        self.ledger.lineage.budget_bytes = 30_000
+        self.ledger.lineage.budget_bytes = 1_000_000
         self.peers, self.started = {}, Counter()
-        self.trace = []
+        self.trace, self.detached = [], []
         self.settle()
         self.run_until(lambda: self.ledger.nodes.head.arena)
         self.head = self.nodes()[0]
@@ -45,6 +46,9 @@ class World:
 
     def nodes(self):
         return [peer for peer in self.peers.values() if isinstance(peer, Node) and peer.alive]
+
+    def workers(self):
+        return [peer for peer in self.peers.values() if isinstance(peer, Worker) and peer.alive]
 
     def join(self, job):
         number = self.ledger.join(wire.Join("", 1, job), self.now)
@@ -151,8 +155,7 @@ class World:
 
     def disturb(self, drivers):
         random, others = self.random, self.nodes()[1:]
-        workers = [peer for peer in self.peers.values() if isinstance(peer, Worker) and peer.alive]
-        node, roll = random.choice(self.nodes()), random.random()
+        workers, node, roll = self.workers(), random.choice(self.nodes()), random.random()
         if roll < 0.2 and len(others) < 4:
             self.admin.outbox.append(wire.AddNode(0, node_config(*random.choice([(1,), (2, 2)]))))
         elif roll < 0.3 and others:
@@ -161,7 +164,10 @@ class World:
         elif not self.faulty:
             return
         elif roll < 0.6 and workers:
-            random.choice(workers).die(-9)
+            worker = random.choice(workers)
+            worker.die(-9, worker.kind.max_memory_bytes)
+        elif roll < 0.63 and others:
+            self.admin.outbox.append(wire.RemoveNode(0, random.choice(others).number))
         elif roll < 0.7 and others:
             random.choice(others).die()
         elif roll < 0.8 and node.blobs:
@@ -205,6 +211,8 @@ class World:
             while driver.actors or driver.groups:
                 driver.end_actor()
                 driver.end_group()
+        self.run_until(lambda: True)
+        self.admin.outbox += [wire.KillActor(0, actor, True) for actor in self.detached]
         if not self.scaling:
             self.admin.outbox.append(wire.AddNode(0, node_config(2, 2)))
         self.run_until(lambda: not self.ledger.tasks.unfinished, "tasks")
