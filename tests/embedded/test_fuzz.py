@@ -14,12 +14,13 @@ from hypothesis import strategies as st
 
 import tidegate as tg
 from tests.conftest import all_is_given_back
+from tests.simulation.invariants import validate
 from tests.simulation.world import JOB, World
 from tests.support import eventually
 from tidegate._sizes import parse_size
 from tidegate.api import cluster_config
 from tidegate.embedded import folder, wire
-from tidegate.embedded.ledger.validate import validate
+from tidegate.embedded.ledger.model import Worker
 from tidegate.embedded.link import Link
 from tidegate.train._checkpoint import Checkpoint
 
@@ -121,7 +122,7 @@ def arbitrary(rng, kind):
 
 def test_ledger_stays_consistent_whatever_a_client_says():
     building = wire.Share, wire.Define, wire.Submit, wire.CreateActor, wire.CreateGroup, wire.Hold
-    kinds = [kind for kind in World(1).ledger._from_client if kind is not wire.AddNode]
+    kinds = [kind for kind in World(1).ledger._message_routes[Worker] if kind is not wire.AddNode]
     kinds = list(map(msgspec.inspect.type_info, [*kinds, *building * 6]))
     for seed in range(ROUNDS):
         rng, ledger = random.Random(seed), World(1).ledger

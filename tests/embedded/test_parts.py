@@ -11,8 +11,8 @@ from tests.support import run_script
 from tidegate._os import cgroups
 from tidegate._sizes import parse_size
 from tidegate.embedded import wire
-from tidegate.embedded.ledger.packing import pack
-from tidegate.embedded.ledger.pool import Resources, add_up
+from tidegate.embedded.ledger.resources import Resources, add_up
+from tidegate.embedded.ledger.scheduling.packing import pack
 from tidegate.embedded.link import Link
 from tidegate.embedded.node.arena import Arena
 from tidegate.engine.specs import to_demand

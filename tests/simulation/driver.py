@@ -34,7 +34,7 @@ class Driver(Client):
         return to_demand(amounts)
 
     def needs(self):
-        random, to_hex = self.random, self.world.ledger.hex
+        random, to_hex = self.random, self.world.parts.ids.hex
         demand, placement = self.demand(DEMANDS), None
         if self.groups and random.random() < 0.3:
             group = random.choice(list(self.groups))

@@ -2,15 +2,16 @@ import pytest
 
 from tests.simulation.world import JOB, World, simulate
 from tidegate.embedded import wire
-from tidegate.embedded.ledger.objects import Objects
-from tidegate.embedded.ledger.pool import Resources
-from tidegate.embedded.ledger.scheduler import Scheduler
+from tidegate.embedded.ledger.objects.references import Objects
+from tidegate.embedded.ledger.resources import Resources
+from tidegate.embedded.ledger.scheduling.queues import Queues
+from tidegate.embedded.ledger.work.actors import Actors
 
 
 @pytest.mark.parametrize("first_seed", range(0, 120, 20))
 def test_invariants_hold_and_all_work_finishes(first_seed):
     for seed in range(first_seed, first_seed + 20):
-        assert simulate(seed).ledger.tasks.finished_count > 0
+        assert simulate(seed).parts.tasks.finished_count > 0
 
 
 def test_seed_replays_exactly():
@@ -29,12 +30,21 @@ def lose_wake_ups(original):
     return lambda self, domain: None
 
 
+def raise_the_dead(original):
+    def end(self, actor, *args, **kwargs):
+        original(self, actor, *args, **kwargs)
+        actor.state = type(actor.state).ALIVE
+
+    return end
+
+
 @pytest.mark.parametrize(
     ("cls", "method", "plant"),
     [
         (Resources, "give", leak_gpus),
         (Objects, "unpin", free_twice),
-        (Scheduler, "wake", lose_wake_ups),
+        (Queues, "wake", lose_wake_ups),
+        (Actors, "end", raise_the_dead),
     ],
 )
 def test_planted_fault_is_caught_with_its_seed(monkeypatch, cls, method, plant):

@@ -8,11 +8,11 @@ import sys
 from collections import Counter
 
 from tests.simulation.driver import Driver
+from tests.simulation.invariants import validate
 from tests.simulation.peers import Node, Worker
+from tests.simulation.transitions import checked_transitions
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.core import Ledger
-from tidegate.embedded.ledger.explain import Explainer
-from tidegate.embedded.ledger.validate import validate
 from tidegate.engine.specs import RuntimeEnv, to_demand
 
 JOB = wire.JobConfig("sim", "sim", [], b"/", {}, RuntimeEnv(), True)
@@ -36,11 +36,12 @@ class World:
         self.ledger = Ledger(
             "00", wire.ClusterConfig("", "", node_config(1), scaling, 1e9, 1000), 0.0
         )
-        self.ledger.lineage.budget_bytes = 1_000_000
+        self.parts = self.ledger.parts
+        self.parts.lineage.budget_bytes = 1_000_000
         self.peers, self.started = {}, Counter()
-        self.trace, self.detached = [], []
+        self.trace, self.detached, self.transitions = [], [], set()
         self.settle()
-        self.run_until(lambda: self.ledger.nodes.head.arena)
+        self.run_until(lambda: self.parts.nodes.head.arena)
         self.head = self.nodes()[0]
         self.admin = self.join(None)
 
@@ -57,7 +58,7 @@ class World:
         return self.peers[number]
 
     def observe(self, client, value):
-        being_killed = getattr(self.ledger.workers.all.get(client.number), "fate", None)
+        being_killed = getattr(self.parts.workers.all.get(client.number), "kill_reason", None)
         if isinstance(value, wire.Failure) and not being_killed:
             assert value.kind != "ObjectFreedError", "an object was freed while it was held"
             lost = value.kind.startswith(("Object", "Node"))
@@ -172,7 +173,7 @@ class World:
             random.choice(others).die()
         elif roll < 0.8 and node.blobs:
             blob = random.choice(sorted(node.blobs))
-            if blob in self.ledger.copies.by_blob:
+            if blob in self.parts.copies.by_blob:
                 node.blobs.remove(blob)
                 node.outbox.append(wire.CopyGone(blob, "its file was damaged"))
         elif roll < 0.95:
@@ -184,12 +185,12 @@ class World:
 
     def look_in(self):
         """Whatever the state, everything in it has an explanation, and looking changes nothing."""
-        ledger, explainer = self.ledger, Explainer(self.ledger)
-        things = ledger.nodes.all, ledger.tasks.unfinished, ledger.actors.living, ledger.groups.live
-        for an_id in [each for kind in (*things, ledger.objects.all) for each in kind]:
+        parts, explainer = self.parts, self.parts.explainer
+        things = parts.nodes.all, parts.tasks.unfinished, parts.actors.living, parts.groups.live
+        for an_id in [each for kind in (*things, parts.objects.all) for each in kind]:
             assert list(explainer.about(an_id)), f"nothing to say of {an_id}"
         assert all(explainer.overview())
-        validate(ledger)
+        validate(self.ledger)
 
     def run(self, actions=60):
         drivers = [self.join(JOB), self.join(JOB)]
@@ -215,32 +216,31 @@ class World:
         self.admin.outbox += [wire.KillActor(0, actor, True) for actor in self.detached]
         if not self.scaling:
             self.admin.outbox.append(wire.AddNode(0, node_config(2, 2)))
-        self.run_until(lambda: not self.ledger.tasks.unfinished, "tasks")
+        self.run_until(lambda: not self.parts.tasks.unfinished, "tasks")
         for driver in drivers:
             assert None not in driver.held.values(), "a result never came"
             for key in driver.held:
                 driver.localize(key)
         self.run_until(lambda: not any(driver.requests for driver in drivers), "reads")
-        for blob, obj in self.ledger.copies.by_blob.items():
+        for blob, obj in self.parts.copies.by_blob.items():
             assert blob in self.peers[obj.value.node].blobs, "the ledger lists a blob that is gone"
 
     def check_nothing_is_left(self):
-        ledger = self.ledger
-        self.run_until(lambda: not ledger.workers.all, "workers to end")
-        assert not (ledger.objects.all or ledger.groups.live or ledger.actors.living)
-        assert not (ledger.lineage.kept or ledger.tasks.children)
-        for node in ledger.nodes.living.values():
+        parts = self.parts
+        self.run_until(lambda: not parts.workers.all, "workers to end")
+        assert not (parts.objects.all or parts.groups.live or parts.actors.living)
+        assert not (parts.lineage.kept or parts.tasks.children)
+        for node in parts.nodes.living.values():
             assert node.pool.resources.free == node.pool.resources.total
             assert not self.peers[node.number].blobs, "a store has leaked"
-        self.run_until(
-            lambda: not any(n.node_type for n in ledger.nodes.living.values()), "scaling"
-        )
+        self.run_until(lambda: not any(n.node_type for n in parts.nodes.living.values()), "scaling")
 
 
 def simulate(seed):
     try:
         world = World(seed)
-        world.run()
+        with checked_transitions(world.transitions):
+            world.run()
     except Exception as error:
         error.add_note(f"Replay with: python -m tests.simulation.world {seed} 1")
         raise

@@ -1,349 +1,544 @@
-"""The ledger's records. Dicts with None values are sets that keep their order, for replay."""
+"""The ledger's records.
+
+Any part may read any field. Only the file or folder that is named above a field changes it, and the
+fields before the first such name never change. Dicts with None values are sets that keep their
+order, so that a run can be replayed.
+"""
 
 from __future__ import annotations
 
-import enum
 from collections import OrderedDict, deque
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from tidegate.embedded import wire
-from tidegate.embedded.ledger.pool import GpuShares, Resources
+from tidegate.embedded.ledger.resources import GpuShares, Resources
+from tidegate.embedded.ledger.states import (
+    ActorState,
+    GroupState,
+    Need,
+    NodeState,
+    TaskState,
+    WorkerState,
+)
 from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, Placement, TaskSpec
+
+Request = tuple["Client", int]
+"""Who waits for a reply, and the number that it gave its request."""
 
 
 class ProtocolError(Exception):
-    """A peer sent what its role or the ledger's state does not allow. The head hangs up on it."""
+    """A peer sent what its role or the ledger's state does not allow. It has changed nothing."""
 
 
-class TaskState(enum.Enum):
-    WAITING = enum.auto()
-    """For arguments. Becomes QUEUED or DONE, or SENT behind the task that makes them."""
-    QUEUED = enum.auto()
-    """For resources, or with a lease, for a worker. Becomes SENT or DONE."""
-    SENT = enum.auto()
-    """Running, or in line on a worker. Becomes DONE, or if it comes back, QUEUED or WAITING."""
-    DONE = enum.auto()
-    """Becomes WAITING if a result is lost and wanted."""
+class Record(Struct, eq=False):
+    """Records are equal only to themselves. A Struct is built in C, and each task makes several."""
+
+    def __repr__(self) -> str:  # The default would follow the references through the whole ledger.
+        return f"<{type(self).__name__} {getattr(self, 'id', getattr(self, 'number', id(self))):x}>"
 
 
-class ActorState(enum.Enum):
-    WAITING = enum.auto()
-    QUEUED = enum.auto()
-    """Becomes WAITING again if an argument is lost meanwhile."""
-    STARTING = enum.auto()
-    """Its constructor runs. This and ALIVE become QUEUED on a restart."""
-    ALIVE = enum.auto()
-    DEAD = enum.auto()
+# Members
 
 
-class WorkerState(enum.Enum):
-    STARTING = enum.auto()
-    IDLE = enum.auto()
-    BUSY = enum.auto()
-    LEAVING = enum.auto()
-    """Told to retire, being killed, or cut off. It gets no more work."""
-
-
-class NodeState(enum.Enum):
-    STARTING = enum.auto()
-    ALIVE = enum.auto()
-    DRAINING = enum.auto()
-    DEAD = enum.auto()
-
-
-class GroupState(enum.Enum):
-    PENDING = enum.auto()
-    CREATED = enum.auto()
-    RESCHEDULING = enum.auto()
-    REMOVED = enum.auto()
-
-
-@dataclass(eq=False, slots=True)
-class Scope:
+class Scope(Record):
     """What ends together: a driver's job, or a detached actor and all that it started."""
 
     number: int
     job: int
+    """The number of the driver, which is sent the scope's warnings and output."""
     config: wire.JobConfig
     encoded_config: bytes
+    """`config` as each new worker is sent it."""
+
+    # Owner: members/clients.py
     ended: bool = False
-    groups: dict[int, Group] = field(default_factory=dict)
+
+    # Owner: scheduling/groups.py
+    groups: dict[int, Group] = {}
+    """Those that end with it."""
     removed_groups: OrderedDict[int, Group] = field(default_factory=OrderedDict)
+    """The last that were removed, which it can still look up."""
 
 
-@dataclass(eq=False, slots=True)
-class Client:
-    """A process that can hold references."""
+class Client(Record, kw_only=True):
+    """A process that can hold references. One that is no `JobClient` only manages or looks."""
 
     number: int
-    scope: Scope | None
     node: Node
-    pid: int = 0
-    connected: bool = True
     joined_at: float = 0.0
-    holds: dict[int, int] = field(default_factory=dict)
-    promised: dict[int, Obj] = field(default_factory=dict)
+
+    # Owner: members/clients.py
+    pid: int = 0
+    """0 until a worker has attached."""
+    connected: bool = True
+    sites: dict[int, str] = {}
+    """The lines of its program that make objects, by the numbers that it gave them."""
+
+    # Owner: objects/
+    holds: dict[int, int] = {}
+    """How many references it has, by the object's id."""
+    promised: dict[int, Obj] = {}
     """Shared results of its actor calls, which it has yet to resolve."""
-    watching: dict[int, Actor] = field(default_factory=dict)
-    unclaimed: list[int] = field(default_factory=list)
-    sites: dict[int, str] = field(default_factory=dict)
+
+    # Owner: objects/copies.py
+    unclaimed: list[int] = []
+    """Blobs that it wrote, to free once it has gone if it never told us of them."""
+
+    # Owner: work/tasks.py
+    bounded_streams: dict[Task, None] = {}
+    """Its unfinished generators that wait for it to read."""
+
+    # Owner: work/callers.py
+    watching: dict[int, Actor] = {}
+    """The actors that it is told about when they come up or go down."""
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
-class Worker(Client):
-    crew: Crew
-    state: WorkerState = WorkerState.STARTING
-    lease: Lease | None = None
-    actor: Actor | None = None
-    tasks: dict[int, Task] = field(default_factory=dict)
-    """By ticket, in the order in which they run."""
-    next_ticket: int = 1
-    last_fed: int = 0
-    """The last ticket queued ahead that another worker could run just as well."""
-    pace_s: float = 0.016
-    """How long its recent tasks took, leaning to the slow side."""
-    progress_at: float = 0.0
-    stalled: bool = False
-    known: dict[int, Obj] = field(default_factory=dict)
-    calls: dict[int, int] = field(default_factory=dict)
-    label: str = ""
-    running: wire.Running | None = None
-    stuck: wire.Stuck | None = None
-    fate: wire.Failure | None = None
-    """Why we are killing it."""
-    retry_freely: bool = False
-    """Its task is not at fault, and runs again without using up a retry."""
-    leftover_bytes: int = 0
-    """What finished tasks have left in it, as it last said."""
-    short_of_memory: bool = False
-    """It is being stopped for its own memory, with no other task to blame."""
+class JobClient(Client, kw_only=True):
+    """A driver, or a worker. It can start work."""
 
-
-@dataclass(eq=False, slots=True)
-class Crew:
-    """The workers of one kind on one node, and the leases that wait for one."""
-
-    kind: bytes
-    config: wire.WorkerKind
     scope: Scope
-    node: Node
-    size: int = 0
-    starting: int = 0
-    failed_starts: int = 0
-    idle: dict[int, Worker] = field(default_factory=dict)
-    unstaffed: OrderedDict[Lease, None] = field(default_factory=OrderedDict)
 
 
-@dataclass(eq=False, slots=True)
-class Node:
+class Node(Record):
     number: int
     config: wire.NodeConfig
     labels: dict[str, str]
+    """Those of `config`, and its id."""
     node_type: str | None
-    pool: Pool = field(init=False)
+    """Set if the autoscaler started it."""
+
+    # Owner: members/nodes.py
+    pool: ResourcePool = None  # type: ignore[assignment]
+    """Its resources. This is set as soon as there is a node for the pool to refer to."""
     state: NodeState = NodeState.STARTING
+    reason: str = ""
+    """For people: why it was started, is being kept, drains or has gone."""
+    kill_reason: str = ""
+    """Why we are having it killed."""
     pid: int | None = None
     arena: wire.Descriptor | None = None
-    workers: dict[int, Worker] = field(default_factory=dict)
-    crews: dict[bytes, Crew] = field(default_factory=dict)
-    short_crews: OrderedDict[Crew, None] = field(default_factory=OrderedDict)
+    """The shared memory of its store."""
+    silent_checks: int = 0
+    """How often we have looked for a heartbeat since its last."""
+    short_of_memory: bool = False
+    needed_at: float = 0.0
+    """When its idle time began."""
+    on_start: list[Request] = []
+    """To answer once it is up."""
+    on_exit: list[Request] = []
+    """To answer once its process has gone."""
+
+    # Owner: objects/copies.py
+    originals: dict[int, Obj] = {}
+    """By blob, the objects whose lasting copy it has."""
+    spares: dict[int, Obj] = {}
+    """By blob, the objects of which it has a copy that its store may drop."""
+    pulls: dict[int, Transfer] = {}
+    """By blob, the copies that are on their way to it."""
+
+    # Owner: scheduling/leases.py
+    leases: dict[Lease, None] = {}
+    """On its own pool and on its bundles."""
+    active_tasks: int = 0
+    """How many of those are tasks' and not blocked."""
+    blocked_tasks: int = 0
+    colocation_limits: dict[Lease, int] = {}
+    """The `max_colocated_tasks` of the leases that have one."""
+
+    # Owner: scheduling/groups.py
+    bundles: dict[ResourcePool, None] = {}
+
+    # Owner: workers/
+    workers: dict[int, Worker] = {}
+    worker_pools: dict[bytes, WorkerPool] = {}
+    """By their encoded kind."""
+    short_pools: OrderedDict[WorkerPool, None] = field(default_factory=OrderedDict)
+    """Those with leases that wait for a worker. The first has the next turn to start one."""
     starting: int = 0
+    """How many of its workers have yet to attach."""
     task_workers: int = 0
     last_spawn_at: float = -1e9
+    """When a task worker was last started."""
     last_actor_at: float = -1e9
-    leases: dict[Lease, None] = field(default_factory=dict)
-    active_tasks: int = 0
-    """Task leases that are not blocked."""
-    blocked_tasks: int = 0
-    crowd_limits: dict[Lease, int] = field(default_factory=dict)
-    short_of_memory: bool = False
-    bundles: dict[Pool, None] = field(default_factory=dict)
-    originals: dict[int, Obj] = field(default_factory=dict)
-    spares: dict[int, Obj] = field(default_factory=dict)
-    pulls: dict[int, Transfer] = field(default_factory=dict)
-    silent_checks: int = 0
-    needed_at: float = 0.0
-    was_needed: bool = False
-    reason: str = ""
-    verdict: str = ""
-    """Why we are killing it."""
-    on_start: list[tuple[int, int]] = field(default_factory=list)
-    on_exit: list[tuple[int, int]] = field(default_factory=list)
-    """Requests to answer then, as (client, request)."""
+    """When an actor was last given a worker."""
+
+    # Owner: autoscaler/decisions.py
+    kept_for: Need | None = None
+    """What the autoscaler found when it last looked."""
 
 
-@dataclass(eq=False, slots=True)
-class Pool:
+# Objects
+
+
+class Obj(Record):
+    """Pending (someone will supply it), ready (it has a value), or lost (neither)."""
+
+    id: int
+
+    # Owner: objects/
+    refs: int
+    """The holds of clients, the unfinished work that takes it, and the objects that contain it."""
+    producer: Task | None = None
+    """The task that will make it, or could make it again."""
+    index: int = 0
+    """Its key in the producer's `outputs`."""
+    owner: Client | None = None
+    """Is sent the value without asking."""
+    made_at: str = ""
+    """The file and line of the call that made it."""
+    call_to: int = 0
+    """The actor whose answer it is."""
+    pending: bool = True
+    value: wire.Value | None = None
+    contained: tuple[Obj, ...] = ()
+    """The objects that the value refers to."""
+    dependents: dict[Work, int] | None = None
+    """The work that waits for it, and as how many of its arguments."""
+    subscribers: list[Client] | None = None
+    """Those who have asked for the value with `Fetch`."""
+    readers: list[Request] | None = None
+    """Requests to `Localize` that wait for it to be made."""
+    lineage_refs: int = 0
+    """How often kept tasks name it. With those alone, it keeps only a small value."""
+    spares: dict[int, Node] | None = None
+    """The nodes with a spare copy."""
+    loss: str = ""
+    """How it lost its value."""
+    role: Role | None = None
+    """What it stands for, if it is more than a value."""
+    is_code: bool = False
+    """It holds a function or class, and so is not one of the user's objects."""
+
+    # Owner: work/definitions.py
+    known_by: dict[int, Worker] | None = None
+    """The workers that have been sent this code or definition."""
+
+
+class Transfer(Record):
+    """A copy of a stored object, on its way to a node."""
+
+    obj: Obj
+    source: int
+    """The number of the node that it comes from."""
+    keep: bool
+    """The copy is to become the original."""
+
+    # Owner: objects/
+    readers: list[Request] = []
+
+
+# Scheduling
+
+
+class ResourcePool(Record):
     """A node's resources, or one bundle's."""
 
     resources: Resources
     node: Node
     group: Group | None = None
     index: int = 0
-    leases: dict[Lease, None] = field(default_factory=dict)
+    """The bundle's, in its group."""
+
+    # Owner: scheduling/leases.py
+    leases: dict[Lease, None] = {}
     owed: deque[Lease] = field(default_factory=deque)
     """Tasks that woke from a `get` and found their CPU taken. They get the next that frees."""
 
 
-@dataclass(eq=False, slots=True)
-class Domain:
+class Domain(Record):
     """Work that competes for the same pools: those of the nodes, or one group's bundles."""
 
-    waiting: dict[Shape, None] = field(default_factory=dict)
-    reserved_for: Shape | Group | None = None
-    reserved: dict[Pool, set[str]] = field(default_factory=dict)
+    # Owner: scheduling/queues.py
+    waiting: dict[SchedulingClass, None] = {}
+    """The classes whose queues are not empty."""
+    reserved_for: SchedulingClass | Group | None = None
+    """What has waited so long that room is set aside for it."""
+    reserved: dict[ResourcePool, set[str]] = {}
+    """The resources that are set aside."""
+
+    # Owner: scheduling/groups.py
+    waiting_groups: dict[object, OrderedDict[int, Group]] = {}
+    """Groups with equal bundles queue together, so a failed try serves for them all."""
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class Shape:
+class SchedulingClass(Record, weakref=True):
     """Work with equal needs. It queues together, so one look at the first serves for all."""
 
     scope: Scope
     demand: Demand
     placement: Placement
-    kind: bytes
+    worker_kind: bytes
+    """An encoded `wire.WorkerKind`."""
     for_actor: bool
     domain: Domain
     group: Group | None
     affinity: int | None
+    """The number of the node that its placement names."""
     depth: int
+    """How many tasks lie between its tasks and a driver or actor."""
     near: int
     """The node to try first: the one with the arguments, or the caller's."""
-    crowd: int
+    max_colocated_tasks: int
     """If not 0, the most tasks that may run on its node, itself included."""
     wants_cpu_node: bool
-    may_queue_ahead: bool
-    queue: OrderedDict[int, Task | Actor] = field(default_factory=OrderedDict)
-    hungry: dict[int, Worker] = field(default_factory=dict)
-    unstaffed: int = 0
+    may_prefetch: bool
+    """Its tasks may be put in line on a busy worker."""
+
+    # Owner: scheduling/queues.py
+    queue: OrderedDict[int, Work] = field(default_factory=OrderedDict)
     stuck_since: float = 0.0
-    warned: bool = False
+    """When its queue last moved."""
+
+    # Owner: scheduling/leases.py
+    prefetch_targets: dict[int, Worker] = {}
+    """The workers that run its tasks, and may have room in their line."""
+
+    # Owner: workers/
+    unassigned: int = 0
+    """How many of its leases wait for a worker."""
 
 
-@dataclass(eq=False, slots=True)
-class Lease:
-    shape: Shape
-    pool: Pool
-    held: Demand
+class Lease(Record):
+    """Resources that are taken from a pool, for an actor or for a line of tasks."""
+
+    sched_class: SchedulingClass
+    pool: ResourcePool
     gpus: GpuShares
-    work: Task | Actor | None
+
+    # Owner: scheduling/leases.py
+    held: Demand
+    """The class's demand itself, or that without the CPU which it has lent out."""
+    work: Work | None
     """Set until a worker is found."""
-    crew: Crew | None = None
     worker: Worker | None = None
     blocked: bool = False
+    """Its task waits in a `get`."""
+
+    # Owner: workers/
+    waits_in: WorkerPool | None = None
+    """Where it waits for a worker."""
 
 
-@dataclass(eq=False, slots=True)
-class Obj:
-    """Pending (someone will supply it), ready (it has a value), or lost (neither)."""
+class Group(Record, weakref=True):
+    """A placement group."""
 
-    id: int
-    refs: int
-    producer: Task | None = None
-    index: int = 0
-    owner: Client | None = None
-    """Is sent the value without asking."""
-    made_at: str = ""
-    call_to: int = 0
-    """The actor whose answer it is."""
-    pending: bool = True
-    value: wire.Value | None = None
-    contained: tuple[Obj, ...] = ()
-    dependents: dict[Task | Actor, int] | None = None
-    subscribers: list[Client] | None = None
-    readers: list[tuple[Client, int]] | None = None
-    """Requests to `Localize` that wait for it to be made."""
-    lineage_refs: int = 0
-    spares: dict[int, Node] | None = None
-    loss: str = ""
-    role: Template | Actor | Group | None = None
-    known_by: dict[int, Worker] | None = None
-    is_code: bool = False
-    """It holds a function or class, and so is not one of the user's objects."""
-
-
-@dataclass(eq=False, slots=True)
-class Transfer:
-    obj: Obj
-    source: int
-    keep: bool
-    readers: list[tuple[Client, int]]
-
-
-@dataclass(eq=False, slots=True)
-class Template:
-    obj: Obj
-    code: Obj
-    spec: TaskSpec
-    retry_on: bytes
-    scope: Scope
-    shapes: dict[tuple[int, int, int], Shape] = field(default_factory=dict)
-
-
-@dataclass(eq=False, slots=True)
-class Task:
-    id: int
-    template: Template
-    args: bytes | None
-    deps: tuple[Obj, ...]
-    nested: tuple[Obj, ...]
-    owner: Client
-    parent: int
-    depth: int
-    order: int
-    retries_left: int
-    outputs: dict[int, Obj]
-    """By index, those that still name this task as their producer."""
-    state: TaskState = TaskState.WAITING
-    missing: int = 0
-    shape: Shape | None = None
-    lease: Lease | None = None
-    worker: Worker | None = None
-    crowd: int = 0
-    cancel: wire.Cancel | None = None
-    yielded: int = 0
-    consumed: int = 0
-    lineage_bytes: int = 0
-    """Not 0 while it is kept, after its end, to make its results again."""
-    rerun: bool = False
-    needs_clean_worker: bool = False
-    """It was once stopped for memory in a worker with leftovers."""
-
-
-@dataclass(eq=False, slots=True)
-class Actor:
-    id: int
-    spec: ActorSpec
-    interface: bytes
-    scope: Scope
-    namespace: str
-    handle: Obj
-    code: Obj
-    args: bytes | None
-    deps: tuple[Obj, ...]
-    nested: tuple[Obj, ...]
-    order: int
-    near: int
-    state: ActorState = ActorState.WAITING
-    holds_arguments: bool = True
-    missing: int = 0
-    shape: Shape | None = None
-    lease: Lease | None = None
-    worker: Worker | None = None
-    restarts: int = 0
-    watchers: dict[int, Client] = field(default_factory=dict)
-    death: wire.Failure | None = None
-
-
-@dataclass(eq=False, slots=True)
-class Group:
     id: int
     spec: GroupSpec
     scope: Scope
-    pools: list[Pool | None]
+    domain: Domain
+    """Where the work for its bundles waits."""
+
+    # Owner: scheduling/groups.py
+    pools: list[ResourcePool | None]
+    """For each bundle, its pool once it is placed."""
     stuck_since: float
+    """When it began to wait."""
     state: GroupState = GroupState.PENDING
-    domain: Domain = field(default_factory=Domain)
-    awaited: dict[Obj, bytes] = field(default_factory=dict)
+    awaited: dict[Obj, bytes] = {}
+    """The objects of its `ready()`, and the value that each gets."""
     queue_key: object = None
-    warned: bool = False
+    """Its key in `waiting_groups`, while it waits."""
+
+
+# Workers
+
+
+class WorkerPool(Record):
+    """The workers of one kind on one node, and the leases that wait for one."""
+
+    key: bytes
+    """`kind`, encoded."""
+    kind: wire.WorkerKind
+    scope: Scope
+    node: Node
+
+    # Owner: workers/
+    size: int = 0
+    starting: int = 0
+    """How many of its workers have yet to attach."""
+    failed_starts: int = 0
+    """How many in a row have died before they attached."""
+    idle: dict[int, Worker] = {}
+    unassigned: OrderedDict[Lease, None] = field(default_factory=OrderedDict)
+
+
+class KillReason(Struct, frozen=True):
+    """Why a worker ends, and so what becomes of the task that it runs."""
+
+    failure: wire.Failure
+    may_retry: bool = False
+    is_blameless: bool = False
+    """The retry is not counted."""
+    is_own_memory: bool = False
+    """It had too much memory, with no other task to blame."""
+
+
+class Worker(JobClient, kw_only=True):
+    worker_pool: WorkerPool
+
+    # Owner: workers/
+    state: WorkerState = WorkerState.STARTING
+    idle_since: float = 0.0
+    kill_reason: KillReason | None = None
+    """Why we are killing it."""
+    leftover_bytes: int = 0
+    """What finished tasks have left in it, as it last said."""
+
+    # Owner: scheduling/leases.py
+    lease: Lease | None = None
+
+    # Owner: work/definitions.py
+    known: dict[int, Obj] = {}
+    """The code and definitions that it has been sent."""
+    calls: dict[int, int] = {}
+    """By code, how many tasks with a `max_calls` it has run."""
+
+    # Owner: work/tasks.py
+    tasks: dict[int, Task] = {}
+    """Its line: by ticket, in the order in which they run."""
+    next_ticket: int = 1
+    last_task_name: str = ""
+    """The label of its output."""
+
+    # Owner: work/actors.py
+    actor: Actor | None = None
+    actor_name: str = ""
+    """The label of its output, which may come after the actor's end."""
+    running: wire.Running | None = None
+    """The calls of its actor to blame if it is stopped for memory."""
+
+    # Owner: work/prefetch.py
+    last_prefetched: int = 0
+    """The last ticket in its line that another worker could run just as well."""
+
+    # Owner: work/dispatch.py
+    pace_s: float = 0.016
+    """How long its recent tasks took, leaning to the slow side."""
+    progress_at: float = 0.0
+    """When it began its running task."""
+    stalled: bool = False
+    """Its running task has blocked or proved slow, so none should wait behind it."""
+    stuck: wire.Stuck | None = None
+    """The `get` that has held it up for a while."""
+
+
+# Work
+
+
+class TaskDefinition(Record):
+    """A function with its options."""
+
+    obj: Obj
+    """Counts the references to the definition."""
+    code: Obj
+    spec: TaskSpec
+    retry_on: bytes
+    """The exceptions that earn a retry, which only workers unpickle."""
+    scope: Scope
+
+    # Owner: work/tasks.py
+    classes: dict[tuple[int, int, int], SchedulingClass] = {}
+    """A cache, by what else a task's class depends on."""
+
+
+class Task(Record):
+    id: int
+    definition: TaskDefinition
+    args: bytes | None
+    """With None, the last of `deps` holds them."""
+    deps: tuple[Obj, ...]
+    """The references among its arguments, whose values it waits for."""
+    nested: tuple[Obj, ...]
+    """The references inside its arguments."""
+    owner: Client
+    """Who submitted it."""
+    parent: int
+    """The task or actor call that submitted it, or 0."""
+    depth: int
+    """How many tasks lie between it and a driver or actor."""
+    order: int
+    """Its place among all submissions."""
+
+    # Owner: work/tasks.py
+    retries_left: int
+    """Negative for no limit."""
+    state: TaskState = TaskState.WAITING
+    worker: Worker | None = None
+    max_colocated_tasks: int = 0
+    """Set once it was stopped for its node's memory, so that it next runs among fewer."""
+    needs_clean_worker: bool = False
+    """It was once stopped for memory in a worker with leftovers."""
+    cancel: wire.Cancel | None = None
+    rerun: bool = False
+    """It has finished before, and runs for results that were lost."""
+
+    # Owner: work/streams.py
+    yielded: int = 0
+    """How many items its generator has made, in any try."""
+    consumed: int = 0
+    """How many of those the reader has taken."""
+
+    # Owner: objects/
+    outputs: dict[int, Obj] = {}
+    """By index, those that still name it as their producer. A generator's end is at 0."""
+    missing: int = 0
+    """How many of its `deps` it waits for."""
+    lineage_bytes: int = 0
+    """Not 0 while it is kept, after its end, to make its results again."""
+
+    # Owner: scheduling/queues.py
+    sched_class: SchedulingClass | None = None
+    """Where it queues, or last did."""
+
+    # Owner: scheduling/leases.py
+    lease: Lease | None = None
+    """Set while it has resources and no worker."""
+
+
+class Actor(Record):
+    id: int
+    spec: ActorSpec
+    interface: bytes
+    """Its methods, which only clients unpickle."""
+    scope: Scope
+    namespace: str
+    handle: Obj
+    """Counts the handles to it."""
+    code: Obj
+    order: int
+    """Its place among all submissions."""
+    near: int
+    """The node of its creator."""
+
+    # Owner: work/actors.py
+    args: bytes | None
+    deps: tuple[Obj, ...]
+    nested: tuple[Obj, ...]
+    """These three are as a task's."""
+    holds_arguments: bool = True
+    """It may yet start or restart, and so needs them and its code."""
+    state: ActorState = ActorState.WAITING
+    worker: Worker | None = None
+    restarts: int = 0
+    death: wire.Failure | None = None
+
+    # Owner: work/callers.py
+    watchers: dict[int, Client] = {}
+    """Those who are told when it comes up or goes down."""
+
+    # Owner: objects/
+    missing: int = 0
+    """How many of its `deps` it waits for."""
+
+    # Owner: scheduling/queues.py
+    sched_class: SchedulingClass | None = None
+    """Where it queues, or last did."""
+
+    # Owner: scheduling/leases.py
+    lease: Lease | None = None
+    """Set while it has resources and no worker."""
+
+
+Work = Task | Actor
+Role = TaskDefinition | Actor | Group

@@ -1,0 +1,1 @@
+"""What every part uses: ids, the time, commands, news, and the record of what has happened."""

@@ -1,0 +1,43 @@
+"""The last events, tasks and dead actors, for those who look in later."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Literal
+
+from tidegate.embedded import wire
+from tidegate.embedded.ledger.base.clock import Clock
+from tidegate.embedded.ledger.base.outbox import Outbox
+from tidegate.embedded.ledger.model import Scope
+from tidegate.engine.records import ActorRecord, EventRecord
+
+MAX_EVENTS = 1000
+MAX_FINISHED_TASKS = 10_000
+MAX_DEAD_ACTORS = 1000
+
+FinishedTask = tuple[int, str, int, int, int, float, float, bool]
+"""Its id, name, job, node, pid, start, duration, and whether it failed."""
+
+
+class History:
+    def __init__(self, clock: Clock, outbox: Outbox) -> None:
+        self._clock, self._outbox = clock, outbox
+        self.events: deque[EventRecord] = deque(maxlen=MAX_EVENTS)
+        self.finished_tasks: deque[FinishedTask] = deque(maxlen=MAX_FINISHED_TASKS)
+        self.dead_actors: deque[ActorRecord] = deque(maxlen=MAX_DEAD_ACTORS)
+        self._new_events: deque[EventRecord] = deque(maxlen=MAX_EVENTS)
+
+    def record(self, kind: Literal["kill", "death", "scaling", "warning"], message: str) -> None:
+        event = EventRecord(self._clock.now, kind, message)
+        self.events.append(event)
+        self._new_events.append(event)
+
+    def warn(self, scope: Scope, message: str) -> None:
+        """Tell a job's driver something that would otherwise pass in silence."""
+        self.record("warning", message)
+        self._outbox.send(scope.job, wire.Notice(message))
+
+    def take_new_events(self) -> list[EventRecord]:
+        events = list(self._new_events)
+        self._new_events.clear()
+        return events

@@ -1,0 +1,53 @@
+"""What jobs have printed and how their training goes, for those who look in later."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from tidegate.embedded import wire
+from tidegate.embedded.ledger.base.clock import Clock
+from tidegate.embedded.ledger.base.ids import Ids
+from tidegate.embedded.ledger.model import Client
+from tidegate.engine.records import MAX_TRAINING_JOBS, LogRecord, TrainingRecord, mark_if_lost
+
+_MAX_LINES, _MAX_CHARACTERS = 10_000, 4_000_000
+
+
+class Journal:
+    def __init__(self, ids: Ids, clock: Clock) -> None:
+        self._ids, self._clock = ids, clock
+        self.lines_seen = 0
+        self._output: deque[tuple[float, int, int, wire.Output]] = deque()
+        self._lines = self._characters = 0
+        self._training: dict[str, TrainingRecord] = {}
+
+    def keep_output(self, job: int, node: int, output: wire.Output) -> None:
+        self._output.append((self._clock.now, job, node, output))
+        self.lines_seen += len(output.lines)
+        self._count(output, 1)
+        while len(self._output) > 1 and (
+            self._lines > _MAX_LINES or self._characters > _MAX_CHARACTERS
+        ):
+            self._count(self._output.popleft()[-1], -1)
+
+    def _count(self, output: wire.Output, sign: int) -> None:
+        self._lines += sign * (len(output.lines) or 1)
+        self._characters += sign * sum(map(len, output.lines))
+
+    def logs(self) -> Iterator[LogRecord]:
+        number, to_hex = self.lines_seen, self._ids.hex
+        for at, job, node, output in reversed(self._output):
+            source = to_hex(job), to_hex(node), output.pid, output.label, output.is_stderr
+            for line in reversed(output.lines):
+                yield LogRecord(number, at, *source, line)
+                number -= 1
+
+    def on_training(self, _: Client, news: wire.Training) -> None:
+        self._training[news.record.run_id] = news.record
+        if len(self._training) > MAX_TRAINING_JOBS:
+            del self._training[next(iter(self._training))]
+
+    def training(self, live_jobs: Iterable[int]) -> Iterator[TrainingRecord]:
+        jobs = set(map(self._ids.hex, live_jobs))
+        return (mark_if_lost(record, jobs) for record in reversed(self._training.values()))

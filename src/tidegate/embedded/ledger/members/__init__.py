@@ -1,0 +1,1 @@
+"""Who is in the cluster: its nodes, its clients and their jobs."""

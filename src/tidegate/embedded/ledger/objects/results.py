@@ -1,0 +1,72 @@
+"""The objects that a task holds and makes, from its submission until lineage lets it go."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tidegate.embedded import wire
+from tidegate.embedded.ledger.base.agenda import Agenda
+from tidegate.embedded.ledger.model import Obj, Task
+from tidegate.embedded.ledger.objects.lineage import Lineage
+from tidegate.embedded.ledger.objects.references import Objects
+
+
+class Results:
+    def __init__(self, agenda: Agenda, lineage: Lineage, objects: Objects) -> None:
+        self._agenda, self._lineage, self._objects = agenda, lineage, objects
+
+    def open(self, task: Task, count: int, made_at: str) -> None:
+        """Have a new task hold its definition, and make its results, which its owner holds."""
+        task.definition.obj.refs += 1
+        owner, object_id = task.owner, task.id
+        for index in range(count):
+            obj = Obj(object_id, 1, task, index, owner, made_at)
+            task.outputs[index] = self._objects.all[object_id] = obj
+            owner.holds[object_id] = 1
+            object_id += 1
+
+    def reopen(self, task: Task) -> None:
+        """Have a task that lineage has kept hold all that it needs to run again."""
+        for obj in (task.definition.obj, *task.deps, *task.nested):
+            obj.refs += 1
+
+    def add_item(self, task: Task, obj: Obj, item: wire.Yielded) -> None:
+        """Note that a generator task has made `obj`."""
+        if 0 in task.outputs:
+            obj.made_at = task.outputs[0].made_at
+        if item.contained or type(item.value) is wire.Stored:  # Or else it cannot be lost.
+            obj.producer, obj.index = task, item.index + 1
+            task.outputs[obj.index] = obj
+
+    def close(
+        self, task: Task, values: Sequence[wire.Value], contained: list[list[int]] | None
+    ) -> None:
+        """Supply a finished task's results, and keep it as long as any of them could be lost."""
+        objects, outputs, index = self._objects, task.outputs, 0
+        for value in values:
+            obj = outputs.get(index)
+            objects.supply(obj, value, contained[index] if contained else ())
+            if obj is not None and type(obj.value) is bytes and not obj.contained:
+                obj.producer = None  # The head has the value, and so it cannot be lost.
+                del outputs[index]
+            index += 1  # noqa: SIM113  `enumerate` costs more than all else in this loop.
+        to_unpin = [task.definition.obj, *task.deps, *task.nested]
+        if outputs or task.lineage_bytes:
+            self._keep_or_drop(task, values[0], to_unpin)
+        objects.unpin(to_unpin)
+        if outputs:
+            objects.trim_lineage()
+
+    def _keep_or_drop(self, task: Task, first: wire.Value, to_unpin: list[Obj]) -> None:
+        for obj in list(task.outputs.values()):
+            if obj.pending:  # A generator's item that was lost after this try had passed it.
+                if isinstance(first, wire.Failure):
+                    self._objects.supply(obj, first)
+                self._agenda.wanted.append(obj)
+            if isinstance(obj.value, wire.Failure) or not task.definition.spec.max_retries:
+                obj.producer = None
+                del task.outputs[obj.index]
+        if task.outputs:
+            self._lineage.keep(task)
+        elif task.lineage_bytes:
+            self._lineage.drop(task, to_unpin)

@@ -1,0 +1,1 @@
+"""What follows when something is lost or must go. These parts keep no state of their own."""

@@ -1,0 +1,63 @@
+"""A node runs short of memory: chooses what gives way."""
+
+from __future__ import annotations
+
+from tidegate._sizes import format_size
+from tidegate.embedded import wire
+from tidegate.embedded.ledger.base.history import History
+from tidegate.embedded.ledger.members.nodes import Nodes
+from tidegate.embedded.ledger.model import KillReason, Node, Worker
+from tidegate.embedded.ledger.scheduling.queues import Queues
+from tidegate.embedded.ledger.work.tasks import Tasks
+from tidegate.embedded.ledger.workers.processes import Workers, title_of
+
+_SMALL_BYTES = 32 << 20
+"""A worker with no work is stopped first only if it has kept more than this."""
+
+
+class Pressure:
+    def __init__(
+        self, history: History, nodes: Nodes, queues: Queues, workers: Workers, tasks: Tasks
+    ) -> None:
+        self._history, self._nodes, self._queues = history, nodes, queues
+        self._workers, self._tasks = workers, tasks
+
+    def on_pressure(self, node: Node, pressure: wire.Pressure) -> None:
+        was_short = node.short_of_memory
+        self._nodes.note_memory(node, pressure.short)
+        if pressure.short:
+            self._workers.retire_idle(node)
+        elif was_short:
+            self._queues.wake_node(node)
+        usage = {node.workers[n]: used for n, used in pressure.usage.items() if n in node.workers}
+        if any(worker.kill_reason is not None for worker in usage):
+            return  # One is on its way out already, and that may be enough.
+        unused = [w for w, used in usage.items() if w.lease is None and used > _SMALL_BYTES]
+        if suspects := unused or [worker for worker in usage if worker.lease is not None]:
+            victim = max(suspects, key=lambda worker: usage[worker] - _declared_bytes(worker))
+            self._stop(victim, usage[victim], pressure)
+
+    def _stop(self, victim: Worker, used_bytes: int, pressure: wire.Pressure) -> None:
+        text = (
+            f"{title_of(victim)} (pid {victim.pid}) was stopped: its node was using "
+            f"{format_size(pressure.used_bytes)} of {format_size(pressure.limit_bytes)}, and at "
+            f"{format_size(used_bytes)} it was furthest over the "
+            f"{format_size(_declared_bytes(victim))} that it declared."
+        )
+        self._history.record("kill", text)
+        beside = victim.node.active_tasks - (victim.lease is not None and not victim.lease.blocked)
+        if victim.tasks and beside > 0:
+            running = next(iter(victim.tasks.values()))
+            among = min(running.max_colocated_tasks or beside + 1, beside + 1)
+            self._tasks.limit_colocation(running, max(1, among // 2))
+        advice = " Hold less, or declare its need with memory= so that fewer run beside it."
+        failure = wire.Failure("OutOfMemoryError", text + advice)
+        # With no other task beside it, a later try would find no more room than this one did.
+        alone = beside <= 0
+        reason = KillReason(failure, may_retry=not alone, is_blameless=True, is_own_memory=alone)
+        self._workers.kill(victim, reason)
+
+
+def _declared_bytes(worker: Worker) -> int:
+    reserved = dict(worker.lease.sched_class.demand).get("memory", 0) if worker.lease else 0
+    return reserved or worker.worker_pool.kind.max_memory_bytes or 0

@@ -1,0 +1,1 @@
+"""Which waiting work gets which resources."""

@@ -1,0 +1,1 @@
+"""Reports, explanations and warnings. These parts change no record."""

@@ -1,0 +1,22 @@
+"""How sentences refer to work and to what it asks for."""
+
+from __future__ import annotations
+
+from tidegate.embedded.ledger.base.ids import Ids
+from tidegate.embedded.ledger.model import SchedulingClass, Task, Work
+from tidegate.embedded.ledger.resources import describe
+
+
+def function_of(work: Work) -> str:
+    return work.definition.spec.name if isinstance(work, Task) else work.spec.class_name
+
+
+def name_of(ids: Ids, work: Work) -> str:
+    kind = "task" if isinstance(work, Task) else "actor"
+    return f"{kind} {function_of(work)} ({ids.hex(work.id)})"
+
+
+def needs_of(sched_class: SchedulingClass) -> str:
+    needs = "a node with CPUs" if sched_class.wants_cpu_node else describe(sched_class.demand)
+    labels = sched_class.placement.labels
+    return f"{needs} and labels {dict(labels)}" if labels else needs

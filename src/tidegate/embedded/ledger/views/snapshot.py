@@ -1,0 +1,177 @@
+"""The cluster at one moment, as tables."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from tidegate.embedded import wire
+from tidegate.embedded.ledger.autoscaler.decisions import Autoscaler
+from tidegate.embedded.ledger.base.clock import Clock
+from tidegate.embedded.ledger.base.history import History
+from tidegate.embedded.ledger.base.ids import Ids
+from tidegate.embedded.ledger.base.journal import Journal
+from tidegate.embedded.ledger.members.clients import Clients
+from tidegate.embedded.ledger.members.nodes import Nodes
+from tidegate.embedded.ledger.model import Node
+from tidegate.embedded.ledger.objects.references import Objects
+from tidegate.embedded.ledger.scheduling.groups import Groups
+from tidegate.embedded.ledger.scheduling.placement import Placer
+from tidegate.embedded.ledger.scheduling.queues import Queues
+from tidegate.embedded.ledger.states import NodeState, TaskState
+from tidegate.embedded.ledger.views.holders import Holders
+from tidegate.embedded.ledger.views.surveys import Survey
+from tidegate.embedded.ledger.work.actors import Actors
+from tidegate.embedded.ledger.work.tasks import Tasks
+from tidegate.embedded.ledger.workers.processes import Workers
+from tidegate.engine import records
+from tidegate.engine.specs import to_amounts
+
+
+class Snapshots:
+    def __init__(
+        self,
+        ids: Ids,
+        clock: Clock,
+        history: History,
+        journal: Journal,
+        nodes: Nodes,
+        clients: Clients,
+        objects: Objects,
+        queues: Queues,
+        groups: Groups,
+        placer: Placer,
+        workers: Workers,
+        tasks: Tasks,
+        actors: Actors,
+        autoscaler: Autoscaler,
+        holders: Holders,
+    ) -> None:
+        self._hex, self._clock, self._history, self._journal = ids.hex, clock, history, journal
+        self._nodes, self._clients, self._objects = nodes, clients, objects
+        self._queues, self._groups, self._placer = queues, groups, placer
+        self._workers, self._tasks, self._actors = workers, tasks, actors
+        self._autoscaler, self._holders = autoscaler, holders
+
+    def take(self, inspect: wire.Inspect, survey: Survey) -> records.Snapshot:
+        actors, holders = self._actors, self._holders
+        makers: dict[str, Callable[[], Iterable[Any]]] = {
+            "nodes": lambda: (self._node_record(n, survey) for n in self._nodes.all.values()),
+            "clients": self._client_records,
+            "workers": lambda: (
+                records.WorkerRecord(self._hex(w.number), self._hex(w.node.number), w.pid)
+                for w in self._workers.all.values()
+                if w.pid
+            ),
+            "tasks": self._task_records,
+            "actors": lambda: itertools.chain(
+                (actors.record(actor, survey.usage) for actor in actors.living.values()),
+                reversed(self._history.dead_actors),
+            ),
+            "groups": self._group_records,
+            "objects": lambda: itertools.chain(holders.rows(survey.on_disk), survey.references),
+            "demand": self._demand_records,
+            "events": lambda: reversed(self._history.events),
+            "history": self._history_records,
+            "logs": self._journal.logs,
+            "training": lambda: self._journal.training(self._clients.drivers),
+        }
+        snapshot = records.Snapshot(self._clock.now)
+        for section in makers.keys() & inspect.sections:
+            setattr(snapshot, section, list(itertools.islice(makers[section](), inspect.limit)))
+        snapshot.totals = {
+            "tasks": len(self._tasks.unfinished),
+            "tasks_finished": self._tasks.finished_count,
+            "tasks_failed": self._tasks.failed_count,
+            "actors": len(actors.living),
+            "groups": len(self._groups.live),
+            "objects": len(self._objects.all),
+            "workers": len(self._workers.all),
+            "log_lines": self._journal.lines_seen,
+        }
+        return snapshot
+
+    def _node_record(self, node: Node, survey: Survey) -> records.NodeRecord:
+        resources = node.pool.resources
+        return records.NodeRecord(
+            node_id=self._hex(node.number),
+            state=node.state.name,  # type: ignore[arg-type]
+            total=to_amounts(resources.total),
+            available=to_amounts(resources.free) if node.state is NodeState.ALIVE else {},
+            labels=node.labels,
+            is_head=node is self._nodes.head,
+            pid=node.pid,
+            node_type=node.node_type,
+            workers=len(node.workers),
+            reason=node.reason,
+            store=survey.stores.get(node.number, records.StoreRecord(node.config.store_bytes)),
+        )
+
+    def _client_records(self) -> Iterator[records.ClientRecord]:
+        actors = Counter(a.scope.job for a in self._actors.living.values() if a.worker)
+        for driver in self._clients.drivers.values():
+            yield records.ClientRecord(
+                job_id=self._hex(driver.number),
+                pid=driver.pid,
+                name=driver.scope.config.name,
+                namespace=driver.scope.config.namespace,
+                started_at=driver.joined_at,
+                actors=actors[driver.number],
+            )
+
+    def _task_records(self) -> Iterator[records.TaskRecord]:
+        workers = [worker for worker in self._workers.all.values() if worker.tasks]
+        running = {next(iter(worker.tasks.values())): worker for worker in workers}
+        others = (task for task in self._tasks.unfinished.values() if task not in running)
+        for task in itertools.chain(running, others):
+            worker, spec = running.get(task), task.definition.spec
+            waiting = task.state is TaskState.WAITING
+            yield records.TaskRecord(
+                task_id=self._hex(task.id),
+                name=spec.name,
+                state="RUNNING" if worker else "WAITING_FOR_ARGUMENTS" if waiting else "QUEUED",
+                job_id=self._hex(task.definition.scope.job),
+                resources=to_amounts(spec.needs.demand),
+                node_id=self._hex(worker.node.number) if worker else None,
+                pid=worker.pid if worker else None,
+                started_at=worker.progress_at if worker else None,
+            )
+
+    def _history_records(self) -> Iterator[records.TaskRecord]:
+        finished = reversed(self._history.finished_tasks)
+        for task, name, job, node, pid, started_at, duration_s, failed in finished:
+            yield records.TaskRecord(
+                task_id=self._hex(task),
+                name=name,
+                state="FAILED" if failed else "FINISHED",
+                job_id=self._hex(job),
+                node_id=self._hex(node),
+                pid=pid,
+                started_at=started_at,
+                duration_s=duration_s,
+            )
+
+    def _group_records(self) -> Iterator[records.GroupRecord]:
+        yield from map(self._groups.record, self._groups.live.values())
+        for driver in self._clients.drivers.values():
+            yield from map(self._groups.record, driver.scope.removed_groups.values())
+
+    def _demand_records(self) -> Iterator[records.DemandRecord]:
+        for domain in self._queues.domains:
+            for sched_class in domain.waiting:
+                pools = self._placer.candidates(sched_class)
+                yield records.DemandRecord(
+                    "actor" if sched_class.for_actor else "task",
+                    [to_amounts(sched_class.demand)],
+                    len(sched_class.queue),
+                    any(pool.resources.could_fit(sched_class.demand) for pool in pools),
+                )
+        for queue in self._queues.general.waiting_groups.values():
+            group = next(iter(queue.values()))
+            bundles = [to_amounts(bundle) for bundle in group.spec.bundles]
+            feasible = self._groups.is_feasible(group)
+            yield records.DemandRecord("group", bundles, len(queue), feasible)
+        for bundle, count in Counter(self._autoscaler.requested).items():
+            yield records.DemandRecord("request", [to_amounts(bundle)], count, True)

@@ -1,0 +1,1 @@
+"""Tasks and actors, from their submission to their end."""

@@ -1,0 +1,57 @@
+"""Generators: their items go to the reader, and the reader's progress goes back."""
+
+from __future__ import annotations
+
+from tidegate.embedded import wire
+from tidegate.embedded.ledger.base.outbox import Outbox
+from tidegate.embedded.ledger.members.clients import Clients
+from tidegate.embedded.ledger.model import Client, Task, Worker
+from tidegate.embedded.ledger.objects.references import Objects
+from tidegate.embedded.ledger.objects.results import Results
+from tidegate.embedded.ledger.work.tasks import Tasks
+
+
+class Streams:
+    def __init__(
+        self, outbox: Outbox, clients: Clients, objects: Objects, results: Results, tasks: Tasks
+    ) -> None:
+        self._outbox, self._clients = outbox, clients
+        self._objects, self._results, self._tasks = objects, results, tasks
+
+    def on_yielded(self, worker: Worker, item: wire.Yielded) -> None:
+        task = self._tasks.unfinished.get(item.stream)
+        obj, reader = None, None
+        if worker.actor is not None:
+            task, reader = None, self._clients.connected.get(wire.maker_of(item.stream))
+        elif task is not None and task.worker is worker:
+            if item.index < task.yielded or task.rerun:  # An earlier try got this far.
+                obj = task.outputs.get(item.index + 1)
+            else:
+                task.yielded += 1
+                reader = task.owner if task.owner.connected else None
+        if reader is not None:
+            obj = self._objects.hold(reader, item.id, expected=True)
+            self._outbox.send(reader.number, item)
+            if task is not None:
+                self._results.add_item(task, obj, item)
+        self._objects.supply(obj, item.value, item.contained)
+
+    def on_consumed(self, _: Client, consumed: wire.Consumed) -> None:
+        task = self._tasks.unfinished.get(consumed.stream)
+        if task is not None:
+            self._advance(task, consumed.count)
+
+    def lose_reader(self, departed: Client) -> None:
+        """Let the generators that a client was reading run to their end."""
+        for task in departed.bounded_streams:
+            self._advance(task, wire.UNBOUNDED)
+
+    def unbound(self, task: Task) -> None:
+        """Let a generator that runs again go to its end. Nobody reads it any more."""
+        task.consumed = wire.UNBOUNDED
+
+    def _advance(self, task: Task, count: int) -> None:
+        if count > task.consumed:
+            task.consumed = count
+            if task.worker is not None:
+                self._outbox.send(task.worker.number, wire.Consumed(task.id, count))

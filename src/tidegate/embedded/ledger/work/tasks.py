@@ -1,0 +1,283 @@
+"""The table of tasks, and each change of a task's state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tidegate.embedded import wire
+from tidegate.embedded.ledger.base.agenda import Agenda
+from tidegate.embedded.ledger.base.history import History
+from tidegate.embedded.ledger.base.ids import Ids
+from tidegate.embedded.ledger.base.outbox import Outbox
+from tidegate.embedded.ledger.members.nodes import Nodes
+from tidegate.embedded.ledger.model import (
+    JobClient,
+    KillReason,
+    Obj,
+    ProtocolError,
+    SchedulingClass,
+    Scope,
+    Task,
+    TaskDefinition,
+    Worker,
+)
+from tidegate.embedded.ledger.objects.references import Objects, is_usable
+from tidegate.embedded.ledger.objects.results import Results
+from tidegate.embedded.ledger.scheduling.classes import Classes
+from tidegate.embedded.ledger.scheduling.queues import Queues
+from tidegate.embedded.ledger.states import TaskState
+from tidegate.embedded.ledger.work.definitions import Definitions
+from tidegate.embedded.ledger.workers.pools import WorkerPools
+
+_WAITING, _QUEUED, _SENT, _DONE = TaskState
+
+_LOSSES = "ObjectLostError", "ObjectFreedError", "ObjectReconstructionFailedError"
+"""The kinds of failure that already say that an object is gone."""
+
+
+def cancellation(task: Task) -> wire.Failure:
+    return wire.cancelled(task.definition.spec.name)
+
+
+class Tasks:
+    def __init__(
+        self,
+        ids: Ids,
+        outbox: Outbox,
+        agenda: Agenda,
+        history: History,
+        nodes: Nodes,
+        objects: Objects,
+        results: Results,
+        queues: Queues,
+        classes: Classes,
+        pools: WorkerPools,
+        definitions: Definitions,
+    ) -> None:
+        self._ids, self._outbox, self._agenda, self._history = ids, outbox, agenda, history
+        self._nodes, self._objects, self._results = nodes, objects, results
+        self._queues, self._classes, self._pools = queues, classes, pools
+        self._definitions = definitions
+        self.unfinished: dict[int, Task] = {}
+        self.children: dict[int, dict[int, Task]] = {}
+        """The unfinished ones, by their parent."""
+        self.finished_count = self.failed_count = 0
+
+    # Waiting and queueing
+
+    def on_submit(self, client: JobClient, submit: wire.Submit) -> None:
+        objects, task_id = self._objects, submit.id
+        defined = objects.all.get(submit.template)
+        definition = defined and defined.role
+        if type(definition) is not TaskDefinition:
+            raise ProtocolError(f"The function {submit.template:x} is not defined.")
+        spec = definition.spec
+        count = abs(spec.num_returns)  # A generator has one: its end.
+        if task_id in self.unfinished:
+            raise ProtocolError(f"The id {task_id:x} is in use.")
+        if count != 1 or submit.deps or submit.nested or task_id in objects.all:
+            objects.check_new(task_id, count, submit.deps + submit.nested)
+        lease = client.lease if type(client) is Worker else None
+        task = self.unfinished[task_id] = Task(
+            task_id,
+            definition,
+            submit.args,
+            objects.pin(submit.deps) if submit.deps else (),
+            objects.pin(submit.nested) if submit.nested else (),
+            client,
+            submit.parent,
+            0 if lease is None or lease.sched_class.for_actor else lease.sched_class.depth + 1,
+            self._ids.next_order(),
+            spec.max_retries,
+        )
+        self._results.open(task, count, client.sites.get(submit.site, ""))
+        if submit.parent:
+            self.children.setdefault(submit.parent, {})[task_id] = task
+        if spec.run_ahead > 0:
+            client.bounded_streams[task] = None
+        if task.deps:
+            objects.await_arguments(task)
+            for obj in task.deps:
+                if obj.producer is not None and obj.producer.worker is not None:
+                    self._agenda.leading[obj.producer.worker] = None
+        elif self._agenda.ready:  # Not ahead of those that were submitted before it.
+            self._agenda.ready.append(task)
+        else:
+            self.enqueue(task)
+
+    def run_again(self, task: Task) -> None:
+        """Run a finished task once more, for the results that were lost. This uses up a retry."""
+        task.retries_left -= task.retries_left > 0
+        task.state, task.rerun = _WAITING, True
+        self.unfinished[task.id] = task
+        self._results.reopen(task)
+        self._objects.await_arguments(task)
+
+    def arguments_ready(self, task: Task) -> None:
+        if task.state is not _WAITING or task.missing:
+            return
+        for obj in task.deps:
+            if type(obj.value) is wire.Failure:
+                self.fail(task, obj.value)
+                return
+        self.enqueue(task)
+
+    def enqueue(self, task: Task, first: bool = False) -> None:
+        if task.cancel is not None:
+            self.fail(task, cancellation(task))
+            return
+        task.state = _QUEUED
+        self._queues.enqueue(task, self.class_of(task), first)
+
+    def class_of(self, task: Task) -> SchedulingClass:
+        definition, near = task.definition, task.owner.node.number
+        if task.deps and len(self._nodes.living) > 1:
+            near = _node_with_most_of(task.deps) or near
+        key = task.depth, near, task.max_colocated_tasks
+        sched_class = definition.classes.get(key)
+        if sched_class is None:
+            sched_class = self._classes.find(definition.scope, definition.spec, *key)
+            definition.classes[key] = sched_class
+        return sched_class
+
+    # On a worker
+
+    def send_to(self, worker: Worker, task: Task, follows: bool = False) -> None:
+        """Put a task at the end of a worker's line."""
+        definition, ticket = task.definition, worker.next_ticket
+        defined = definition.obj.id
+        if defined not in worker.known:
+            self._definitions.load(worker, definition)
+        worker.next_ticket = ticket + 1
+        worker.tasks[ticket] = task
+        worker.last_task_name = definition.spec.name
+        task.state, task.worker = _SENT, worker
+        if task.deps:
+            deps, values = [obj.id for obj in task.deps], [obj.value for obj in task.deps]
+            run = wire.Run(ticket, task.id, defined, task.args, deps, values, follows)
+        else:
+            run = wire.Run(ticket, task.id, defined, task.args, [], [])
+        if task.needs_clean_worker or (
+            not task.retries_left and definition.spec.needs.max_memory_bytes is not None
+        ):
+            run.needs_clean_worker = True
+        self._outbox.commands[worker.number].append(run)
+        if task.consumed:
+            self._outbox.send(worker.number, wire.Consumed(task.id, task.consumed))
+        if 0 in task.outputs and task.outputs[0].dependents:
+            self._agenda.leading[worker] = None
+
+    def complete(self, worker: Worker, done: wire.Done) -> Task | None:
+        """Finish or retry the task that a worker has run, unless we have ended it meanwhile."""
+        task, values = worker.tasks.get(done.ticket), done.values
+        if task is None:
+            for value in values:
+                self._objects.supply(None, value)
+            return None
+        del worker.tasks[done.ticket]
+        task.worker, definition = None, task.definition
+        failed = type(values[0]) is wire.Failure if values else False
+        name, job, node = definition.spec.name, definition.scope.job, worker.node.number
+        self._history.finished_tasks.append(
+            (task.id, name, job, node, worker.pid, done.started_at, done.duration_s, failed)
+        )
+        if done.wants_retry and task.retries_left:
+            task.retries_left -= task.retries_left > 0
+            self._requeue(task)
+        else:
+            self._finish(task, values, done.contained, failed)
+        return task
+
+    def take_back(self, worker: Worker, ticket: int) -> bool:
+        """Requeue a task that its worker will not start. Say whether it was still in line."""
+        task = worker.tasks.pop(ticket, None)
+        if task is not None:
+            self._requeue(task)
+        return task is not None
+
+    def limit_colocation(self, task: Task, max_tasks: int) -> None:
+        task.max_colocated_tasks = max_tasks
+
+    def lose_worker(self, worker: Worker, reason: KillReason) -> None:
+        """Retry or fail what a worker was running when it ended."""
+        tasks, worker.tasks = worker.tasks, {}
+        for task in reversed(tasks.values()):
+            task.worker = None
+            excused = reason.is_own_memory and worker.leftover_bytes > 0
+            if excused and task.definition.spec.max_retries and not task.needs_clean_worker:
+                task.needs_clean_worker = True
+                self._requeue(task)
+            elif reason.may_retry and task.retries_left:
+                task.retries_left -= task.retries_left > 0 and not reason.is_blameless
+                self._requeue(task)
+            else:
+                self.fail(task, reason.failure if task.cancel is None else cancellation(task))
+
+    def _requeue(self, task: Task) -> None:
+        """Put a task that has left its worker first in line, or have it await its arguments."""
+        task.worker = None
+        if task.cancel is None and not all(map(is_usable, task.deps)):
+            task.state = _WAITING
+            self._objects.await_arguments(task)
+        else:
+            self.enqueue(task, first=True)
+
+    # Endings
+
+    def cancel(self, task: Task, force: bool, recursive: bool) -> None:
+        """Fail a task now, or if it is on a worker, once we know whether it has started."""
+        task.cancel = wire.Cancel(task.id, force, recursive)
+        if task.worker is None:
+            self.fail(task, cancellation(task))
+        else:
+            self._outbox.send(wire.HEAD, wire.TakeBack(task.worker.number))
+
+    def end_scope(self, scope: Scope, failure: wire.Failure) -> None:
+        for task in [task for task in self.unfinished.values() if task.definition.scope is scope]:
+            self.fail(task, failure)
+
+    def fail(self, task: Task, failure: wire.Failure) -> None:
+        """End a task, wherever it is, with an error in place of each result."""
+        spec = task.definition.spec
+        if task.state is _WAITING:
+            self._objects.stop_awaiting(task)
+        elif task.worker is not None:
+            worker, task.worker = task.worker, None
+            worker.tasks = {key: other for key, other in worker.tasks.items() if other is not task}
+        elif task.state is _QUEUED:
+            self._pools.withdraw(task)
+        if task.rerun and failure.kind not in _LOSSES:
+            failure = wire.Failure(
+                "ObjectReconstructionFailedError",
+                f"A result of {spec.name}() was lost, and running it again failed: {failure.text}",
+            )
+        self._finish(task, [failure] * abs(spec.num_returns), None, True)
+
+    def _finish(
+        self,
+        task: Task,
+        values: Sequence[wire.Value],
+        contained: list[list[int]] | None,
+        failed: bool,
+    ) -> None:
+        task.state = _DONE
+        del self.unfinished[task.id]
+        self.finished_count += 1
+        if failed:
+            self.failed_count += 1
+        if task.parent:
+            siblings = self.children.get(task.parent, {})
+            if siblings.pop(task.id, None) and not siblings:
+                del self.children[task.parent]
+        if task.owner.bounded_streams:
+            task.owner.bounded_streams.pop(task, None)
+        self._results.close(task, values, contained)
+
+
+def _node_with_most_of(deps: tuple[Obj, ...]) -> int:
+    bytes_by_node: dict[int, int] = {}
+    for obj in deps:
+        if type(obj.value) is wire.Stored:
+            node = obj.value.node
+            bytes_by_node[node] = bytes_by_node.get(node, 0) + obj.value.size_bytes
+    return max(bytes_by_node, key=bytes_by_node.__getitem__, default=0)

@@ -1,0 +1,1 @@
+"""Worker processes, and the pools that they wait in."""
