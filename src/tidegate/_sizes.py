@@ -11,13 +11,14 @@ for _power, _letter in enumerate("kmgt", start=1):
     _UNITS[_letter] = _UNITS[f"{_letter}b"] = 1000**_power
     _UNITS[f"{_letter}i"] = _UNITS[f"{_letter}ib"] = 1024**_power
 _LARGEST = 1 << 60
+_SIZE = r"\s*((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?)\s*([a-z]*)\s*"
 
 
 def parse_size(value: object, name: str) -> int:
     """Return the bytes in `value`: a number, or text such as "350MB" or "1.5GiB"."""
     amount: float | None = None
     if isinstance(value, str):
-        match = re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*([a-z]*)\s*", value[:64].lower())
+        match = re.fullmatch(_SIZE, value[:64].lower())
         if match and len(value) <= 64 and match[2] in _UNITS:
             amount = float(match[1]) * _UNITS[match[2]]
     elif not isinstance(value, bool) and hasattr(value, "__float__"):

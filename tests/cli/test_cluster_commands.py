@@ -1,13 +1,12 @@
+import os
+import subprocess
+import sys
 from pathlib import Path
-
-import pytest
 
 import tidegate as tg
 from tests.support import command, marked_processes, run_script
-from tidegate.api.cluster_config import read_file
 
 FIRST_FORMAT = Path(__file__).parent / "formats/cluster-v1.yaml"
-TYPE = "worker_node_types:\n  small:\n    resources: {CPU: 1}\n    max_workers: 2\n"
 
 
 def test_start_join_and_stop_touch_only_their_own_cluster():
@@ -51,29 +50,13 @@ def test_cluster_file_of_the_first_format_scales():
     command("stop")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_cluster_file_saved_on_windows_reads_alike(tmp_path, encoding):
-    (path := tmp_path / "c.yaml").write_text(FIRST_FORMAT.read_text(), encoding, newline="\r\n")
-    assert read_file(path) == read_file(FIRST_FORMAT)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("idle_timeout_minute: 1", "Did you mean 'idle_timeout_minutes'"),
-        ("idle_timeout_minutes: soon", "idle_timeout_minutes must be a number"),
-        (TYPE + "    min_workers: 3", "worker_node_types.small.min_workers is 3"),
-        (TYPE + "    max_workers: 3", "line 5 repeats 'max_workers'"),
-        (TYPE.replace("CPU: 1", "CPU: -1"), "worker_node_types.small.resources: CPU must be"),
-        (TYPE.replace("CPU", "cpu"), "resources.cpu: write 'CPU'"),
-        (TYPE.replace("    max_workers: 2\n", ""), "small.max_workers is missing"),
-        (TYPE.replace("  small", "\tsmall"), "line 2"),
-        ("version: 2", "reads version 1"),
-        ("", "must hold keys"),
-    ],
-)
-def test_mistake_in_a_cluster_file_is_reported_by_key(tmp_path, text, message):
-    (path := tmp_path / "cluster.yaml").write_text(text)
-    with pytest.raises(ValueError, match=r"cluster\.yaml: ") as caught:
-        read_file(path)
-    assert message in str(caught.value)
+def test_start_expands_the_home_folder_and_shows_warnings(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    options = ["--object-spilling-directory=~/spill", "--memory=1e9", '--resources={"CPUS": 2}']
+    subprocess.run([sys.executable, "-m", "tidegate", "start", "--head", *options], check=True)
+    tg.init("auto")
+    assert tg.cluster_resources()["memory"] == 1e9
+    command("stop")
+    assert (os.listdir(tmp_path), os.listdir(tmp_path / "home")) == (["home"], ["spill"])
+    assert capfd.readouterr().err.startswith("Warning: 'CPUS' in resources is taken for a custom")

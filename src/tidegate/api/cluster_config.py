@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import numbers
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from tidegate.api import checks
 from tidegate.api.lifecycle import node_spec
+from tidegate.api.resource_names import likely_meant
 from tidegate.engine.specs import NodeSpec, NodeType, ScalingSpec
 from tidegate.exceptions import TidegateWarning
 
@@ -23,7 +26,7 @@ _KEYS = (
     "worker_node_types",
 )
 _TYPE_KEYS = ("labels", "max_workers", "min_workers", "node_config", "resources")
-_LARGEST_FILE_BYTES = 1 << 20
+_DECIMAL = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 
 
 def parse(config: Mapping[str, Any]) -> tuple[NodeSpec, ScalingSpec]:
@@ -39,13 +42,33 @@ def parse(config: Mapping[str, Any]) -> tuple[NodeSpec, ScalingSpec]:
         name: _node_type(described, f"worker_node_types.{name}", spill_folder)
         for name, described in types.items()
     }
-    most = config.get("max_workers")
+    most = _number(config.get("max_workers"))
     least = sum(node_type.min_workers for node_type in node_types.values())
     if most is not None and checks.count(most, "max_workers") < least:
         raise ValueError(f"max_workers is {most}, but the types' min_workers add up to {least}.")
-    idle_minutes = checks.timeout(config.get("idle_timeout_minutes", 5), "idle_timeout_minutes")
+    idle_minutes = _minutes(config.get("idle_timeout_minutes", 5))
     evacuate = checks.flag(config.get("evacuate_idle_nodes", False), "evacuate_idle_nodes")
     return head, ScalingSpec(node_types, idle_minutes * 60, most, evacuate)
+
+
+def _number(value: Any) -> Any:
+    """Return text that spells a number as that number. In YAML, `1e9` and `08` are text."""
+    if not (isinstance(value, str) and _DECIMAL.fullmatch(value)):
+        return value
+    amount = float(value)
+    return int(amount) if amount.is_integer() else amount
+
+
+def _minutes(value: Any) -> float:
+    minutes = _number(value)
+    if isinstance(minutes, bool) or not isinstance(minutes, numbers.Real):
+        raise TypeError(
+            f"idle_timeout_minutes must be a number of minutes, with no unit or colon, not "
+            f"{value!r}. Write 0.5 for 30 seconds, or 90 for an hour and a half."
+        )
+    if not float(minutes) >= 0:
+        raise ValueError(f"idle_timeout_minutes must be 0 or more minutes, not {value!r}.")
+    return float(minutes)
 
 
 def _node_type(described: Any, key: str, spill_folder: Any) -> NodeType:
@@ -59,8 +82,8 @@ def _node_type(described: Any, key: str, spill_folder: Any) -> NodeType:
             TidegateWarning,
             stacklevel=2,
         )
-    least = checks.count(described.get("min_workers", 0), f"{key}.min_workers")
-    most = checks.count(described["max_workers"], f"{key}.max_workers")
+    least = checks.count(_number(described.get("min_workers", 0)), f"{key}.min_workers")
+    most = checks.count(_number(described["max_workers"]), f"{key}.max_workers")
     if least > most:
         raise ValueError(f"{key}.min_workers is {least}, which is above its max_workers, {most}.")
     labels = checks.strings(described.get("labels") or {}, f"{key}.labels")
@@ -72,60 +95,50 @@ def _node(
     resources: Any, key: str, labels: dict[str, str], spill_folder: Any, default: int | None
 ) -> NodeSpec:
     rest = dict(checks.mapping(resources, key))
-    for name in rest:
+    for name, value in rest.items():
         if name != name.upper() and name.upper().rstrip("S") in ("CPU", "GPU"):
             raise ValueError(f"{key}.{name}: write {name.upper().rstrip('S')!r} instead.")
+        rest[name] = _number(value)
+        _check_spelling(name, rest, key)
     cpus, gpus = rest.pop("CPU", default), rest.pop("GPU", default)
     store, memory = rest.pop("object_store_memory", None), rest.pop("memory", None)
     try:
         for name, value in {"CPU": cpus, "GPU": gpus}.items():
             checks.amount(value or 0, name)
-        return node_spec(cpus, gpus, rest, store, memory, labels, spill_folder)
+        return node_spec(cpus, gpus, rest, store, memory, labels, spill_folder, warn=False)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{key}: {error}") from None
 
 
+def _check_spelling(name: str, resources: dict[str, Any], key: str) -> None:
+    meant = likely_meant(name)
+    if meant is None or meant in resources:
+        return
+    if not isinstance(resources[name], numbers.Real):  # No custom resource has such an amount.
+        spaced = ", with a space after its colon" if ":" in name else ""
+        raise ValueError(f"{key}.{name}: write {meant!r} instead{spaced}.")
+    warnings.warn(
+        f"{key}.{name} is taken for a custom resource. Did you mean {meant!r}?",
+        TidegateWarning,
+        stacklevel=2,
+    )
+
+
 def read_file(path: str | os.PathLike[str]) -> tuple[NodeSpec, ScalingSpec]:
     """Read a cluster file. Whatever is wrong with it raises ValueError with its name."""
-    import yaml
+    from tidegate.api import cluster_file  # Here, so that only a file costs the import of YAML.
 
     try:
-        with open(path, "rb") as file:
-            data = file.read(_LARGEST_FILE_BYTES + 1)
-        if len(data) > _LARGEST_FILE_BYTES:
-            raise ValueError("it is over 1 MiB, which no cluster file needs.")
-        _refuse_repeated_keys(yaml.compose(data, yaml.SafeLoader))
-        config = yaml.safe_load(data)
+        config = cluster_file.load(path)
         if not isinstance(config, dict):
             raise ValueError(f"it must hold keys and values, from: {', '.join(_KEYS)}.")
         version = config.pop("version", FILE_VERSION)
-        if str(version) != str(FILE_VERSION):
+        if str(_number(version)) != str(FILE_VERSION):
             raise ValueError(
                 f"version is {version!r}, and this tidegate reads version {FILE_VERSION}."
             )
         return parse(config)
     except OSError as error:
         raise ValueError(f"{path} cannot be read: {error.strerror}.") from None
-    except yaml.reader.ReaderError as error:
-        raise ValueError(f"{path}: save it as UTF-8 (byte {error.position} is not).") from None
-    except (yaml.YAMLError, TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from None
-
-
-def _refuse_repeated_keys(root: Any) -> None:
-    """YAML would keep the last of them, and drop the others without a word."""
-    nodes, visited = [root], 0
-    while nodes:
-        node = nodes.pop()
-        visited += 1
-        if visited > 100_000:
-            raise ValueError("its aliases expand to over 100,000 values.")
-        if getattr(node, "id", "") == "sequence":
-            nodes += node.value
-        elif getattr(node, "id", "") == "mapping":
-            seen = set()
-            for key, value in node.value:
-                if str(key.value) in seen:
-                    raise ValueError(f"line {key.start_mark.line + 1} repeats {key.value!r}.")
-                seen.add(str(key.value))
-                nodes.append(value)

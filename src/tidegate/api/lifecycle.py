@@ -6,15 +6,18 @@ import atexit
 import importlib
 import os
 import sys
+import warnings
 from typing import Any, Self
 
 from tidegate._locks import RLock
 from tidegate._names import suggest
 from tidegate._sizes import MIB, parse_size
 from tidegate.api import checks
+from tidegate.api.resource_names import likely_meant
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.engine.specs import InitSpec, NodeSpec
+from tidegate.exceptions import TidegateWarning
 
 # By name, so that neither the API nor `import tidegate` depends on any engine.
 _ENGINES = {"embedded": "tidegate.embedded.client.connect", "ray": "tidegate.on_ray.driver.connect"}
@@ -58,7 +61,11 @@ def node_spec(
     memory: int | str | None = None,
     labels: dict[str, str] | None = None,
     object_spilling_directory: str | os.PathLike[str] | None = None,
+    *,
+    warn: bool = True,
 ) -> NodeSpec:
+    """Check a node's options. With `warn`, also look for misspelt ones among `resources`."""
+
     def size(value: object, name: str, least_mib: int) -> int | None:
         if value is not None and parse_size(value, name) < least_mib * MIB:
             raise ValueError(f"{name}={value!r} is under {least_mib} MiB. A number counts bytes.")
@@ -66,16 +73,39 @@ def node_spec(
 
     if num_gpus is not None and checks.amount(num_gpus, "num_gpus") % 1:
         raise ValueError(f"A node's num_gpus must be a whole number, not {num_gpus!r}.")
+    custom = checks.custom_resources({} if resources is None else resources)
+    options = {
+        "CPU": ("num_cpus", num_cpus),
+        "GPU": ("num_gpus", num_gpus),
+        "memory": ("memory", memory),
+        "object_store_memory": ("object_store_memory", object_store_memory),
+    }
+    for name in custom if warn else ():
+        if (meant := likely_meant(name)) and options[meant][1] is None:
+            text = f"{name!r} in resources is taken for a custom resource."
+            advice = f"Did you mean the option {options[meant][0]}?"
+            warnings.warn(f"{text} {advice}", TidegateWarning, stacklevel=3)
     spill_folder = object_spilling_directory
     return NodeSpec(
         num_cpus=None if num_cpus is None else checks.amount(num_cpus, "num_cpus"),
         num_gpus=None if num_gpus is None else int(num_gpus),
-        resources=checks.custom_resources({} if resources is None else resources),
+        resources=custom,
         object_store_bytes=size(object_store_memory, "object_store_memory", 1),
         memory_bytes=size(memory, "memory", 64),
         labels=checks.strings({} if labels is None else labels, "labels"),
-        spill_folder=None if spill_folder is None else os.fspath(spill_folder),
+        spill_folder=None if spill_folder is None else _in_home(spill_folder),
     )
+
+
+def _in_home(folder: str | os.PathLike[str]) -> str:
+    """Expand a leading `~`, as a shell would have."""
+    path = os.path.expanduser(os.fsdecode(folder))
+    if path.startswith("~"):
+        raise ValueError(
+            f"object_spilling_directory is {path!r}, and {path.partition('/')[0]} is no user's "
+            f"home folder here. Give the whole path, or './{path}' for a folder of that name."
+        )
+    return path
 
 
 def init(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from typing import Any
 
 import click
@@ -56,6 +57,7 @@ def start(
     head: bool, address: str | None, port: int | None, config: str | None, **node_args: Any
 ) -> None:
     """Start a cluster in the background, or add a node to one."""
+    warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
     if head == (address is not None):
         raise click.UsageError("Give either --head or --address.")
     try:
