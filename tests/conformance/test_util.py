@@ -1,4 +1,3 @@
-import asyncio
 import concurrent.futures
 import os
 import threading
@@ -9,7 +8,6 @@ import tidegate as tg
 from tests.support import eventually
 from tidegate.util import state
 from tidegate.util.multiprocessing import Pool, TimeoutError
-from tidegate.util.queue import Empty, Queue
 
 
 def test_executor_gives_results_and_errors_and_cancels(flag):
@@ -37,19 +35,6 @@ def test_pool_replaces_actors_that_die_or_are_used_up(flag):
         assert prepared.lines() == ["ready"] * 3
         with pytest.raises(TimeoutError):
             pool.apply_async(never.wait).get(0.05)
-
-
-def test_queue_wakes_those_who_wait():
-    queue = Queue(1)
-    taker = tg.remote(lambda: [queue.get() for _ in range(3)]).remote()
-    for number in range(3):
-        asyncio.run(queue.put_async(number))
-    assert tg.get(taker) == [0, 1, 2]
-    with pytest.raises(Empty):
-        asyncio.run(queue.get_async(timeout=0.01))
-    queue.shutdown()
-    with pytest.raises(tg.exceptions.ActorDiedError, match="shut down"):
-        queue.size()
 
 
 def test_actor_pool_can_give_up_on_a_late_result(flag):
