@@ -8,7 +8,9 @@ import pytest
 
 import tidegate as tg
 from tests.support import eventually, is_running
+from tidegate.engine import current
 from tidegate.exceptions import GetTimeoutError, TaskCancelledError, WorkerCrashedError
+from tidegate.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 
 @tg.remote
@@ -306,3 +308,22 @@ def test_context_describes_the_running_task():
     assert tg.get(look.remote()) == (driver.get_job_id(), "probe", {"CPU": 0.5, "widget": 1})
     assert driver.get_task_id() is None
     assert [(n["NodeID"], n["Alive"]) for n in tg.nodes()] == [(driver.get_node_id(), True)]
+
+
+def test_equal_options_define_a_function_or_method_once(monkeypatch):
+    def count_binds(owner):
+        calls, bind = [], owner.bind
+        monkeypatch.setattr(owner, "bind", lambda *args: (calls.append(1), bind(*args))[1])
+        return calls
+
+    held = tg.remote(lambda: tg.get_runtime_context().get_assigned_resources()["widget"])
+    actor = tg.remote(type("Echo", (), {"echo": lambda self, value: value})).remote()
+    tasks, methods = count_binds(type(current.engine)), count_binds(type(actor._tidegate_client))
+    here = NodeAffinitySchedulingStrategy(tg.get_runtime_context().get_node_id(), soft=False)
+    resources = {}
+    for amount in (0.5, 0.25, 0.5, 0.25, 0.5):
+        resources["widget"] = amount  # The same dict each time, with other contents.
+        options = {"resources": resources, "scheduling_strategy": here}
+        assert tg.get(held.options(**options).remote()) == amount
+        assert tg.get(actor.echo.options(retry_exceptions=[OSError]).remote(amount)) == amount
+    assert (len(tasks), len(methods)) == (2, 1)

@@ -13,9 +13,10 @@ import msgspec
 from tidegate._names import suggest
 from tidegate.api import checks, dynamic
 from tidegate.api import options as opts
-from tidegate.api.functions import cached_variant
+from tidegate.api.functions import MAX_BINDINGS, cached_variant
 from tidegate.api.lifecycle import engine
 from tidegate.api.signature import Parameters, Signature, parameters_of
+from tidegate.engine.caches import cached
 from tidegate.engine.ids import ActorID
 from tidegate.engine.protocol import ActorClient, Code, Submit
 from tidegate.engine.unsendable import UnsendableArguments
@@ -83,6 +84,7 @@ class ActorMethod:
         self._signature = Signature(f"{interface.class_name}.{name}", info.parameters)
         self._submit: Submit | None = None
         self._variants: dict[object, ActorMethod] = {}
+        self._bindings: dict[object, Submit] = {}
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the method. One process's calls to an actor start in the order of their making."""
@@ -90,15 +92,20 @@ class ActorMethod:
             self._signature.check(args, kwargs)
         submit = self._submit
         if submit is None:
-            submit = self._submit = self._bind()
+            submit = self._submit = self._binding()
         try:
             return submit(args, kwargs)
         except UnsendableArguments as problem:
             raise self._signature.explain(problem, args, kwargs) from problem.cause
 
-    def _bind(self) -> Submit:
+    def _binding(self) -> Submit:
         options = {**self._interface.methods[self._name].options, **self._options}
-        if options.get("num_returns") != "dynamic":
+        is_dynamic = options.get("num_returns") == "dynamic"
+        key = self._spec, self._retry_on, is_dynamic
+        return cached(self._bindings, key, lambda: self._bind(is_dynamic), MAX_BINDINGS)
+
+    def _bind(self, is_dynamic: bool) -> Submit:
+        if not is_dynamic:
             return self._client.bind(self._spec, self._retry_on)
         through = msgspec.structs.replace(self._spec, method="__ray_call__")
         submit, name = self._client.bind(through, self._retry_on), self._name
@@ -110,8 +117,12 @@ class ActorMethod:
     def options(self, **options: Any) -> ActorMethod:
         """Return this method with some options changed."""
         opts.check_names(options, opts.METHOD, "an actor's method")
-        parts = self._client, self._interface, self._name, {**self._options, **options}
-        return cached_variant(self._variants, options, lambda: ActorMethod(*parts))
+        return cached_variant(self._variants, options, lambda: self._variant(options))
+
+    def _variant(self, options: opts.Options) -> ActorMethod:
+        made = ActorMethod(self._client, self._interface, self._name, {**self._options, **options})
+        made._bindings = self._bindings
+        return made
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         name = self._name

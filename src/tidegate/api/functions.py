@@ -12,6 +12,7 @@ from tidegate.api import options as opts
 from tidegate.api.lifecycle import engine
 from tidegate.api.signature import Signature, parameters_of
 from tidegate.engine import current
+from tidegate.engine.caches import cached
 from tidegate.engine.protocol import Code, Engine, Submit
 from tidegate.engine.unsendable import UnsendableArguments
 
@@ -19,21 +20,18 @@ Returned = TypeVar("Returned", covariant=True)
 Variant = TypeVar("Variant")
 
 _MAX_VARIANTS = 64
+MAX_BINDINGS = 1024
+"""Options that come to the same spec share a binding, however they are spelt. There may be one
+spec for each node or bundle."""
 
 
 def cached_variant(
     cache: dict[object, Variant], options: dict[str, Any], make: Callable[[], Variant]
 ) -> Variant:
     """Reuse what `.options()` gave before, if the values are plain and so cannot have changed."""
-    if not all(type(value) in (int, float, str, bool) for value in options.values()):
-        return make()
-    key = repr(options)
-    variant = cache.get(key)
-    if variant is None:
-        if len(cache) >= _MAX_VARIANTS:
-            cache.clear()
-        variant = cache[key] = make()
-    return variant
+    if all(value is None or type(value) in (int, float, str, bool) for value in options.values()):
+        return cached(cache, repr(options), make, _MAX_VARIANTS)
+    return make()
 
 
 class RemoteFunction(Generic[Returned]):
@@ -65,14 +63,28 @@ class RemoteFunction(Generic[Returned]):
         bound = self._bound
         if bound is None or bound[0] is not current.engine:
             now = engine()
-            code = self._code
-            if self._options.get("num_returns") == "dynamic":
-                code = Code(functools.partial(dynamic.collect, code.target), code.name)
-            bound = self._bound = now, now.bind(code, self._spec, self._retry_on)
+            bound = self._bound = now, self._binding(now)
         try:
             return bound[1](args, kwargs)  # type: ignore[no-any-return]
         except UnsendableArguments as problem:
             raise self._signature.explain(problem, args, kwargs) from problem.cause
+
+    def _binding(self, now: Engine) -> Submit:
+        code, spec, retry_on = self._code, self._spec, self._retry_on
+        is_dynamic = self._options.get("num_returns") == "dynamic"
+
+        def bind() -> Submit:
+            if not is_dynamic:
+                return now.bind(code, spec, retry_on)
+            collecting = Code(functools.partial(dynamic.collect, code.target), code.name)
+            return now.bind(collecting, spec, retry_on)
+
+        if spec.needs.runtime_env.working_dir or spec.needs.runtime_env.py_modules:
+            return bind()  # It may copy their files, which can have changed since the last.
+        owner, table = code.bindings
+        if owner is not now:
+            _, table = code.bindings = now, {}
+        return cached(table, (spec, retry_on, is_dynamic), bind, MAX_BINDINGS)
 
     def options(self, **options: Any) -> RemoteFunction[Returned]:
         """Return this function with some options changed."""

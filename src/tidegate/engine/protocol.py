@@ -20,7 +20,7 @@ Waitable = ObjectRef[Any] | ObjectRefGenerator[Any]
 class Code:
     """A function or class, and the place where an engine keeps what it sent of it."""
 
-    __slots__ = ("engine", "exported", "methods", "name", "target")
+    __slots__ = ("bindings", "engine", "exported", "methods", "name", "target")
 
     def __init__(self, target: Any, name: str, methods: dict[str, bool] | None = None) -> None:
         self.target = target
@@ -29,6 +29,8 @@ class Code:
         """A class's methods that can be called remotely, and whether each is a generator."""
         self.engine: Engine | None = None
         self.exported: Any = None
+        self.bindings: tuple[Engine | None, dict[object, Submit]] = None, {}
+        """The API's own note of what an engine's `bind` has returned for this code."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Code, (self.target, self.name, self.methods)
