@@ -11,6 +11,7 @@ import pytest
 
 import tidegate as tg
 from tests.support import MIB, eventually, is_running
+from tidegate._os.meminfo import anonymous_bytes
 from tidegate.exceptions import ActorDiedError, OutOfMemoryError
 from tidegate.memory import RetryingAllocator
 
@@ -107,12 +108,33 @@ def test_waiting_allocator_serves_an_actors_threads_in_turn():
     assert sorted(tg.get([pool.use.remote(number) for number in range(20)])) == [*range(1, 21)]
 
 
-def test_untouched_and_store_pages_do_not_count():
+def looked_at(actor, least_mib):
+    """Wait until the guard has measured the actor at this much, or has stopped it."""
+
+    def used():
+        rows = tg.state.snapshot("actors", "usage").actors
+        (row,) = (row for row in rows if row.actor_id == actor._actor_id.hex())
+        return row.state != "ALIVE" or (row.memory_bytes or 0) >= least_mib * MIB
+
+    eventually(used)
+
+
+def test_untouched_and_store_pages_do_not_count(flag):
+    holding, go_on = flag(), flag()
+
     def read(array):
         untouched = np.zeros(1 << 30, np.uint8)
         total = array.sum()
-        time.sleep(0.3)
-        return total, untouched.size
+        own = b"x" * ((150 * MIB) - anonymous_bytes(os.getpid()))
+        holding.set(total)
+        go_on.wait()
+        return take(100), untouched.size, len(own)
 
-    large = tg.put(np.ones(50 * MIB))
-    assert tg.get(Limited.remote().run.remote(read, large)) == (50 * MIB, 1 << 30)
+    limited = Limited.remote()
+    result = limited.run.remote(read, tg.put(np.ones(50 * MIB)))
+    assert holding.wait() == [str(50.0 * MIB)]
+    looked_at(limited, 145)
+    assert tg.wait([result], timeout=0.3)[0] == []
+    go_on.set()  # That it is stopped now shows that the guard was looking all along.
+    with pytest.raises(OutOfMemoryError, match=r"used 2\d\d MiB, over its max_memory of 200 MiB"):
+        tg.get(result)
