@@ -1,33 +1,20 @@
 """The API's tests. Each runs on every engine, on one node with the resources below."""
 
-import logging
-import tempfile
-
 import pytest
 
 import tidegate
 from tests.conftest import all_is_given_back
-from tests.support import eventually, needs_ray
+from tests.on_ray.local import use_ray
+from tests.support import eventually
 
 NODE = {"num_cpus": 2, "num_gpus": 2, "resources": {"widget": 1}}
 
 
-@pytest.fixture(scope="package", params=["embedded", "ray"])
+@pytest.fixture(scope="module", params=["embedded", "ray"])
 def engine_name(request):
-    """Ray takes seconds to start, so its tests share one, which each joins for itself."""
-    if request.param == "embedded":
-        yield request.param
-        return
-    needs_ray()
-    import ray
-
-    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as scratch:
-        ray.init("local", include_dashboard=False, _temp_dir=scratch, **NODE)
-        logging.getLogger("ray").handlers[:] = [logging.lastResort]  # It follows `sys.stderr`.
-        try:
-            yield request.param
-        finally:
-            ray.shutdown()
+    if request.param == "ray":
+        use_ray(request, **NODE)
+    return request.param
 
 
 @pytest.fixture(autouse=True)

@@ -2,17 +2,42 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import msgspec
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-Topic = Literal["kill_reason", "kill", "usage", "training"]
-"""Why a task or actor was stopped, by its id; the same as events; each node's limited actors;
-and the progress of each training job."""
+Topic = Literal["kill_reason", "kill", "usage", "training", "dropped"]
+"""Why a task or actor was stopped, by its id; each `Kill`, by its time; each node's `Usage`; the
+progress of each training job; and the `Drop` of a running generator, by its task's id."""
 
-_NAMESPACE = b"tidegate"
+_NAMESPACE = b"tidegate/2"
+"""Has the version of the values' formats, since a Ray cluster can outlive an upgrade."""
 _TIMEOUT_S = 2.0
+
+
+class Kill(msgspec.Struct, array_like=True):
+    reason: bytes
+    keys: list[str]
+    """Those under which the reason was put."""
+
+
+class Usage(msgspec.Struct, array_like=True):
+    at: float
+    actors: dict[str, tuple[int, int | None]]
+    """By id, the bytes that each limited actor uses, and its limit."""
+
+
+class Drop(msgspec.Struct, array_like=True):
+    at: float
+    stops: bool
+
+
+def excuse_key(task_id: str) -> str:
+    """A kill's reason is under this key too, if others' leftovers may be to blame."""
+    return f"{task_id}/excused"
 
 
 class KeyValueStore:
@@ -24,6 +49,12 @@ class KeyValueStore:
 
     def delete(self, topic: Topic, key: str) -> None:
         self._client.internal_kv_del(f"{topic}/{key}".encode(), False, _NAMESPACE, _TIMEOUT_S)
+
+    def delete_older(self, topic: Topic, kind: type[Usage | Drop], age_s: float) -> None:
+        """A process that is killed cannot take away what it wrote."""
+        for key, value in self.read(topic).items():
+            if msgspec.msgpack.decode(value, type=kind).at < time.time() - age_s:
+                self.delete(topic, key)
 
     def keys(self, topic: Topic) -> list[str]:
         found = self._client.internal_kv_keys(f"{topic}/".encode(), _NAMESPACE, _TIMEOUT_S)

@@ -18,7 +18,9 @@ from tidegate.on_ray.session import Session
 
 class RayRef(ObjectRef[Any]):
     # Not `session`: `get` knows another engine's reference by the attribute that it lacks.
-    __slots__ = ("inner", "ray_session")
+    __slots__ = ("inner", "keeps", "ray_session")
+    keeps: object
+    """Set only for a generator's end: what is to live as long as this reference."""
 
     def __init__(self, session: Session, inner: Any) -> None:
         self.ray_session, self.inner = session, inner

@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
+import concurrent.futures
+
 import ray
 
 from tidegate.exceptions import ENDED_SESSION, RaySystemError
+from tidegate.on_ray.dropped import Notifier
 
 
 class Session:
-    __slots__ = ("ended", "is_resolving")
+    __slots__ = ("_last_seen", "dropped", "ended", "last_dependent")
 
     def __init__(self) -> None:
         self.ended = False
-        self.is_resolving = False
-        """Ray's own thread may not yet have seen a call that has references as arguments."""
+        self.dropped = Notifier()
+        self.last_dependent: object = None
+        """A new object after each call that has references as arguments."""
+        self._last_seen: object = None
 
     def check(self) -> None:
         if self.ended or not ray.is_initialized():
             raise RaySystemError(ENDED_SESSION)
+
+    def end(self) -> None:
+        self.ended = True
+        self.dropped.close()
+
+    def wait_until_calls_are_seen(self) -> None:
+        """Ray 2.61 aborts the process if a call with references as arguments is cancelled before
+        Ray's own thread has seen it. That thread works in order, and also completes futures."""
+        last = self.last_dependent
+        if last is not self._last_seen:
+            concurrent.futures.wait([ray.put(None).future()], timeout=1)
+            self._last_seen = last  # Only now, or another thread would not wait.

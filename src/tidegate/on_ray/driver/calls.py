@@ -10,7 +10,7 @@ import ray
 import ray.cloudpickle
 
 from tidegate.engine.protocol import Submit
-from tidegate.engine.specs import STREAMING, MethodSpec, RetryOn
+from tidegate.engine.specs import STREAMING, MethodSpec, RetryOn, TaskSpec
 from tidegate.engine.unsendable import UnsendableArguments
 from tidegate.on_ray.driver import options
 from tidegate.on_ray.errors import translated
@@ -24,33 +24,39 @@ def call(session: Session, remote: Callable[..., Any], args: Any, kwargs: dict[s
     """Call one of Ray's `.remote`s, with Ray's own references in place of ours."""
     if session.ended:
         session.check()
-    for arg in args:
+    is_dependent = False
+    for arg in (*args, *kwargs.values()) if kwargs else args:
         if type(arg) is RayRef:
             args = [_unwrapped(each) for each in args]
+            kwargs = {name: _unwrapped(each) for name, each in kwargs.items()} if kwargs else kwargs
+            is_dependent = True
             break
-    if kwargs:
-        kwargs = {name: _unwrapped(each) for name, each in kwargs.items()}
     try:
-        return remote(*args, **kwargs)
+        made = remote(*args, **kwargs)
     except ray.exceptions.RayError as error:
         raise translated(error) from None
     except (TypeError, pickle.PicklingError) as error:  # The API has checked the signature.
         raise UnsendableArguments(error, ray.cloudpickle.dumps) from error
+    if is_dependent:
+        session.last_dependent = object()
+    return made
 
 
 def _unwrapped(arg: Any) -> Any:
     if type(arg) is not RayRef:
         return arg
     arg.ray_session.check()
-    arg.ray_session.is_resolving = True
     return arg.inner
 
 
-def submitter(session: Session, remote: Callable[..., Any], count: int) -> Submit:
+def submitter(session: Session, remote: Callable[..., Any], spec: TaskSpec | MethodSpec) -> Submit:
+    count, has_backpressure = spec.num_returns, spec.run_ahead > 0
     if count == 1:
         return lambda args, kwargs: RayRef(session, call(session, remote, args, kwargs))
     if count == STREAMING:
-        return lambda args, kwargs: RayStream(session, call(session, remote, args, kwargs))
+        return lambda args, kwargs: RayStream(
+            session, call(session, remote, args, kwargs), has_backpressure
+        )
 
     def submit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[RayRef] | None:
         return [RayRef(session, ref) for ref in call(session, remote, args, kwargs) or ()] or None
@@ -74,7 +80,7 @@ class RayActorClient:
             # In older Rays, `.options()` makes a cycle, which would keep the actor past its handle.
             return method._remote(args, kwargs, **chosen)
 
-        submit = submitter(self.session, remote, spec.num_returns)
+        submit = submitter(self.session, remote, spec)
         if not retry_on:
             return submit
         return lambda args, kwargs: submit(args, {**kwargs, actors.RETRY_KEYWORD: retry_on})

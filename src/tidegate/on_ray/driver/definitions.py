@@ -6,10 +6,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from tidegate._locks import RLock
+from tidegate.engine.caches import cached
 from tidegate.engine.protocol import Code, Engine
 from tidegate.engine.specs import ActorSpec, RetryOn, TaskSpec
 from tidegate.on_ray.payloads import Payload
 from tidegate.on_ray.worker import actors, tasks
+
+_MAX_DEFINITIONS = 64
+"""For one function or class. Each holds a copy of its code."""
 
 
 class Definitions:
@@ -17,23 +22,24 @@ class Definitions:
 
     def __init__(self, engine: Engine, attach: Callable[[], object]) -> None:
         self._engine, self._attach = engine, attach
+        self._lock = RLock()
 
     def function(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Any:
         payload, made = self._exported(code)
         key = spec.max_calls, spec.needs.max_memory_bytes, retry_on
-        if key not in made:
-            yields = inspect.isgeneratorfunction(code.target)
-            made[key] = tasks.stand_in(payload, yields, spec, retry_on, self._attach)
-        return made[key]
+        parts = payload, inspect.isgeneratorfunction(code.target), spec, retry_on, self._attach
+        return cached(made, key, lambda: tasks.stand_in(*parts), _MAX_DEFINITIONS)
 
     def actor_class(self, code: Code, spec: ActorSpec, interface: bytes) -> Any:
         payload, made = self._exported(code)
         key = spec.concurrency_groups, spec.needs.max_memory_bytes, interface
-        if key not in made:
-            made[key] = actors.stand_in(payload, code.methods, spec, interface, self._attach)
-        return made[key]
+        parts = payload, code.methods, spec, interface, self._attach
+        return cached(made, key, lambda: actors.stand_in(*parts), _MAX_DEFINITIONS)
 
     def _exported(self, code: Code) -> tuple[Payload, dict[object, Any]]:
         if code.engine is not self._engine:
-            code.exported, code.engine = (Payload.of(code), {}), self._engine
+            payload = Payload.of(code)  # Outside the lock, since this runs the user's code.
+            with self._lock:
+                if code.engine is not self._engine:
+                    code.exported, code.engine = (payload, {}), self._engine
         return code.exported  # type: ignore[no-any-return]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import math
 from collections.abc import Sequence
 from operator import attrgetter
@@ -12,6 +11,7 @@ import msgspec
 import ray
 import ray.cloudpickle
 
+from tidegate._locks import RLock
 from tidegate.engine import current, serializers
 from tidegate.engine.protocol import Code, Submit, Waitable
 from tidegate.engine.records import (
@@ -39,12 +39,15 @@ from tidegate.on_ray.errors import translated
 from tidegate.on_ray.introspection.explain import explain
 from tidegate.on_ray.introspection.logs import Logs
 from tidegate.on_ray.introspection.snapshot import take_snapshot
+from tidegate.on_ray.introspection.tasks import Counts
 from tidegate.on_ray.kv import KeyValueStore
 from tidegate.on_ray.refs import RayRef
 from tidegate.on_ray.session import Session
+from tidegate.on_ray.streams import RayStream
 from tidegate.on_ray.worker.actors import interface_of
 
 _inner, _session = attrgetter("inner"), attrgetter("ray_session")
+_attach_lock = RLock()
 _TheirError = ray.exceptions.RayError
 
 
@@ -61,14 +64,14 @@ class RayEngine:
         self.session = Session()
         self._context = ContextReader(self._base_env)
         self._definitions = Definitions(self, attach)
-        self._logs = Logs()
+        self._logs, self._task_counts = Logs(), Counts()
         ray.util.register_serializer(RayRef, serializer=_inner, deserializer=_load_ref)
         ray.util.register_serializer(RayActorClient, serializer=_inner, deserializer=_load_client)
-        for cls in serializers.custom:
+        for cls in list(serializers.custom):
             self.update_serializer(cls)
 
     def shutdown(self) -> None:
-        self.session.ended = True
+        self.session.end()
         groups.group_of.cache_clear()
         if self._owns_ray:
             ray.shutdown()
@@ -88,10 +91,12 @@ class RayEngine:
 
     def snapshot(self, sections: Sequence[Section], limit: int | None = None) -> Snapshot:
         self.session.check()
-        taken = take_snapshot([section for section in sections if section != "logs"], limit)
+        taken = take_snapshot(
+            [section for section in sections if section != "logs"], limit, self._task_counts
+        )
         if "logs" in sections:
-            taken.logs = self._logs.newest_first()[:limit]
-            taken.totals["log_lines"] = self._logs.lines_seen
+            lines = self._logs.newest_first()
+            taken.logs, taken.totals["log_lines"] = lines[:limit], lines[0].number if lines else 0
         if self.only_looks:
             own = self._ray_context.get_job_id()
             taken.clients = [client for client in taken.clients if client.job_id != own]
@@ -162,16 +167,14 @@ class RayEngine:
     def bind(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Submit:
         function = self._definitions.function(code, spec, retry_on)
         remote = function.options(**options.for_task(spec, retry_on, self._base_env)).remote
-        return calls.submitter(self.session, remote, spec.num_returns)
+        return calls.submitter(self.session, remote, spec)
 
     def cancel(self, item: Waitable, force: bool, recursive: bool) -> None:
         (inner,) = self._inner_of([item])
-        if self.session.is_resolving:
-            # Ray 2.61 aborts the process if such a call is cancelled before that thread has seen
-            # it. The thread works in order, and also completes futures.
-            self.session.is_resolving = False
-            concurrent.futures.wait([ray.put(None).future()], timeout=1)
+        self.session.wait_until_calls_are_seen()
         ray.cancel(inner, force=force, recursive=recursive)
+        if isinstance(item, RayStream):
+            item.stop_when_dropped()
 
     def create_actor(
         self,
@@ -241,9 +244,9 @@ def attach() -> RayEngine:
     if isinstance(engine, RayEngine):
         return engine
     attached = RayEngine(owns_ray=False)
-    if engine is None:
-        current.engine = attached
-    return attached
+    with _attach_lock:
+        engine = current.engine = current.engine or attached
+    return engine if isinstance(engine, RayEngine) else attached
 
 
 def _load_ref(inner: Any) -> RayRef:

@@ -34,9 +34,11 @@ class GuardLink:
         os.register_at_fork(after_in_child=lambda: self._link.close())
         threading.Thread(target=self._keep_linked, name="tidegate-guard", daemon=True).start()
 
-    def limit(self, limit_bytes: int | None, who: str = "", actor_id: str = "") -> None:
+    def limit(
+        self, limit_bytes: int | None, who: str = "", actor_id: str = "", leftover_bytes: int = 0
+    ) -> None:
         with self._lock:
-            self._status = Status(limit_bytes, who, actor_id)
+            self._status = Status(limit_bytes, who, actor_id, leftover_bytes=leftover_bytes)
             self._running.clear()
             self._tell()
 

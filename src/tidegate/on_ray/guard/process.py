@@ -13,20 +13,19 @@ import signal
 import socket
 import threading
 import time
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import ray
 
 from tidegate._os import descriptors, processes
 from tidegate.memory._guard import MemoryGuard, over_limit_message, signal_tree
+from tidegate.on_ray.guard import reports
 from tidegate.on_ray.guard.status import MAX_STATUS_BYTES, Status
-from tidegate.on_ray.kv import KeyValueStore, Topic
+from tidegate.on_ray.kv import KeyValueStore
 
 _LINGER_S = 2.0
 _USAGE_EVERY_S = 2.0
-_MAX_NOTES = 10_000
 
 
 class _Worker:
@@ -39,9 +38,8 @@ class _Guard:
         self._listener, self._kv, self._node_id = listener, kv, node_id
         self._memory = MemoryGuard()
         self._workers: dict[int, _Worker] = {}
-        self._written: deque[tuple[Topic, str]] = deque()
         self._reporter = ThreadPoolExecutor(1)
-        self._reported: Future[None] | None = None
+        self._reported = self._reporter.submit(reports.forget_stale_usage, kv)
         self._poller = descriptors.Epoll()
         self._poller.register(listener, select.EPOLLIN)
 
@@ -105,18 +103,13 @@ class _Guard:
             return
         self._memory.forget(pid)
         text = over_limit_message(status.who, pid, used_bytes, status.limit_bytes, status.during)
-        keys: list[tuple[Topic, str]] = [("kill", f"{time.time():.6f}")]
-        keys += [("kill_reason", key) for key in (status.actor_id, *status.task_ids) if key]
 
         def record_and_kill() -> None:
             try:
-                for key in reversed(keys):
-                    self._kv.put(*key, text.encode(errors="replace"))
+                reports.record_kill(self._kv, status, text)
             finally:
                 signal_tree(pid, signal.SIGKILL)
-            self._written += keys
-            while len(self._written) > _MAX_NOTES:
-                self._kv.delete(*self._written.popleft())
+            reports.forget_old_kills(self._kv)
 
         # A head that is slow or gone must not hold up the checks.
         threading.Thread(target=record_and_kill, daemon=True).start()
@@ -128,9 +121,10 @@ class _Guard:
             for worker in self._workers.values()
             if worker.status.actor_id and worker.pid in used
         }
-        if self._reported is None or self._reported.done():
-            note = msgspec.msgpack.encode(report)
-            self._reported = self._reporter.submit(self._kv.put, "usage", self._node_id, note)
+        if self._reported.done():
+            self._reported = self._reporter.submit(
+                reports.record_usage, self._kv, self._node_id, report
+            )
 
 
 def main(listener_fd: int, ray_address: str, node_id: str) -> None:

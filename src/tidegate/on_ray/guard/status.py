@@ -16,3 +16,5 @@ class Status(msgspec.Struct, array_like=True):
     actor_id: str = ""
     task_ids: list[str] = []
     during: str = ""
+    leftover_bytes: int = 0
+    """What other functions' tasks had left in the worker when this task began."""

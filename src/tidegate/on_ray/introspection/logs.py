@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import threading
 from collections import deque
 
 import ray
@@ -13,24 +14,32 @@ from tidegate.engine.records import LogRecord
 
 _FILE = re.compile(r"worker-[0-9a-f]+-([0-9a-f]+)-(\d+)\.(out|err)")
 _MARK = re.compile(r":(job_id|task_name|actor_name|info_message):(.*)")
-_MAX_LINES, _MAX_BYTES_A_LOOK = 10_000, 1 << 20
+_MAX_LINES, _MAX_CHARACTERS, _MAX_BYTES_A_LOOK = 10_000, 4_000_000, 1 << 20
 
 
 class Logs:
     def __init__(self) -> None:
-        self.lines_seen = 0
-        self._lines: deque[LogRecord] = deque(maxlen=_MAX_LINES)
+        self._lock = threading.Lock()
+        self._lines_seen = self._characters = 0
+        self._lines: deque[LogRecord] = deque()
         self._offsets: dict[str, int] = {}
         self._marks: dict[str, dict[str, str]] = {}
 
     def newest_first(self) -> list[LogRecord]:
         """Read what has been added since the last call. Lines get the time of their file."""
         folder = ray._private.worker.global_worker.node.get_logs_dir_path()
-        files = [entry for entry in os.scandir(folder) if _FILE.fullmatch(entry.name)]
-        for entry in sorted(files, key=lambda entry: entry.stat().st_mtime):
-            with contextlib.suppress(FileNotFoundError):
-                self._read(entry)
-        return list(reversed(self._lines))
+        with self._lock:
+            files = []
+            for entry in os.scandir(folder):
+                with contextlib.suppress(FileNotFoundError):
+                    if _FILE.fullmatch(entry.name) and entry.stat():  # The entry keeps the answer.
+                        files.append(entry)
+            for name in self._offsets.keys() - {entry.name for entry in files}:
+                del self._offsets[name], self._marks[name]
+            for entry in sorted(files, key=lambda entry: entry.stat().st_mtime):
+                with contextlib.suppress(FileNotFoundError):
+                    self._read(entry)
+            return list(reversed(self._lines))
 
     def _read(self, entry: os.DirEntry[str]) -> None:
         status, parts = entry.stat(), _FILE.fullmatch(entry.name)
@@ -48,7 +57,10 @@ class Logs:
             if mark := _MARK.match(line):
                 marks[mark[1]] = mark[2]
                 continue
-            self.lines_seen += 1
+            self._lines_seen += 1
             label = marks.get("actor_name") or marks.get("task_name", "")
             source = marks["job_id"], node_id, pid, label, parts[3] == "err"
-            self._lines.append(LogRecord(self.lines_seen, status.st_mtime, *source, line))
+            self._lines.append(LogRecord(self._lines_seen, status.st_mtime, *source, line))
+            self._characters += len(line)
+            while len(self._lines) > _MAX_LINES or self._characters > _MAX_CHARACTERS:
+                self._characters -= len(self._lines.popleft().text)

@@ -23,28 +23,31 @@ from tidegate.on_ray.introspection.rows import (
     own,
     reference_records,
     requested,
-    task_record,
 )
-from tidegate.on_ray.kv import KeyValueStore
+from tidegate.on_ray.introspection.tasks import ENDED, Counts, count_forgotten, last_attempts
+from tidegate.on_ray.kv import KeyValueStore, Kill, Usage
 
 _NODE_TIMEOUT_S = 2.0
+_MAX_EVENTS = 1000
 
 
-def take_snapshot(sections: Sequence[Section], limit: int | None) -> Snapshot:
+def take_snapshot(
+    sections: Sequence[Section], limit: int | None, counts: Counts | None = None
+) -> Snapshot:
+    """The totals of tasks are filled in only if there are `counts` to keep them in."""
     source, taken = _Sections(sections), Snapshot(time.time())
     # The command `status` asks for "usage", and shows all totals. Each costs a whole table.
-    counted = (
-        {"tasks", "history", "actors", "groups"} if {"usage", "demand"} <= {*sections} else set()
-    )
-    for section in (counted | {*sections}) - {"usage"}:
+    wanted: set[str] = {*sections}
+    if {"usage", "demand"} <= wanted:
+        wanted |= {"tasks", "actors", "groups"}
+    if counts is not None and wanted & {"tasks", "history"}:
+        taken.totals |= counts.totals(source.tasks_to_count)
+    for section in wanted - {"usage"}:
         found: list[Any] = list(getattr(source, section)())
         setattr(taken, section, found[:limit] if section in sections else [])
-        if section in ("tasks", "actors", "groups", "objects"):
+        if section in ("actors", "groups", "objects"):
             gone = ("DEAD", "REMOVED")
             taken.totals[section] = sum(getattr(row, "state", "") not in gone for row in found)
-        elif section == "history":
-            taken.totals["tasks_finished"] = len(found)
-            taken.totals["tasks_failed"] = sum(row.state == "FAILED" for row in found)
     return taken
 
 
@@ -63,7 +66,7 @@ class _Sections:
     @functools.cached_property
     def _node_stats(self) -> dict[str, Any]:
         """Ask every node at once. One that fails or is slow is left out."""
-        asked = [node for node in self._nodes if node["Alive"] and self._asks_nodes]
+        asked = [node for node in self._nodes if node["Alive"]]
         pool, stats = ThreadPoolExecutor(32), {}
         calls = {
             node["NodeID"]: pool.submit(
@@ -93,9 +96,14 @@ class _Sections:
 
     @functools.cached_property
     def _tasks(self) -> list[records.TaskRecord]:
-        events = map(gcs_pb2.TaskEvents.FromString, self._tables.get_task_events())
-        kinds = common_pb2.NORMAL_TASK, common_pb2.ACTOR_TASK
-        return [task_record(e) for e in events if e.task_info.name and e.task_info.type in kinds]
+        return last_attempts(self._tables.get_task_events())
+
+    def tasks_to_count(self) -> tuple[list[records.TaskRecord], int, int]:
+        # In this order, what changes between the looks makes the finished too few, not too many.
+        forgotten, tasks = count_forgotten(), self._tasks
+        nodes = self._node_stats.values() if forgotten else ()
+        pending = sum(each.num_pending_tasks for node in nodes for each in node.core_workers_stats)
+        return tasks, forgotten, pending
 
     def nodes(self) -> Iterator[records.NodeRecord]:
         available, draining = (
@@ -104,7 +112,7 @@ class _Sections:
         )
         for node in self._nodes:
             node_id, total = node["NodeID"], own(node["Resources"])
-            stats = self._node_stats.get(node_id)
+            stats = self._node_stats.get(node_id) if self._asks_nodes else None
             store = records.StoreRecord(int(total.get("object_store_memory", 0)))
             if stats is not None:
                 counts = stats.store_stats
@@ -155,18 +163,18 @@ class _Sections:
                 yield records.WorkerRecord(where.worker_id.hex(), where.node_id.hex(), row.pid)
 
     def tasks(self) -> list[records.TaskRecord]:
-        unfinished = (task for task in self._tasks if task.state not in ("FINISHED", "FAILED"))
+        unfinished = (task for task in self._tasks if task.state not in ENDED)
         return sorted(unfinished, key=lambda task: task.state != "RUNNING")
 
     def history(self) -> list[records.TaskRecord]:
-        finished = (task for task in self._tasks if task.state in ("FINISHED", "FAILED"))
+        finished = (task for task in self._tasks if task.state in ENDED)
         return sorted(finished, key=lambda task: -(task.started_at or 0))
 
     def actors(self) -> Iterator[records.ActorRecord]:
         kv = KeyValueStore()
-        usage: dict[str, tuple[int, int]] = {}
+        usage: dict[str, tuple[int, int | None]] = {}
         for report in kv.read("usage").values():
-            usage |= msgspec.msgpack.decode(report)
+            usage |= msgspec.msgpack.decode(report, type=Usage).actors
         dead = gcs_pb2.ActorTableData.DEAD
         reasons = kv.read(
             "kill_reason", [a.actor_id.hex() for a in self._actors if a.state == dead]
@@ -233,9 +241,12 @@ class _Sections:
             yield records.mark_if_lost(record, jobs)
 
     def events(self) -> Iterable[records.EventRecord]:
+        kv = KeyValueStore()
         kills = (
-            records.EventRecord(float(at), "kill", text.decode())
-            for at, text in KeyValueStore().read("kill").items()
+            records.EventRecord(
+                float(at), "kill", msgspec.msgpack.decode(kill, type=Kill).reason.decode()
+            )
+            for at, kill in kv.read("kill", kv.keys("kill")[-_MAX_EVENTS:]).items()
         )
         deaths = (
             records.EventRecord(

@@ -12,7 +12,7 @@ import ray
 from tidegate.engine.specs import ActorSpec
 from tidegate.on_ray.errors import carried
 from tidegate.on_ray.payloads import Payload, as_result
-from tidegate.on_ray.worker import limits
+from tidegate.on_ray.worker import generators, limits
 
 RETRY_KEYWORD = "_tidegate_retry_on"
 _INTERFACE = "_tidegate_interface"
@@ -47,9 +47,7 @@ class _Actor:
 
     def stream(self, method: str, name: str, args: Any, kwargs: Any) -> Iterator[Any]:
         with _Call(self._guard, method, name, kwargs):
-            for item in self._start(method, args, kwargs):
-                yield as_result(item, name)
-                del item
+            yield from generators.results(self._start(method, args, kwargs), name)
 
     async def run_async(self, method: str, name: str, args: Any, kwargs: Any) -> Any:
         with _Call(self._guard, method, name, kwargs):
@@ -60,13 +58,8 @@ class _Actor:
         self, method: str, name: str, args: Any, kwargs: Any
     ) -> AsyncIterator[Any]:
         with _Call(self._guard, method, name, kwargs):
-            items = self._start(method, args, kwargs)
-            if inspect.isasyncgen(items):
-                async for item in items:
-                    yield as_result(item, name)
-            else:
-                for item in items:
-                    yield as_result(item, name)
+            async for result in generators.results_async(self._start(method, args, kwargs), name):
+                yield result
 
 
 class _Call:

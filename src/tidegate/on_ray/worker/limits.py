@@ -6,31 +6,41 @@ import functools
 
 import ray
 
-from tidegate._os import pages
 from tidegate.on_ray import kv
 from tidegate.on_ray.errors import OverLimit
 from tidegate.on_ray.guard.link import GuardLink
+from tidegate.on_ray.worker.leftovers import Leftovers, Task
 
+# One of each in a process. Only the thread that runs tasks, or an actor's constructor, asks.
 _link = functools.cache(GuardLink)
-"""Only the thread that runs tasks, or an actor's constructor, asks for it."""
+_leftovers = functools.cache(Leftovers)
 
 
-def start_task(limit_bytes: int, may_repeat: bool) -> None:
-    """Ray runs a task again whose worker was killed. Unless `may_repeat`, it declines here."""
+def prepare_for_tasks() -> None:
+    """Measure the fresh worker, before the first task's arguments are in it."""
+    _leftovers()
+
+
+def start_task(task: Task, may_repeat: bool) -> None:
+    """Ray runs a task again whose worker was killed.
+
+    It declines here, unless it `may_repeat`, or was stopped among what others had left behind.
+    """
     context = ray.get_runtime_context()
-    task_id = context.get_task_id()
-    if reason := kv.kill_reasons([task_id]).get(task_id):
-        if not may_repeat:
-            raise OverLimit(reason, None)
-        kv.KeyValueStore().delete("kill_reason", task_id)
-    _link().limit(limit_bytes, f"Task {context.get_task_name()}")
+    task_id, leftover_bytes = context.get_task_id(), _leftovers().begin(task)
+    reasons = kv.kill_reasons([task_id, kv.excuse_key(task_id)])
+    if task_id in reasons and not (may_repeat or kv.excuse_key(task_id) in reasons):
+        raise OverLimit(reasons[task_id], None)
+    for key in reasons:
+        kv.KeyValueStore().delete("kill_reason", key)
+    who = f"Task {context.get_task_name()}"
+    _link().limit(task.limit_bytes, who, leftover_bytes=leftover_bytes)
     _link().begin("")
 
 
 def end_task() -> None:
     if _link.cache_info().currsize:
         _link().limit(None)
-    pages.release_free_heap()  # What this task left must not count against the next.
 
 
 def start_actor(class_name: str, limit_bytes: int) -> GuardLink:

@@ -11,7 +11,10 @@ import ray
 from tidegate.engine.specs import RetryOn, TaskSpec
 from tidegate.on_ray.errors import carried
 from tidegate.on_ray.payloads import Payload, as_result
-from tidegate.on_ray.worker import limits
+from tidegate.on_ray.worker import generators, leftovers, limits
+
+_NEVER = (1 << 31) - 1
+"""A limited task needs some `max_calls`, or Ray would not ask whether its worker is to exit."""
 
 
 class _Function:
@@ -19,12 +22,23 @@ class _Function:
         self, payload: Payload, spec: TaskSpec, retry_on: RetryOn, attach: Callable[[], object]
     ) -> None:
         self._payload, self._retry_on, self._attach = payload, retry_on, attach
-        self._limit_bytes, self._may_repeat = spec.needs.max_memory_bytes, spec.retry_over_limit
+        self._may_repeat, self.max_calls = spec.retry_over_limit, spec.max_calls
+        self._limited: leftovers.Task | None = None
+        if (limit_bytes := spec.needs.max_memory_bytes) is not None:
+            self.max_calls = spec.max_calls or _NEVER
+            self._limited = leftovers.Task(
+                payload.name, limit_bytes, len(payload.pickled), self.max_calls
+            )
         self._target: Callable[..., Any] | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._limited is not None:
+            limits.prepare_for_tasks()
+
     def _start(self, args: Any, kwargs: Any) -> Any:
-        if self._limit_bytes is not None:
-            limits.start_task(self._limit_bytes, self._may_repeat)
+        if self._limited is not None:
+            limits.start_task(self._limited, self._may_repeat)
         if self._target is None:
             self._attach()
             self._target = pickle.loads(self._payload.pickled)
@@ -40,18 +54,16 @@ class _Function:
         except Exception as error:
             raise self._failure(error) from None
         finally:
-            if self._limit_bytes is not None:
+            if self._limited is not None:
                 limits.end_task()
 
     def stream(self, args: Any, kwargs: Any) -> Iterator[Any]:
         try:
-            for item in self._start(args, kwargs):
-                yield as_result(item, self._payload.name)
-                del item
+            yield from generators.results(self._start(args, kwargs), self._payload.name)
         except Exception as error:
             raise self._failure(error) from None
         finally:
-            if self._limit_bytes is not None:
+            if self._limited is not None:
                 limits.end_task()
 
 
@@ -69,4 +81,4 @@ def stand_in(
 
     host = stream if yields else run
     host.__name__ = host.__qualname__ = payload.name
-    return ray.remote(max_calls=spec.max_calls)(host)
+    return ray.remote(max_calls=function.max_calls)(host)
