@@ -1,10 +1,14 @@
 """Whatever we parse gives a value or a ValueError, and nothing else, for any input."""
 
+import collections
 import contextlib
+import enum
+import gc
 import os
 import random
 import shutil
 import warnings
+import weakref
 from pathlib import Path
 
 import msgspec
@@ -20,7 +24,8 @@ from tests.support import eventually
 from tidegate._sizes import parse_size
 from tidegate.api import cluster_config
 from tidegate.embedded import folder, wire
-from tidegate.embedded.ledger.model import Worker
+from tidegate.embedded.ledger.core import ProtocolError
+from tidegate.embedded.ledger.model import TaskDefinition, Worker
 from tidegate.embedded.link import Link
 from tidegate.train._checkpoint import Checkpoint
 
@@ -110,7 +115,7 @@ def arbitrary(rng, kind):
     if isinstance(kind, types.DictType):
         return {arbitrary(rng, kind.key_type): arbitrary(rng, kind.value_type)}
     choices = {
-        types.IntType: [0, 1, 2, 77, -1, 1 << 40, (1 << 63) - 1],
+        types.IntType: [0, 1, 2, 77, -1, 1 << 40, (1 << 63) - 1, (1 << 64) - 1],
         types.FloatType: [0.0, -1.0, float("nan"), float("inf")],
         types.StrType: ["", "CPU", "GPU", "x"],
         types.BytesType: [b"", b"junk"],
@@ -120,29 +125,88 @@ def arbitrary(rng, kind):
     return rng.choice(kind.values if isinstance(kind, types.LiteralType) else choices[type(kind)])
 
 
-def test_ledger_stays_consistent_whatever_a_client_says():
-    building = wire.Share, wire.Define, wire.Submit, wire.CreateActor, wire.CreateGroup, wire.Hold
-    kinds = [kind for kind in World(1).ledger._message_routes[Worker] if kind is not wire.AddNode]
-    kinds = list(map(msgspec.inspect.type_info, [*kinds, *building * 6]))
-    for seed in range(ROUNDS):
-        rng, ledger = random.Random(seed), World(1).ledger
-        for now in range(1, 6):
-            client = ledger.join(wire.Join("", 1, rng.choice([JOB, JOB, None])), now)
-            for _ in range(20):
-                try:
-                    messages = wire.decode_frame(wire.encode([arbitrary(rng, rng.choice(kinds))]))
-                except msgspec.ValidationError:
-                    continue
-                # Before it is handled, since a count that is too large would eat the machine.
-                assert getattr(getattr(messages[0], "spec", None), "num_returns", 0) < 100
-                try:
-                    ledger.handle(client, messages, now)
-                except Exception:  # The head hangs up.
-                    break
-                ledger.settle(now)
-            ledger.handle(client, [wire.Closed()], now)
-            wire.encode(list(ledger.settle(now).values()))
+def state_of(parts):
+    """Return what each container in the ledger refers to, which any change must alter."""
+    found, frontier = {}, [parts]
+    left_out = int, str, bytes, enum.Enum, weakref.WeakSet, weakref.WeakValueDictionary
+    for each in frontier:  # The list grows as we walk it.
+        if id(each) not in found and not callable(each):
+            inside = gc.get_referents(each)
+            found[id(each)] = [*each, *inside] if isinstance(each, dict) else inside
+            frontier += [x for x in inside if not isinstance(x, left_out)]
+    return found
+
+
+def test_ledger_handles_or_refuses_whatever_a_client_says():
+    building = wire.Share, wire.Define, wire.Submit, wire.CreateActor, wire.CreateGroup, wire.Done
+    # Only the head's loop can say these two.
+    kinds = World(1).ledger._message_routes[Worker].keys() - {wire.Closed, wire.TookBack}
+    kinds = sorted(kinds, key=str)
+    kinds = list(map(msgspec.inspect.type_info, [*kinds, *building * 3, wire.Run]))
+    outcomes = collections.Counter()
+    for seed in range(ROUNDS // 10):
+        rng, world = random.Random(seed), World(seed)
+        world.play([world.join(JOB), world.join(JOB)], actions=12)
+        ledger, parts, now = world.ledger, world.parts, world.now
+        for _ in range(100):
+            now += rng.choice([0, 0.001, 0.3])
+            if rng.random() < 0.05:
+                ledger.join(wire.Join("", 1, rng.choice([JOB, None])), now)
+            client = rng.choice([c for c in parts.clients.connected.values() if c.pid] or [None])
+            message = plausible(rng, parts, client, arbitrary(rng, rng.choice(kinds)))
+            try:
+                messages = wire.decode_frame(wire.encode([message]))
+            except (msgspec.ValidationError, OverflowError):
+                continue
+            # Before it is handled, since a count that is too large would eat the machine.
+            assert getattr(getattr(messages[0], "spec", None), "num_returns", 0) < 100
+            ledger.settle(now)
+            before = state_of(parts)
+            try:
+                ledger.handle(client.number if client else -1, messages, now)
+                outcomes["handled"] += 1
+            except ProtocolError:
+                outcomes["refused"] += 1
+                assert state_of(parts) == before, f"seed {seed}: {message} had an effect"
+                if rng.random() < 0.1:
+                    ledger.handle(client.number, [wire.Closed()], now)
+            commands = ledger.settle(now)
+            wire.encode(list(commands.values()))
+            orders = wire.TakeBack, wire.LaunchNode, wire.Kill, wire.StopCluster
+            assert all(isinstance(order, orders) for order in commands.get(wire.HEAD, ()))
             validate(ledger)
+        world.look_in()
+        for number in list(parts.clients.connected):
+            ledger.handle(number, [wire.Closed()], now)
+        ledger.settle(now)
+        validate(ledger)
+    assert outcomes["handled"] > outcomes["refused"] > ROUNDS // 10
+
+
+def plausible(rng, parts, sender, message):
+    """Put ids that exist, or come close, in place of most of a message's numbers."""
+    objects = list(parts.objects.all.values())
+    tables = parts.objects.all, parts.tasks.unfinished, parts.groups.live, parts.nodes.all
+    by_field = {
+        "code": [obj.id for obj in objects if obj.is_code],
+        "template": [obj.id for obj in objects if isinstance(obj.role, TaskDefinition)],
+        "ticket": list(getattr(sender, "tasks", ())),
+        "stream": [task.id for task in getattr(sender, "tasks", {}).values()],
+        "index": [0, 1],
+    }
+
+    def vary(name, value):
+        if isinstance(value, list | tuple):
+            return [vary(name, each) for each in value]
+        if isinstance(value, wire.Stored):
+            return wire.Stored(value.blob, value.size_bytes, rng.choice(list(parts.nodes.all)))
+        if type(value) is not int or rng.random() < 0.2:
+            return value
+        if by_field.get(name):
+            return rng.choice(by_field[name])
+        return rng.choice([0, *rng.choice(tables)]) + rng.choice([0, 0, 0, 1, 1000])
+
+    return type(message)(*map(vary, message.__struct_fields__, msgspec.structs.astuple(message)))
 
 
 @pytest.mark.parametrize("target", ["head", "1"], ids=["head", "node"])

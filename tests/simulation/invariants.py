@@ -141,5 +141,7 @@ def _check_work(parts):
             assert actor.sched_class is not None and (
                 actor.lease or actor.id in actor.sched_class.queue
             )
+        elif actor.state is ActorState.BACKING_OFF:
+            assert actor.worker is None and actor.lease is None
         elif actor.state is not ActorState.WAITING:
             assert actor.worker is not None and actor.worker.actor is actor

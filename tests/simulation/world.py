@@ -192,8 +192,7 @@ class World:
         assert all(explainer.overview())
         validate(self.ledger)
 
-    def run(self, actions=60):
-        drivers = [self.join(JOB), self.join(JOB)]
+    def play(self, drivers, actions):
         for _ in range(actions):
             self.random.choice(drivers).act()
             if self.random.random() < 0.25:
@@ -202,6 +201,10 @@ class World:
                 self.step()
             if self.random.random() < 0.1:
                 self.look_in()
+
+    def run(self):
+        drivers = [self.join(JOB), self.join(JOB)]
+        self.play(drivers, actions=60)
         self.finish_all_work(drivers)
         for driver in drivers:
             driver.leave()

@@ -369,7 +369,7 @@ class KillReason(Struct, frozen=True):
     failure: wire.Failure
     may_retry: bool = False
     is_blameless: bool = False
-    """The retry is not counted."""
+    """The work did nothing wrong, so a task's retry is not counted."""
     is_own_memory: bool = False
     """It had too much memory, with no other task to blame."""
 
@@ -436,6 +436,8 @@ class TaskDefinition(Record):
     retry_on: bytes
     """The exceptions that earn a retry, which only workers unpickle."""
     scope: Scope
+    result_count: int
+    """A generator has one: its end."""
 
     # Owner: work/tasks.py
     classes: dict[tuple[int, int, int], SchedulingClass] = {}
@@ -521,6 +523,16 @@ class Actor(Record):
     state: ActorState = ActorState.WAITING
     worker: Worker | None = None
     restarts: int = 0
+    alive_since: float | None = None
+    """When its constructor returned in its present process."""
+    quick_deaths: int = 0
+    """How many of its processes in a row have died soon after their start."""
+    has_crash_looped: bool = False
+    """It has had to back off, and its driver has been told."""
+    restart_at: float = 0.0
+    """When it stops backing off."""
+    restart_cause: str = ""
+    """How its last process ended."""
     death: wire.Failure | None = None
 
     # Owner: work/callers.py
@@ -541,4 +553,5 @@ class Actor(Record):
 
 
 Work = Task | Actor
-Role = TaskDefinition | Actor | Group
+Role = TaskDefinition | Actor | Group | Task
+"""An object may be a definition, a handle, a group's `ready()`, or a bounded generator's end."""

@@ -89,6 +89,7 @@ class Parts:
             agenda,
             history,
             nodes,
+            lineage,
             objects,
             results,
             queues,
@@ -97,10 +98,11 @@ class Parts:
             definitions,
         )
         self.streams = streams = Streams(outbox, clients, objects, results, tasks)
-        self.cancelling = cancelling = Cancelling(outbox, objects, workers, tasks)
+        self.cancelling = cancelling = Cancelling(outbox, clients, objects, workers, tasks)
         self.callers = callers = Callers(outbox, clients, objects)
         self.actors = actors = Actors(
             ids,
+            clock,
             outbox,
             agenda,
             history,

@@ -8,7 +8,7 @@ from typing import Any
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base import agenda
 from tidegate.embedded.ledger.base.trace import id_reader
-from tidegate.embedded.ledger.model import Actor, Client, Group, JobClient, Node, Worker
+from tidegate.embedded.ledger.model import Actor, Client, Group, JobClient, Node, Task, Worker
 from tidegate.embedded.ledger.parts import Parts
 from tidegate.embedded.ledger.states import NodeState
 
@@ -119,6 +119,8 @@ def news_routes(parts: Parts) -> dict[type[agenda.News], Callable[[Any], None]]:
         parts.definitions.unload(news.obj)
         if isinstance(news.role, Actor):
             parts.actors.dismiss(news.role, "its last handle was gone")
+        elif isinstance(news.role, Task):
+            parts.streams.lose_end(news.role)
         elif isinstance(news.role, Group):
             parts.groups.stop_awaiting(news.role, news.obj)
 

@@ -24,6 +24,8 @@ class ActorState(enum.Enum):
     STARTING = enum.auto()
     """Its constructor runs."""
     ALIVE = enum.auto()
+    BACKING_OFF = enum.auto()
+    """Its process keeps dying, so it waits before it restarts."""
     DEAD = enum.auto()
 
 
@@ -78,9 +80,13 @@ TRANSITIONS: Mapping[tuple[enum.Enum, enum.Enum], str] = {
     (ActorState.QUEUED, ActorState.DEAD): "it is ended, or can never run",
     (ActorState.STARTING, ActorState.ALIVE): "its constructor has returned",
     (ActorState.STARTING, ActorState.QUEUED): "its worker is lost, and it restarts",
+    (ActorState.STARTING, ActorState.BACKING_OFF): "the same, after many quick deaths",
     (ActorState.STARTING, ActorState.DEAD): "it is ended, its constructor raised, or it is lost",
     (ActorState.ALIVE, ActorState.QUEUED): "its worker is lost, and it restarts",
+    (ActorState.ALIVE, ActorState.BACKING_OFF): "the same, after many quick deaths",
     (ActorState.ALIVE, ActorState.DEAD): "it is ended, or is lost with no restart left",
+    (ActorState.BACKING_OFF, ActorState.QUEUED): "it has waited long enough",
+    (ActorState.BACKING_OFF, ActorState.DEAD): "it is ended",
     #
     (WorkerState.STARTING, WorkerState.IDLE): "it has attached",
     (WorkerState.STARTING, WorkerState.LEAVING): "it failed to start, or its job has ended",

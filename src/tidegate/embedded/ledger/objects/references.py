@@ -19,6 +19,14 @@ _FREED = wire.Failure(
 )
 _NOT_STORED = wire.Failure("ObjectLostError", "This value is not where its maker said it was.")
 
+MAX_ID = 1 << 63
+"""This leaves room for the ids that follow on from it, within the 64 bits of a message."""
+
+
+def check_id(an_id: int) -> None:
+    if not 0 < an_id < MAX_ID:
+        raise ProtocolError(f"{an_id} is no id.")
+
 
 def is_usable(argument: Obj) -> bool:
     return argument.value is not None and type(argument.value) is not wire.Failure
@@ -35,6 +43,12 @@ class Objects:
     # What clients say
 
     def on_share(self, client: Client, share: wire.Share) -> None:
+        if share.id not in self.all:
+            self.check_new(share.id, 1, share.contained)
+        elif share.is_code:
+            self.check_code(share.id)
+        else:  # The actor that owes it may have published it already.
+            self.check_is_answer(share.id)
         obj = self.hold(client, share.id, expected=True)
         obj.is_code, obj.call_to = share.is_code, share.actor
         obj.made_at = client.sites.get(share.site, "")
@@ -86,13 +100,32 @@ class Objects:
         holds, client.holds = client.holds, {}
         self.unpin([self.all[held] for held, count in holds.items() for _ in range(count)])
 
-    # New objects
+    # Checks, to call before any change, so that a peer's mistake harms only itself
 
     def check_new(self, first: int, count: int = 1, arguments: Sequence[int] = ()) -> None:
-        """Call this before any change, so that a peer that reuses an id harms only itself."""
-        ids = range(first, first + count)
-        if not self.all.keys().isdisjoint(ids) or any(map(ids.__contains__, arguments)):
+        """Check the ids of objects that are to be made, perhaps from `arguments`."""
+        check_id(first)
+        if count == 1:
+            in_use = first in self.all or first in arguments
+        else:
+            ids = range(first, first + count)
+            in_use = not self.all.keys().isdisjoint(ids) or any(map(ids.__contains__, arguments))
+        if in_use:
             raise ProtocolError(f"The id {first:x} is in use.")
+
+    def check_is_answer(self, object_id: int) -> None:
+        """Check an id of which both an actor and its caller may tell us."""
+        check_id(object_id)
+        obj = self.all.get(object_id)
+        if obj is not None and (obj.producer or obj.role or obj.is_code):
+            raise ProtocolError(f"The id {object_id:x} is in use.")
+
+    def check_code(self, object_id: int) -> None:
+        obj = self.all.get(object_id)
+        if obj is None or not obj.is_code or type(obj.value) is not bytes:
+            raise ProtocolError(f"The object {object_id:x} is not code.")
+
+    # New objects
 
     def add_promise(self, client: Client, object_id: int) -> Obj:
         """Make a pending object that the client holds, and is sent the value of."""

@@ -65,7 +65,7 @@ class WorkerLoss:
             self._leases.release(worker.lease)
         self._tasks.lose_worker(worker, reason)
         if worker.actor is not None:
-            self._actors.lose_worker(worker.actor, reason.failure)
+            self._actors.lose_worker(worker.actor, reason)
         if never_started and worker.node.state is not NodeState.DEAD:
             work = self._pools.note_failed_start(worker.worker_pool)
             if work is not None:

@@ -23,7 +23,7 @@ from tidegate.embedded.ledger.model import (
     ResourcePool,
     Scope,
 )
-from tidegate.embedded.ledger.objects.references import Objects
+from tidegate.embedded.ledger.objects.references import Objects, check_id
 from tidegate.embedded.ledger.resources import Resources
 from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.scheduling.packing import pack, taking_order
@@ -58,6 +58,7 @@ class Groups:
 
     def on_create(self, client: JobClient, create: wire.CreateGroup) -> None:
         spec, scope = create.spec, client.scope
+        check_id(create.id)
         if create.id in self.live:
             raise ProtocolError(f"The id {create.id:x} is in use.")
         if (scope.config.namespace, spec.name) in self._named:

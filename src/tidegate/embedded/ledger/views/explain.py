@@ -96,8 +96,14 @@ class Explainer:
     def _work(self, work: Work) -> Iterator[str]:
         for depth in itertools.count():
             name, worker = sentence(name_of(self._ids, work)), work.worker
+            if isinstance(work, Actor) and work.restarts:
+                times = "once" if work.restarts == 1 else f"{work.restarts:,} times"
+                yield f"{name} has been restarted {times}. The last cause: {work.restart_cause}"
             if worker is not None:
                 yield from self._on_worker(name, work, worker)
+            elif isinstance(work, Actor) and work.state is ActorState.BACKING_OFF:
+                wait_s = work.restart_at - self._clock.now
+                yield f"It keeps dying soon after its start, and starts again in {wait_s:.1f} s."
             elif work.lease is not None:
                 yield f"{name} has its resources, and waits for a worker to start."
             elif not work.missing and work.sched_class is not None:

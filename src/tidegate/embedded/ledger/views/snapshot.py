@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -79,8 +80,9 @@ class Snapshots:
             "training": lambda: self._journal.training(self._clients.drivers),
         }
         snapshot = records.Snapshot(self._clock.now)
+        limit = inspect.limit and min(inspect.limit, sys.maxsize)
         for section in makers.keys() & inspect.sections:
-            setattr(snapshot, section, list(itertools.islice(makers[section](), inspect.limit)))
+            setattr(snapshot, section, list(itertools.islice(makers[section](), limit)))
         snapshot.totals = {
             "tasks": len(self._tasks.unfinished),
             "tasks_finished": self._tasks.finished_count,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.agenda import Agenda, DetachedActorDied
+from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
@@ -20,7 +21,12 @@ from tidegate.embedded.ledger.workers.processes import Workers
 from tidegate.engine.records import ActorRecord
 from tidegate.engine.specs import to_amounts
 
-_WAITING, _QUEUED, _STARTING, _ALIVE, _DEAD = ActorState
+_WAITING, _QUEUED, _STARTING, _ALIVE, _BACKING_OFF, _DEAD = ActorState
+
+_QUICK_DEATH_S = 10.0
+"""A death in the constructor, or this soon after it, is quick."""
+_IMMEDIATE_RESTARTS = 5
+_FIRST_BACK_OFF_S, _MAX_BACK_OFF_S = 0.1, 10.0
 
 _DEATHS = (
     "ActorDiedError",
@@ -36,6 +42,7 @@ class Actors:
     def __init__(
         self,
         ids: Ids,
+        clock: Clock,
         outbox: Outbox,
         agenda: Agenda,
         history: History,
@@ -49,7 +56,7 @@ class Actors:
         callers: Callers,
     ) -> None:
         self._ids, self._outbox, self._agenda, self._history = ids, outbox, agenda, history
-        self._clients, self._objects = clients, objects
+        self._clock, self._clients, self._objects = clock, clients, objects
         self._queues, self._classes, self._leases = queues, classes, leases
         self._workers, self._pools, self._callers = workers, pools, callers
         self.living: dict[int, Actor] = {}
@@ -72,6 +79,7 @@ class Actors:
                 self._outbox.refuse(client.number, create.request, text, "ActorAlreadyExistsError")
             return
         objects.check_new(create.id, 1, create.deps + create.nested)
+        objects.check_code(create.code)
         handle = objects.hold(client, create.id, expected=True)
         objects.supply(handle, b"")
         if spec.detached:
@@ -180,7 +188,7 @@ class Actors:
         if started.failure is not None:
             self._fail_to_start(actor, started.failure, "its constructor raised")
             return
-        actor.state, worker.running = _ALIVE, None
+        actor.state, actor.alive_since, worker.running = _ALIVE, self._clock.now, None
         self._callers.announce(actor, wire.ActorUp(actor.id, worker.number, worker.node.number))
         if not _can_restart(actor):
             self._drop_arguments(actor)
@@ -204,8 +212,9 @@ class Actors:
             if kill.no_restart:
                 self.end(actor, failure)
             elif actor.worker is not None:
-                self._workers.kill(actor.worker, KillReason(failure))
-                self.lose_worker(actor, failure)
+                reason = KillReason(failure, is_blameless=True)
+                self._workers.kill(actor.worker, reason)
+                self.lose_worker(actor, reason)
         self._outbox.reply(client.number, kill.request)
 
     def on_exiting(self, worker: Worker, _: wire.ActorExiting) -> None:
@@ -220,9 +229,9 @@ class Actors:
         """End an actor that the program has no more use for."""
         self.end(actor, _ended(actor, why), gently=True)
 
-    def lose_worker(self, actor: Actor, why: wire.Failure) -> None:
+    def lose_worker(self, actor: Actor, reason: KillReason) -> None:
         """Restart or end an actor whose process is gone."""
-        worker = actor.worker
+        worker, why = actor.worker, reason.failure
         assert worker is not None
         blame = why if why.kind == "OutOfMemoryError" else None
         blamed = worker.running.calls if blame and worker.running else []
@@ -231,7 +240,7 @@ class Actors:
                 self._history.warn(actor.scope, why.text)
             self.end(actor, why, down=wire.ActorDown(actor.id, why, True, blamed, blame))
             return
-        actor.restarts += 1
+        actor.restarts, actor.restart_cause = actor.restarts + 1, why.text
         actor.worker = worker.actor = None
         failure = wire.Failure(
             "ActorUnavailableError",
@@ -239,7 +248,30 @@ class Actors:
             "max_task_retries to have such calls sent again.",
         )
         self._callers.announce(actor, wire.ActorDown(actor.id, failure, False, blamed, blame))
+        alive_since, actor.alive_since = actor.alive_since, None
+        if alive_since is not None and self._clock.now - alive_since >= _QUICK_DEATH_S:
+            actor.quick_deaths = 0
+        elif blame or not reason.is_blameless:
+            actor.quick_deaths += 1
+            if actor.quick_deaths > _IMMEDIATE_RESTARTS:
+                self._back_off(actor)
+                return
         self.enqueue(actor, first=True)
+
+    def _back_off(self, actor: Actor) -> None:
+        doublings = min(actor.quick_deaths - _IMMEDIATE_RESTARTS - 1, 20)
+        delay_s = min(_FIRST_BACK_OFF_S * 2**doublings, _MAX_BACK_OFF_S)
+        actor.state, actor.restart_at = _BACKING_OFF, self._clock.now + delay_s
+        self._clock.at(actor.restart_at, lambda: self.enqueue(actor, first=True), actor)
+        if not actor.has_crash_looped:
+            actor.has_crash_looped = True
+            self._history.warn(
+                actor.scope,
+                f"Actor {actor.spec.class_name} has died soon after its start "
+                f"{actor.quick_deaths} times in a row, so its restarts now wait, for up to "
+                f"{_MAX_BACK_OFF_S:g} s each. Fix the cause, or lower max_restarts. The last "
+                f"time: {actor.restart_cause}",
+            )
 
     def end(
         self,
@@ -263,6 +295,8 @@ class Actors:
         self._callers.announce_death(actor, down)
         if state is _WAITING:
             self._objects.stop_awaiting(actor)
+        elif state is _BACKING_OFF:
+            self._clock.cancel(actor)
         elif worker is None:
             self._pools.withdraw(actor)
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.members.clients import Clients
-from tidegate.embedded.ledger.model import Actor, Client, Worker
+from tidegate.embedded.ledger.model import Actor, Client, ProtocolError, Worker
 from tidegate.embedded.ledger.objects.references import Objects
 from tidegate.embedded.ledger.states import ActorState
 
@@ -46,6 +46,10 @@ class Callers:
 
     def on_publish(self, worker: Worker, publish: wire.Publish) -> None:
         objects = self._objects
+        if publish.contained and len(publish.contained) < len(publish.values):
+            raise ProtocolError(f"The results of call {publish.id:x} are incomplete.")
+        for index in range(len(publish.values)):
+            objects.check_is_answer(publish.id + index)
         caller = self._clients.connected.get(wire.maker_of(publish.id))
         if worker.actor is None:  # Its callers have been told that it is dead.
             caller = None

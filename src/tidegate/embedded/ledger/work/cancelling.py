@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.outbox import Outbox
+from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.model import Client, KillReason, Worker
 from tidegate.embedded.ledger.objects.references import Objects
 from tidegate.embedded.ledger.work.tasks import Tasks, cancellation
@@ -11,20 +12,26 @@ from tidegate.embedded.ledger.workers.processes import Workers
 
 
 class Cancelling:
-    def __init__(self, outbox: Outbox, objects: Objects, workers: Workers, tasks: Tasks) -> None:
-        self._outbox, self._objects, self._workers, self._tasks = outbox, objects, workers, tasks
+    def __init__(
+        self, outbox: Outbox, clients: Clients, objects: Objects, workers: Workers, tasks: Tasks
+    ) -> None:
+        self._outbox, self._clients, self._objects = outbox, clients, objects
+        self._workers, self._tasks = workers, tasks
 
     def on_cancel(self, client: Client, cancel: wire.Cancel) -> None:
         obj, first = self._objects.all.get(cancel.id), cancel.id
         if obj is not None and obj.producer is not None:
             first = obj.producer.id
-        elif obj is not None and obj.pending and wire.maker_of(obj.id) != client.number:
+        elif obj is not None and obj.pending:
             # An actor call, which only its caller can stop. Callers act on a cancel just once.
-            self._outbox.send(wire.maker_of(obj.id), wire.CancelCall(obj.id, cancel.recursive))
+            caller = self._clients.connected.get(wire.maker_of(obj.id))
+            if caller is not None and caller is not client:
+                self._outbox.send(caller.number, wire.CancelCall(obj.id, cancel.recursive))
         ids = [first]
         for task_id in ids:  # The list grows as we walk it.
             if cancel.recursive:
-                ids += self._tasks.children.get(task_id, ())
+                # Each has one parent, so a circle of them could only close at the first.
+                ids += (child for child in self._tasks.children.get(task_id, ()) if child != first)
             task = self._tasks.unfinished.get(task_id)
             if task is not None and not task.rerun:
                 self._tasks.cancel(task, cancel.force, cancel.recursive)

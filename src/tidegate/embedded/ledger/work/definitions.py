@@ -15,10 +15,13 @@ class Definitions:
     def on_define(self, client: JobClient, define: wire.Define) -> None:
         objects = self._objects
         objects.check_new(define.id)
+        objects.check_code(define.code)
         obj = objects.hold(client, define.id, expected=True)
         objects.supply(obj, b"", [define.code])
         code = obj.contained[0]
-        objects.set_role(obj, TaskDefinition(obj, code, define.spec, define.retry_on, client.scope))
+        count = abs(define.spec.num_returns)
+        definition = TaskDefinition(obj, code, define.spec, define.retry_on, client.scope, count)
+        objects.set_role(obj, definition)
 
     def load(self, worker: Worker, definition: TaskDefinition) -> None:
         """Send a definition to a worker that does not know it."""

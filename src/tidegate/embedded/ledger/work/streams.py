@@ -5,10 +5,11 @@ from __future__ import annotations
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.members.clients import Clients
-from tidegate.embedded.ledger.model import Client, Task, Worker
+from tidegate.embedded.ledger.model import Client, ProtocolError, Task, Worker
 from tidegate.embedded.ledger.objects.references import Objects
 from tidegate.embedded.ledger.objects.results import Results
 from tidegate.embedded.ledger.work.tasks import Tasks
+from tidegate.engine.specs import STREAMING
 
 
 class Streams:
@@ -21,9 +22,13 @@ class Streams:
     def on_yielded(self, worker: Worker, item: wire.Yielded) -> None:
         task = self._tasks.unfinished.get(item.stream)
         obj, reader = None, None
+        self._objects.check_new(item.id, 1, item.contained)
         if worker.actor is not None:
             task, reader = None, self._clients.connected.get(wire.maker_of(item.stream))
         elif task is not None and task.worker is worker:
+            in_turn = 0 <= item.index <= task.yielded or task.rerun
+            if task.definition.spec.num_returns != STREAMING or not in_turn:
+                raise ProtocolError(f"Task {task.id:x} has no item {item.index} to give.")
             if item.index < task.yielded or task.rerun:  # An earlier try got this far.
                 obj = task.outputs.get(item.index + 1)
             else:
@@ -42,9 +47,15 @@ class Streams:
             self._advance(task, consumed.count)
 
     def lose_reader(self, departed: Client) -> None:
-        """Let the generators that a client was reading run to their end."""
+        """Stop the generators that a client was reading. One whose end is wanted runs to it."""
         for task in departed.bounded_streams:
-            self._advance(task, wire.UNBOUNDED)
+            end = task.outputs.get(0)
+            self._advance(task, wire.UNBOUNDED if end and end.refs else wire.ABANDONED)
+
+    def lose_end(self, task: Task) -> None:
+        """Nothing refers to a bounded generator's end any more."""
+        if not task.owner.connected:
+            self._advance(task, wire.ABANDONED)
 
     def unbound(self, task: Task) -> None:
         """Let a generator that runs again go to its end. Nobody reads it any more."""

@@ -21,13 +21,15 @@ from tidegate.embedded.ledger.model import (
     TaskDefinition,
     Worker,
 )
-from tidegate.embedded.ledger.objects.references import Objects, is_usable
+from tidegate.embedded.ledger.objects.lineage import Lineage
+from tidegate.embedded.ledger.objects.references import MAX_ID, Objects, is_usable
 from tidegate.embedded.ledger.objects.results import Results
 from tidegate.embedded.ledger.scheduling.classes import Classes
 from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.states import TaskState
 from tidegate.embedded.ledger.work.definitions import Definitions
 from tidegate.embedded.ledger.workers.pools import WorkerPools
+from tidegate.engine.specs import STREAMING
 
 _WAITING, _QUEUED, _SENT, _DONE = TaskState
 
@@ -47,6 +49,7 @@ class Tasks:
         agenda: Agenda,
         history: History,
         nodes: Nodes,
+        lineage: Lineage,
         objects: Objects,
         results: Results,
         queues: Queues,
@@ -57,7 +60,7 @@ class Tasks:
         self._ids, self._outbox, self._agenda, self._history = ids, outbox, agenda, history
         self._nodes, self._objects, self._results = nodes, objects, results
         self._queues, self._classes, self._pools = queues, classes, pools
-        self._definitions = definitions
+        self._lineage, self._definitions = lineage, definitions
         self.unfinished: dict[int, Task] = {}
         self.children: dict[int, dict[int, Task]] = {}
         """The unfinished ones, by their parent."""
@@ -71,11 +74,11 @@ class Tasks:
         definition = defined and defined.role
         if type(definition) is not TaskDefinition:
             raise ProtocolError(f"The function {submit.template:x} is not defined.")
-        spec = definition.spec
-        count = abs(spec.num_returns)  # A generator has one: its end.
-        if task_id in self.unfinished:
+        spec, count = definition.spec, definition.result_count
+        if task_id in self.unfinished or task_id in self._lineage.kept:
             raise ProtocolError(f"The id {task_id:x} is in use.")
-        if count != 1 or submit.deps or submit.nested or task_id in objects.all:
+        is_plain = count == 1 and not submit.deps and not submit.nested
+        if not is_plain or task_id in objects.all or not 0 < task_id < MAX_ID:  # Saves a call.
             objects.check_new(task_id, count, submit.deps + submit.nested)
         lease = client.lease if type(client) is Worker else None
         task = self.unfinished[task_id] = Task(
@@ -93,8 +96,9 @@ class Tasks:
         self._results.open(task, count, client.sites.get(submit.site, ""))
         if submit.parent:
             self.children.setdefault(submit.parent, {})[task_id] = task
-        if spec.run_ahead > 0:
+        if spec.run_ahead > 0 and spec.num_returns == STREAMING:
             client.bounded_streams[task] = None
+            objects.set_role(task.outputs[0], task)
         if task.deps:
             objects.await_arguments(task)
             for obj in task.deps:
@@ -174,8 +178,11 @@ class Tasks:
             for value in values:
                 self._objects.supply(None, value)
             return None
+        definition, contained = task.definition, done.contained
+        if len(values) < definition.result_count or (contained and len(contained) < len(values)):
+            raise ProtocolError(f"The results of task {task.id:x} are incomplete.")
         del worker.tasks[done.ticket]
-        task.worker, definition = None, task.definition
+        task.worker = None
         failed = type(values[0]) is wire.Failure if values else False
         name, job, node = definition.spec.name, definition.scope.job, worker.node.number
         self._history.finished_tasks.append(
@@ -185,7 +192,7 @@ class Tasks:
             task.retries_left -= task.retries_left > 0
             self._requeue(task)
         else:
-            self._finish(task, values, done.contained, failed)
+            self._finish(task, values, contained, failed)
         return task
 
     def take_back(self, worker: Worker, ticket: int) -> bool:
@@ -251,7 +258,7 @@ class Tasks:
                 "ObjectReconstructionFailedError",
                 f"A result of {spec.name}() was lost, and running it again failed: {failure.text}",
             )
-        self._finish(task, [failure] * abs(spec.num_returns), None, True)
+        self._finish(task, [failure] * task.definition.result_count, None, True)
 
     def _finish(
         self,
@@ -269,8 +276,10 @@ class Tasks:
             siblings = self.children.get(task.parent, {})
             if siblings.pop(task.id, None) and not siblings:
                 del self.children[task.parent]
-        if task.owner.bounded_streams:
-            task.owner.bounded_streams.pop(task, None)
+        if task in task.owner.bounded_streams:
+            del task.owner.bounded_streams[task]
+            if 0 in task.outputs:
+                self._objects.set_role(task.outputs[0], None)
         self._results.close(task, values, contained)
 
 
