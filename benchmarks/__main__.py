@@ -5,7 +5,8 @@ import sys
 
 from benchmarks import measure
 
-SUITES = ["core", "memory", "clusters", "training", "on_ray", "watching", "programs", "scale"]
+SUITES = ["core", "memory", "clusters", "training", "on_ray", "watching", "programs"]
+SUITES += ["scale", "bounds"]
 ON_REQUEST = ["profile", "soak"]
 
 chosen = sys.argv[1:] or SUITES

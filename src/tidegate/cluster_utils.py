@@ -47,7 +47,7 @@ class _Owner:
     @property
     def address(self) -> str | None:
         """What to give `tidegate.init`. None while the cluster is not running."""
-        return self._manager and folder.address_of(self._manager.session.folder)  # type: ignore[return-value]
+        return self._manager and folder.address_of(self._manager.folder)  # type: ignore[return-value]
 
     def shutdown(self) -> None:
         """Stop every node, and this process's session if it is connected to them."""

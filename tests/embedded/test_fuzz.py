@@ -23,7 +23,7 @@ from tests.simulation.world import JOB, World
 from tests.support import eventually
 from tidegate._sizes import parse_size
 from tidegate.api import cluster_config
-from tidegate.embedded import folder, wire
+from tidegate.embedded import folder, sockets, wire
 from tidegate.embedded.ledger.core import ProtocolError
 from tidegate.embedded.ledger.model import TaskDefinition, Worker
 from tidegate.embedded.link import Link
@@ -219,7 +219,7 @@ def test_messages_of_any_kind_cost_only_their_sender(embedded, target):
     rng, kept, same = random.Random(0), tg.put(bytes(10**6)), tg.remote(lambda value: len(value))
     job = wire.JobConfig("fuzz", "fuzz", [], b"/", dict(os.environb), wire.RuntimeEnv(), False)
     for number in range(ROUNDS):
-        link = Link(folder.connect(folder.find("auto"), target))
+        link = Link(sockets.connect(folder.find("auto"), target))
         greeting = wire.Join(tg.__version__, os.getpid(), job if number % 20 == 0 else None)
         link.send([greeting if target == "head" else wire.Greet(1 << 20, "fuzz")])
         if target == "head":

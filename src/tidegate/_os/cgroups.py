@@ -33,9 +33,10 @@ class Cgroups:
         """Return the tightest limit in bytes, and the folder of the group that sets it."""
         limits = []
         for folder in self._folders("memory"):
-            text = read_file(f"{folder}/memory.max") or read_file(f"{folder}/memory.limit_in_bytes")
-            if text.strip().isdigit():
-                limits.append((int(text), folder))
+            # Past `memory.high` nothing is killed, but all is throttled to a crawl.
+            for name in ("max", "high", "limit_in_bytes"):
+                if (text := read_file(f"{folder}/memory.{name}")).strip().isdigit():
+                    limits.append((int(text), folder))
         return min(limits, default=None)
 
     @staticmethod

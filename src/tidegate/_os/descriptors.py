@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
+import resource
 import select
 import socket
 import struct
@@ -82,3 +84,27 @@ def nameless_file(folder: str) -> int:
 def punch_hole(fd: int, offset: int, size_bytes: int) -> None:
     """Give a range of a file back to the disk, where the file system can."""
     libc.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(size_bytes))
+
+
+def raise_limit() -> bool:
+    """Raise the soft limit on open files toward the hard one. Return whether there was room to."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != hard:
+        wanted = max(4 * soft, 4096)
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(hard, wanted), hard)
+        )
+    return soft != hard
+
+
+def keep_room_above(fd: int) -> None:
+    """Raise the limit before our sockets leave the user's program no descriptors."""
+    if 2 * fd > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+        raise_limit()
+
+
+def explain_shortage(error: OSError, who: str) -> str:
+    if error.errno != errno.EMFILE:
+        return f"{who} could not open a socket: {error.strerror}."
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    return f"{who} has used up its {limit} open files. Close some, or raise `ulimit -Hn`."

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import re
 
 from tidegate._os.calls import read_file
 from tidegate._os.pages import PAGE_BYTES
 
 _PF_FORKNOEXEC = 0x40
 _FAULTS_BEFORE_EXEC = 64
+_OWN_SHARED = (
+    rb" r..s \w+ \S+ \d+ +(?:/dev/zero|/dev/shm/|/SYSV|\[anon_shmem|/memfd:(?!tidegate-store))"
+)
 
 
 class MemoryGauge:
@@ -16,6 +21,8 @@ class MemoryGauge:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
+        self.mapped_bytes = 0
+        """The resident pages of files and shared memory, as of the last reading."""
         self._fd = os.open(f"/proc/{pid}/statm", os.O_RDONLY)
 
     def resident_bytes(self) -> int:
@@ -24,7 +31,8 @@ class MemoryGauge:
             fields = os.pread(self._fd, 128, 0).split()
         except OSError:
             return 0
-        return (int(fields[1]) - int(fields[2])) * PAGE_BYTES
+        self.mapped_bytes = int(fields[2]) * PAGE_BYTES
+        return int(fields[1]) * PAGE_BYTES - self.mapped_bytes
 
     def close(self) -> None:
         os.close(self._fd)
@@ -40,6 +48,25 @@ def proportional_bytes(pid: int) -> int:
     return _kib_fields(f"/proc/{pid}/smaps_rollup", b"Pss_Anon:", b"SwapPss:") or anonymous_bytes(
         pid
     )
+
+
+def shared_memory_bytes(pid: int) -> int:
+    """Return the resident shared memory that `pid` has mapped, a store's included."""
+    return _kib_fields(f"/proc/{pid}/status", b"RssShmem:")
+
+
+def own_shared_bytes(pid: int) -> int:
+    """Return a process's share of `mmap(-1)`, `/dev/shm` and the like, without any store."""
+    if not re.search(_OWN_SHARED, read_file(f"/proc/{pid}/maps")):  # This one walks no pages.
+        return 0
+    sizes = re.findall(_OWN_SHARED + rb"(?s:.*?)\nPss: +(\d+)", read_file(f"/proc/{pid}/smaps"))
+    return sum(map(int, sizes)) * 1024
+
+
+@functools.cache
+def tells_memory_apart() -> bool:
+    """Say whether /proc tells a process's own pages from shared ones. Under gVisor it does not."""
+    return b"RssAnon:" in read_file("/proc/self/status")
 
 
 def borrows_parents_memory(pid: int) -> bool:

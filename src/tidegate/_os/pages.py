@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import errno
+import math
 import mmap
 import os
+import resource
 
 from tidegate._os.calls import last_error, libc
 
@@ -28,6 +31,32 @@ def anonymous_file(name: str, size_bytes: int) -> int:
         raise last_error()
     os.ftruncate(fd, size_bytes)
     return fd
+
+
+def map_store(fd: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(fd, 0)
+    except OSError as error:
+        if error.errno != errno.ENOMEM:
+            raise
+    raise MemoryError(
+        f"The store's {os.fstat(fd).st_size >> 20:,} MiB do not fit this process's address space. "
+        "Raise `ulimit -v`, or give init a smaller object_store_memory."
+    )
+
+
+def largest_file_bytes() -> float:
+    """Return what `ulimit -f` allows. It holds for shared memory too."""
+    return _soft_limit(resource.RLIMIT_FSIZE)
+
+
+def address_space_bytes() -> float:
+    return _soft_limit(resource.RLIMIT_AS)
+
+
+def _soft_limit(kind: int) -> float:
+    limit = resource.getrlimit(kind)[0]
+    return math.inf if limit == resource.RLIM_INFINITY else limit
 
 
 def prefault(address: int, size_bytes: int) -> None:

@@ -72,6 +72,11 @@ def descendants(pid: int) -> list[int]:
     return found
 
 
+def is_resource_tracker(pid: int) -> bool:
+    """Say whether this is the helper of multiprocessing or loky that cleans up after a kill."""
+    return b".resource_tracker import main;" in read_file(f"/proc/{pid}/cmdline")
+
+
 def newest_pid() -> int:
     """Return the id of the process or thread that started last. Under gVisor it is always 0."""
     return int(read_file("/proc/loadavg").rpartition(b" ")[2] or 0)

@@ -76,6 +76,7 @@ def start(
         node, scaling = cluster_config.read_file(config)
     address = start_head(node, scaling, port or _DEFAULT_PORT)
     click.echo(f"Started a cluster. Join it with tidegate.init({address!r}).")
+    click.echo(f"Its log is {folder.log_path(folder.find(address))}.")
 
 
 @click.command()

@@ -9,6 +9,7 @@ import resource
 import signal
 import socket
 import sys
+from typing import Any
 
 import msgspec
 
@@ -59,15 +60,23 @@ def main() -> None:
         return functools.partial(run, cluster, config)
 
     launcher = forkserver.start("tidegate-launch", prepare_launcher, [_LOCK_FD], unlock_and_tidy)
+    origin: Any = sys.argv[1]
+    in_good_order = False
     try:
         from tidegate.embedded.head import Head
+        from tidegate.embedded.housekeeping import Housekeeping
 
-        Head(cluster, config, launcher, owner, owned=sys.argv[1] == "owned").run()
+        housekeeping = Housekeeping(config.folder, origin, _LOCK_FD)
+        in_good_order = Head(
+            cluster, config, launcher, owner, origin != "command", housekeeping
+        ).run()
     except SystemExit:  # SIGTERM.
-        pass
+        in_good_order = True
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
         forkserver.kill_children()
+        if in_good_order and origin == "command":
+            folder.unlink(*os.path.split(folder.log_path(config.folder)))
         unlock_and_tidy()
         os._exit(0)

@@ -10,10 +10,9 @@ import fcntl
 import os
 import socket
 import stat
+import time
 from collections.abc import Iterator
 from typing import Literal
-
-from tidegate._os import descriptors
 
 HEAD_SOCKET = "head"
 
@@ -32,7 +31,7 @@ def _base() -> str:
     return os.path.join(temporary_folder(), f"tidegate-{os.geteuid()}")
 
 
-def _open_private(path: str) -> int:
+def open_private(path: str) -> int:
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     status = os.fstat(fd)
     if status.st_uid != os.geteuid() or stat.S_IMODE(status.st_mode) & 0o077:
@@ -50,7 +49,7 @@ def _locked_base(base: str) -> Iterator[None]:
         with contextlib.suppress(FileExistsError):
             os.mkdir(base, 0o700)
         try:
-            fd = _open_private(base)
+            fd = open_private(base)
         except FileNotFoundError:  # The last cluster to stop removed it just now.
             continue
         try:
@@ -103,11 +102,32 @@ def create(port: int | None, origin: Origin) -> tuple[str, int]:
         while port is None or str(port) in taken:
             port = 20_000 + int.from_bytes(os.urandom(4)) % 40_000
         path = os.path.join(base, str(port))
-        os.mkdir(path, 0o700)
-        lock = _open_private(path)
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        os.close(os.open(os.path.join(path, origin), os.O_CREAT, 0o600))
-    return path, lock
+        return path, _make(path, origin)
+
+
+def _make(path: str, origin: Origin) -> int:
+    os.mkdir(path, 0o700)
+    lock = open_private(path)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    _mark(path, origin)
+    return lock
+
+
+def _mark(path: str, origin: Origin) -> None:
+    os.close(os.open(os.path.join(path, origin), os.O_CREAT, 0o600))
+
+
+def restore(path: str, origin: Origin, lock: int) -> None:
+    """Make a running cluster's folder again after it was deleted, and have `lock` hold that."""
+    with _locked_base(os.path.dirname(path)):
+        if not os.path.exists(path):
+            new_lock = _make(path, origin)
+            os.dup2(new_lock, lock, inheritable=False)
+            os.close(new_lock)
+        elif os.path.samestat(os.fstat(lock), os.stat(path)):
+            _mark(path, origin)
+        else:
+            raise FileExistsError(f"another cluster has taken {path}")
 
 
 def tidy(path: str) -> None:
@@ -126,7 +146,7 @@ def running(origin: Origin | None = None) -> list[str]:
     """Return the folders of this user's clusters, newest first, but scripts' own ones last."""
     base, found = _base(), []
     with contextlib.suppress(FileNotFoundError):
-        os.close(_open_private(base))
+        os.close(open_private(base))
         for name in os.listdir(base):
             path = os.path.join(base, name)
             with contextlib.suppress(FileNotFoundError):
@@ -147,9 +167,16 @@ def wait_until_stopped(path: str) -> None:
     tidy(path)
 
 
-def find(address: str) -> str:
+def log_path(path: str) -> str:
+    """Return where a cluster from `tidegate start` has its log, which outlasts a crash."""
+    return f"{path}.log"
+
+
+def find(address: str, timeout_s: float = 0) -> str:
     """Return the folder of the running cluster that `address` names."""
-    clusters = running()
+    deadline = time.monotonic() + timeout_s
+    while not (clusters := running()) and time.monotonic() < deadline:
+        time.sleep(0.05)  # All were deleted, perhaps, and are about to be made again.
     if address == "auto" and clusters:
         return clusters[0]
     if address != "auto":
@@ -158,6 +185,10 @@ def find(address: str) -> str:
             if os.path.basename(path) == str(port):
                 return path
     others = f" Running now: {', '.join(map(address_of, clusters))}." if clusters else ""
+    with contextlib.suppress(OSError):
+        logs = {os.path.join(_base(), name) for name in os.listdir(_base()) if ".log" in name}
+        if orphaned := sorted(logs - set(map(log_path, clusters))):
+            others += f" One that ended badly left a log: {', '.join(orphaned)}."
     raise ConnectionError(
         f"No cluster of yours was found at {address!r}.{others} Start one with `tidegate start "
         "--head`, as the same user and with the same TMPDIR."
@@ -174,50 +205,6 @@ def port_of(address: str) -> int:
             "For a Ray cluster, pass engine='ray'. For a cluster here, give 'localhost:PORT'."
         )
     return int(port)
-
-
-# Sockets
-
-
-@contextlib.contextmanager
-def _socket_at(folder: str, name: str) -> Iterator[tuple[socket.socket, str]]:
-    fd = _open_private(folder)
-    try:
-        endpoint = socket.socket(socket.AF_UNIX)
-        try:
-            yield endpoint, descriptors.short_path(fd, name)
-        except BaseException:
-            endpoint.close()
-            raise
-    finally:
-        os.close(fd)
-
-
-def listen(folder: str, name: str | int) -> socket.socket:
-    with _socket_at(folder, str(name)) as (listener, path):
-        listener.bind(path)
-        listener.listen(4096)
-        listener.setblocking(False)
-    return listener
-
-
-def connect(folder: str, name: str | int) -> socket.socket:
-    with _socket_at(folder, str(name)) as (connection, path):
-        connection.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-        connection.connect(path)
-    return connection
-
-
-def accept(listener: socket.socket) -> socket.socket | None:
-    """Return the next connection, unless there is none or it comes from another user."""
-    try:
-        connection, _ = listener.accept()
-    except (BlockingIOError, ConnectionError):
-        return None
-    if descriptors.peer_of(connection)[1] != os.geteuid():
-        connection.close()
-        return None
-    return connection
 
 
 def unlink(folder: str, name: str | int) -> None:

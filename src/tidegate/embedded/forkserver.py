@@ -12,6 +12,7 @@ import select
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable, Container, Sequence
 from typing import NoReturn
 
@@ -20,6 +21,8 @@ from tidegate.embedded import wire
 from tidegate.embedded.link import Link
 
 ChildMain = Callable[[int, bytes], object]
+
+_CLEANUP_S = 2.0
 
 
 def start(
@@ -54,14 +57,22 @@ def run_and_exit(main: Callable[[], object]) -> NoReturn:
         os._exit(status)
 
 
-def kill_children(spared: Container[int] = ()) -> None:
-    """Kill and reap our children, and then those that they leave to us, until there are none."""
-    unkillable = set()
+def kill_children(spared: Container[int] = (), cleanup_s: float = _CLEANUP_S) -> None:
+    """Kill and reap our children, and then those that they leave to us, until there are none.
+
+    Resource trackers get `cleanup_s` to delete the shared memory that the others made.
+    """
+    unkillable, deadline = set(), time.monotonic() + cleanup_s
     while True:
         doomed = [pid for pid in processes.children(os.getpid()) if pid not in spared]
         doomed = [pid for pid in doomed if pid not in unkillable]
         if not doomed:
             return
+        if time.monotonic() < deadline:
+            trackers = list(filter(processes.is_resource_tracker, doomed))
+            if trackers == doomed:  # One that has ended no longer looks like a tracker.
+                time.sleep(0.002)
+            doomed = [pid for pid in doomed if pid not in trackers]
         for pid in doomed:
             try:
                 os.kill(pid, signal.SIGKILL)
@@ -144,5 +155,7 @@ class _Server:
                 del self._pids[number]
                 ended.append(wire.Exited(number, os.waitstatus_to_exitcode(status)))
         if ended:
-            kill_children(spared=self._numbers)  # First, so that "exited" means all of it.
+            # First, so that "exited" means all of it. What a worker that left in good order has
+            # made may have been handed on, and stays.
+            kill_children(self._numbers, _CLEANUP_S * any(each.status for each in ended))
             self._link.send(ended)

@@ -12,53 +12,86 @@ import time
 
 from tidegate._os import descriptors
 from tidegate._version import __version__
-from tidegate.embedded import folder, wire
-from tidegate.embedded.ledger.core import Ledger
+from tidegate.embedded import folder, log, sockets, wire
+from tidegate.embedded.housekeeping import Housekeeping
+from tidegate.embedded.ledger.core import Ledger, ProtocolError
 from tidegate.embedded.link import Link
 from tidegate.embedded.poller import Poller
-
-_COLLECT_EVERY_S = 20.0
-_QUICK_COLLECTION_BLOCKS = 1_000_000
-
-
-def _collect() -> None:
-    """Free the rarer cycles, such as a forgotten node, which our thresholds let pile up."""
-    if sys.getallocatedblocks() < _QUICK_COLLECTION_BLOCKS:
-        gc.collect()
 
 
 class Head:
     def __init__(
-        self, cluster: str, config: wire.ClusterConfig, launcher: Link, owner: Link, owned: bool
+        self,
+        cluster: str,
+        config: wire.ClusterConfig,
+        launcher: Link,
+        owner: Link,
+        owned: bool,
+        housekeeping: Housekeeping,
     ) -> None:
-        self._folder = config.folder
+        self._folder, self._housekeeping = config.folder, housekeeping
         self._launcher, self._owner, self._owned = launcher, owner, owned
         self._epoch = time.time() - time.monotonic()  # Dates that never run backwards.
         self._ledger = Ledger(cluster, config, self._now())
-        self._board = Poller()
+        poller = self._poller = Poller()
         self._links: dict[int, Link] = {}
         self._tickets: dict[int, int] = {}
+        self._nodes: set[int] = set()
+        self._head_node = 0
+        """The first to be launched. The cluster ends with it."""
+        self._listening: set[int] = set()
+        """Nodes and actors, each of which has a socket of its own."""
+        self._behind: dict[int, set[int]] = {}
+        """By driver that is behind with its reading, the nodes that hold its workers' output."""
         self._early: list[tuple[Link, wire.Join]] = []
-        self._running = True
-        self._listener = folder.listen(config.folder, folder.HEAD_SOCKET)
-        self._board.watch(self._listener.fileno(), self._accept)
-        self._board.watch(launcher.fd, self._read_launcher)
-        self._board.watch(owner.fd, functools.partial(self._greet, owner))
+        self._running, self._was_told_to_stop = True, False
+        self._listener = sockets.Listener(
+            poller, config.folder, folder.HEAD_SOCKET, "The cluster's head", self._await_greeting
+        )
+        poller.register(launcher.fd, self._read_launcher)
+        self._await_greeting(owner)
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Serve until the cluster ends, and return whether that was asked for."""
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         gc.freeze()
         gc.set_threshold(100_000, 20, 20)  # The ledger breaks the cycles that it makes often.
         gc.enable()
-        board, ledger = self._board, self._ledger
+        try:
+            self._serve()
+        except Exception as error:  # The ledger may be half changed, so nothing can go on.
+            self._housekeeping.record(self._ledger.take_new_events())
+            text = self._housekeeping.report_crash(error, self._ledger.recent_events())
+            for number in self._links.keys() - self._listening - self._tickets.keys():
+                self._links[number].send([wire.Notice(text)])
+            return False
+        self._housekeeping.record(self._ledger.take_new_events())
+        return self._was_told_to_stop
+
+    def _serve(self) -> None:
+        poller, ledger = self._poller, self._ledger
         self._greet(self._owner)
-        collect_at = self._now() + _COLLECT_EVERY_S
+        check_at = self._now() + sockets.CHECK_EVERY_S
         while self._settle():
             now = self._now()
-            if now > collect_at:
-                collect_at = now + _COLLECT_EVERY_S
-                _collect()
-            board.dispatch(board.poll(ledger.next_due - now))
+            if now >= check_at:
+                check_at = now + sockets.CHECK_EVERY_S
+                self._restore_sockets()
+                self._housekeeping.tidy(now)
+            if not self._owned:
+                self._housekeeping.record(ledger.take_new_events())
+            if self._behind:
+                self._release_output()
+            poller.dispatch(poller.poll(min(ledger.next_due, check_at) - now))
+
+    def _restore_sockets(self) -> None:
+        names = {folder.HEAD_SOCKET, *map(str, self._listening)}
+        for name in self._housekeeping.missing_sockets(names):
+            if name == folder.HEAD_SOCKET:
+                self._listener.restore()
+                self._housekeeping.note("The cluster's sockets were deleted, and are made again.")
+            else:
+                self._poller.send(self._links[int(name)], [wire.Relisten()])
 
     def _now(self) -> float:
         return time.monotonic() + self._epoch
@@ -77,22 +110,42 @@ class Head:
                         if tickets:
                             packed = struct.pack(f"{len(tickets)}Q", *tickets)
                             os.write(self._tickets[number], packed)
-                    self._board.send(link, messages)
+                    if not link.send(messages):
+                        self._on_backlog(number, link, messages)
             if own is None:
                 break
             for command in own:
                 self._obey(command)
         return self._running
 
+    def _on_backlog(self, number: int, link: Link, messages: list[wire.Message]) -> None:
+        self._poller.flush_later(link)
+        if len(link.out) > wire.MAX_OUTPUT_BACKLOG_BYTES and wire.Output in map(type, messages):
+            told = self._behind.setdefault(number, set())
+            for node in self._nodes - told:
+                self._poller.send(self._links[node], [wire.HoldOutput(number, True)])
+            told |= self._nodes
+
+    def _release_output(self) -> None:
+        for driver in list(self._behind):
+            link = self._links.get(driver)
+            if link is None or len(link.out) < wire.MAX_OUTPUT_BACKLOG_BYTES // 2:
+                for node in self._behind.pop(driver) & self._nodes:
+                    self._poller.send(self._links[node], [wire.HoldOutput(driver, False)])
+
     def _obey(self, command: wire.Message) -> None:
         if isinstance(command, wire.TakeBack):
             self._take_back(command.worker)
         elif isinstance(command, wire.LaunchNode):
-            self._board.send(self._launcher, [wire.Fork(command.node, wire.encode(command.config))])
+            self._head_node = self._head_node or command.node
+            self._poller.send(
+                self._launcher, [wire.Fork(command.node, wire.encode(command.config))]
+            )
         elif isinstance(command, wire.Kill):
-            self._board.send(self._launcher, [command])
+            self._poller.send(self._launcher, [command])
         else:
             assert isinstance(command, wire.StopCluster)
+            self._was_told_to_stop = self._head_node in self._nodes
             self._running = False
 
     def _take_back(self, worker: int) -> None:
@@ -107,11 +160,8 @@ class Head:
 
     # New connections
 
-    def _accept(self) -> None:
-        connection = folder.accept(self._listener)
-        if connection is not None:
-            link = Link(connection)
-            self._board.watch(link.fd, functools.partial(self._greet, link))
+    def _await_greeting(self, link: Link) -> None:
+        self._poller.register(link.fd, functools.partial(self._greet, link))
 
     def _greet(self, link: Link) -> None:
         link.receive()
@@ -121,7 +171,7 @@ class Head:
         if isinstance(first, wire.Attach) and self._ledger.expects(first.number):
             self._attach(link, first)
         elif isinstance(first, wire.Join) and first.version == __version__:
-            self._board.unwatch(link.fd)
+            self._poller.unregister(link.fd)
             self._early.append((link, first))
         else:
             if isinstance(first, wire.Join):
@@ -145,13 +195,17 @@ class Head:
             except OSError:  # It died already, or we have no descriptors left. It then exits.
                 self._hang_up(link)
                 return
+        else:
+            self._listening.add(attach.number)
+        if self._ledger.expects(attach.number) == "node":
+            self._nodes.add(attach.number)
         link.inbox.appendleft(attach)
         self._register(link, attach.number)
 
     def _register(self, link: Link, number: int) -> None:
         self._links[number] = link
-        read = self._read_node if self._ledger.expects(number) == "node" else self._read_client
-        self._board.watch(link.fd, functools.partial(read, number, link))
+        read = self._read_node if number in self._nodes else self._read_client
+        self._poller.register(link.fd, functools.partial(read, number, link))
         read(number, link)
 
     # Events
@@ -159,9 +213,8 @@ class Head:
     def _feed(self, number: int, link: Link) -> None:
         try:
             self._ledger.handle(number, link.inbox, time.monotonic() + self._epoch)
-        except Exception:
-            print("tidegate dropped a connection over a message:", file=sys.stderr)
-            sys.excepthook(*sys.exc_info())
+        except ProtocolError as error:
+            log.write(f"tidegate dropped a connection over a message: {error}")
             link.ended = True
         link.inbox.clear()
 
@@ -174,6 +227,7 @@ class Head:
     def _close_client(self, number: int) -> None:
         """Hear a client out, and then tell the ledger that it is gone."""
         link = self._links.pop(number, None)
+        self._listening.discard(number)
         if link is not None:
             self._take_back(number)
             while not link.ended and link.receive():
@@ -198,6 +252,8 @@ class Head:
     def _close_node(self, number: int) -> None:
         for worker in self._ledger.workers_on(number):
             self._close_client(worker)
+        self._nodes.discard(number)
+        self._listening.discard(number)
         if number in self._links:
             self._hang_up(self._links.pop(number))
         folder.unlink(self._folder, number)
@@ -211,9 +267,10 @@ class Head:
                 self._close_node(news.number)
                 self._ledger.handle(wire.HEAD, [news], self._now())
         if launcher.ended:
+            log.write("The cluster stops: the process that starts its nodes has died.")
             self._running = False
 
     def _hang_up(self, link: Link) -> None:
-        self._board.hang_up(link)
+        self._poller.hang_up(link)
         if link is self._owner and self._owned:
             self._running = False

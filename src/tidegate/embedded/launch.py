@@ -8,13 +8,16 @@ import signal
 import socket
 import sys
 import time
+import warnings
 
-from tidegate._os import cgroups, descriptors, gpus
-from tidegate._sizes import format_size
+from tidegate._os import cgroups, descriptors, gpus, meminfo, pages
+from tidegate._sizes import MIB, format_size
 from tidegate._version import __version__
 from tidegate.embedded import folder, wire
 from tidegate.embedded.link import Link
+from tidegate.embedded.log import LOG_FLAGS
 from tidegate.engine.specs import NodeSpec, ScalingSpec, to_demand
+from tidegate.exceptions import TidegateWarning
 
 _STORE_SHARE = 0.3
 _STOP_TIMEOUT_S = 10.0
@@ -25,12 +28,9 @@ _FROM_A_TERMINAL = signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGHUP
 def node_config(spec: NodeSpec) -> wire.NodeConfig:
     limits = cgroups.Cgroups()
     memory_bytes = cgroups.memory_bytes(limits)
-    store_bytes = spec.object_store_bytes or int((spec.memory_bytes or memory_bytes) * _STORE_SHARE)
-    if store_bytes > memory_bytes:
-        raise ValueError(
-            f"object_store_memory is {format_size(store_bytes)}, but there is only "
-            f"{format_size(memory_bytes)} of memory here. Choose less: what does not fit spills."
-        )
+    store_bytes = _store_bytes(spec, memory_bytes)
+    if spec.memory_bytes is not None:
+        warn_if_memory_is_unclear("The budget of memory=")
     num_gpus = gpus.gpu_count() if spec.num_gpus is None else spec.num_gpus
     visible = gpus.visible_gpus()
     if visible is not None and num_gpus > len(visible):
@@ -49,6 +49,36 @@ def node_config(spec: NodeSpec) -> wire.NodeConfig:
     return wire.NodeConfig(
         to_demand(total), devices, store_bytes, spec.memory_bytes, spec.labels, spill_folder
     )
+
+
+def _store_bytes(spec: NodeSpec, memory_bytes: int) -> int:
+    largest_file, address_space = pages.largest_file_bytes(), pages.address_space_bytes()
+    share = (spec.memory_bytes or memory_bytes) * _STORE_SHARE
+    # Each process maps all of the store, and needs addresses for its own work as well.
+    allowed = min(largest_file - pages.PAGE_BYTES, address_space / 4)
+    store_bytes = spec.object_store_bytes or int(max(min(share, allowed), MIB))
+    for limit, what in (
+        (memory_bytes, "there is only {} of memory here"),
+        (largest_file, "`ulimit -f` allows only {}"),
+        (address_space / 2, "`ulimit -v` leaves only {} for it"),
+    ):
+        if store_bytes > limit:
+            raise ValueError(
+                f"object_store_memory is {format_size(store_bytes)}, but "
+                f"{what.format(format_size(int(limit)))}. Choose less: what does not fit spills."
+            )
+    return store_bytes
+
+
+def warn_if_memory_is_unclear(what: str) -> None:
+    if not meminfo.tells_memory_apart():
+        warnings.warn(
+            f"{what} is only roughly enforced here: /proc does not tell a process's own memory "
+            "from shared pages, as under gVisor. So libraries and arrays read from the store "
+            "count against it, and child processes do not. Leave room for that.",
+            TidegateWarning,
+            stacklevel=1,
+        )
 
 
 def _usable_folder(path: str) -> str:
@@ -109,7 +139,6 @@ class HeadProcess:
         port: int | None = None,
         origin: folder.Origin = "script",
     ) -> None:
-        detached = origin == "command"
         parts = node_config(node), _scaling_config(scaling) if scaling else None, _silence_limit_s()
         self.folder, lock = folder.create(port, origin)
         config = wire.ClusterConfig(__version__, self.folder, *parts, _max_workers())
@@ -123,9 +152,9 @@ class HeadProcess:
             (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0),
             (os.POSIX_SPAWN_DUP2, 0, 1),
         ]
-        if detached:
-            actions.append((os.POSIX_SPAWN_DUP2, 0, 2))
-        command = python_command("tidegate.embedded.boot", "detached" if detached else "owned")
+        if origin == "command":
+            actions.append((os.POSIX_SPAWN_OPEN, 2, folder.log_path(self.folder), LOG_FLAGS, 0o600))
+        command = python_command("tidegate.embedded.boot", origin)
         try:
             self.pid = os.posix_spawn(
                 command[0], command, os.environ, file_actions=actions, setsigmask=_FROM_A_TERMINAL

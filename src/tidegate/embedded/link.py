@@ -1,7 +1,7 @@
 """Messages over a Unix socket. A frame is four bytes of length and a list of messages.
 
-Ctrl-C can interrupt the main thread after any call. So a system call's result is stored by C code
-(`list.extend(map(call, ...))`), and state changes in statements with no call between them.
+A link keeps the rules in `client/interrupts.py`: what a system call returns is stored in the same
+step (`results += map(call, ...)`), so an interrupted `flush` or `receive` loses nothing.
 """
 
 from __future__ import annotations
@@ -23,7 +23,25 @@ _unpack_length = struct.Struct("<I").unpack_from
 _ONE_READ = (1 << 16,)
 _ATOMIC_BYTES = 1 << 14  # Linux takes a write of this size whole or not at all.
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
-_NOTHING = memoryview(b"")
+_FLAGS = (_NO_SIGNAL,)
+_RELAY_BYTES = 64 << 20
+"""Room for the head to pass on a message's payload together with a call's arguments."""
+
+
+def frames(messages: Sequence[Message], max_bytes: int = MAX_FRAME_BYTES - _RELAY_BYTES) -> bytes:
+    """Return what to add to a link's `out` in order to send these."""
+    body = encode(messages)
+    size = len(body)
+    if size <= max_bytes:
+        return _pack_length(size) + body
+    if len(messages) == 1:
+        raise ValueError(
+            "A function, class or exception may take at most 960 MiB when serialized. Pass "
+            "large data as an argument instead."
+        )
+    del body
+    half = len(messages) // 2
+    return frames(messages[:half], max_bytes) + frames(messages[half:], max_bytes)
 
 
 class Link:
@@ -35,91 +53,78 @@ class Link:
         self.socket = connection
         self.fd = connection.fileno()
         self.inbox: deque[Message] = deque()
+        self.out = bytearray()
+        """Frames that the socket has yet to take."""
         self.ended = False
         """The peer has closed, or has sent what is not a frame."""
-        self.backlogged = False
         self._send, self._recv = connection.send, connection.recv
         self._chunks: list[bytes] = []
         self._needed = 0
-        self._queued: list[bytes] = []
-        self._writing = _NOTHING
         self._written: list[int] = []
 
     def send(self, messages: Sequence[Message]) -> bool:
         """Return whether all is written. If not, call `flush` when the socket is writable."""
-        body = encode(messages)
-        size = len(body)
-        if size > MAX_FRAME_BYTES:
-            return self._send_halves(messages)
-        frame = _pack_length(size) + body
-        if size < _ATOMIC_BYTES and not self.backlogged:
+        data = frames(messages, MAX_FRAME_BYTES)
+        size = len(data)
+        if size < _ATOMIC_BYTES and not self.out:
             try:
-                written = self._send(frame, _NO_SIGNAL)
+                written = self._send(data, _NO_SIGNAL)
             except BlockingIOError:
                 written = 0
             except OSError:  # The peer is gone, as the next receive will show.
                 return True
-            if written > size + 3:
+            if written == size:
                 return True
-            frame = frame[written:]
-        was_backlogged, self.backlogged = self.backlogged, True
-        self._queued.append(frame)
-        return not was_backlogged and self.flush()
-
-    def _send_halves(self, messages: Sequence[Message]) -> bool:
-        if len(messages) == 1:
-            raise ValueError(
-                "A function, class or exception may take at most 1 GiB when serialized. Pass "
-                "large data as an argument instead."
-            )
-        self.send(messages[: len(messages) // 2])
-        return self.send(messages[len(messages) // 2 :])
+            data = data[written:]
+        self.out += data
+        return self.flush()
 
     def flush(self) -> bool:
         """Write what the socket will take, and return whether that was all."""
+        out, written = self.out, self._written
         while True:
-            if self._written:
-                self._writing, self._written = self._writing[self._written[0] :], []
-            if not self._writing:
-                if not self._queued:
-                    self.backlogged, self._writing = False, _NOTHING
-                    return True
-                self._writing, self._queued = memoryview(b"".join(self._queued)), []
+            if written:
+                del out[: written[0]], written[0]
+            if not out:
+                return True
             try:
-                self._written.extend(map(self._send, (self._writing,), (_NO_SIGNAL,)))
+                written += map(self._send, (out,), _FLAGS)
             except BlockingIOError:
                 return False
-            except OSError:
-                self._writing, self._queued = _NOTHING, []
+            except OSError:  # The peer is gone. No signal handler has run, to raise one.
+                del out[:]
 
     def drain(self, timeout_s: float | None = None) -> None:
         """Block until all is written, or until the peer has taken nothing for `timeout_s`."""
-        while not self.flush() and self._wait(select.POLLOUT, timeout_s):
+        while not self.flush() and self.wait_until_writable(timeout_s):
             pass
+
+    def wait_until_writable(self, timeout_s: float | None) -> bool:
+        return self._wait(select.POLLOUT, timeout_s)
 
     def receive(self) -> bool:
         """Read once, and add whole messages to `inbox`. Return whether anything was read."""
-        chunks = self._chunks
+        progressed = False
         try:
-            chunks.extend(map(self._recv, _ONE_READ))
-            progressed = True
-            if not chunks[-1]:
-                self.ended, progressed = True, False
+            self._chunks += map(self._recv, _ONE_READ)
+            progressed = self._chunks[-1] != b""
+            self.ended |= not progressed
         except BlockingIOError:
-            progressed = False
+            pass
         except OSError:
-            self.ended, progressed = True, False
+            self.ended = True
+        chunks = self._chunks
         if len(chunks) == 1:
-            self._parse(chunks[0])
+            self._parse(chunks, chunks[0])
         elif chunks and self._is_complete(chunks):
-            self._parse(b"".join(chunks))
+            self._parse(chunks, b"".join(chunks))
         return progressed
 
     def _is_complete(self, chunks: list[bytes]) -> bool:
         at_most = len(chunks[0]) + len(chunks) * _ONE_READ[0]  # Spares a long frame many sums.
         return at_most >= self._needed and sum(map(len, chunks)) >= self._needed
 
-    def _parse(self, data: bytes) -> None:
+    def _parse(self, chunks: list[bytes], data: bytes) -> None:
         messages: list[Message] = []
         start, size, needed = 0, len(data), 0
         try:
@@ -134,8 +139,10 @@ class Link:
             needed = MAX_FRAME_BYTES + 5
         if needed > MAX_FRAME_BYTES + 4:
             self.ended, start = True, size
-        self._chunks, self._needed = [data[start:]] if start < size else [], needed
-        self.inbox += messages
+        rest = [data[start:]] if start < size else []
+        if self._chunks is chunks:  # Or else a finalizer has read in the meantime.
+            self._chunks, self._needed = rest, needed
+            self.inbox += messages
 
     def next_message(self, timeout_s: float | None = None) -> Message | None:
         """Block for one message. Return None if the link ends, or is silent for `timeout_s`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tidegate._os import meminfo, processes
 from tidegate._sizes import MIB, format_size
@@ -17,6 +17,7 @@ _SUSPECT_BYTES = 16 * MIB
 _TICK_S = 0.004
 _LONGEST_GAP_S = 16 * _TICK_S
 _MAX_BIRTHS = 64
+_SHARED_LOOK_S = 0.25
 
 
 def next_look(now: float, headroom_bytes: int, longest_s: float = _LONGEST_GAP_S) -> float:
@@ -43,10 +44,21 @@ def over_limit_message(who: str, pid: int, used_bytes: int, limit_bytes: int, du
     )
 
 
+def _shared_memory_message(used_bytes: int, shared_bytes: int, limit_bytes: int) -> str:
+    return (
+        f"has {format_size(shared_bytes)} of shared memory (mmap or SharedMemory) besides "
+        f"{format_size(used_bytes)} of its own, which is over its max_memory of "
+        f"{format_size(limit_bytes)}. The limit does not count shared memory, but the worker may "
+        "be stopped for it if its node runs short."
+    )
+
+
 def signal_tree(pid: int, number: signal.Signals) -> None:
+    """A resource tracker is left out: it deletes the others' shared memory, and then exits."""
     for each in [pid, *processes.descendants(pid)]:
         try:
-            os.kill(each, number)
+            if not processes.is_resource_tracker(each):
+                os.kill(each, number)
         except (ProcessLookupError, PermissionError):
             pass
 
@@ -62,6 +74,9 @@ class _Tree:
         self.is_listed = False
         self.look_at = self.gap_s = 0.0
         self.free_at_look, self.used_bytes = 0, -1
+        self.mapped_bytes = self.shared_bytes = 0
+        """What it had mapped when its own shared memory was last counted, and that count."""
+        self.shared_look_at, self.was_reported = 0.0, False
 
 
 class MemoryGuard:
@@ -70,7 +85,9 @@ class MemoryGuard:
     It has no thread: its owner calls `check` at `next_check`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, warn: Callable[[int, str], object] = lambda *_: None) -> None:
+        """`warn` gets a process id, and words that go on from the name of what runs there."""
+        self._warn = warn
         self._trees: dict[int, _Tree] = {}
         self._limited: dict[int, _Tree] = {}
         self._has_swap = meminfo.has_swap()
@@ -101,6 +118,10 @@ class MemoryGuard:
         measure = self._measure_exactly if exact else self._measure
         return {pid: measure(tree) for pid, tree in self._trees.items()}
 
+    def shared_usage(self) -> dict[int, int]:
+        """Return each tree's own shared mappings, which limits do not count. Call `usage` first."""
+        return {pid: self._measure_shared(tree) for pid, tree in self._trees.items()}
+
     def check(self, now: float) -> Iterator[tuple[int, int]]:
         """Yield the process id and use of each tree over its limit. Call `stop` on each."""
         free, due = meminfo.machine_free_bytes(), now + _TICK_S / 2
@@ -122,6 +143,11 @@ class MemoryGuard:
             used = self._measure_exactly(tree, doubt_above_bytes=tree.limit_bytes)
         if used > tree.limit_bytes:
             yield tree.pid, used
+        elif now >= tree.shared_look_at and not tree.was_reported:
+            tree.shared_look_at = now + _SHARED_LOOK_S
+            if used + (shared := self._measure_shared(tree)) > tree.limit_bytes:
+                tree.was_reported = True
+                self._warn(tree.pid, _shared_memory_message(used, shared, tree.limit_bytes))
         if used != tree.used_bytes:
             tree.used_bytes, tree.gap_s = used, _gap_s(tree.limit_bytes - used)
         tree.free_at_look = free_bytes
@@ -157,6 +183,16 @@ class MemoryGuard:
         sizes = list(map(meminfo.anonymous_bytes, tree.descendants))
         tree.is_listed = all(sizes)  # Or else one has ended.
         return used + sum(sizes)
+
+    def _measure_shared(self, tree: _Tree) -> int:
+        """This is slow, so it is done again only once the quick figures have changed."""
+        if self._has_swap:  # `_measure` has not read the gauge.
+            tree.gauge.resident_bytes()
+        mapped = tree.gauge.mapped_bytes + sum(map(meminfo.shared_memory_bytes, tree.descendants))
+        if abs(mapped - tree.mapped_bytes) > _SUSPECT_BYTES:
+            tree.mapped_bytes = mapped
+            tree.shared_bytes = sum(map(meminfo.own_shared_bytes, (tree.pid, *tree.descendants)))
+        return tree.shared_bytes
 
     def _measure_exactly(self, tree: _Tree, doubt_above_bytes: int = 0) -> int:
         """Count each page once.

@@ -63,7 +63,7 @@ class Worker:
 
     def run(self) -> None:
         """Return after `exit`, or when the master has gone."""
-        while not self._exited.wait(_LOOK_EVERY_S) and self._manager.session.ended is None:
+        while not self._exited.wait(_LOOK_EVERY_S) and self._manager.reactor.ended is None:
             pass
 
     def exit(self) -> None:

@@ -10,11 +10,9 @@ import pickle
 import struct
 from typing import Any
 
-from tidegate.embedded.client.ref import Ref, restore
+from tidegate.embedded.client.refs import Ref, restore
+from tidegate.embedded.wire import INLINE_BYTES
 from tidegate.engine.pickler import Pickler
-
-INLINE_BYTES = 100 << 10
-"""Larger values go to the store."""
 
 PLAIN = frozenset({type(None), bool, int, float})
 NO_REFS: list[Ref] = []
@@ -46,7 +44,7 @@ class _Pickler(Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is Ref:
             self.refs.append(obj)
-            return restore, (obj.session.identity.cluster, obj.key)
+            return restore, (obj.table.cluster, obj.key)
         return Pickler.reducer_override(self, obj)
 
 
@@ -64,6 +62,15 @@ def dump(value: Any) -> tuple[bytes | Parts, list[Ref]]:
         return chunks[0], refs
     parts = _lay_out(chunks, [buffer.raw() for buffer in buffers])
     return parts.join() if parts.size_bytes <= INLINE_BYTES else parts, refs
+
+
+def dump_inline(value: Any) -> tuple[bytes, list[Ref]]:
+    """Return a bare pickle, whatever its size, and the references inside it."""
+    chunks = _Chunks()
+    pickler = _Pickler(chunks, 5)
+    refs = pickler.refs = []
+    pickler.dump(value)
+    return b"".join(chunks), refs
 
 
 def _lay_out(chunks: list[Any], buffers: list[memoryview]) -> Parts:

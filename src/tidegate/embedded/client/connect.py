@@ -12,11 +12,10 @@ import msgspec
 
 from tidegate._os import descriptors
 from tidegate._version import __version__
-from tidegate.embedded import folder, wire
+from tidegate.embedded import folder, sockets, wire
+from tidegate.embedded.client.context import ExecutionContext
 from tidegate.embedded.client.engine import EmbeddedEngine, check_environment
 from tidegate.embedded.client.failures import to_exception
-from tidegate.embedded.client.role import ExecutionContext
-from tidegate.embedded.client.session import Session
 from tidegate.embedded.launch import HeadProcess
 from tidegate.embedded.link import Link
 from tidegate.engine.specs import InitSpec
@@ -61,11 +60,11 @@ def watch(address: str) -> EmbeddedEngine:
 
 def stop(address: str) -> None:
     """Stop a cluster, also one that was started before an upgrade, and wait until it is gone."""
-    path = folder.find(address)
+    path = folder.find(address, sockets.RESTORE_TIMEOUT_S)
     try:
         watch(address).stop_cluster()
     except ConnectionError:  # Its head lets no other version in.
-        with folder.connect(path, folder.HEAD_SOCKET) as connection:
+        with sockets.connect(path, folder.HEAD_SOCKET) as connection:
             head_pid, _ = descriptors.peer_of(connection)
         if not head_pid:  # It is in another process namespace.
             raise
@@ -75,7 +74,7 @@ def stop(address: str) -> None:
 
 def _join(address: str, job: wire.JobConfig | None) -> EmbeddedEngine:
     path = folder.find(address)
-    link = Link(folder.connect(path, folder.HEAD_SOCKET))
+    link = Link(sockets.connect(path, folder.HEAD_SOCKET))
     try:
         return _introduce(link, path, job, None)
     except BaseException:
@@ -103,14 +102,9 @@ def _introduce(
         raise RaySystemError(f"The head of the cluster at {folder.address_of(path)} {what}.")
     if reply.error is not None:
         raise to_exception(reply.error)
-    session = Session(
-        link,
-        msgspec.msgpack.decode(reply.body, type=wire.ClientIdentity),
-        path,
-        ExecutionContext(job),
-    )
-    engine = EmbeddedEngine(session, head)
-    session.reactor.start()
+    identity = msgspec.msgpack.decode(reply.body, type=wire.ClientIdentity)
+    engine = EmbeddedEngine(link, identity, path, ExecutionContext(job), head)
+    engine.reactor.start()
     if job is None:
         _managers.add(engine)
     return engine

@@ -1,23 +1,34 @@
-"""The Engine protocol, on a session with the head."""
+"""The Engine protocol, built from the parts in this package."""
 
 from __future__ import annotations
 
+import math
 import pickle
 import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from tidegate.embedded import folder, wire
-from tidegate.embedded.client import tasks
+from tidegate.embedded.client import interrupts
 from tidegate.embedded.client.actors import ActorClient, Actors
-from tidegate.embedded.client.ref import HELD, Ref
-from tidegate.embedded.client.session import Session
-from tidegate.embedded.client.stream import Stream
-from tidegate.embedded.launch import HeadProcess
+from tidegate.embedded.client.context import ExecutionContext
+from tidegate.embedded.client.futures import Futures
+from tidegate.embedded.client.head import HeadClient
+from tidegate.embedded.client.loading import Loader
+from tidegate.embedded.client.packing import Packer
+from tidegate.embedded.client.reactor import Reactor
+from tidegate.embedded.client.refs import HELD, Ref, References
+from tidegate.embedded.client.sites import Sites
+from tidegate.embedded.client.store import StoreClient
+from tidegate.embedded.client.streams import Stream, Streams
+from tidegate.embedded.client.tasks import Tasks
+from tidegate.embedded.client.waiting import Waiter
+from tidegate.embedded.launch import HeadProcess, warn_if_memory_is_unclear
+from tidegate.embedded.link import Link
 from tidegate.engine.protocol import Code, Submit, Waitable
 from tidegate.engine.records import Context, GroupRecord, Section, Snapshot, TrainingRecord
 from tidegate.engine.refs import ObjectRef
-from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, RetryOn, RuntimeEnv, TaskSpec
+from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, Needs, RetryOn, RuntimeEnv, TaskSpec
 from tidegate.engine.wording import unknown_id
 from tidegate.exceptions import GetTimeoutError, RayError, TaskPlacementGroupRemoved
 
@@ -36,104 +47,154 @@ def check_environment(env: RuntimeEnv) -> None:
         )
 
 
+def _check_needs(needs: Needs) -> None:
+    check_environment(needs.runtime_env)
+    if needs.max_memory_bytes is not None:
+        warn_if_memory_is_unclear("max_memory")
+
+
 class EmbeddedEngine:
     name = "embedded"
 
-    def __init__(self, session: Session, head: HeadProcess | None = None) -> None:
-        self.session = session
-        self.actors = Actors(session)
-        self._head = head
+    def __init__(
+        self,
+        link: Link,
+        identity: wire.ClientIdentity,
+        cluster_folder: str,
+        context: ExecutionContext,
+        process: HeadProcess | None = None,
+    ) -> None:
+        """`process` is the head's, if the cluster ends with us. Start the reactor when ready."""
+        self.folder, self._identity, self._context = cluster_folder, identity, context
+        self._process = process
+        reactor = self.reactor = Reactor()
+        head = self.head = HeadClient(reactor, link, identity, context)
+        sites = Sites(head)
+        refs = self.refs = References(head, sites)
+        self._store = StoreClient(refs, cluster_folder)
+        self.packer, self.loader = Packer(refs, self._store), Loader(head, self._store)
+        waiter, streams = Waiter(refs, self.loader), Streams(refs)
+        Futures(refs, self.loader)
+        self._tasks = Tasks(refs, self.packer, streams, sites)
+        self.actors = Actors(refs, self.packer, streams, sites, cluster_folder)
         # Bound here, which saves each of the three a call.
-        self.put = session.values.put
-        self.get: Any = session.values.get
-        self.wait = session.values.wait
-        session.handlers[wire.CancelCall] = lambda m: self.actors.cancel(m.id, m.recursive)
+        self.put = self.packer.put
+        self.get: Any = waiter.get
+        self.wait = waiter.wait
+        reactor.before_poll = self._send_what_is_due
+        interrupts.protect_finalizers()
+
+    def _send_what_is_due(self) -> None:
+        if not self.actors.calls and not self.refs.awaited:
+            self._store.give_up_guess()
+        self._store.flush()
+        if self.head.releases:
+            self.head.post_releases()
+
+    def recover_from_lost_interrupt(self) -> bool:
+        """Say whether an interrupt that a finalizer has swallowed should be sent again."""
+        self._context.expect_interrupt()
+        self.reactor.recover()
+        return self.reactor.ended is None
 
     @property
     def is_driver(self) -> bool:
-        return self.session.identity.number == self.session.identity.job
+        return self._identity.number == self._identity.job
 
     def shutdown(self) -> None:
-        session = self.session
         try:
-            if session.role.job is not None:
+            if self._context.job is not None:
+                if self._process is None and self.reactor.ended is None:
+                    self.actors.hand_over_all(_FAREWELL_S)
                 self.flush_output()
         except RayError:
             pass
         finally:
-            session.close()
-            self.actors.close()
-            if self._head is not None:
-                self._head.stop()
+            self.reactor.close()
+            with self.reactor.lock:
+                self.refs.close()
+                self._store.close()
+                self._close_links()
+            if self._process is not None:
+                self._process.stop()
 
     def flush_output(self) -> None:
         """Return once what workers have printed so far has been passed on."""
-        self.session.answer(self.session.ask(wire.FlushLogs(0)), time.monotonic() + _FAREWELL_S)
+        flushed = self.head.ask(wire.FlushLogs(0))
+        self.head.wait(flushed.is_answered, time.monotonic() + _FAREWELL_S, math.inf)
 
     def disown(self) -> None:
-        self._head = None
-        self.session.disown()
+        self._process = None
+        self.reactor.disown()
+        self.refs.disown()
+        self._store.disown()
+        self._close_links()
+
+    def _close_links(self) -> None:
+        self.loader.close()
         self.actors.close()
+        self.head.close()
 
     def update_serializer(self, cls: type) -> None:
         pass  # Our pickler looks at the table itself.
 
     def context(self) -> Context:
-        session, identity = self.session, self.session.identity
+        context, identity = self._context, self._identity
         return Context(
             job_id=self._hex(identity.job),
             node_id=self._hex(identity.node),
             worker_id=self._hex(identity.number),
-            namespace=session.role.job.namespace if session.role.job else "",
-            address=folder.address_of(session.folder),
+            namespace=context.job.namespace if context.job else "",
+            address=folder.address_of(self.folder),
             node_labels=identity.node_labels,
-            **session.role.describe(),
+            **context.describe(),
         )
 
     def snapshot(self, sections: Sequence[Section], limit: int | None = None) -> Snapshot:
-        self.session.values.store.give_up_guess()
-        self.session.values.store.flush()
-        snapshot: Snapshot = self.session.request(wire.Inspect(0, list(sections), limit), Snapshot)
+        self._store.give_up_guess()
+        self._store.flush()
+        snapshot: Snapshot = self.head.request(wire.Inspect(0, list(sections), limit), Snapshot)
         return snapshot
 
     def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:
         if isinstance(subject, Ref):
-            self.session.share(subject)
+            self.refs.share(subject)
         text = subject.hex() if isinstance(subject, ObjectRef) else subject
         explain = wire.Explain(0, None if text is None else self._id(text))
-        sentences: list[str] = self.session.request(explain, list[str])
+        sentences: list[str] = self.head.request(explain, list[str])
         if text is not None and not sentences:
             raise unknown_id(text)
         return sentences
 
     def tell_of_training(self, record: TrainingRecord) -> None:
-        self.session.send(wire.Training(record))
+        self.head.send(wire.Training(record))
 
     # Tasks and actors
 
     def _exported(self, code: Code) -> Ref:
         if code.engine is not self:
-            code.exported, code.engine = self.session.values.export(code.target, code.name), self
-        exported: Ref = code.exported
-        return exported
+            exported = self.packer.export(code.target, code.name)
+            code.exported, code.engine = exported, self
+            return exported
+        return code.exported  # type: ignore[no-any-return]
 
     def bind(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Submit:
-        check_environment(spec.needs.runtime_env)
-        return tasks.bind(self.session, self._exported(code), spec, retry_on)
+        _check_needs(spec.needs)
+        return self._tasks.bind(self._exported(code), spec, retry_on)
 
     def cancel(self, item: Waitable, force: bool, recursive: bool) -> None:
         ref = item.end if isinstance(item, Stream) else item
         assert isinstance(ref, Ref)
-        if ref.session is not self.session:
-            raise ref.session.error()
-        if ref.call is not None:
+        if ref.table is not self.refs:
+            raise ref.table.reactor.error()
+        if (call := ref.call) is not None:
             if force:
                 raise ValueError(
                     "force=True cannot be used on an actor's call. Use kill() to stop the actor."
                 )
-            self.actors.cancel(ref.call.id, recursive)
+            self.actors.cancel(call.id, recursive)
         elif ref.value is None:
-            self.session.send(wire.Cancel(ref.key, force, recursive))
+            self.head.send(wire.Cancel(ref.key, force, recursive))
 
     def create_actor(
         self,
@@ -143,7 +204,7 @@ class EmbeddedEngine:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> tuple[ActorClient, bytes]:
-        check_environment(spec.needs.runtime_env)
+        _check_needs(spec.needs)
         return self.actors.create(self._exported(code), spec, interface, args, kwargs)
 
     def get_actor(self, name: str, namespace: str | None) -> tuple[ActorClient, bytes] | None:
@@ -153,24 +214,24 @@ class EmbeddedEngine:
         return self.actors.own()
 
     def exit_actor(self) -> NoReturn:
-        self.session.role.exit_actor()
+        self._context.exit_actor()
 
     # Placement groups and scaling
 
     def create_group(self, spec: GroupSpec) -> str:
-        session = self.session
-        create = wire.CreateGroup(0, next(session.ids), spec)
+        head = self.head
+        create = wire.CreateGroup(0, next(head.ids), spec)
         if spec.name:
-            session.request(create)
+            head.request(create)
         else:
-            session.send(create)
-            session.unsynced = True
+            head.send(create)
+            head.relied_on += 1
         return self._hex(create.id)
 
     def group_ready(self, group_id: str, value: Any) -> Ref:
-        session, key = self.session, next(self.session.ids)
-        ref = session.awaited[key] = Ref(session, key, HELD, None, True)
-        session.send(wire.AwaitGroup(key, self._id(group_id), pickle.dumps(value, 5)))
+        ref = Ref(self.refs, next(self.head.ids), HELD, None, True)
+        message = wire.AwaitGroup(ref.key, self._id(group_id), pickle.dumps(value, 5))
+        self.head.send(message, self.refs.awaited.__setitem__, ref.key, ref)
         return ref
 
     def wait_for_group(self, group_id: str, timeout_s: float | None) -> bool:
@@ -184,43 +245,43 @@ class EmbeddedEngine:
         return True
 
     def remove_group(self, group_id: str) -> None:
-        self.session.send(wire.RemoveGroup(self._id(group_id)))
-        self.session.unsynced = True
+        self.head.send(wire.RemoveGroup(self._id(group_id)))
+        self.head.relied_on += 1
 
     def find_group(self, group_id: str | None, name: str | None) -> GroupRecord | None:
         find = wire.FindGroup(0, self._id(group_id or ""), name)
-        record: GroupRecord | None = self.session.request(find, GroupRecord | None)
+        record: GroupRecord | None = self.head.request(find, GroupRecord | None)
         return record
 
     def request_resources(self, bundles: Sequence[Demand]) -> None:
-        self.session.request(wire.RequestResources(0, list(bundles)))
+        self.head.request(wire.RequestResources(0, list(bundles)))
 
     def drain_node(self, node_id: str, deadline_s: float | None) -> None:
-        self.session.request(wire.DrainNode(0, self._id(node_id), deadline_s))
+        self.head.request(wire.DrainNode(0, self._id(node_id), deadline_s))
 
     # For whoever manages the cluster
 
     def add_node(self, config: wire.NodeConfig) -> tuple[str, int]:
         """Return the id and process id of a new node, once it is ready."""
-        started: tuple[str, int] = self.session.request(wire.AddNode(0, config), tuple[str, int])
+        started: tuple[str, int] = self.head.request(wire.AddNode(0, config), tuple[str, int])
         return started
 
     def remove_node(self, node_id: str) -> None:
-        self.session.request(wire.RemoveNode(0, self._id(node_id)))
+        self.head.request(wire.RemoveNode(0, self._id(node_id)))
 
     def detach(self) -> None:
         """Disconnect, and leave a cluster that we started running."""
-        self._head = None
+        self._process = None
         self.shutdown()
 
     def stop_cluster(self) -> None:
         """Stop a cluster that we joined, and return when its processes are gone."""
-        self.session.send(wire.StopCluster())
+        self.head.send(wire.StopCluster())
         self.shutdown()
-        folder.wait_until_stopped(self.session.folder)
+        folder.wait_until_stopped(self.folder)
 
     def _hex(self, an_id: int) -> str:
-        return wire.to_hex(self.session.identity.cluster, an_id)
+        return wire.to_hex(self._identity.cluster, an_id)
 
     def _id(self, text: str) -> int:
-        return wire.from_hex(self.session.identity.cluster, text)
+        return wire.from_hex(self._identity.cluster, text)

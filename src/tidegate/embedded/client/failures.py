@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import builtins
-
-import cloudpickle
+from collections.abc import Callable
+from typing import Any
 
 from tidegate import exceptions
 from tidegate.embedded import wire
 from tidegate.engine.errors import pack_error, unpack_error
 
 
-def to_failure(error: BaseException, name: str) -> wire.Failure:
+def to_failure(error: BaseException, name: str, dumps: Callable[[Any], bytes]) -> wire.Failure:
     """Describe what the user's function `name` raised."""
-    text, packed = pack_error(error, name, cloudpickle.dumps)
+    text, packed = pack_error(error, name, dumps)
     return wire.Failure("RayTaskError", text.encode(errors="backslashreplace").decode(), packed)
 
 

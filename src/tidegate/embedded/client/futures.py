@@ -1,62 +1,111 @@
-"""`ref.future()`. One thread loads the values and runs users' callbacks, away from the reactor."""
+"""`ref.future()`. One thread loads the values and runs users' callbacks, away from the reactor.
+
+That thread never waits for a value, so one that is slow to come holds up no other.
+"""
 
 from __future__ import annotations
 
+import functools
 import queue
 import threading
 from typing import TYPE_CHECKING, Any
 
+from tidegate.embedded import wire
+from tidegate.embedded.client import codec
+from tidegate.embedded.client.failures import to_exception
+from tidegate.embedded.client.loading import Loader, Search
+from tidegate.embedded.client.refs import Ref, References
+from tidegate.embedded.client.requests import Pending, when_answered
 from tidegate.engine.errors import fit_for_await
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from tidegate.embedded.client.ref import Ref
-    from tidegate.embedded.client.session import Session
+
+class _Promise:
+    """A future, and how far the search for its value has come."""
+
+    search: Search | None = None
+    pending: Pending | None = None
+
+    def __init__(self, future: Future[Any], ref: Ref) -> None:
+        self.future, self.ref = future, ref
 
 
 class Futures:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._open: dict[Future[Any], Ref] = {}
-        self._due: queue.SimpleQueue[Future[Any] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
+    def __init__(self, refs: References, loader: Loader) -> None:
+        self._refs, self._reactor, self._loader = refs, refs.reactor, loader
+        self._open: dict[_Promise, None] = {}
+        self._due: queue.SimpleQueue[_Promise | None] = queue.SimpleQueue()
+        self._has_thread = False
+        refs.future_of = self.create
+        refs.reactor.after_end.append(self._fail_all)
 
     def create(self, ref: Ref) -> Future[Any]:
         from tidegate.embedded.client.lending import LendingFuture
 
-        session = self._session
-        future = LendingFuture(session.role)
-        future.set_running_or_notify_cancel()
-        with session.lock:
-            if session.ended is not None:
-                raise session.error()
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._run, name="tidegate-futures", daemon=True
-                )
-                self._thread.start()
-            self._open[future] = ref
-            session.when_ready(ref, lambda: self._due.put(future))
-        return future
+        promise = _Promise(LendingFuture(self._refs.head.context), ref)
+        promise.future.set_running_or_notify_cancel()
+        with self._reactor.lock:
+            if self._reactor.ended is not None:
+                raise self._reactor.error()
+            if not self._has_thread:
+                threading.Thread(target=self._run, name="tidegate-futures", daemon=True).start()
+                self._has_thread = True
+            self._refs.when_ready(ref, functools.partial(self._due.put, promise))
+            self._open[promise] = None
+        return promise.future
 
-    def fail_all(self) -> None:
-        with self._session.lock:
-            for future in list(self._open):
-                self._due.put(future)
+    def _fail_all(self) -> None:
+        with self._reactor.lock:
+            for promise in self._open:
+                self._due.put(promise)
             self._due.put(None)
 
     def _run(self) -> None:
-        while self._complete(self._due.get()):
-            pass
+        while (promise := self._due.get()) is not None:
+            with self._reactor.lock:  # `create` may not have finished.
+                is_open = promise in self._open
+            if is_open:
+                self._advance(promise)
+            del promise
+        self._due.put(None)  # An interrupted `create` may have started a second thread.
 
-    def _complete(self, future: Future[Any] | None) -> bool:
-        if future in self._open:
-            assert future is not None
-            try:
-                (value,) = self._session.values.get([self._open.pop(future)], None)
-            except BaseException as error:
-                future.set_exception(fit_for_await(error))
+    def _advance(self, promise: _Promise) -> None:
+        ref, value = promise.ref, None
+        failure: BaseException | None = None
+        try:
+            if type(ref.value) is wire.Failure:  # Not raised, as our frames would keep `ref`.
+                self._refs.mark_fetched(ref)
+                failure = fit_for_await(to_exception(ref.value))
+            elif (data := self._search(promise)) is None:
+                return
             else:
-                future.set_result(value)
-        return future is not None
+                value = codec.load(data)
+        except BaseException as error:
+            failure = fit_for_await(error)
+        with self._reactor.lock:
+            if promise not in self._open:
+                return
+            del self._open[promise]
+        if failure is None:
+            promise.future.set_result(value)
+        else:
+            promise.future.set_exception(failure)
+
+    def _search(self, promise: _Promise) -> bytes | memoryview | None:
+        """Return the value's bytes, or None if the promise will be due again."""
+        ref = promise.ref
+        if self._reactor.ended is not None:
+            raise self._reactor.error()
+        if type(ref.value) is bytes:
+            return ref.value
+        if promise.pending is not None and not promise.pending.is_answered():
+            return None  # Its callback was repeated.
+        promise.search = promise.search or self._loader.search(ref.key, ref.value)
+        try:
+            promise.pending = next(promise.search)
+        except StopIteration as found:
+            return found.value  # type: ignore[no-any-return]
+        when_answered(self._reactor, promise.pending, functools.partial(self._due.put, promise))
+        return None

@@ -5,18 +5,18 @@ from __future__ import annotations
 from concurrent.futures import Future
 from typing import Any
 
-from tidegate.embedded.client.role import ExecutionContext
+from tidegate.embedded.client.context import ExecutionContext
 
 
 class LendingFuture(Future[Any]):
     """A task that waits for its result lends out its CPU, as it would in `get`."""
 
-    def __init__(self, role: ExecutionContext) -> None:
+    def __init__(self, context: ExecutionContext) -> None:
         super().__init__()
-        self._role = role
+        self._context = context
 
     def result(self, timeout: float | None = None) -> Any:
         if self.done():
             return super().result()
-        with self._role.blocked():
+        with self._context.blocked():
             return super().result(timeout)

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from types import CodeType
-from typing import TYPE_CHECKING
 
 from tidegate.embedded import wire
-from tidegate.exceptions import RaySystemError
-
-if TYPE_CHECKING:
-    from tidegate.embedded.client.session import Session
+from tidegate.embedded.client.head import HeadClient
 
 Site = tuple[CodeType, int]
 """A frame's code and instruction. Its line would take longer to find than a small `put` takes."""
@@ -32,8 +27,8 @@ def describe(site: Site | None) -> str:
 class Sites:
     """Tells the head each site once, and from then on only its number."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, head: HeadClient) -> None:
+        self._head = head
         self._numbers: dict[str, int] = {}
         self._recent: dict[tuple[int, int], tuple[int, CodeType]] = {}
         """By the `id` of code, which each entry keeps taken. Hashing code reads all of it."""
@@ -48,12 +43,11 @@ class Sites:
 
     def _name(self, text: str) -> int:
         if text not in self._numbers and len(self._numbers) < _MAX_SITES:
-            number = next(self._session.ids) & wire.COUNTER_MASK
-            self._session.send(wire.NameSite(number, text))
+            number = next(self._head.ids) & wire.COUNTER_MASK
+            self._head.post(wire.NameSite(number, text))
             self._numbers[text] = number
         return self._numbers.get(text, 0)
 
     def tell(self, key: int, site: Site) -> None:
         """From a handler: name the site of an object that another process gave the head."""
-        with contextlib.suppress(RaySystemError):
-            self._session.send(wire.MadeAt(key, self.number(*site)))
+        self._head.post(wire.MadeAt(key, self.number(*site)))

@@ -3,26 +3,76 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import mmap
 import os
-import typing
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tidegate._os import pages
-from tidegate.embedded import fileio, folder, wire
+from tidegate.embedded import fileio, sockets, wire
 from tidegate.embedded.client.codec import Parts
 from tidegate.embedded.client.copying import LARGE_BYTES, copy_large
 from tidegate.embedded.client.failures import to_exception
-from tidegate.embedded.client.ref import take_all
-from tidegate.embedded.link import Link
+from tidegate.embedded.client.reactor import Action, IdQueue
+from tidegate.embedded.client.refs import PRIVATE, Ref, References
+from tidegate.embedded.client.requests import Pending, Requests
+from tidegate.embedded.link import Link, frames
 from tidegate.exceptions import LocalRayletDiedError, OutOfDiskError
-
-if TYPE_CHECKING:
-    from tidegate.embedded.client.session import Session
 
 _AHEAD_UNDER_BYTES = 4 << 20
 _NODE_DIED = "The node that this process belongs to has died, and its store with it."
+
+
+class _Connection:
+    """The link holds our pins, so it stays open, past the session's end, while any is in use."""
+
+    def __init__(self, link: Link, arena: mmap.mmap, ring_once: Action) -> None:
+        self.link, self.arena, self.ring_once = link, arena, ring_once
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(arena))
+        self.unpinned = IdQueue(wire.Unpin)
+        self.pins: dict[int, weakref.ref[Pin]] = {}
+        """By blob, those through which it is being read."""
+
+    def __del__(self) -> None:
+        try:
+            self.link.close()
+        except AttributeError:  # Half made.
+            pass
+
+
+class Pin(Pending):
+    """A request for a blob's place. Once granted, the blob stays there while this object lives."""
+
+    is_held = False
+    mapped_at = 0
+
+    def __init__(self, connection: _Connection, blob: int, size_bytes: int) -> None:
+        self.connection, self.blob, self.size_bytes = connection, blob, size_bytes
+
+    def take(self, answer: wire.Place | wire.Refused) -> None:
+        self.answer, self.is_held = answer, type(answer) is wire.Place
+
+    def place(self) -> wire.Place | None:
+        """Return the answer, or None if the store has no such blob. Raise if it has no room."""
+        if isinstance(self.answer, wire.Place):
+            return self.answer
+        if self.answer.failure is not None:
+            raise to_exception(self.answer.failure)
+        return None
+
+    def __del__(self, unmap: Any = pages.unmap) -> None:
+        try:
+            if self.mapped_at:
+                address, self.mapped_at = self.mapped_at, 0
+                unmap(address, self.size_bytes)
+            if self.is_held:
+                self.connection.pins.pop(self.blob, None)
+                self.is_held = False
+                self.connection.unpinned.append(self.blob)
+                self.connection.ring_once()
+        except (AttributeError, TypeError):  # The interpreter is half gone.
+            pass
 
 
 class _Window(ctypes.c_char * (1 << 46)):  # type: ignore[misc]
@@ -31,196 +81,168 @@ class _Window(ctypes.c_char * (1 << 46)):  # type: ignore[misc]
     It is declared far too long, to spare ctypes a new type for each size. Views are cut to size.
     """
 
-    store: StoreClient
-    blob: int
-    arena: mmap.mmap | None
-    mapped_bytes: int
-
-    def __del__(self, unmap: Any = pages.unmap, address_of: Any = ctypes.addressof) -> None:
-        try:
-            if self.arena is None:
-                unmap(address_of(self), self.mapped_bytes)
-            self.store.on_unused(self.blob)
-        except (AttributeError, TypeError):  # The interpreter is half gone.
-            pass
+    pin: Pin
 
 
 class StoreClient:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._link: Link | None = None
-        self._arena: mmap.mmap | None = None
-        self._arena_address = 0
-        self._windows: weakref.WeakValueDictionary[int, _Window] = weakref.WeakValueDictionary()
-        self._open_windows = 0
-        self._abandoned: dict[int, int] = {}
-        self._ahead: wire.Create | None = None
+    def __init__(self, refs: References, cluster_folder: str) -> None:
+        self._refs, self._head, self._reactor = refs, refs.head, refs.reactor
+        self._folder = cluster_folder
+        self._requests = Requests(refs.reactor)
+        self._connection: _Connection | None = None
+        self._is_connected = False
+        self._ahead: Pin | None = None
         self._last_size = 0
-        self._closed = False
-        self._unpinned: list[int] = []
-        self._discarded: list[int] = []
 
-    def write(self, parts: Parts, for_call: bool = False) -> wire.Stored:
-        session, size = self._session, parts.size_bytes
-        if session.dropped:
-            session.send()  # What was just dropped may be the room that this needs.
-        with session.lock:
-            create, self._ahead = self._ahead, None
-        place = self._answer(create) if create else None
-        if create is None or place is None or create.size_bytes != size:
-            if create is not None and place is not None:
-                self._unpinned.append(create.blob)
-            create = wire.Create(0, next(session.ids), size)
-            place = self._ask(create)
-        assert place is not None
-        blob = create.blob
-        try:
-            checksum = self._fill(place, parts)
-        except BaseException:
-            self._unpinned.append(blob)
-            raise
-        seal = wire.Seal(blob, checksum)
+    # Writing
+
+    def write(self, parts: Parts, for_call: bool = False) -> Ref:
+        """Return a private reference to a new blob."""
+        head, size = self._head, parts.size_bytes
+        head.post_releases()  # What was just dropped may be the room that this needs.
+        pin, self._ahead = self._ahead, None
+        if pin is None or pin.size_bytes != size or not self._granted(pin):
+            pin = None  # Given back first, for the same reason.
+            pin = self._create(size, ahead=False)
+            self._granted(pin)
+        checksum = _fill(pin, parts)
+        stored = wire.Stored(pin.blob, size, head.identity.node)
+        ref = Ref(self._refs, next(head.ids), PRIVATE, stored, False)
+        link, seal = pin.connection.link, frames([wire.Seal(pin.blob, checksum)])
         repeats, self._last_size = size == self._last_size, size
-        with session.lock:
-            if for_call and repeats and size < _AHEAD_UNDER_BYTES and self._ahead is None:
-                # A loop that sends one array a call: its next block comes while this call runs.
-                self._ahead = wire.Create(0, next(session.ids), size, ahead=True)
-                session.ask(self._ahead, lambda ask: self._send(seal, ask))
-            else:
-                self._send(seal)
-        return wire.Stored(blob, size, session.identity.node)
+        if for_call and repeats and size < _AHEAD_UNDER_BYTES:
+            # A loop that sends one array a call: its next block comes while this call runs.
+            with self._reactor.lock:
+                link.out += seal
+                pin.is_held = False
+                self._ahead = self._create(size, ahead=True)
+        else:
+            self._reactor.post(link, seal, setattr, pin, "is_held", False)
+        return ref
 
-    def _fill(self, place: wire.Place, parts: Parts) -> int:
-        if place.file is not None:
-            try:
-                with fileio.borrowed(place.file) as fd:
-                    return fileio.write(fd, place.offset, parts.pieces)
-            except OSError as error:
-                raise OutOfDiskError(f"An object could not be written to disk: {error}") from None
-        arena = self._arena
-        assert arena is not None
-        address = self._arena_address + place.offset
-        if parts.size_bytes >= LARGE_BYTES > max(len(piece) for _, piece in parts.pieces):
-            pages.prefault(address, parts.size_bytes)
-        with memoryview(arena) as view:  # It also keeps the arena from being closed under us.
-            for offset, piece in parts.pieces:
-                if len(piece) >= LARGE_BYTES:
-                    copy_large(address + offset, piece)
-                else:
-                    view[place.offset + offset : place.offset + offset + len(piece)] = piece
-        return 0
+    def _create(self, size_bytes: int, ahead: bool) -> Pin:
+        pin = Pin(self._connect(), next(self._head.ids), size_bytes)
+        return self._ask(wire.Create(0, pin.blob, size_bytes, ahead), pin)
 
-    def read(self, stored: wire.Stored) -> memoryview | None:
-        """Return a read-only view of a blob, or None if our node does not have it."""
-        window = self._windows.get(stored.blob)
-        if window is None:
-            place = self._ask(wire.Read(0, stored.blob, True))
-            if place is None:
-                return None
-            window = self._windows[stored.blob] = self._open(stored, place)
-        return memoryview(window).cast("B")[: stored.size_bytes].toreadonly()
-
-    def _open(self, stored: wire.Stored, place: wire.Place) -> _Window:
-        address = self._arena_address + place.offset
-        if place.file is not None:
-            try:
-                with fileio.borrowed(place.file, os.O_RDONLY) as fd:
-                    address = pages.map_file(fd, place.offset, stored.size_bytes)
-            except BaseException:
-                self._unpinned.append(stored.blob)
-                raise
-        window = typing.cast(_Window, _Window.from_address(address))
-        window.store, window.blob, window.mapped_bytes = self, stored.blob, stored.size_bytes
-        window.arena = self._arena if place.file is None else None
-        self._open_windows += 1
-        return window
-
-    def on_unused(self, blob: int) -> None:
-        self._windows.pop(blob, None)
-        self._open_windows -= 1
-        if self._closed:
-            self.close()
-            return
-        self._unpinned.append(blob)
-        self._session.ring_once()
-
-    def discard(self, blob: int) -> None:
-        """From a finalizer: free a blob of which the head never heard."""
-        self._discarded.append(blob)
-        self._session.ring_once()
+    def _granted(self, pin: Pin) -> bool:
+        self._head.wait(pin.is_answered, math.inf, math.inf)
+        return pin.place() is not None
 
     def give_up_guess(self) -> None:
         """Return the block that was asked for ahead of time, if any."""
-        if self._ahead is None:
-            return
-        with self._session.lock:
-            create, self._ahead = self._ahead, None
-            if create is not None:
-                self._session.forget_request(create.request)
-                self._unpinned.append(create.blob)  # Behind its Create, and harmless if refused.
+        self._ahead = None
+
+    # Reading
+
+    def pin(self, stored: wire.Stored) -> Pin:
+        """Ask for a blob, unless we are reading it already. Once answered, call `view`."""
+        connection = self._connect()
+        known = connection.pins.get(stored.blob)
+        return (known and known()) or self._ask(
+            wire.Read(0, stored.blob, True), Pin(connection, stored.blob, stored.size_bytes)
+        )
+
+    def view(self, pin: Pin) -> memoryview | None:
+        """Return a read-only view of the blob, or None if our node does not have it."""
+        place, connection = pin.place(), pin.connection
+        if place is None:
+            return None
+        if place.file is not None and not pin.mapped_at:
+            with self._reactor.lock, fileio.borrowed(place.file, os.O_RDONLY) as fd:
+                pin.mapped_at = pin.mapped_at or pages.map_file(fd, place.offset, pin.size_bytes)
+        window: Any = _Window.from_address(pin.mapped_at or connection.address + place.offset)
+        window.pin = pin
+        connection.pins[pin.blob] = weakref.ref(pin)
+        return memoryview(window).cast("B")[: pin.size_bytes].toreadonly()
+
+    # The link
+
+    def _ask(self, request: wire.Create | wire.Read, pin: Pin) -> Pin:
+        with self._reactor.lock:
+            self._queue_what_is_due(pin.connection)
+            self._requests.post(pin.connection.link, request, pin)
+        return pin
 
     def flush(self) -> None:
-        if self._unpinned or self._discarded:
-            self._send()
+        """Send what finalizers have left."""
+        connection = self._connection
+        if connection is not None and (connection.unpinned or self._refs.discarded):
+            with self._reactor.lock:
+                self._queue_what_is_due(connection)
+                self._reactor.post(connection.link, b"")
 
-    def _send(self, *messages: wire.Message) -> None:
-        session = self._session
-        with session.lock:
-            if self._closed:
-                return
-            link = self._link or self._connect()
-            if self._unpinned:
-                messages = (wire.Unpin(take_all(self._unpinned)), *messages)
-            if self._discarded:
-                messages = (wire.Free(take_all(self._discarded)), *messages)
-            if not link.send(messages):
-                link.drain()
+    def _queue_what_is_due(self, connection: _Connection) -> None:
+        if connection.unpinned:
+            connection.unpinned.move_to(connection.link)
+        if self._refs.discarded:
+            self._refs.discarded.move_to(connection.link)
 
-    def _ask(self, request: wire.Create | wire.Read) -> wire.Place | None:
-        self._session.ask(request, self._send)
-        return self._answer(request)
+    def _connect(self) -> _Connection:
+        if self._is_connected and self._connection is not None:
+            return self._connection
+        with self._reactor.lock:
+            if self._reactor.ended is not None:
+                raise self._reactor.error()
+            connection = self._connection = self._connection or self._open()
+            handlers: Any = {
+                wire.Place: self._requests.on_answer,
+                wire.Refused: self._requests.on_answer,
+                wire.Delayed: self._requests.on_delayed,
+                wire.Reply: self._on_turned_away,
+            }
+            self._reactor.add(connection.link, handlers, self._on_end)
+            self._is_connected = True
+            return connection
 
-    def _answer(self, request: wire.Create | wire.Read) -> wire.Place | None:
-        answer = None
+    def _open(self) -> _Connection:
+        identity = self._head.identity
         try:
-            answer = self._session.answer(request.request)
-        finally:
-            if answer is None:  # Interrupted. The pin must go when its answer comes.
-                self._abandoned[request.request] = request.blob
-        if isinstance(answer, wire.Refused) and answer.failure is not None:
-            raise to_exception(answer.failure)
-        return answer if isinstance(answer, wire.Place) else None
-
-    def _on_place(self, place: wire.Place) -> None:
-        if not self._session.on_reply(place) and place.request in self._abandoned:
-            self._unpinned.append(self._abandoned.pop(place.request))
-
-    def _connect(self) -> Link:
-        session, identity = self._session, self._session.identity
-        try:
-            link = Link(folder.connect(session.folder, identity.node))
             with fileio.borrowed(identity.arena) as fd:
-                self._arena = mmap.mmap(fd, 0)
+                arena = pages.map_store(fd)
+            link = Link(sockets.connect_patiently(self._folder, identity.node))
         except (FileNotFoundError, ConnectionError):
             raise LocalRayletDiedError(_NODE_DIED) from None
-        self._arena_address = ctypes.addressof(ctypes.c_char.from_buffer(self._arena))
-        link.send([wire.Greet(identity.number, f"{session.role.title} (pid {os.getpid()})")])
-        handlers: Any = {wire.Place: self._on_place, wire.Refused: session.on_reply}
-        session.reactor.add(link, handlers, self._on_node_gone)
-        self._link = link
-        return link
+        connection = _Connection(link, arena, self._reactor.ring_once)
+        link.send([wire.Greet(identity.number, f"{self._head.context.title} (pid {os.getpid()})")])
+        return connection
 
-    def _on_node_gone(self) -> None:
-        self._session.role.on_head_gone()
-        self._session.end(_NODE_DIED)
+    def _on_turned_away(self, refusal: wire.Reply) -> None:
+        """The node has no descriptor for us. The next request tries again."""
+        assert refusal.error is not None
+        self._requests.refuse_all(refusal.error)
+        if self._connection is not None:
+            self._reactor.hang_up(self._connection.link)
+        self._connection, self._is_connected = None, False
+
+    def _on_end(self) -> None:
+        if self._connection is not None:
+            self._reactor.end(_NODE_DIED)
 
     def close(self) -> None:
-        """Let go. The link, which holds our pins, stays until the last array that we read does."""
-        self._closed, self._arena = True, None
-        if self._link is not None and not self._open_windows:
-            self._link.close()
+        self._requests.clear()
+        self._connection = self._ahead = None
 
     def disown(self) -> None:
-        self._closed, self._arena = True, None
-        if self._link is not None:
-            self._link.close()
+        if self._connection is not None:
+            self._connection.link.close()
+        self.close()
+
+
+def _fill(pin: Pin, parts: Parts) -> int:
+    """Copy the parts to their place, and return their checksum if that is in a file."""
+    place: wire.Place = pin.answer
+    if place.file is not None:
+        try:
+            with fileio.borrowed(place.file) as fd:
+                return fileio.write(fd, place.offset, parts.pieces)
+        except OSError as error:
+            raise OutOfDiskError(f"An object could not be written to disk: {error}") from None
+    arena, address = pin.connection.arena, pin.connection.address + place.offset
+    if parts.size_bytes >= LARGE_BYTES > max(len(piece) for _, piece in parts.pieces):
+        pages.prefault(address, parts.size_bytes)
+    for offset, piece in parts.pieces:
+        if len(piece) >= LARGE_BYTES:
+            copy_large(address + offset, piece)
+        else:
+            arena[place.offset + offset : place.offset + offset + len(piece)] = piece
+    return 0

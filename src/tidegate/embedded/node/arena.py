@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import mmap
 
 from tidegate._os import pages
 
@@ -18,7 +17,7 @@ class Arena:
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = whole_pages(capacity_bytes)
         self.fd = pages.anonymous_file("tidegate-store", self.capacity_bytes)
-        self._mapping = mmap.mmap(self.fd, self.capacity_bytes)
+        self._mapping = pages.map_store(self.fd)
         self._starts, self._lengths = [0], [self.capacity_bytes]
         self._taken: dict[int, int] = {}
         self._recent_top = 0

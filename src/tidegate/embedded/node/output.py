@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
+from dataclasses import dataclass
 
 from tidegate._os import descriptors
 from tidegate.embedded import fileio, wire
+from tidegate.embedded.link import Link
+from tidegate.embedded.poller import Poller
 
 _LABEL = re.compile(rb"\0\x01([^\0]{0,400})\0")
 _LONGEST_LINE = 1 << 16
@@ -51,3 +55,75 @@ class OutputPipe:
             if not found or found[-1].label != self._label:
                 found.append(wire.Output(self._worker, pid, self._label, self._is_stderr, []))
             found[-1].lines += [line.decode(errors="replace") for line in lines]
+
+
+@dataclass(eq=False)
+class _Source:
+    job: int
+    pipes: list[OutputPipe]
+    pid: int = 0
+
+
+class Outputs:
+    """While the head or a driver is behind, pipes go unread, and so workers wait as they print."""
+
+    def __init__(self, poller: Poller, head: Link) -> None:
+        self._poller, self._head = poller, head
+        self._sources: dict[int, _Source] = {}
+        self._held_jobs: set[int] = set()
+        self.paused: set[_Source] = set()
+
+    def open(self, worker: int, job: int) -> list[wire.Descriptor]:
+        """Return a new worker's standard output and error."""
+        source = self._sources[worker] = _Source(job, [])
+        try:
+            for is_stderr in (False, True):
+                source.pipes.append(OutputPipe(worker, is_stderr))
+        except OSError:
+            self.close(worker)
+            raise
+        return [pipe.descriptor for pipe in source.pipes]
+
+    def start(self, worker: int, pid: int) -> None:
+        self._sources[worker].pid = pid
+        self._listen(self._sources[worker])
+
+    def close(self, worker: int) -> None:
+        source = self._sources.pop(worker)
+        self.paused.discard(source)
+        for pipe in source.pipes:
+            self._forward(source, pipe, to_the_end=True)
+            self._poller.unregister(pipe.fd)
+            os.close(pipe.fd)
+
+    def hold(self, order: wire.HoldOutput) -> None:
+        (self._held_jobs.add if order.held else self._held_jobs.discard)(order.job)
+
+    def resume(self) -> None:
+        for source in [source for source in self.paused if not self._must_wait(source)]:
+            self.paused.remove(source)
+            self._listen(source)
+
+    def forward_all(self, to_the_end: bool) -> None:
+        for source in self._sources.values():
+            for pipe in source.pipes if to_the_end or not self._must_wait(source) else ():
+                self._forward(source, pipe, to_the_end)
+
+    def _listen(self, source: _Source) -> None:
+        for pipe in source.pipes:
+            self._poller.register(pipe.fd, functools.partial(self._on_readable, source, pipe))
+
+    def _must_wait(self, source: _Source) -> bool:
+        return source.job in self._held_jobs or len(self._head.out) > wire.MAX_OUTPUT_BACKLOG_BYTES
+
+    def _on_readable(self, source: _Source, pipe: OutputPipe) -> None:
+        if not self._must_wait(source):
+            self._forward(source, pipe, to_the_end=False)
+            return
+        self.paused.add(source)
+        for each in source.pipes:
+            self._poller.unregister(each.fd)
+
+    def _forward(self, source: _Source, pipe: OutputPipe, to_the_end: bool) -> None:
+        if source.pid and (lines := pipe.read(source.pid, to_the_end)):
+            self._poller.send(self._head, lines)

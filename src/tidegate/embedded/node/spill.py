@@ -7,7 +7,7 @@ import os
 import threading
 from dataclasses import dataclass
 
-from tidegate._os import descriptors
+from tidegate._os import descriptors, pages
 from tidegate.embedded import fileio, wire
 from tidegate.embedded.node.arena import whole_pages
 
@@ -48,12 +48,13 @@ class SpillFolder:
         self.path = path
         self._lock = threading.Lock()
         self._open: _File | None = None
+        self._file_bytes = min(_FILE_BYTES, pages.largest_file_bytes())
 
     def reserve(self, size_bytes: int) -> Extent:
         """Set disk space aside, or raise OSError."""
         with self._lock:
             file = self._open
-            if file is None or file.length + size_bytes > _FILE_BYTES:
+            if file is None or file.length + size_bytes > self._file_bytes:
                 file = self._open = _File(fileio.describe(descriptors.nameless_file(self.path)))
             extent = Extent(file, file.length, size_bytes)
             file.length += whole_pages(size_bytes)

@@ -6,7 +6,10 @@ never wait, and serve the event loop. The others that may wait say so, and run i
 
 from __future__ import annotations
 
+import errno
+import sys
 import threading
+import traceback
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -70,7 +73,7 @@ class Store:
         self._readers: set[Reader] = set()
         self._waiting_for: Counter[int] = Counter()
         self._room_wanted = threading.Event()
-        self._spiller: threading.Thread | None = None
+        self._has_spiller = self._has_complained = False
         self._spilling = False
         self._disk_full = False
         self._evictions = self._spilled_bytes = self._spilled_count = 0
@@ -244,10 +247,14 @@ class Store:
         with self._changed:
             if (self._jammed or not patient) and not self._could_evict(size_bytes):
                 return self._allocator.try_allocate(size_bytes)
+            if not self._has_spiller:
+                try:
+                    threading.Thread(target=self._spill_for_ever, daemon=True).start()
+                except RuntimeError as error:
+                    self._complain(error)
+                    return self._allocator.try_allocate(size_bytes)
+                self._has_spiller = True
             self._waiting_for[size_bytes] += 1
-            if self._spiller is None:
-                self._spiller = threading.Thread(target=self._spill_for_ever, daemon=True)
-                self._spiller.start()
         try:
             while True:
                 evictions = self._evictions
@@ -268,9 +275,22 @@ class Store:
         while self._room_wanted.wait():
             self._room_wanted.clear()
             self._spilling = True
-            while self._evict_some():
-                pass
-            self._spilling = False
+            try:
+                while self._evict_some():
+                    pass
+            except Exception as error:
+                self._complain(error)
+            finally:
+                self._spilling = False
+
+    def _complain(self, error: Exception) -> None:
+        if not self._has_complained:
+            self._has_complained = True
+            details = "".join(traceback.format_exception(error))
+            text = (
+                "(tidegate) Spilling failed, so what does not fit the store goes straight to disk."
+            )
+            print(f"{text}\n{details}", file=sys.stderr, flush=True)
 
     def _evict_some(self) -> bool:
         """Drop what costs nothing to drop, or else spill a batch. Say whether to go on."""
@@ -315,7 +335,9 @@ class Store:
                 blob.extent, self._disk_full = extent, False
                 self._spilled_bytes += blob.size_bytes
                 self._spilled_count += 1
-        except OSError:
+        except Exception as error:
+            if not isinstance(error, OSError):
+                self._complain(error)
             self._disk_full = True
             if extent is not None:
                 self._disk.release(extent)
@@ -356,13 +378,16 @@ class Store:
         holders = ", ".join(
             f"{n} ({format_size(size)})" for n, size in Counter(pinned).most_common(8)
         )
+        why = error.strerror
+        if error.errno == errno.EFBIG:
+            why = "the object is larger than `ulimit -f` lets a file be"
         return wire.Failure(
             "ObjectStoreFullError" if all_pinned else "OutOfDiskError",
             f"There is no room for an object of {format_size(size_bytes)}. The store holds "
             f"{format_size(record.used_bytes)} of {format_size(record.capacity_bytes)} in "
             f"{record.objects_in_memory} objects, being read by: {holders or 'nobody'}. The spill "
             f"folder {self._disk.path} holds {format_size(record.spilled_bytes)} in "
-            f"{record.objects_spilled} objects, and takes no more: {error.strerror}. Drop "
+            f"{record.objects_spilled} objects, and takes no more: {why}. Drop "
             "references and arrays read from them (memory_summary() lists them), or give init a "
             "larger object_store_memory or another object_spilling_directory.",
         )

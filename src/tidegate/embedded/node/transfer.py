@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from tidegate.embedded import fileio, folder, wire
+from tidegate.embedded import fileio, sockets, wire
 from tidegate.embedded.link import Link
 from tidegate.embedded.node.store import NoRoom, Reader, Store
 
@@ -18,9 +18,10 @@ def pull(store: Store, cluster_folder: str, order: wire.Pull) -> wire.Message:
     writer = Reader(name="a copy from another node")
     try:
         # The source keeps the blob pinned until this link closes.
-        with contextlib.closing(Link(folder.connect(cluster_folder, source.node))) as link:
+        with contextlib.closing(Link(sockets.connect(cluster_folder, source.node))) as link:
             link.send([wire.Read(1, source.blob, restore=False)])
-            place = link.next_message()
+            while isinstance(place := link.next_message(), wire.Delayed):
+                pass
             if isinstance(place, wire.Place) and place.file is not None:
                 checksum = _copy(store, writer, source, place.file, place.offset)
                 link.receive()

@@ -29,6 +29,11 @@ TIGHT_INLINE_BYTES = 2 << 10
 MAX_INLINE_ARGUMENTS_BYTES = 4 << 20
 """For the values of one call together. The rest are None, and the worker asks for each."""
 
+MAX_WINDOW_BYTES = 4 << 20
+"""For one caller's calls that wait in one lane of an actor. The caller holds the rest back."""
+MAX_OUTPUT_BACKLOG_BYTES = 4 << 20
+"""While a link has more than this to write, workers whose output goes that way wait."""
+
 ACTOR_ENDED = "ActorDiedError:ended"
 """The kind of failure of an actor that the program itself ended."""
 
@@ -143,6 +148,10 @@ class InlineLimit(Message):
     """From now on, values larger than this go to the store, where they can spill."""
 
     size_bytes: int
+
+
+class Relisten(Message):
+    """Your socket was deleted. Make it again."""
 
 
 class FlushLogs(Request):

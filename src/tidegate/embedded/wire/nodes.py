@@ -69,6 +69,13 @@ class Output(Message):
     lines: list[str]
 
 
+class HoldOutput(Message):
+    """To a node: this job's driver is behind, so let its workers wait as they print."""
+
+    job: int
+    held: bool
+
+
 class Notice(Message):
     text: str
 
@@ -154,6 +161,12 @@ class Place(Message):
     request: int
     offset: int
     file: Descriptor | None
+
+
+class Delayed(Message):
+    """The answer to this `Read` takes work: the blob is on disk, or still being written."""
+
+    request: int
 
 
 class Refused(Message):

@@ -25,6 +25,7 @@ class Share(Message):
 class Resolve(Message):
     id: int
     value: Value
+    contained: list[int] = field(default_factory=list)
 
 
 class Hold(Message):
@@ -265,6 +266,12 @@ class Call(Message):
     values: list[Value | None]
 
 
+class Window(Message):
+    """Actor to caller: there are many of you, so hold calls back from this size on."""
+
+    size_bytes: int
+
+
 class Answer(Message):
     """Actor to caller, for results that are small and hold no references."""
 
@@ -291,6 +298,10 @@ class Delivered(Message):
     id: int
     values: list[Value]
     granted: list[bool] | None
+
+    @property
+    def wants_retry(self) -> bool:
+        return self.granted is None
 
 
 # Placement groups

@@ -13,13 +13,17 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
+import cloudpickle
+
 from tidegate._os import processes
-from tidegate.embedded import folder, wire
+from tidegate.embedded import sockets, wire
 from tidegate.embedded.client import codec
 from tidegate.embedded.client.failures import to_failure
+from tidegate.embedded.lanes import AsyncLane, ThreadLane
 from tidegate.embedded.link import Link
-from tidegate.embedded.worker.host import Host, Results, failure_of, keys_of
-from tidegate.embedded.worker.lanes import AsyncLane, ThreadLane
+from tidegate.embedded.worker.callers import Caller, Callers
+from tidegate.embedded.worker.generators import Producer
+from tidegate.embedded.worker.host import Host, Packed, hand_over
 from tidegate.engine.specs import STREAMING
 from tidegate.exceptions import AsyncioActorExit
 
@@ -31,7 +35,7 @@ class _Exit(SystemExit):
 class _Job:
     __slots__ = ("call", "caller", "cancelled", "method", "started", "task", "wake")
 
-    def __init__(self, caller: Link, call: wire.Call, method: wire.Method) -> None:
+    def __init__(self, caller: Caller, call: wire.Call, method: wire.Method) -> None:
         self.caller, self.call, self.method = caller, call, method
         self.started = self.cancelled = False
         self.task: Any = None
@@ -44,23 +48,25 @@ _job: contextvars.ContextVar[_Job | None] = contextvars.ContextVar("job", defaul
 class ActorHost(Host):
     def __init__(self, start: wire.WorkerStart, job: wire.JobConfig, kind: wire.WorkerKind) -> None:
         super().__init__(start, job, kind)
-        self._listener = folder.listen(start.folder, start.identity.number)
         self._instance: Any = None
         self._name = ""
         self._jobs: dict[int, _Job] = {}
         self._inbox: deque[_Job] = deque()
         self._lanes: dict[str | None, Any] = {None: self._inbox}
-        self._callers: set[Link] = set()
+        self._callers = Callers(self.reactor)
         self._exiting = False
-        self.session.handlers[wire.StartActor] = functools.partial(setattr, self, "actor")
-        self.session.reactor.board.watch(self._listener.fileno(), self._accept)
+        self.head.handlers[wire.StartActor] = functools.partial(setattr, self, "actor")
+        listener = sockets.Listener(
+            self.reactor.poller, start.folder, start.identity.number, "The actor", self._accept
+        )
+        self.head.handlers[wire.Relisten] = lambda _: listener.restore()
 
     def serve(self) -> None:
         self.join(None)
-        inbox, wait = self._inbox, self.session.reactor.wait
+        inbox, wait = self._inbox, self.reactor.wait
         wait(lambda: self.actor or self.retiring)
         if self.actor is not None:
-            self._become(self.actor)
+            self._start(self.actor)
 
         def has_news() -> object:
             return inbox or self.retiring
@@ -71,8 +77,8 @@ class ActorHost(Host):
 
     # Starting and ending
 
-    def _become(self, become: wire.StartActor) -> None:
-        spec = become.spec
+    def _start(self, order: wire.StartActor) -> None:
+        spec = order.spec
         self._name, self.needs, self.title = spec.class_name, spec.needs, f"actor {spec.class_name}"
         processes.set_process_name(f"tg:{spec.class_name}")
         processes.set_process_title(f"tidegate: actor {spec.class_name} {spec.name or ''}".rstrip())
@@ -80,19 +86,19 @@ class ActorHost(Host):
         if spec.is_async:
             self._lanes = {g: AsyncLane(g or "actor", n, self._run_async) for g, n in widths}
             # On the loop, so that the constructor can make tasks and locks that belong to it.
-            self._lanes[None].loop.call_soon_threadsafe(self._construct, become)
+            self._lanes[None].loop.call_soon_threadsafe(self._construct, order)
             return
         if widths != [(None, 1)]:
             self._lanes = {g: ThreadLane(g or "actor", n, self._run) for g, n in widths}
-        self._construct(become)
+        self._construct(order)
 
-    def _construct(self, become: wire.StartActor) -> None:
+    def _construct(self, order: wire.StartActor) -> None:
         failure = None
         try:
-            cls = codec.load(become.code_value)
-            values = self.session.values
-            args, kwargs = values.unpack_arguments(become.args, become.deps, become.values)
-            become.code_value, become.args, become.values = b"", None, []
+            cls = codec.load(order.code_value)
+            loader = self.engine.loader
+            args, kwargs = loader.unpack_arguments(order.args, order.deps, order.values)
+            order.code_value, order.args, order.values = b"", None, []
             self._instance = cls(*args, **kwargs)
         except BaseException as error:
             if self._exiting:
@@ -100,8 +106,8 @@ class ActorHost(Host):
                 return
             if isinstance(error, SystemExit):
                 self.crash(error)
-            failure = to_failure(error, f"{self._name}.__init__")
-        self.session.send(wire.ActorStarted(failure))
+            failure = to_failure(error, f"{self._name}.__init__", cloudpickle.dumps)
+        self.head.send(wire.ActorStarted(failure))
 
     def exit_actor(self) -> NoReturn:
         self._exiting = True
@@ -109,12 +115,11 @@ class ActorHost(Host):
 
     def _leave(self) -> None:
         """Hand over the answers that are due, and have the head fail all other calls."""
-        with self.session.lock:
-            for caller in self._callers:
-                caller.drain(timeout_s=1.0)
-            self.session.send(wire.ActorExiting())
+        with self.reactor.lock:
+            self._callers.drain()
+            self.head.post(wire.ActorExiting())
             self.retiring = True
-        self.session.reactor.ring()
+        self.reactor.ring()
 
     def _shut_down(self) -> None:
         try:
@@ -128,11 +133,8 @@ class ActorHost(Host):
 
     # Callers
 
-    def _accept(self) -> None:
-        connection = folder.accept(self._listener)
-        if connection is None:
-            return
-        caller, jobs = Link(connection), self._jobs
+    def _accept(self, link: Link) -> None:
+        caller, jobs = self._callers.add(link), self._jobs
         methods: dict[int, wire.Method] = {}
 
         def on_call(call: wire.Call) -> None:
@@ -141,19 +143,18 @@ class ActorHost(Host):
             self._lanes[method.spec.concurrency_group].append(job)
 
         def on_end() -> None:
-            self.session.reactor.board.hang_up(caller)
-            self._callers.discard(caller)
+            self._callers.remove(caller)
             for job in [job for job in jobs.values() if job.caller is caller]:
-                self._on_consumed(wire.Consumed(job.call.id, wire.UNBOUNDED))
+                self._on_consumed(wire.Consumed(job.call.id, wire.ABANDONED))
 
         handlers: Any = {
             wire.Call: on_call,
             wire.Method: lambda method: methods.setdefault(method.number, method),
             wire.Cancel: self._on_cancel,
             wire.Consumed: self._on_consumed,
+            wire.InlineLimit: caller.on_inline_limit,
         }
-        self._callers.add(caller)
-        self.session.reactor.add(caller, handlers, on_end)
+        self.reactor.add(link, handlers, on_end)
 
     def _on_consumed(self, consumed: wire.Consumed) -> None:
         job = self._jobs.get(consumed.stream)
@@ -168,10 +169,10 @@ class ActorHost(Host):
             return
         job.cancelled = True
         if not job.started:
-            self._fail(job, wire.cancelled(job.method.spec.name))
+            self._answer_cancelled(job)
             return
         if cancel.recursive:
-            self.session.post(cancel)
+            self.head.post(cancel)
             self.engine.actors.cancel_children(cancel.id)
         if job.task is not None:
             job.task.get_loop().call_soon_threadsafe(job.task.cancel)
@@ -182,7 +183,7 @@ class ActorHost(Host):
         job.started = True
         if job.cancelled or self._exiting:
             if job.cancelled:
-                self._fail(job, wire.cancelled(job.method.spec.name))
+                self._answer_cancelled(job)
             return False
         _job.set(job)
         if self.kind.max_memory_bytes is not None:
@@ -190,16 +191,17 @@ class ActorHost(Host):
         return True
 
     def _report_running(self, method: str) -> None:
-        with self.session.lock:
+        with self.reactor.lock:
             jobs: Iterable[_Job] = self._jobs.values()
             if self._lanes[None] is self._inbox:  # In order, so only the first can have started.
                 jobs = itertools.islice(jobs, 1)
             running = [job.call.id for job in jobs if job.started]
-            self.session.post(wire.Running(running, method))
+            self.head.post(wire.Running(running, method))
 
     def _invoke(self, job: _Job) -> Any:
         call, name = job.call, job.method.spec.method
-        args, kwargs = self.session.values.unpack_arguments(call.args, call.deps, call.values)
+        args, kwargs = self.engine.loader.unpack_arguments(call.args, call.deps, call.values)
+        call.args, call.values = None, []
         if name.startswith("__ray_") and not hasattr(self._instance, name):
             if name == "__ray_terminate__":
                 self.exit_actor()
@@ -214,7 +216,7 @@ class ActorHost(Host):
             result = self._invoke(job)
             if spec.num_returns == STREAMING:
                 self.run_generator(job.call.id, result, spec.name, spec.run_ahead)
-            results = self.pack_results(result, spec.num_returns, spec.name)
+            results = self.pack_results(result, spec.num_returns, spec.name, job.caller.is_behind())
             del result
         except BaseException as error:
             self._on_error(job, error)
@@ -235,7 +237,7 @@ class ActorHost(Host):
                 result = await result
             if spec.num_returns == STREAMING:
                 await self._run_async_generator(job, result)
-            results = self.pack_results(result, spec.num_returns, spec.name)
+            results = self.pack_results(result, spec.num_returns, spec.name, job.caller.is_behind())
         except BaseException as error:
             self._on_error(job, error)
         else:
@@ -245,70 +247,72 @@ class ActorHost(Host):
     async def _run_async_generator(self, job: _Job, items: Any) -> None:
         import asyncio
 
-        stream, spec, made = job.call.id, job.method.spec, 0
-        woken = asyncio.Event()
+        spec, woken = job.method.spec, asyncio.Event()
+        producer = Producer(self.engine, self.consumed, job.call.id, spec.name, spec.run_ahead)
         job.wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
+        items = items if inspect.isasyncgen(items) else _as_async(items)
         try:
-            async for item in items if inspect.isasyncgen(items) else _as_async(items):
-                self.send_item(stream, made, item, spec.name)
-                made += 1
-                while self.is_too_far_ahead(stream, made, spec.run_ahead):
+            async for item in items:
+                producer.send(item)
+                del item
+                while not producer.may_go_on():
                     await woken.wait()
                     woken.clear()
+                if producer.should_stop():
+                    await items.aclose()
                 await asyncio.sleep(0)  # Lets a cancel, and other calls, in.
         finally:
-            self.consumed.pop(stream, None)
+            producer.close()
 
     # Answers
 
     def _on_error(self, job: _Job, error: BaseException) -> None:
-        name = job.method.spec.name
+        spec = job.method.spec
         if self._exiting:
             self._leave()
         elif isinstance(error, SystemExit):
             self.crash(error)
         elif job.cancelled and not isinstance(error, Exception):
-            self._fail(job, wire.cancelled(name))
+            self._answer_cancelled(job)
         else:
-            self._fail(job, *failure_of(error, name, job.method.retry_on))
+            failure, wants_retry = self.pack_error(error, spec.name, job.method.retry_on)
+            self._answer(job, [failure] * max(spec.num_returns, 1), wants_retry)
 
-    def _succeed(self, job: _Job, results: Results) -> None:
+    def _answer_cancelled(self, job: _Job) -> None:
+        spec = job.method.spec
+        failure = self.engine.packer.keep(wire.cancelled(spec.name), [])
+        self._answer(job, [failure] * max(spec.num_returns, 1))
+
+    def _succeed(self, job: _Job, packed: Packed) -> None:
         if self._exiting:  # The method caught what `exit_actor` raised.
             self._leave()
-            return
-        values, contained = results
-        spec = job.method.spec
-        direct = contained is None and type(values[0]) is bytes and spec.num_returns != STREAMING
-        if spec.num_returns > 1:
-            direct = not any(contained or ()) and all(type(value) is bytes for value in values)
-        self._answer(job, values, keys_of(contained), direct, False)
+        else:
+            self._answer(job, packed)
 
-    def _fail(self, job: _Job, failure: wire.Failure, wants_retry: bool = False) -> None:
-        count = job.method.spec.num_returns
-        # A generator's end must follow its items, which go by way of the head.
-        after_items = count == STREAMING and job.started
-        self._answer(job, [failure] * max(count, 1), None, not after_items, wants_retry)
-
-    def _answer(
-        self,
-        job: _Job,
-        values: list[wire.Value],
-        contained: list[list[int]] | None,
-        direct: bool,
-        wants_retry: bool,
-    ) -> None:
-        session, call_id = self.session, job.call.id
-        if direct and job.started and session.unsynced:
-            session.sync()  # Our holds must count before the caller drops its own.
-        with session.lock:
-            if self._jobs.pop(call_id, None) is None:
+    def _answer(self, job: _Job, packed: Any, wants_retry: bool = False) -> None:
+        head, call_id, link = self.head, job.call.id, job.caller.link
+        if len(packed) == 1 and type(packed[0]) is bytes:
+            values, contained, by_head = packed, None, False
+        else:
+            values, contained = hand_over(packed)
+            by_head = contained is not None or wire.Stored in map(type, values)
+        if job.started:
+            # A generator's end must follow its items, which go by way of the head.
+            by_head = by_head or job.method.spec.num_returns == STREAMING
+            if not by_head and head.synced < head.relied_on:
+                head.sync()  # Our holds must count before the caller drops its own.
+        with self.reactor.lock:
+            if self._jobs.pop(call_id, None) is None:  # A cancel came just as it was to start.
                 return
-            if not direct:
-                session.send(wire.Publish(call_id, values, contained, wants_retry))
-            elif not job.caller.ended:
-                session.reactor.board.send(job.caller, [wire.Answer(call_id, values, wants_retry)])
-        if self.kind.max_memory_bytes is not None and job.started:
-            self._report_running("")
+            if by_head:
+                head.post(wire.Publish(call_id, values, contained, wants_retry))
+            elif not link.ended and not link.send([wire.Answer(call_id, values, wants_retry)]):
+                self.reactor.poller.flush_later(link)
+        if job.started:
+            if head.link.out:
+                self.reactor.drain(head.link)
+            if self.kind.max_memory_bytes is not None:
+                self._report_running("")
 
     # The role
 
@@ -340,7 +344,7 @@ class ActorHost(Host):
         return super().describe() | {
             "task_name": job and job.method.spec.name,
             "cancelled": job is not None and job.cancelled,
-            "actor_id": wire.to_hex(self.session.identity.cluster, actor.id),
+            "actor_id": wire.to_hex(self.head.identity.cluster, actor.id),
             "actor_name": actor.spec.name,
             "restarted": actor.restarted,
         }

@@ -8,29 +8,28 @@ import math
 import os
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import msgspec
 
 from tidegate._locks import RLock
 from tidegate._os import processes
-from tidegate.embedded import folder, wire
+from tidegate.embedded import folder, sockets, wire
+from tidegate.embedded.client.context import ExecutionContext
 from tidegate.embedded.client.engine import EmbeddedEngine
-from tidegate.embedded.client.failures import to_failure
-from tidegate.embedded.client.ref import Ref
-from tidegate.embedded.client.role import ExecutionContext
-from tidegate.embedded.client.session import Session
+from tidegate.embedded.client.refs import WEAK, Ref
 from tidegate.embedded.link import Link
 from tidegate.embedded.worker import environment
+from tidegate.embedded.worker.generators import Producer
 from tidegate.engine import current
 from tidegate.engine.errors import earns_retry
 from tidegate.engine.specs import Needs, Placement, to_amounts
 
 NONE = pickle.dumps(None, 5)
 
-Results = tuple[list[wire.Value], list[list[Ref]] | None]
-"""One value a result, and if there are any, the references inside each."""
+Packed = Sequence[bytes | Ref]
+"""One for each result, as `Packer.pack` returns them."""
 
 
 class Host(ExecutionContext):
@@ -45,29 +44,27 @@ class Host(ExecutionContext):
         """By generator, how many of its items have been taken."""
         self._blocked: dict[object, int] = {}
         self._blocked_lock = RLock()
-        head = Link(folder.connect(start.folder, folder.HEAD_SOCKET))
-        self.session = Session(head, start.identity, start.folder, self)
-        self.engine = current.engine = EmbeddedEngine(self.session)
-        self.session.handlers[wire.Retire] = self._on_retire
+        link = Link(sockets.connect_patiently(start.folder, folder.HEAD_SOCKET))
+        self.engine = current.engine = EmbeddedEngine(link, start.identity, start.folder, self)
+        self.head, self.reactor = self.engine.head, self.engine.reactor
+        self.head.handlers[wire.Retire] = self._on_retire
+        self.reactor.after_end.append(lambda: os._exit(1))
         environment.label_output(self.label)
 
     def label(self) -> str:
         raise NotImplementedError
 
     def join(self, descriptor: wire.Descriptor | None) -> None:
-        self.session.send(wire.Attach(self.session.identity.number, os.getpid(), descriptor))
-        self.session.reactor.start()
+        self.head.send(wire.Attach(self.head.identity.number, os.getpid(), descriptor))
+        self.reactor.start()
 
     def _on_retire(self, _: wire.Retire) -> None:
         self.retiring = True
 
-    def on_head_gone(self) -> None:
-        os._exit(1)
-
     def exit(self) -> NoReturn:
         """Leave in good order. Our actor calls go first: nobody else could deliver them."""
         try:
-            self.session.reactor.wait(lambda: not self.session.calls)
+            self.reactor.wait(lambda: not self.engine.actors.calls)
             atexit._run_exitfuncs()
             processes.flush_c_streams()
         finally:
@@ -97,7 +94,7 @@ class Host(ExecutionContext):
         placement, running = self.needs.placement or Placement(), self.running_id()
         return {
             "runtime_env": self.kind.runtime_env.as_dict(),
-            "task_id": wire.to_hex(self.session.identity.cluster, running) if running else None,
+            "task_id": wire.to_hex(self.head.identity.cluster, running) if running else None,
             "task_name": self.label() if running else None,
             "group_id": placement.group_id,
             "captures_children": placement.capture_children,
@@ -112,24 +109,23 @@ class Host(ExecutionContext):
         try:
             with self._blocked_lock:
                 if task and task not in self._blocked.values():
-                    self.session.post(wire.Blocked(True))
+                    self.head.post(wire.Blocked(True))
                 self._blocked[wait] = task
             yield
         finally:
             with self._blocked_lock:
                 self._blocked.pop(wait, None)
                 if task and task == self.running_id() and task not in self._blocked.values():
-                    self.session.post(wire.Blocked(False))
+                    self.head.post(wire.Blocked(False))
 
     # Results
 
-    def pack_results(self, result: Any, count: int, name: str) -> Results:
-        pack = self.session.values.pack
+    def pack_results(self, result: Any, count: int, name: str, tight: bool = False) -> Packed:
+        pack = self.engine.packer.pack
         if count == 1:
-            value, refs = pack(result, name, "result")
-            return [value], [refs] if refs else None
+            return [pack(result, name, "result", tight)]
         if count < 1:
-            return [NONE], None
+            return [NONE]
         try:
             results = list(result)
         except TypeError:
@@ -138,50 +134,51 @@ class Host(ExecutionContext):
             results = [result]
         if len(results) != count:
             raise ValueError(f"{name}() returned {len(results)} values, but num_returns={count}.")
-        packed = []
-        try:
-            for index, each in enumerate(results):
-                packed.append(pack(each, name, f"result[{index}]"))
-        except BaseException:
-            for value, _ in packed:  # Only the head frees what is in the store.
-                self.session.values.keep(value, [])
-            raise
-        return [value for value, _ in packed], [refs for _, refs in packed]
+        packed, room = [], wire.MAX_INLINE_ARGUMENTS_BYTES
+        for index, each in enumerate(results):
+            packed.append(last := pack(each, name, f"result[{index}]", tight or room < 0))
+            room -= len(last) if isinstance(last, bytes) else 0
+        return packed
 
-    def send_item(self, stream: int, index: int, item: Any, name: str) -> None:
-        value, refs = self.session.values.pack(item, name, "item")
-        item_id, contained = next(self.session.ids), [ref.key for ref in refs]
-        self.session.send(wire.Yielded(stream, index, item_id, value, contained))
-
-    def is_too_far_ahead(self, stream: int, made: int, run_ahead: int) -> bool:
-        return 0 < run_ahead <= made - self.consumed.get(stream, 0)
+    def pack_error(self, error: BaseException, name: str, retry_on: bytes) -> tuple[Ref, bool]:
+        """Return what the user's code raised, and whether it earns a retry."""
+        wants_retry = bool(retry_on) and earns_retry(error, pickle.loads(retry_on))
+        return self.engine.packer.pack_error(error, name), wants_retry
 
     def run_generator(self, stream: int, items: Any, name: str, run_ahead: int) -> None:
-        made = 0
+        producer = Producer(self.engine, self.consumed, stream, name, run_ahead)
 
         def may_go_on() -> bool:
-            return not self.is_too_far_ahead(stream, made, run_ahead) or self.is_cancelled(stream)
+            return producer.may_go_on() or self.is_cancelled(stream)
 
         try:
             for item in items:
-                self.send_item(stream, made, item, name)
+                producer.send(item)
                 del item
-                made += 1
                 if not may_go_on():
-                    self.session.wait(may_go_on, math.inf, lend_after_s=0.01)
+                    self.head.wait(may_go_on, math.inf, lend_after_s=0.01)
                 if self.is_cancelled(stream):
                     raise KeyboardInterrupt
+                if producer.should_stop():
+                    getattr(items, "close", bool)()
+                    return
         finally:
-            self.consumed.pop(stream, None)
+            producer.close()
 
     def is_cancelled(self, work_id: int) -> bool:
         raise NotImplementedError
 
 
-def failure_of(error: BaseException, name: str, retry_on: bytes) -> tuple[wire.Failure, bool]:
-    """Return what the user's code raised as a value, and whether it earns a retry."""
-    return to_failure(error, name), bool(retry_on) and earns_retry(error, pickle.loads(retry_on))
-
-
-def keys_of(contained: list[list[Ref]] | None) -> list[list[int]] | None:
-    return contained and [[ref.key for ref in refs] for refs in contained]  # type: ignore[return-value]
+def hand_over(packed: Packed) -> tuple[list[wire.Value], list[list[int]] | None]:
+    """Return the values, and the references inside each. Keep `packed` until they are sent."""
+    values: list[Any] = []
+    contained: list[list[int]] = []
+    for each in packed:
+        if isinstance(each, bytes):
+            values.append(each)
+            contained.append([])
+        else:
+            each.ownership = WEAK  # From here on, only the head frees what is in the store.
+            values.append(each.value)
+            contained.append([ref.key for ref in each.contained or ()])
+    return values, contained if any(contained) else None

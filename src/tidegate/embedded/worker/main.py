@@ -11,7 +11,7 @@ import msgspec
 from tidegate._os import pages, processes
 from tidegate.embedded import forkserver, wire
 from tidegate.embedded.launch import python_command
-from tidegate.embedded.worker import environment
+from tidegate.embedded.worker import environment, shared_memory
 from tidegate.embedded.worker.actor import ActorHost
 from tidegate.embedded.worker.tasks import TaskHost
 
@@ -38,6 +38,7 @@ def run_worker(_: int, payload: bytes, fresh: bool = False) -> None:
             command = python_command(__name__, str(fd))
             os.execve(command[0], command, environment.environ_for(job, kind))
     environment.enter(job, kind)
+    shared_memory.track_only_our_own()
     gc.enable()
     (ActorHost if kind.for_actor else TaskHost)(start, job, kind).serve()
 

@@ -8,15 +8,23 @@ import struct
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
-from tidegate._os import descriptors, pages, processes
+from tidegate._os import descriptors, processes
 from tidegate.embedded import fileio, wire
 from tidegate.embedded.client import codec
 from tidegate.embedded.client.interrupts import interrupt_main_thread
-from tidegate.embedded.client.values import ArgumentLost
-from tidegate.embedded.worker.host import Host, Results, failure_of, keys_of
+from tidegate.embedded.client.loading import ArgumentLost
+from tidegate.embedded.worker.host import Host, Packed, hand_over
+from tidegate.embedded.worker.leftovers import Leftovers
 from tidegate.engine.specs import STREAMING
+
+_LOOK_AFTER_S = 0.002
+"""Tasks can allocate only a few MB in this time, so memory needs no look after each short one."""
+_COLLECT_IF_IDLE_S = 1.0
+_IMPORT_POLL_S = 0.01
 
 _unpack_ticket = struct.Struct("Q").unpack
 
@@ -28,16 +36,17 @@ class TaskHost(Host):
         super().__init__(start, job, kind)
         self._tickets = descriptors.two_way_pipe()
         self._inbox: deque[wire.Run | wire.Load | wire.Forget] = deque()
-        self._templates: dict[int, wire.Load] = {}
+        self._definitions: dict[int, wire.Load] = {}
         self._code: dict[int, bytes] = {}
         self._functions: dict[bytes, Any] = {}
         """By their pickles, so that a function that several callers sent is loaded once."""
         self._name = ""
+        self._leftovers, self._unwatched_s = Leftovers(kind.max_memory_bytes), 0.0
         self._running = self._cancelled = 0
         self._interruptible = False
         self._last: tuple[int, list[wire.Value]] = 0, []
         """The id and the results of the task that ran last, for one that follows it."""
-        self.session.handlers |= {
+        self.head.handlers |= {
             wire.Run: self._inbox.append,
             wire.Load: self._inbox.append,
             wire.Forget: self._inbox.append,
@@ -49,13 +58,19 @@ class TaskHost(Host):
     def serve(self) -> None:
         processes.set_process_name("tidegate-worker")
         self.join(fileio.describe(self._tickets))
-        inbox, wait, tickets, read = self._inbox, self.session.reactor.wait, self._tickets, os.read
-        ticket = 0
+        inbox, wait, tickets, read = self._inbox, self.reactor.wait, self._tickets, os.read
+        ticket = last_seen = 0
 
         def has_news() -> object:
             return inbox or self.retiring
 
-        while inbox or (wait(has_news) and inbox):
+        while inbox or not self.retiring:
+            if not inbox:
+                if not self._leftovers.may_have_garbage:
+                    wait(has_news)
+                elif not wait(has_news, time.monotonic() + _COLLECT_IF_IDLE_S):
+                    self._mind_memory(self._leftovers.collect)
+                continue
             order = inbox.popleft()
             if type(order) is not wire.Run:
                 self._update_code(order)  # type: ignore[arg-type]
@@ -65,18 +80,29 @@ class TaskHost(Host):
                     (ticket,) = _unpack_ticket(read(tickets, 8))
                 except BlockingIOError:
                     pass
-            if ticket == order.ticket:  # Or else the head has taken the task back.
+            # Or else the head has taken the task back, or a cancel has had its handler run twice.
+            if ticket == order.ticket > last_seen:
+                last_seen = ticket
                 self._run(order)
             del order
+            if self._unwatched_s > _LOOK_AFTER_S:
+                self._mind_memory(self._leftovers.look)
         self.exit()
+
+    def _mind_memory(self, step: Callable[[], None]) -> None:
+        leftovers, self._unwatched_s = self._leftovers, 0.0
+        had_any = bool(leftovers.size_bytes)
+        step()
+        if bool(leftovers.size_bytes) != had_any:
+            self.head.send(wire.Leftovers(leftovers.size_bytes))
 
     def _update_code(self, order: wire.Load | wire.Forget) -> None:
         if isinstance(order, wire.Load):
-            self._templates[order.id] = order
+            self._definitions[order.id] = order
             if order.code_value is not None:
                 self._code[order.code], order.code_value = order.code_value, None
             return
-        self._templates.pop(order.id, None)
+        self._definitions.pop(order.id, None)
         code = self._code.pop(order.id, None)
         if code is not None and code not in self._code.values():
             self._functions.pop(code, None)
@@ -93,50 +119,58 @@ class TaskHost(Host):
 
     def _run(self, run: wire.Run) -> None:
         if run.follows and not self._hand_on(run):
-            self.session.send(wire.GaveBack(run.ticket))
+            self.head.send(wire.GaveBack(run.ticket))
             return
-        template = self._templates[run.template]
-        spec = template.spec
+        if run.needs_clean_worker and self._leftovers.size_bytes:
+            self._mind_memory(self._leftovers.collect)
+            if self._leftovers.size_bytes:
+                self.head.send(wire.GaveBack(run.ticket, has_leftovers=True))
+                return
+        definition = self._definitions[run.template]
+        spec = definition.spec
         if spec.name != self._name:
             processes.set_process_title(f"tidegate: worker, {spec.name}")
         self._name, self.needs = spec.name, spec.needs
-        started_at, wants_retry = time.time(), False
+        started_at, began, wants_retry = time.time(), time.monotonic(), False
+        packed: Any
         try:
             try:
                 self._running, self._interruptible = run.id, True
-                values, contained = self._call(run, template)
+                packed = self._call(run, definition)
             finally:
                 self._interruptible = False
         except ArgumentLost:
             self._running = 0
-            self.session.send(wire.GaveBack(run.ticket))
+            self.head.send(wire.GaveBack(run.ticket))
             return
         except SystemExit as error:
             self.crash(error)
         except BaseException as error:
-            failure, wants_retry = failure_of(error, spec.name, template.retry_on)
+            failure, wants_retry = self.pack_error(error, spec.name, definition.retry_on)
+            assert isinstance(failure.value, wire.Failure)
             if self._cancelled == run.id:
-                failure, wants_retry = wire.cancelled(spec.name), False
+                failure.value, wants_retry = wire.cancelled(spec.name), False
             elif not spec.num_returns:
-                os.write(2, failure.text.encode(errors="replace"))
-            values, contained = [failure] * abs(spec.num_returns), None
+                os.write(2, failure.value.text.encode(errors="replace"))
+            packed = [failure] * abs(spec.num_returns)
         self._running = 0
+        is_plain = len(packed) == 1 and type(packed[0]) is bytes
+        values, contained = (packed, None) if is_plain else hand_over(packed)
         self._last = run.id, values if len(values) <= wire.MAX_HANDED_ON else []
-        duration_s = time.time() - started_at
-        self.session.send(
-            wire.Done(run.ticket, values, keys_of(contained), wants_retry, started_at, duration_s)
+        duration_s = time.monotonic() - began
+        self._unwatched_s += duration_s
+        self.head.send(
+            wire.Done(run.ticket, values, contained, wants_retry, started_at, duration_s)
         )
-        if self.kind.max_memory_bytes is not None:
-            pages.release_free_heap()  # What this task left must not count against the next.
 
-    def _call(self, run: wire.Run, template: wire.Load) -> Results:
+    def _call(self, run: wire.Run, definition: wire.Load) -> Packed:
         if self._cancelled == run.id:
             raise KeyboardInterrupt
-        spec, code = template.spec, self._code[template.code]
+        spec, code = definition.spec, self._code[definition.code]
         function = self._functions.get(code)
         if function is None:
             function = self._functions[code] = codec.load(code)
-        args, kwargs = self.session.values.unpack_arguments(run.args, run.deps, run.values)
+        args, kwargs = self.engine.loader.unpack_arguments(run.args, run.deps, run.values)
         result = function(*args, **kwargs)
         del args, kwargs  # Their room in the store may be what the result needs.
         if spec.num_returns == STREAMING:
@@ -158,10 +192,16 @@ class TaskHost(Host):
                 self.engine.actors.cancel_children(cancel.id)
             interrupt_main_thread()
 
-    def _on_interrupt(self, *_: object) -> None:
-        if self._interruptible and self._cancelled == self._running:
-            self._interruptible = False
-            raise KeyboardInterrupt
+    def _on_interrupt(self, _: int, frame: FrameType | None) -> None:
+        if not self._interruptible or self._cancelled != self._running:
+            return
+        while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
+            frame = frame.f_back
+        if frame is not None:  # A library that is half imported may never work in this process.
+            self.reactor.after(_IMPORT_POLL_S, interrupt_main_thread)
+            return
+        self._interruptible = False
+        raise KeyboardInterrupt
 
     # The role
 

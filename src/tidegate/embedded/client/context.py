@@ -1,4 +1,4 @@
-"""What a session needs to know about the process that it is in. This one is a driver's."""
+"""What the client needs to know about the process that it is in. This one is a driver's."""
 
 from __future__ import annotations
 
@@ -43,9 +43,6 @@ class ExecutionContext:
 
     def expect_interrupt(self) -> None:
         """Take note that a KeyboardInterrupt was dropped, and is being sent again."""
-
-    def on_head_gone(self) -> None:
-        pass
 
     def exit_actor(self) -> NoReturn:
         raise TypeError("exit_actor() was called outside an actor. Call it in an actor's method.")

@@ -15,7 +15,7 @@ _OURS_AT_LEAST = 0.1
 """If our workers hold less than this share, the shortage is not theirs to relieve."""
 
 
-class PressureWatch:
+class PressureGauge:
     def __init__(self, guard: MemoryGuard, budget_bytes: int | None) -> None:
         self._guard, self._budget_bytes = guard, budget_bytes
         self._machine_bytes = meminfo.machine_memory_bytes()
@@ -38,7 +38,7 @@ class PressureWatch:
         used, limit = max(gauges, key=lambda gauge: gauge[0] / gauge[1])
         was_short = self._short
         short = used > limit * (_SHORT_UNTIL if was_short else _SHORT_FROM)
-        by_pid = self._guard.usage() if short else {}
+        by_pid = self._usage() if short else {}
         self._short = sum(by_pid.values()) >= limit * _OURS_AT_LEAST
         usage = {}
         if short and not self._short:
@@ -51,7 +51,11 @@ class PressureWatch:
 
     def _workers_bytes(self, budget_bytes: int) -> int:
         # The quick count has each worker's share of the fork server's pages in full.
-        used = sum(self._guard.usage().values())
+        used = sum(self._usage().values())
         if used > budget_bytes * _SHORT_UNTIL:
-            used = sum(self._guard.usage(exact=True).values())
+            used = sum(self._usage(exact=True).values())
         return used
+
+    def _usage(self, exact: bool = False) -> dict[int, int]:
+        own, shared = self._guard.usage(exact), self._guard.shared_usage()
+        return {pid: used + shared[pid] for pid, used in own.items()}

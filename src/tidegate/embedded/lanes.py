@@ -1,4 +1,4 @@
-"""Where an actor's calls run when they do not run one by one on its main thread."""
+"""Queues that work off a bounded number of calls at once, on threads or on an event loop."""
 
 from __future__ import annotations
 
@@ -15,20 +15,27 @@ class ThreadLane(Generic[T]):
     """Up to `width` calls at once, each on a thread. Threads start as they are needed."""
 
     def __init__(self, name: str, width: int, run: Callable[[T], None]) -> None:
-        self._name, self._spare, self._run = name, width, run
+        self._name, self._unstarted, self._run = name, width, run
+        self._has_thread = False
         self._calls: queue.SimpleQueue[T] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
 
     def append(self, call: T) -> None:
+        """Raise RuntimeError if not even one thread can be started."""
+        if self._unstarted and not self._idle.acquire(blocking=False):
+            try:
+                threading.Thread(target=self._work, name=self._name, daemon=True).start()
+            except RuntimeError:
+                if not self._has_thread:
+                    raise
+            else:
+                self._unstarted, self._has_thread = self._unstarted - 1, True
         self._calls.put(call)
-        if self._spare and not self._idle.acquire(blocking=False):
-            self._spare -= 1
-            threading.Thread(target=self._work, name=self._name, daemon=True).start()
 
     def _work(self) -> None:
         while True:
             self._run(self._calls.get())
-            if self._spare:
+            if self._unstarted:
                 self._idle.release()
 
 
@@ -41,7 +48,7 @@ class AsyncLane(Generic[T]):
         import asyncio
 
         self.loop = asyncio.new_event_loop()
-        self._spare, self._run = width, run
+        self._room, self._run = width, run
         self._calls: deque[T] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._told = False
@@ -60,14 +67,14 @@ class AsyncLane(Generic[T]):
 
     def _start_some(self) -> None:
         self._told = False
-        while self._calls and self._spare:
-            self._spare -= 1
+        while self._calls and self._room:
+            self._room -= 1
             task = self.loop.create_task(self._run(self._calls.popleft()))
             self._tasks.add(task)
             task.add_done_callback(self._on_done)
 
     def _on_done(self, task: Any) -> None:
         self._tasks.discard(task)
-        self._spare += 1
+        self._room += 1
         if self._calls:
             self._start_some()
