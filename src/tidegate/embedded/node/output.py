@@ -13,12 +13,8 @@ from tidegate.embedded.link import Link
 from tidegate.embedded.poller import Poller
 
 _LABEL = re.compile(rb"\0\x01([^\0]{0,400})\0")
+"""With this a worker says which of its tasks writes what follows (`worker/environment.py`)."""
 _LONGEST_LINE = 1 << 16
-
-
-def label_mark(label: str) -> bytes:
-    """Return the bytes with which a worker says which of its tasks writes what follows."""
-    return b"\0\x01" + label.replace("\0", "").encode(errors="replace")[:400] + b"\0"
 
 
 class OutputPipe:

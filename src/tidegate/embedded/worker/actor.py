@@ -276,6 +276,8 @@ class ActorHost(Host):
             self._answer_cancelled(job)
         else:
             failure, wants_retry = self.pack_error(error, spec.name, job.method.retry_on)
+            if wants_retry:  # The head keeps nothing of it, though it may be the last try.
+                self.engine.refs.kept_for_good.update(failure.contained or ())
             self._answer(job, [failure] * max(spec.num_returns, 1), wants_retry)
 
     def _answer_cancelled(self, job: _Job) -> None:

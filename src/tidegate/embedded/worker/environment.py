@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 from tidegate.embedded import fileio, wire
-from tidegate.embedded.node.output import label_mark
 
 _THREAD_POOLS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR")
 _READ_AT_START = ("LD_", "PYTHON", "MALLOC_", "GLIBC_")
@@ -74,6 +73,11 @@ def label_output(label: Callable[[], str]) -> None:
     faulthandler.enable(2)
 
 
+def _label_mark(label: str) -> bytes:
+    """Return the bytes that tell our node which task writes what follows."""
+    return b"\0\x01" + label.replace("\0", "").encode(errors="replace")[:400] + b"\0"
+
+
 class _Labelled(io.FileIO):
     def __init__(self, fd: int, label: Callable[[], str]) -> None:
         super().__init__(fd, "w", closefd=False)
@@ -83,7 +87,7 @@ class _Labelled(io.FileIO):
     def write(self, data: Any) -> int:
         fd = self.fileno()
         # The user may have pointed the descriptor elsewhere, where a mark would be litter.
-        mark = label_mark(self._label()) if os.fstat(fd).st_ino == self._pipe else b""
+        mark = _label_mark(self._label()) if os.fstat(fd).st_ino == self._pipe else b""
         rest = memoryview(mark + bytes(data))
         size = len(rest) - len(mark)
         while size and rest:

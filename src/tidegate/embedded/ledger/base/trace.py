@@ -33,6 +33,6 @@ class Trace:
         lines = []
         for at, sender, kind, number in self._ring:
             field = _id_field(kind)
-            about = f" {field}={number:#x}" if field else ""
+            about = f" {field}={number:#x}" if isinstance(number, int) else ""
             lines.append(f"{at:.6f} from {sender:#x}: {kind.__name__}{about}")
         return lines

@@ -62,7 +62,7 @@ class Objects:
             self.all[made.id].made_at = client.sites.get(made.site, "")
 
     def on_resolve(self, client: Client, resolve: wire.Resolve) -> None:
-        self.supply(client.promised.pop(resolve.id, None), resolve.value)
+        self.supply(client.promised.pop(resolve.id, None), resolve.value, resolve.contained)
 
     def on_hold(self, client: Client, hold: wire.Hold) -> None:
         self.hold(client, hold.id)

@@ -122,7 +122,7 @@ class Tasks:
             return
         for obj in task.deps:
             if type(obj.value) is wire.Failure:
-                self.fail(task, obj.value)
+                self.fail(task, obj.value, [inner.id for inner in obj.contained])
                 return
         self.enqueue(task)
 
@@ -243,8 +243,8 @@ class Tasks:
         for task in [task for task in self.unfinished.values() if task.definition.scope is scope]:
             self.fail(task, failure)
 
-    def fail(self, task: Task, failure: wire.Failure) -> None:
-        """End a task, wherever it is, with an error in place of each result."""
+    def fail(self, task: Task, failure: wire.Failure, inside: list[int] | None = None) -> None:
+        """End a task, wherever it is, with an error, which may have references `inside`."""
         spec = task.definition.spec
         if task.state is _WAITING:
             self._objects.stop_awaiting(task)
@@ -258,7 +258,8 @@ class Tasks:
                 "ObjectReconstructionFailedError",
                 f"A result of {spec.name}() was lost, and running it again failed: {failure.text}",
             )
-        self._finish(task, [failure] * task.definition.result_count, None, True)
+        count = task.definition.result_count
+        self._finish(task, [failure] * count, [inside] * count if inside else None, True)
 
     def _finish(
         self,
