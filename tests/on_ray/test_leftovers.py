@@ -1,6 +1,7 @@
 """What earlier tasks left in a worker. No task here takes over 400 MiB, whatever the guard does."""
 
 import builtins
+import gc
 import os
 import subprocess
 import sys
@@ -76,6 +77,28 @@ def test_imports_arguments_and_results_are_no_reason_to_replace_a_worker():
         return os.getpid(), data + b"!"
 
     assert len({tg.get(work.remote(b"x" * 60 * MIB))[0] for _ in range(3)}) == 1
+
+
+def test_imports_are_no_reason_to_collect_after_every_task():
+    @tg.remote(max_memory="303MiB")
+    def collections():
+        import pandas  # noqa: F401
+
+        gc.disable()
+        return gc.get_stats()[2]["collections"]
+
+    _, *later = (tg.get(collections.remote()) for _ in range(6))
+    assert len(set(later)) == 1
+
+
+def test_hog_runs_once_in_a_worker_that_others_left_clean(flag):
+    tries, option = flag(), {"max_memory": "200MiB"}
+    tg.get(tg.remote(**option)(lambda: None).remote())
+    with pytest.raises(OutOfMemoryError):
+        tg.get(
+            tg.remote(**option)(lambda: (tries.set(), b"x" * (400 * MIB), time.sleep(20))).remote()
+        )
+    assert len(tries.lines()) == 1
 
 
 def test_task_stopped_among_the_imports_of_another_runs_again(flag):

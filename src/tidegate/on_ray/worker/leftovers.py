@@ -34,13 +34,15 @@ class Task(NamedTuple):
 
 class Leftovers:
     def __init__(self) -> None:
+        worker = ray._private.worker.global_worker
+        worker.get_serialization_context()  # It imports NumPy and Arrow, as for any first task.
         self._fresh_bytes, self._fresh_modules = _used_bytes(), len(sys.modules)
-        self._left_bytes = 0
+        self._left_bytes = self._left_after_collection_bytes = 0
         self._first: Task | None = None
         self._is_shared = False
         self._current: Task | None = None
         # Ray asks for this count after it has stored a task's results, and let go of its arguments.
-        manager = ray._private.worker.global_worker.function_actor_manager
+        manager = worker.function_actor_manager
         self._count_calls, manager.get_task_counter = manager.get_task_counter, self._after_task
 
     def begin(self, task: Task) -> int:
@@ -62,13 +64,14 @@ class Leftovers:
         return self._count_calls(function)  # type: ignore[no-any-return]
 
     def _holds_too_much(self, task: Task) -> bool:
-        allowed_bytes = max(_MIN_ALLOWED_BYTES, task.limit_bytes * _ALLOWED_SHARE)
-        if self._measure() <= allowed_bytes:
-            return False
+        slack_bytes = max(_MIN_ALLOWED_BYTES, task.limit_bytes * _ALLOWED_SHARE)
         imported_bytes = (len(sys.modules) - self._fresh_modules) * _BYTES_A_MODULE
-        allowed_bytes += imported_bytes + 2 * task.code_bytes  # Pickled, and loaded.
-        gc.collect()
-        return self._measure() > allowed_bytes
+        allowed_bytes = slack_bytes + imported_bytes + 2 * task.code_bytes  # Pickled, and loaded.
+        # A collection takes tens of milliseconds, so what one has left is no reason for the next.
+        if self._measure() > min(allowed_bytes, self._left_after_collection_bytes + slack_bytes):
+            gc.collect()
+            self._left_after_collection_bytes = self._measure()
+        return self._left_bytes > allowed_bytes
 
     def _measure(self) -> int:
         pages.release_free_heap()
