@@ -19,6 +19,7 @@ def validate(ledger):
         _check_node(node)
     _check_groups(parts)
     _check_references(parts)
+    _check_sizes(parts)
     _check_copies(parts)
     _check_work(parts)
 
@@ -90,9 +91,9 @@ def _check_references(parts):
         held += [everything[key] for key, count in client.holds.items() for _ in range(count)]
     for task in parts.tasks.unfinished.values():
         held += (task.definition.obj, *task.deps, *task.nested)
+        held += [task.definition.code] * task.rerun
     for task in parts.lineage.kept.values():
-        held.append(task.definition.obj)
-        remembered += (*task.deps, *task.nested)
+        remembered += (task.definition.obj, task.definition.code, *task.deps, *task.nested)
     for actor in parts.actors.living.values():
         if actor.holds_arguments:
             held += (actor.code, *actor.deps, *actor.nested)
@@ -107,9 +108,26 @@ def _check_references(parts):
         assert obj.refs or obj.lineage_refs, f"{obj.id:x} has leaked"
         if obj.value is None and (obj.dependents or obj.readers) and obj.refs:
             assert obj.pending, f"{obj.id:x} is awaited, but nothing will make it"
-    kept = parts.lineage
-    assert kept.size_bytes == sum(task.lineage_bytes for task in kept.kept.values())
-    assert kept.size_bytes <= kept.budget_bytes
+        assert obj.refs or not obj.known_by, "a worker keeps code that only lineage needs"
+
+
+def _check_sizes(parts):
+    objects, lineage, inline = parts.objects.all.values(), parts.lineage, parts.inline
+    tasks_bytes = sum(task.lineage_bytes for task in lineage.kept.values())
+    assert lineage.size_bytes == tasks_bytes + sum(lineage.code_bytes.values())
+    code = [obj.value for obj in objects if not obj.refs and obj.is_code]
+    args = [task.args for task in lineage.kept.values()]
+    assert _bytes_in(code + args) <= lineage.size_bytes <= lineage.budget_bytes
+
+    work = [*parts.tasks.unfinished.values(), *parts.actors.living.values()]
+    held = [obj.value for obj in objects if not obj.is_code] + [each.args for each in work]
+    assert inline.size_bytes == _bytes_in(held, over=wire.TIGHT_INLINE_BYTES)
+    assert inline.is_tight or inline.size_bytes <= inline.budget_bytes
+    assert not inline.is_tight or inline.size_bytes > inline.budget_bytes / 2
+
+
+def _bytes_in(values, over=0):
+    return sum(len(value) for value in values if isinstance(value, bytes) and len(value) > over)
 
 
 def _check_copies(parts):

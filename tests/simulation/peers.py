@@ -137,7 +137,7 @@ class Worker(Client):
         self.kind = kind
         self.tickets, self.runs, self.templates = deque(), deque(), {}
         self.running = self.actor = None
-        self.consumed, self.leftover_bytes = {}, 0
+        self.consumed, self.run_bytes, self.leftover_bytes = {}, {}, 0
         self.results = {}
         """Those of the last task, if it had no error."""
         self.retiring = self.waiting = False

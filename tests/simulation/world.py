@@ -20,7 +20,7 @@ JOB = wire.JobConfig("sim", "sim", [], b"/", {}, RuntimeEnv(), True)
 
 def node_config(cpus, gpus=0):
     total = to_demand({"CPU": cpus, "GPU": gpus, "memory": 1000 * cpus})
-    return wire.NodeConfig(total, tuple(map(str, range(gpus))), 1 << 20, None, {}, "")
+    return wire.NodeConfig(total, tuple(map(str, range(gpus))), cpus << 25, None, {}, "")
 
 
 class World:
@@ -37,7 +37,7 @@ class World:
             "00", wire.ClusterConfig("", "", node_config(1), scaling, 1e9, 1000), 0.0
         )
         self.parts = self.ledger.parts
-        self.parts.lineage.budget_bytes = 1_000_000
+        self.parts.lineage.budget_bytes = self.parts.inline.budget_bytes = 1_000_000
         self.peers, self.started = {}, Counter()
         self.trace, self.detached, self.transitions = [], [], set()
         self.settle()
@@ -74,9 +74,22 @@ class World:
                     self.peers[number].inbox += messages
                     for run in (m for m in messages if isinstance(m, wire.Run)):
                         self.peers[number].tickets.append(run.ticket)
+                    self.check_sizes(number, messages)
             for command in own:
                 self.obey(command)
         validate(self.ledger)
+
+    def check_sizes(self, receiver, messages):
+        most = wire.MAX_INLINE_ARGUMENTS_BYTES
+        for call in (m for m in messages if isinstance(m, wire.Run | wire.StartActor)):
+            size = sum(len(value) for value in call.values if isinstance(value, bytes))
+            assert size <= most, "a call carries too much"
+            if isinstance(call, wire.Run):
+                line = self.parts.workers.all[receiver].tasks
+                sizes = self.peers[receiver].run_bytes
+                ahead = sum(sizes[ticket] for ticket in line if ticket < call.ticket)
+                assert ahead <= most + 256 * wire.TIGHT_INLINE_BYTES, "a line is too heavy"
+                sizes[call.ticket] = size + len(call.args)
 
     def obey(self, command):
         if isinstance(command, wire.LaunchNode):
@@ -220,6 +233,9 @@ class World:
         if not self.scaling:
             self.admin.outbox.append(wire.AddNode(0, node_config(2, 2)))
         self.run_until(lambda: not self.parts.tasks.unfinished, "tasks")
+        limit = wire.TIGHT_INLINE_BYTES if self.parts.inline.is_tight else wire.INLINE_BYTES
+        for client in (self.admin, *drivers, *self.workers()):
+            assert client.inline_limit == limit, "a client has not heard of the limit"
         for driver in drivers:
             assert None not in driver.held.values(), "a result never came"
             for key in driver.held:
@@ -232,7 +248,8 @@ class World:
         parts = self.parts
         self.run_until(lambda: not parts.workers.all, "workers to end")
         assert not (parts.objects.all or parts.groups.live or parts.actors.living)
-        assert not (parts.lineage.kept or parts.tasks.children)
+        assert not (parts.lineage.kept or parts.lineage.size_bytes or parts.inline.size_bytes)
+        assert not (parts.tasks.children or parts.surveys.open)
         for node in parts.nodes.living.values():
             assert node.pool.resources.free == node.pool.resources.total
             assert not self.peers[node.number].blobs, "a store has leaked"

@@ -34,6 +34,7 @@ class Ledger:
         self._clock.now = now
         client = self.parts.clients.join(join, self.parts.nodes.head)
         self._trace.note((now, client.number, wire.Join, None))
+        self.parts.inline.greet(client)
         if isinstance(client, JobClient):
             self.parts.pools.prestart(client.scope, client.node)
         return client.number

@@ -54,6 +54,14 @@ class Scope(Record):
     # Owner: members/clients.py
     ended: bool = False
 
+    # Owner: work/tasks.py
+    tasks: dict[Task, None] = {}
+    """The unfinished ones."""
+
+    # Owner: work/actors.py
+    actors: dict[Actor, None] = {}
+    """The living ones."""
+
     # Owner: scheduling/groups.py
     groups: dict[int, Group] = {}
     """Those that end with it."""
@@ -213,6 +221,10 @@ class Obj(Record):
     # Owner: work/definitions.py
     known_by: dict[int, Worker] | None = None
     """The workers that have been sent this code or definition."""
+
+    # Owner: work/tasks.py
+    result_bytes: int = 1 << 20
+    """Of code: what its recent tasks stored, leaning to the large side. At first a guess."""
 
 
 class Transfer(Record):
@@ -467,6 +479,8 @@ class Task(Record):
     """Negative for no limit."""
     state: TaskState = TaskState.WAITING
     worker: Worker | None = None
+    line_bytes: int = 0
+    """What it was sent to its worker with, and what it is likely to add to the store."""
     max_colocated_tasks: int = 0
     """Set once it was stopped for its node's memory, so that it next runs among fewer."""
     needs_clean_worker: bool = False
@@ -486,6 +500,8 @@ class Task(Record):
     """By index, those that still name it as their producer. A generator's end is at 0."""
     missing: int = 0
     """How many of its `deps` it waits for."""
+    args_bytes: int = 0
+    """What its `args` count for against the budget for inline values."""
     lineage_bytes: int = 0
     """Not 0 while it is kept, after its end, to make its results again."""
 

@@ -14,6 +14,7 @@ from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.objects.copies import Copies
+from tidegate.embedded.ledger.objects.inline import InlineBudget
 from tidegate.embedded.ledger.objects.lineage import Lineage
 from tidegate.embedded.ledger.objects.reads import Reads
 from tidegate.embedded.ledger.objects.references import Objects
@@ -65,9 +66,10 @@ class Parts:
         self.clients = clients = Clients(ids, clock, outbox, journal)
 
         self.copies = copies = Copies(outbox, nodes, clients)
-        self.lineage = lineage = Lineage()
-        self.objects = objects = Objects(outbox, agenda, clients, copies, lineage)
-        self.results = results = Results(agenda, lineage, objects)
+        self.inline = inline = InlineBudget(outbox, clients)
+        self.lineage = lineage = Lineage(agenda)
+        self.objects = objects = Objects(outbox, agenda, clients, copies, inline, lineage)
+        self.results = results = Results(agenda, inline, lineage, objects)
         self.reads = reads = Reads(clock, outbox, agenda, nodes, copies, objects)
 
         self.queues = queues = Queues(clock, agenda)
@@ -77,7 +79,7 @@ class Parts:
         self.placer = placer = Placer(nodes)
         self.fairness = fairness = Fairness(clock, agenda, queues, groups, placer)
 
-        self.workers = workers = Workers(ids, clock, outbox, history, clients, leases)
+        self.workers = workers = Workers(ids, clock, outbox, history, clients, inline, leases)
         self.pools = pools = WorkerPools(
             config.max_workers, clock, agenda, history, nodes, queues, leases, workers
         )
@@ -107,6 +109,7 @@ class Parts:
             agenda,
             history,
             clients,
+            inline,
             objects,
             queues,
             classes,

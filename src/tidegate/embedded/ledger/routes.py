@@ -135,6 +135,7 @@ def news_routes(parts: Parts) -> dict[type[agenda.News], Callable[[Any], None]]:
         agenda.EvacuationFailed: parts.drains.call_off,
         agenda.Unreferenced: on_unreferenced,
         agenda.Readable: parts.reads.on_readable,
+        agenda.LineageOverBudget: lambda _: parts.objects.trim_lineage(),
         agenda.GroupWaits: lambda _: parts.fairness.review_soon(),
         agenda.DemandWaits: lambda _: parts.autoscaler.reconsider(),
         agenda.LongWait: parts.stalls.on_long_wait,

@@ -62,6 +62,10 @@ class Readable(News):
     readers: list[Request]
 
 
+class LineageOverBudget(News):
+    pass
+
+
 class GroupWaits(News):
     """A placement group was found not to fit."""
 

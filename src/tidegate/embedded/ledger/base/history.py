@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import deque
 from typing import Literal
 
+from msgspec.structs import replace
+
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.outbox import Outbox
@@ -14,6 +16,8 @@ from tidegate.engine.records import ActorRecord, EventRecord
 MAX_EVENTS = 1000
 MAX_FINISHED_TASKS = 10_000
 MAX_DEAD_ACTORS = 1000
+MAX_CHARACTERS = 4000
+"""Of an event or a cause of death, either of which may quote a user's error."""
 
 FinishedTask = tuple[int, str, int, int, int, float, float, bool]
 """Its id, name, job, node, pid, start, duration, and whether it failed."""
@@ -28,7 +32,7 @@ class History:
         self._new_events: deque[EventRecord] = deque(maxlen=MAX_EVENTS)
 
     def record(self, kind: Literal["kill", "death", "scaling", "warning"], message: str) -> None:
-        event = EventRecord(self._clock.now, kind, message)
+        event = EventRecord(self._clock.now, kind, _shortened(message))
         self.events.append(event)
         self._new_events.append(event)
 
@@ -37,7 +41,16 @@ class History:
         self.record("warning", message)
         self._outbox.send(scope.job, wire.Notice(message))
 
+    def bury(self, actor: ActorRecord) -> None:
+        self.dead_actors.append(replace(actor, death_cause=_shortened(actor.death_cause or "")))
+
     def take_new_events(self) -> list[EventRecord]:
         events = list(self._new_events)
         self._new_events.clear()
         return events
+
+
+def _shortened(text: str) -> str:
+    """Keep both ends: a traceback starts with what failed, and ends with why."""
+    half = MAX_CHARACTERS // 2
+    return text if len(text) <= MAX_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

@@ -9,6 +9,8 @@ from tidegate.embedded.ledger.base.journal import Journal
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.model import Client, JobClient, Node, Scope, Worker
 
+MAX_SITES = 10_000
+
 
 class Clients:
     def __init__(self, ids: Ids, clock: Clock, outbox: Outbox, journal: Journal) -> None:
@@ -54,7 +56,8 @@ class Clients:
         scope.ended = True
 
     def on_name_site(self, client: Client, site: wire.NameSite) -> None:
-        client.sites[site.number] = site.text
+        if len(client.sites) < MAX_SITES:
+            client.sites[site.number] = site.text
 
     def on_output(self, node: Node, output: wire.Output) -> None:
         worker = node.workers.get(output.worker)

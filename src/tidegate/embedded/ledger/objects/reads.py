@@ -9,7 +9,7 @@ from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.model import Client, Node, Obj, ProtocolError, Transfer, Worker
 from tidegate.embedded.ledger.objects.copies import Copies
-from tidegate.embedded.ledger.objects.references import Objects
+from tidegate.embedded.ledger.objects.references import Objects, is_due_for_pruning
 
 _RETRY_AFTER_S = 0.02
 
@@ -48,6 +48,8 @@ class Reads:
         elif value is None:
             obj.readers = obj.readers or []
             obj.readers.append((client, request))
+            if is_due_for_pruning(obj.readers):
+                obj.readers = [each for each in obj.readers if each[0].connected]
             self._objects.want(obj)
         elif not isinstance(value, wire.Stored):
             self._outbox.reply(client.number, request, value)

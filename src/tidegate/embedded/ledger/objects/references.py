@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.agenda import Agenda, Readable, Unreferenced
@@ -10,6 +10,7 @@ from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.model import Client, Obj, ProtocolError, Role, Work
 from tidegate.embedded.ledger.objects.copies import Copies
+from tidegate.embedded.ledger.objects.inline import MIN_COUNTED_BYTES, InlineBudget
 from tidegate.embedded.ledger.objects.lineage import Lineage
 
 _FREED = wire.Failure(
@@ -28,16 +29,27 @@ def check_id(an_id: int) -> None:
         raise ProtocolError(f"{an_id} is no id.")
 
 
+def is_due_for_pruning(waiting: Sized) -> bool:
+    """Say whether to strike departed clients off a list now. It is so each time that it doubles."""
+    return len(waiting) >= 8 and len(waiting).bit_count() == 1
+
+
 def is_usable(argument: Obj) -> bool:
     return argument.value is not None and type(argument.value) is not wire.Failure
 
 
 class Objects:
     def __init__(
-        self, outbox: Outbox, agenda: Agenda, clients: Clients, copies: Copies, lineage: Lineage
+        self,
+        outbox: Outbox,
+        agenda: Agenda,
+        clients: Clients,
+        copies: Copies,
+        inline: InlineBudget,
+        lineage: Lineage,
     ) -> None:
         self._outbox, self._agenda, self._clients = outbox, agenda, clients
-        self._copies, self._lineage = copies, lineage
+        self._copies, self._inline, self._lineage = copies, inline, lineage
         self.all: dict[int, Obj] = {}
 
     # What clients say
@@ -86,6 +98,8 @@ class Objects:
             else:
                 obj.subscribers = obj.subscribers or []
                 obj.subscribers.append(client)
+                if is_due_for_pruning(obj.subscribers):
+                    obj.subscribers = [each for each in obj.subscribers if each.connected]
                 self.want(obj)
 
     def drop_client(self, client: Client) -> None:
@@ -171,17 +185,18 @@ class Objects:
 
     def _free(self, obj: Obj, to_unpin: list[Obj]) -> None:
         """Free an object that nothing refers to, but for what lineage still needs of it."""
-        value = obj.value
-        if obj.contained or type(value) is wire.Stored:
-            if type(value) is wire.Stored:
-                self._copies.free(obj, value)
-            to_unpin += obj.contained
-            obj.value, obj.contained, obj.loss = None, (), "its last reference was dropped"
         if obj.role is not None or obj.known_by:
             role, obj.role = obj.role, None
             self._agenda.news.append(Unreferenced(obj, role))
+        value = obj.value
         if obj.lineage_refs:
+            if obj.is_code and type(value) is bytes:
+                self._lineage.keep_code(obj)
+            elif obj.contained or type(value) is wire.Stored:
+                self._drop_value(obj, to_unpin)
             return
+        if obj.contained or type(value) is not bytes or len(value) >= MIN_COUNTED_BYTES:
+            self._drop_value(obj, to_unpin)
         del self.all[obj.id]
         if obj.readers:
             for client, request in obj.readers:
@@ -198,6 +213,15 @@ class Objects:
             if maker is not None:
                 maker.promised.pop(obj.id, None)
 
+    def _drop_value(self, obj: Obj, to_unpin: list[Obj]) -> None:
+        value = obj.value
+        if type(value) is wire.Stored:
+            self._copies.free(obj, value)
+        elif type(value) is bytes and len(value) >= MIN_COUNTED_BYTES and not obj.is_code:
+            self._inline.remove(len(value))
+        to_unpin += obj.contained
+        obj.value, obj.contained, obj.loss = None, (), "its last reference was dropped"
+
     def trim_lineage(self) -> None:
         """Forget the oldest finished tasks until the rest fit the budget."""
         lineage = self._lineage
@@ -210,17 +234,21 @@ class Objects:
 
     def supply(self, obj: Obj | None, value: wire.Value, contained: Sequence[int] = ()) -> None:
         """Give an object its value, or discard the value if nobody wants it any more."""
-        if type(value) is wire.Stored and not self._copies.is_new(value):
-            value = _NOT_STORED
         if obj is None or obj.value is not None or not obj.refs:
-            if type(value) is wire.Stored:
+            if type(value) is wire.Stored and self._copies.is_new(value):
                 self._outbox.send(value.node, wire.Free([value.blob]))
             return
+        if type(value) is bytes:
+            if len(value) >= MIN_COUNTED_BYTES and not obj.is_code:
+                self._inline.add(len(value))
+        elif type(value) is wire.Stored:
+            if self._copies.is_new(value):
+                self._copies.add_original(obj, value)
+            else:
+                value = _NOT_STORED
         obj.value, obj.pending = value, False
         if contained:
             obj.contained = self.pin(contained)
-        if type(value) is wire.Stored:
-            self._copies.add_original(obj, value)
         if obj.owner is not None:
             self._outbox.commands[obj.owner.number].append(wire.Result(obj.id, value))
             obj.owner = None

@@ -7,17 +7,24 @@ from collections.abc import Sequence
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.agenda import Agenda
 from tidegate.embedded.ledger.model import Obj, Task
-from tidegate.embedded.ledger.objects.lineage import Lineage
+from tidegate.embedded.ledger.objects.inline import MIN_COUNTED_BYTES, InlineBudget
+from tidegate.embedded.ledger.objects.lineage import Lineage, needed_again
 from tidegate.embedded.ledger.objects.references import Objects
 
 
 class Results:
-    def __init__(self, agenda: Agenda, lineage: Lineage, objects: Objects) -> None:
-        self._agenda, self._lineage, self._objects = agenda, lineage, objects
+    def __init__(
+        self, agenda: Agenda, inline: InlineBudget, lineage: Lineage, objects: Objects
+    ) -> None:
+        self._agenda, self._inline = agenda, inline
+        self._lineage, self._objects = lineage, objects
 
     def open(self, task: Task, count: int, made_at: str) -> None:
         """Have a new task hold its definition, and make its results, which its owner holds."""
         task.definition.obj.refs += 1
+        if task.args and len(task.args) >= MIN_COUNTED_BYTES:
+            task.args_bytes = len(task.args)
+            self._inline.add(task.args_bytes)
         owner, object_id = task.owner, task.id
         for index in range(count):
             obj = Obj(object_id, 1, task, index, owner, made_at)
@@ -27,7 +34,8 @@ class Results:
 
     def reopen(self, task: Task) -> None:
         """Have a task that lineage has kept hold all that it needs to run again."""
-        for obj in (task.definition.obj, *task.deps, *task.nested):
+        self._inline.add(task.args_bytes)
+        for obj in needed_again(task):
             obj.refs += 1
 
     def add_item(self, task: Task, obj: Obj, item: wire.Yielded) -> None:
@@ -50,12 +58,16 @@ class Results:
                 obj.producer = None  # The head has the value, and so it cannot be lost.
                 del outputs[index]
             index += 1  # noqa: SIM113  `enumerate` costs more than all else in this loop.
-        to_unpin = [task.definition.obj, *task.deps, *task.nested]
+        if task.args_bytes:
+            self._inline.remove(task.args_bytes)
+        to_unpin = [task.definition.obj]
+        if task.deps or task.nested:
+            to_unpin += task.deps + task.nested
+        if task.rerun:
+            to_unpin.append(task.definition.code)
         if outputs or task.lineage_bytes:
             self._keep_or_drop(task, values[0], to_unpin)
         objects.unpin(to_unpin)
-        if outputs:
-            objects.trim_lineage()
 
     def _keep_or_drop(self, task: Task, first: wire.Value, to_unpin: list[Obj]) -> None:
         for obj in list(task.outputs.values()):

@@ -10,6 +10,7 @@ from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.model import Actor, Client, JobClient, KillReason, Scope, Worker
+from tidegate.embedded.ledger.objects.inline import MIN_COUNTED_BYTES, InlineBudget, argument_values
 from tidegate.embedded.ledger.objects.references import Objects
 from tidegate.embedded.ledger.scheduling.classes import Classes
 from tidegate.embedded.ledger.scheduling.leases import Leases
@@ -47,6 +48,7 @@ class Actors:
         agenda: Agenda,
         history: History,
         clients: Clients,
+        inline: InlineBudget,
         objects: Objects,
         queues: Queues,
         classes: Classes,
@@ -56,7 +58,7 @@ class Actors:
         callers: Callers,
     ) -> None:
         self._ids, self._outbox, self._agenda, self._history = ids, outbox, agenda, history
-        self._clock, self._clients, self._objects = clock, clients, objects
+        self._clock, self._clients, self._inline, self._objects = clock, clients, inline, objects
         self._queues, self._classes, self._leases = queues, classes, leases
         self._workers, self._pools, self._callers = workers, pools, callers
         self.living: dict[int, Actor] = {}
@@ -100,6 +102,8 @@ class Actors:
             near=client.node.number,
         )
         objects.set_role(handle, actor)
+        scope.actors[actor] = None
+        self._inline.add(_counted_bytes(actor))
         if spec.name:
             self._named[namespace, spec.name] = actor
         self._outbox.reply(client.number, create.request, wire.FoundActor(actor.id, spec, b""))
@@ -169,14 +173,15 @@ class Actors:
         actor.state, actor.worker, worker.actor = _STARTING, worker, actor
         worker.actor_name, worker.running = actor.spec.class_name, wire.Running([], "__init__")
         assert isinstance(actor.code.value, bytes)
+        ids, values, _ = argument_values(actor.deps)
         start = wire.StartActor(
             id=actor.id,
             spec=actor.spec,
             interface=actor.interface,
             code_value=actor.code.value,
             args=actor.args,
-            deps=[obj.id for obj in actor.deps],
-            values=[obj.value for obj in actor.deps],
+            deps=ids,
+            values=values,
             restarted=actor.restarts > 0,
         )
         self._outbox.send(worker.number, start)
@@ -222,7 +227,7 @@ class Actors:
             self.dismiss(worker.actor, "it called exit_actor()")
 
     def end_scope(self, scope: Scope, why: str) -> None:
-        for actor in [actor for actor in self.living.values() if actor.scope is scope]:
+        for actor in list(scope.actors):
             self.dismiss(actor, why)
 
     def dismiss(self, actor: Actor, why: str) -> None:
@@ -287,9 +292,9 @@ class Actors:
         if why.kind not in _DEATHS:
             why = wire.Failure("ActorDiedError", why.text)
         actor.state, actor.death = _DEAD, why
-        del self.living[actor.id]
+        del self.living[actor.id], actor.scope.actors[actor]
         self._named.pop((actor.namespace, actor.spec.name or ""), None)
-        self._history.dead_actors.append(self.record(actor, {}))
+        self._history.bury(self.record(actor, {}))
         down = down or wire.ActorDown(actor.id, why, final=True)
         down.failure = why
         self._callers.announce_death(actor, down)
@@ -313,9 +318,15 @@ class Actors:
 
     def _drop_arguments(self, actor: Actor) -> None:
         if actor.holds_arguments:
+            self._inline.remove(_counted_bytes(actor))
             held = [actor.code, *actor.deps, *actor.nested]
             actor.holds_arguments, actor.args, actor.deps, actor.nested = False, None, (), ()
             self._objects.unpin(held)
+
+
+def _counted_bytes(actor: Actor) -> int:
+    size_bytes = len(actor.args or b"")
+    return size_bytes if size_bytes >= MIN_COUNTED_BYTES else 0
 
 
 def _can_restart(actor: Actor) -> bool:

@@ -23,8 +23,8 @@ class Definitions:
         definition = TaskDefinition(obj, code, define.spec, define.retry_on, client.scope, count)
         objects.set_role(obj, definition)
 
-    def load(self, worker: Worker, definition: TaskDefinition) -> None:
-        """Send a definition to a worker that does not know it."""
+    def load(self, worker: Worker, definition: TaskDefinition) -> int:
+        """Send a definition to a worker that does not know it. Return the size of the code sent."""
         code = definition.code
         pickled = None if code.id in worker.known else code.value
         assert pickled is None or isinstance(pickled, bytes)
@@ -34,6 +34,7 @@ class Definitions:
             worker.known[obj.id] = obj
             obj.known_by = obj.known_by or {}
             obj.known_by[worker.number] = worker
+        return len(pickled or b"")
 
     def is_last_call(self, worker: Worker, definition: TaskDefinition) -> bool:
         """Count a call of a function with `max_calls`, and say whether the worker must now go."""

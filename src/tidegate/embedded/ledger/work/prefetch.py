@@ -6,23 +6,31 @@ A worker hands those on by itself, so a chain does not wait for the head at each
 
 from __future__ import annotations
 
+from operator import attrgetter
+
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.agenda import Agenda
 from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.model import Lease, SchedulingClass, Task, Worker
+from tidegate.embedded.ledger.objects.inline import inline_bytes
 from tidegate.embedded.ledger.objects.references import Objects, is_usable
 from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.scheduling.placement import Placer, may_start
 from tidegate.embedded.ledger.scheduling.queues import Queues, priority
 from tidegate.embedded.ledger.states import NodeState, WorkerState
 from tidegate.embedded.ledger.work.tasks import Tasks
+from tidegate.engine.specs import UNIT
 
 _HORIZON_S = 0.004
 """A worker is given about this much work beyond its running task."""
 _MAX_AHEAD = 256
+_MAX_LINE_BYTES = 4 << 20
+_LINES_SHARE_OF_STORE = 1 / 8
 _CHECK_S = 0.005
 _STALL_S = 0.03
+
+_line_bytes = attrgetter("line_bytes")
 
 
 class Prefetcher:
@@ -53,12 +61,15 @@ class Prefetcher:
             if not room:
                 self._leases.drop_prefetch_target(lease, worker)
                 continue
-            if not queue or not self._may_keep(lease):
+            if not queue or (room_bytes := _room_bytes(worker)) <= 0 or not self._may_keep(lease):
                 continue
             for _ in range(min(share, room, len(queue))):
                 task = pop(sched_class)
                 assert type(task) is Task
                 send_to(worker, task)
+                room_bytes -= task.line_bytes
+                if room_bytes <= 0:
+                    break
             worker.last_prefetched = worker.next_ticket - 1
             self._note_loaded(worker)
 
@@ -74,14 +85,15 @@ class Prefetcher:
                 continue
             if sched_class.domain.waiting or not room or not self._may_keep(lease):
                 continue
-            task = next(reversed(worker.tasks.values()))
+            task, room_bytes = next(reversed(worker.tasks.values())), _room_bytes(worker)
             for _ in range(room):
-                follower = _follower_of(task)
+                follower = _follower_of(task) if room_bytes > 0 else None
                 if follower is None or tasks.class_of(follower) is not sched_class:
                     break
                 task = follower
                 self._objects.stop_awaiting(task)
                 tasks.send_to(worker, task, follows=True)
+                room_bytes -= task.line_bytes
                 self._note_loaded(worker)
         leading.clear()
 
@@ -143,6 +155,18 @@ def _room(worker: Worker) -> int:
     return 0 if worker.stalled or 2 * len(worker.tasks) > window else window - len(worker.tasks)
 
 
+def _room_bytes(worker: Worker) -> int:
+    """Return how much more a worker's line may weigh. The task that reaches that is the last.
+
+    Results count too, or quick tasks would fill the store before their consumers got a turn.
+    """
+    node = worker.node
+    cpus = max(1, node.pool.resources.total.get("CPU", 0) // UNIT)
+    share_bytes = int(node.config.store_bytes * _LINES_SHARE_OF_STORE / cpus)
+    used_bytes: int = sum(map(_line_bytes, worker.tasks.values()))
+    return min(_MAX_LINE_BYTES, share_bytes) - used_bytes
+
+
 def _follower_of(task: Task) -> Task | None:
     """Return the first task that waits for `task`, if it waits for nothing else."""
     first = task.outputs.get(0)
@@ -153,7 +177,11 @@ def _follower_of(task: Task) -> Task | None:
     follower = next(iter(first.dependents))
     if not isinstance(follower, Task) or follower.missing > len(task.outputs):
         return None
+    values_bytes = 0
     for obj in follower.deps:
         if obj.producer is not task and not is_usable(obj):
             return None
-    return follower
+        if obj.value is not None:
+            values_bytes += inline_bytes(obj.value)
+    # A value that is left out would look like one that is to be handed on.
+    return follower if values_bytes <= wire.MAX_INLINE_ARGUMENTS_BYTES else None

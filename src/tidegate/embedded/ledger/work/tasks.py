@@ -21,6 +21,7 @@ from tidegate.embedded.ledger.model import (
     TaskDefinition,
     Worker,
 )
+from tidegate.embedded.ledger.objects.inline import argument_values
 from tidegate.embedded.ledger.objects.lineage import Lineage
 from tidegate.embedded.ledger.objects.references import MAX_ID, Objects, is_usable
 from tidegate.embedded.ledger.objects.results import Results
@@ -32,6 +33,8 @@ from tidegate.embedded.ledger.workers.pools import WorkerPools
 from tidegate.engine.specs import STREAMING
 
 _WAITING, _QUEUED, _SENT, _DONE = TaskState
+
+_MAX_CACHED_CLASSES = 64
 
 _LOSSES = "ObjectLostError", "ObjectFreedError", "ObjectReconstructionFailedError"
 """The kinds of failure that already say that an object is gone."""
@@ -93,6 +96,7 @@ class Tasks:
             self._ids.next_order(),
             spec.max_retries,
         )
+        definition.scope.tasks[task] = None
         self._results.open(task, count, client.sites.get(submit.site, ""))
         if submit.parent:
             self.children.setdefault(submit.parent, {})[task_id] = task
@@ -114,6 +118,7 @@ class Tasks:
         task.retries_left -= task.retries_left > 0
         task.state, task.rerun = _WAITING, True
         self.unfinished[task.id] = task
+        task.definition.scope.tasks[task] = None
         self._results.reopen(task)
         self._objects.await_arguments(task)
 
@@ -141,6 +146,8 @@ class Tasks:
         sched_class = definition.classes.get(key)
         if sched_class is None:
             sched_class = self._classes.find(definition.scope, definition.spec, *key)
+            if len(definition.classes) >= _MAX_CACHED_CLASSES:
+                definition.classes.clear()
             definition.classes[key] = sched_class
         return sched_class
 
@@ -149,17 +156,19 @@ class Tasks:
     def send_to(self, worker: Worker, task: Task, follows: bool = False) -> None:
         """Put a task at the end of a worker's line."""
         definition, ticket = task.definition, worker.next_ticket
-        defined = definition.obj.id
+        defined, line_bytes = definition.obj.id, task.args_bytes + definition.code.result_bytes
         if defined not in worker.known:
-            self._definitions.load(worker, definition)
+            line_bytes += self._definitions.load(worker, definition)
         worker.next_ticket = ticket + 1
         worker.tasks[ticket] = task
         worker.last_task_name = definition.spec.name
         task.state, task.worker = _SENT, worker
         if task.deps:
-            deps, values = [obj.id for obj in task.deps], [obj.value for obj in task.deps]
-            run = wire.Run(ticket, task.id, defined, task.args, deps, values, follows)
+            ids, values, values_bytes = argument_values(task.deps)
+            task.line_bytes = line_bytes + values_bytes
+            run = wire.Run(ticket, task.id, defined, task.args, ids, values, follows)
         else:
+            task.line_bytes = line_bytes
             run = wire.Run(ticket, task.id, defined, task.args, [], [])
         if task.needs_clean_worker or (
             not task.retries_left and definition.spec.needs.max_memory_bytes is not None
@@ -183,7 +192,13 @@ class Tasks:
             raise ProtocolError(f"The results of task {task.id:x} are incomplete.")
         del worker.tasks[done.ticket]
         task.worker = None
-        failed = type(values[0]) is wire.Failure if values else False
+        failed, code = False, definition.code
+        if code.result_bytes:
+            code.result_bytes //= 4
+        if len(values) != 1 or type(values[0]) is not bytes:
+            failed = bool(values) and type(values[0]) is wire.Failure
+            stored_bytes = sum(value.size_bytes for value in values if type(value) is wire.Stored)
+            code.result_bytes = max(code.result_bytes, stored_bytes)
         name, job, node = definition.spec.name, definition.scope.job, worker.node.number
         self._history.finished_tasks.append(
             (task.id, name, job, node, worker.pid, done.started_at, done.duration_s, failed)
@@ -240,7 +255,7 @@ class Tasks:
             self._outbox.send(wire.HEAD, wire.TakeBack(task.worker.number))
 
     def end_scope(self, scope: Scope, failure: wire.Failure) -> None:
-        for task in [task for task in self.unfinished.values() if task.definition.scope is scope]:
+        for task in list(scope.tasks):
             self.fail(task, failure)
 
     def fail(self, task: Task, failure: wire.Failure, inside: list[int] | None = None) -> None:
@@ -269,7 +284,7 @@ class Tasks:
         failed: bool,
     ) -> None:
         task.state = _DONE
-        del self.unfinished[task.id]
+        del self.unfinished[task.id], task.definition.scope.tasks[task]
         self.finished_count += 1
         if failed:
             self.failed_count += 1

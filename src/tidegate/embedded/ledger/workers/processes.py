@@ -9,6 +9,7 @@ from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.model import KillReason, Node, ProtocolError, Worker, WorkerPool
+from tidegate.embedded.ledger.objects.inline import InlineBudget
 from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.states import WorkerState
 
@@ -33,10 +34,11 @@ class Workers:
         outbox: Outbox,
         history: History,
         clients: Clients,
+        inline: InlineBudget,
         leases: Leases,
     ) -> None:
         self._ids, self._clock, self._outbox, self._history = ids, clock, outbox, history
-        self._clients, self._leases = clients, leases
+        self._clients, self._inline, self._leases = clients, inline, leases
         self.all: dict[int, Worker] = {}
 
     def spawn(self, pool: WorkerPool) -> None:
@@ -58,6 +60,7 @@ class Workers:
         if worker.pid or pid <= 0:
             raise ProtocolError("A worker attaches once, with its process id.")
         self._clients.attach(worker, pid)
+        self._inline.greet(worker)
         if worker.state is _STARTING:
             self._set_state(worker, _IDLE)
             worker.worker_pool.failed_starts = 0
