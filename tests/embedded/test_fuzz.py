@@ -128,7 +128,7 @@ def arbitrary(rng, kind):
 def state_of(parts):
     """Return what each container in the ledger refers to, which any change must alter."""
     found, frontier = {}, [parts]
-    left_out = int, str, bytes, enum.Enum, weakref.WeakSet, weakref.WeakValueDictionary
+    left_out = int, str, bytes, enum.Enum, weakref.WeakKeyDictionary, weakref.WeakValueDictionary
     for each in frontier:  # The list grows as we walk it.
         if id(each) not in found and not callable(each):
             inside = gc.get_referents(each)

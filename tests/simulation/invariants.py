@@ -22,6 +22,7 @@ def validate(ledger):
     _check_sizes(parts)
     _check_copies(parts)
     _check_work(parts)
+    _check_queues(parts)
 
 
 def _check_node(node):
@@ -46,6 +47,9 @@ def _check_node(node):
             assert worker.lease is lease and worker.number in node.workers
             in_use = worker.tasks or worker.actor or worker.state is WorkerState.LEAVING
             assert in_use, f"worker {worker.number} holds a lease for nothing"
+            line = worker.tasks.values()
+            assert not line or lease.demand == max(task.demand for task in line)
+            assert all(task.worker_kind == lease.worker_kind for task in line)
     for pool in node.worker_pools.values():
         assert pool.size == sum(worker.worker_pool is pool for worker in node.workers.values())
         assert not (pool.idle and pool.unassigned), "a lease waits beside an idle worker"
@@ -163,3 +167,18 @@ def _check_work(parts):
             assert actor.worker is None and actor.lease is None
         elif actor.state is not ActorState.WAITING:
             assert actor.worker is not None and actor.worker.actor is actor
+
+
+def _check_queues(parts):
+    for domain in parts.groups.domains():
+        for waiting in (*domain.waiting, *domain.waiting_groups.values()):
+            queue = list(waiting.queue.values())
+            assert queue, "an empty queue is listed"
+            if waiting.sizes is None:
+                assert len({(work.demand, work.worker_kind) for work in queue}) == 1
+            else:
+                assert list(waiting.sizes.fitting(lambda _: True)) == queue
+        if domain.reservation is not None:
+            holder = domain.reservation.holder
+            queues = (*domain.waiting, *domain.waiting_groups.values())
+            assert any(each.queue.get(holder.id) is holder for each in queues)

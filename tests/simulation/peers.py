@@ -9,7 +9,7 @@ from tidegate.embedded import wire
 from tidegate.engine.records import StoreRecord
 from tidegate.engine.specs import STREAMING, Needs, TaskSpec, to_demand
 
-RAISED = wire.Failure("RayTaskError")
+RAISED, DISK_FULL = wire.Failure("RayTaskError"), wire.Failure("OutOfDiskError")
 LARGEST_INLINE, LARGE_CODE = bytes(wire.INLINE_BYTES), bytes(200_000)
 
 
@@ -27,13 +27,19 @@ class Node(Peer):
     def __init__(self, world, number):
         super().__init__(world, number)
         self.blobs = set()
-        self.outbox.append(wire.Attach(number, number, wire.Descriptor(number, 0, 0)))
+        if world.may_fail(0.1):
+            self.die()
+        else:
+            self.outbox.append(wire.Attach(number, number, wire.Descriptor(number, 0, 0)))
 
     def receive(self, order):
         peers = self.world.peers
         if isinstance(order, wire.Spawn):
             kind = msgspec.msgpack.decode(order.kind, type=wire.WorkerKind)
-            peers[order.worker] = Worker(self.world, order.worker, self, kind)
+            if self.world.may_fail(0.03):
+                self.outbox.append(wire.Exited(order.worker, 1))
+            else:
+                peers[order.worker] = Worker(self.world, order.worker, self, kind)
         elif isinstance(order, wire.Kill) and order.number in peers:
             peers[order.number].die(-9)
         elif isinstance(order, wire.Probe):
@@ -42,7 +48,9 @@ class Node(Peer):
             self.blobs.difference_update(order.blobs)
         elif isinstance(order, wire.Pull):
             blob, source = order.source.blob, peers.get(order.source.node)
-            if blob in self.blobs or (source and source.alive and blob in source.blobs):
+            if order.keep and blob not in self.blobs and self.world.may_fail(0.2):
+                self.outbox.append(wire.CopyFailed(blob, order.source.node, DISK_FULL))
+            elif blob in self.blobs or (source and source.alive and blob in source.blobs):
                 self.blobs.add(blob)
                 self.outbox.append(wire.Copied(blob, order.keep))
             else:
@@ -159,7 +167,7 @@ class Worker(Client):
 
     def start_actor(self, start):
         name = start.spec.class_name
-        if name == "Crashes" and self.world.faulty and self.random.random() < 0.9:
+        if name == "Crashes" and self.world.may_fail(0.9):
             self.die(1)
         else:
             self.actor = start.id

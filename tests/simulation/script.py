@@ -10,7 +10,7 @@ from tidegate.embedded.ledger.core import Ledger
 from tidegate.engine.specs import ActorSpec, Needs, TaskSpec, to_demand
 
 MIB = 1 << 20
-ONE_CPU = Needs(to_demand({"CPU": 1}))
+NOTHING, ONE_CPU = Needs(), Needs(to_demand({"CPU": 1}))
 
 
 def node_config(**amounts):
@@ -89,9 +89,9 @@ class Script:
         self.say(self.driver, wire.Submit(key, definition, args, list(deps), [], 0))
         return key
 
-    def create_actor(self, deps=(), args=b"", **options):
+    def create_actor(self, deps=(), args=b"", needs=NOTHING, **options):
         key, code = next(self.ids), self.put(b"code", is_code=True)
-        spec = ActorSpec("A", Needs(), **options)
+        spec = ActorSpec("A", needs, **options)
         self.say(self.driver, wire.CreateActor(0, key, code, spec, b"", args, list(deps), []))
         return key
 

@@ -1,7 +1,11 @@
+import gc
+import sys
+
 import pytest
 
 from tests.simulation.world import JOB, World, simulate
 from tidegate.embedded import wire
+from tidegate.embedded.ledger import model
 from tidegate.embedded.ledger.objects.references import Objects
 from tidegate.embedded.ledger.resources import Resources
 from tidegate.embedded.ledger.scheduling.queues import Queues
@@ -12,6 +16,22 @@ from tidegate.embedded.ledger.work.actors import Actors
 def test_invariants_hold_and_all_work_finishes(first_seed):
     for seed in range(first_seed, first_seed + 20):
         assert simulate(seed).parts.tasks.finished_count > 0
+
+
+def uncollected_records():
+    """Count the records that the collector cannot free. Each one refers to its class."""
+    gc.collect()
+    return sum(
+        map(sys.getrefcount, (model.Task, model.Obj, model.Lease, model.Worker, model.JobClient))
+    )
+
+
+def test_records_that_the_collector_ignores_are_freed():
+    worlds = list(map(World, range(12)))
+    before = uncollected_records()
+    for world in worlds:
+        world.run()
+    assert uncollected_records() == before
 
 
 def test_seed_replays_exactly():

@@ -126,6 +126,19 @@ def test_generator_is_abandoned_once_nobody_can_read_it(end_is_shared):
     assert [told.count for _, told in script.take(wire.Consumed)] == [wire.ABANDONED]
 
 
+def test_actor_takes_no_resources_while_a_lost_argument_is_made_again():
+    script = Script(CPU=1)
+    made = script.submit(script.define())
+    script.finish(made, value := script.stored())
+    busy = script.submit(script.define())
+    script.create_actor([made], needs=ONE_CPU)
+    script.say(script.node, wire.CopyGone(value.blob, "lost"))
+    script.finish(busy)
+    assert not script.take(wire.StartActor)
+    script.finish(made, value := script.stored())
+    assert [start.values for _, start in script.take(wire.StartActor)] == [[value]]
+
+
 def test_cancelled_and_superseded_timers_are_gone():
     clock, ran = Clock(0.0), []
     for key in range(100):

@@ -32,7 +32,7 @@ class World:
             "large": wire.NodeTypeConfig(node_config(2, 1), 0, 3),
         }
         scaling = wire.ScalingConfig(types, 0.2, None, seed % 4 == 0) if self.scaling else None
-        self.now = 0.0
+        self.now, self.is_playing = 0.0, False
         self.ledger = Ledger(
             "00", wire.ClusterConfig("", "", node_config(1), scaling, 1e9, 1000), 0.0
         )
@@ -56,6 +56,9 @@ class World:
         self.peers[number] = Driver(self, number, self.head)
         self.settle()
         return self.peers[number]
+
+    def may_fail(self, chance):
+        return self.faulty and self.is_playing and self.random.random() < chance
 
     def observe(self, client, value):
         being_killed = getattr(self.parts.workers.all.get(client.number), "kill_reason", None)
@@ -185,7 +188,9 @@ class World:
         elif roll < 0.7 and others:
             random.choice(others).die()
         elif roll < 0.8 and node.blobs:
-            blob = random.choice(sorted(node.blobs))
+            actors = self.parts.actors.living.values()
+            needed = {getattr(obj.value, "blob", 0) for actor in actors for obj in actor.deps}
+            blob = random.choice(sorted(node.blobs & needed or node.blobs))
             if blob in self.parts.copies.by_blob:
                 node.blobs.remove(blob)
                 node.outbox.append(wire.CopyGone(blob, "its file was damaged"))
@@ -206,6 +211,7 @@ class World:
         validate(self.ledger)
 
     def play(self, drivers, actions):
+        self.is_playing = True
         for _ in range(actions):
             self.random.choice(drivers).act()
             if self.random.random() < 0.25:
@@ -214,6 +220,7 @@ class World:
                 self.step()
             if self.random.random() < 0.1:
                 self.look_in()
+        self.is_playing = False
 
     def run(self):
         drivers = [self.join(JOB), self.join(JOB)]

@@ -12,6 +12,7 @@ from collections import OrderedDict, deque
 from msgspec import Struct, field
 
 from tidegate.embedded import wire
+from tidegate.embedded.ledger.fit_index import FitIndex
 from tidegate.embedded.ledger.resources import GpuShares, Resources
 from tidegate.embedded.ledger.states import (
     ActorState,
@@ -32,7 +33,11 @@ class ProtocolError(Exception):
 
 
 class Record(Struct, eq=False):
-    """Records are equal only to themselves. A Struct is built in C, and each task makes several."""
+    """Records are equal only to themselves. A Struct is built in C, and each task makes several.
+
+    Those with `gc=False` are quicker to change, and cost the collector nothing. The ledger must
+    break each cycle through one of them by itself, which the simulator checks.
+    """
 
     def __repr__(self) -> str:  # The default would follow the references through the whole ledger.
         return f"<{type(self).__name__} {getattr(self, 'id', getattr(self, 'number', id(self))):x}>"
@@ -69,7 +74,7 @@ class Scope(Record):
     """The last that were removed, which it can still look up."""
 
 
-class Client(Record, kw_only=True):
+class Client(Record, kw_only=True, gc=False):
     """A process that can hold references. One that is no `JobClient` only manages or looks."""
 
     number: int
@@ -115,6 +120,8 @@ class Node(Record):
     """Those of `config`, and its id."""
     node_type: str | None
     """Set if the autoscaler started it."""
+    cpus: int
+    """How many it has, rounded up."""
 
     # Owner: members/nodes.py
     pool: ResourcePool = None  # type: ignore[assignment]
@@ -179,7 +186,7 @@ class Node(Record):
 # Objects
 
 
-class Obj(Record):
+class Obj(Record, gc=False):
     """Pending (someone will supply it), ready (it has a value), or lost (neither)."""
 
     id: int
@@ -215,6 +222,8 @@ class Obj(Record):
     """How it lost its value."""
     role: Role | None = None
     """What it stands for, if it is more than a value."""
+    next_generation: int = 0
+    """For the first task to take it, if it is a stored result that no task waited for."""
     is_code: bool = False
     """It holds a function or class, and so is not one of the user's objects."""
 
@@ -264,31 +273,53 @@ class Domain(Record):
     # Owner: scheduling/queues.py
     waiting: dict[SchedulingClass, None] = {}
     """The classes whose queues are not empty."""
-    reserved_for: SchedulingClass | Group | None = None
-    """What has waited so long that room is set aside for it."""
-    reserved: dict[ResourcePool, set[str]] = {}
-    """The resources that are set aside."""
+    reservation: Reservation | None = None
 
     # Owner: scheduling/groups.py
-    waiting_groups: dict[object, OrderedDict[int, Group]] = {}
-    """Groups with equal bundles queue together, so a failed try serves for them all."""
+    waiting_groups: dict[object, GroupQueue] = {}
+    """By the strategy and the outlines of the bundles, or for a group that lost some, its id."""
+
+
+class Reservation(Record):
+    """Room that is set aside for something that waits."""
+
+    holder: Work | Group
+    room: dict[ResourcePool, set[str]]
+    """The resources that others may not take."""
+    horizon: int = 0
+    """The `order` of the first submission since the holder was seen to wait."""
+    bars_only_producers: bool = False
+    """The holder takes a new stored result, and only keeps out its job's tasks that make more."""
+
+
+class GroupQueue(Record):
+    """Groups of like bundles queue together, so a failed try serves for many."""
+
+    # Owner: scheduling/groups.py
+    queue: OrderedDict[int, Group] = field(default_factory=OrderedDict)
+    sizes: FitIndex[Group] = field(default_factory=FitIndex)
+    """The same groups, each by its missing bundles laid end to end."""
 
 
 class SchedulingClass(Record, weakref=True):
-    """Work with equal needs. It queues together, so one look at the first serves for all."""
+    """Work with like needs. It queues together, so there are few queues to look at.
+
+    In a plain class the needs are equal, and one look at the first serves for all. A mixed class
+    has what programs may vary for each task: memory, uncommon amounts and kinds of worker.
+    """
 
     scope: Scope
-    demand: Demand
     placement: Placement
-    worker_kind: bytes
-    """An encoded `wire.WorkerKind`."""
     for_actor: bool
     domain: Domain
     group: Group | None
     affinity: int | None
     """The number of the node that its placement names."""
+    is_too_large: bool
+    """Its work needs more than the bundle or the node that its placement names."""
     depth: int
-    """How many tasks lie between its tasks and a driver or actor."""
+    generation: int
+    """These two are those of its tasks."""
     near: int
     """The node to try first: the one with the arguments, or the caller's."""
     max_colocated_tasks: int
@@ -298,9 +329,11 @@ class SchedulingClass(Record, weakref=True):
     """Its tasks may be put in line on a busy worker."""
 
     # Owner: scheduling/queues.py
+    sizes: FitIndex[Work] | None
+    """In a mixed class, its queue by demand."""
     queue: OrderedDict[int, Work] = field(default_factory=OrderedDict)
     stuck_since: float = 0.0
-    """When its queue last moved."""
+    """When the front of its queue last moved."""
 
     # Owner: scheduling/leases.py
     prefetch_targets: dict[int, Worker] = {}
@@ -311,16 +344,19 @@ class SchedulingClass(Record, weakref=True):
     """How many of its leases wait for a worker."""
 
 
-class Lease(Record):
+class Lease(Record, gc=False):
     """Resources that are taken from a pool, for an actor or for a line of tasks."""
 
     sched_class: SchedulingClass
     pool: ResourcePool
     gpus: GpuShares
+    worker_kind: bytes
 
     # Owner: scheduling/leases.py
+    demand: Demand
+    """That of its work. For a line of tasks, it has the memory of the largest."""
     held: Demand
-    """The class's demand itself, or that without the CPU which it has lent out."""
+    """`demand` itself, or that without the CPU which it has lent out."""
     work: Work | None
     """Set until a worker is found."""
     worker: Worker | None = None
@@ -450,13 +486,15 @@ class TaskDefinition(Record):
     scope: Scope
     result_count: int
     """A generator has one: its end."""
+    worker_kind: bytes
+    """An encoded `wire.WorkerKind`."""
 
     # Owner: work/tasks.py
-    classes: dict[tuple[int, int, int], SchedulingClass] = {}
+    classes: dict[tuple[int, int, int, int], SchedulingClass] = {}
     """A cache, by what else a task's class depends on."""
 
 
-class Task(Record):
+class Task(Record, gc=False):
     id: int
     definition: TaskDefinition
     args: bytes | None
@@ -473,6 +511,9 @@ class Task(Record):
     """How many tasks lie between it and a driver or actor."""
     order: int
     """Its place among all submissions."""
+    demand: Demand
+    worker_kind: bytes
+    """These two are its definition's. Scheduling goes by these alone."""
 
     # Owner: work/tasks.py
     retries_left: int
@@ -480,7 +521,7 @@ class Task(Record):
     state: TaskState = TaskState.WAITING
     worker: Worker | None = None
     line_bytes: int = 0
-    """What it was sent to its worker with, and what it is likely to add to the store."""
+    """What it was sent with, and what it is likely to add to the store or keeps in there."""
     max_colocated_tasks: int = 0
     """Set once it was stopped for its node's memory, so that it next runs among fewer."""
     needs_clean_worker: bool = False
@@ -500,6 +541,8 @@ class Task(Record):
     """By index, those that still name it as their producer. A generator's end is at 0."""
     missing: int = 0
     """How many of its `deps` it waits for."""
+    generation: int = 0
+    """If it takes a stored result that is new, one more than that of the task which made it."""
     args_bytes: int = 0
     """What its `args` count for against the budget for inline values."""
     lineage_bytes: int = 0
@@ -528,6 +571,9 @@ class Actor(Record):
     """Its place among all submissions."""
     near: int
     """The node of its creator."""
+    demand: Demand
+    worker_kind: bytes
+    """An encoded `wire.WorkerKind`."""
 
     # Owner: work/actors.py
     args: bytes | None

@@ -75,9 +75,9 @@ class Parts:
         self.queues = queues = Queues(clock, agenda)
         self.leases = leases = Leases(nodes, queues)
         self.groups = groups = Groups(ids, clock, outbox, agenda, nodes, objects, queues, leases)
-        self.classes = classes = Classes(ids, queues, groups)
+        self.classes = classes = Classes(ids, nodes, queues, groups)
         self.placer = placer = Placer(nodes)
-        self.fairness = fairness = Fairness(clock, agenda, queues, groups, placer)
+        self.fairness = fairness = Fairness(ids, clock, agenda, queues, groups, placer)
 
         self.workers = workers = Workers(ids, clock, outbox, history, clients, inline, leases)
         self.pools = pools = WorkerPools(

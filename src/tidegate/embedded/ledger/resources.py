@@ -77,6 +77,28 @@ def add_up(demands: Iterable[Demand]) -> Demand:
     return tuple(sorted(total.items()))
 
 
+_COMMON_AMOUNTS = frozenset(
+    [*range(0, UNIT, UNIT // 10), *range(0, UNIT, UNIT // 4), *range(0, 9 * UNIT, UNIT)]
+)
+
+
+def outline(demand: Demand) -> Demand:
+    """Return a demand with 0 for memory and for each uncommon amount. There are few outlines."""
+    return tuple(
+        (name, amount if amount in _COMMON_AMOUNTS and name != "memory" else 0)
+        for name, amount in demand
+    )
+
+
+def memory_of(demand: Demand) -> int:
+    return dict(demand).get("memory", 0)
+
+
+def with_memory(demand: Demand, size_bytes: int) -> Demand:
+    """Return a demand that has memory, with another amount of it."""
+    return tuple((name, size_bytes if name == "memory" else amount) for name, amount in demand)
+
+
 def describe(demand: Demand) -> str:
     return amounts(to_amounts(demand))
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
-from collections.abc import Iterator
 
 from tidegate.embedded import wire
+from tidegate.embedded.ledger.autoscaler.demand import class_wants, servable_groups
 from tidegate.embedded.ledger.autoscaler.planning import Planner, Want, by_size, group_wants
 from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.members.nodes import Nodes
-from tidegate.embedded.ledger.model import Group, JobClient, Node, Scope
+from tidegate.embedded.ledger.model import JobClient, Node, Scope
 from tidegate.embedded.ledger.recovery.drains import Drains
 from tidegate.embedded.ledger.resources import describe
 from tidegate.embedded.ledger.scheduling.placement import Placer
@@ -24,8 +23,6 @@ from tidegate.engine.specs import Demand
 _GATHER_S = 0.02
 """Demand is left to gather for this long, so that a burst is packed as a whole."""
 _BACK_OFF_S = 5.0
-_MAX_OF_A_CLASS = 10_000
-_MAX_GROUPS_OF_A_QUEUE = 100
 
 _PASSING = Need.LEASES, Need.WAITING_WORK
 """These come and go with each task, and so are no event."""
@@ -100,32 +97,26 @@ class Autoscaler:
 
     def _serve_waiting_work(self) -> list[Node]:
         """Start nodes for what waits, and return the present ones that it will use."""
-        left_out: set[Group | None] = set()
+        planner, general = self._planner, self._queues.general
+        classes = [each for each in general.waiting if not self._placer.is_tied_to_a_node(each)]
+        queues = general.waiting_groups.values()
+        groups = [group for waiting in queues for group in servable_groups(planner, waiting)]
         while True:
-            wants = by_size([want for want in self._wants() if want.group not in left_out])
-            useful = self._planner.fill_existing(wants, empty=False)
-            plan = self._planner.plan(wants)
+            wants = [want for each in classes for want in class_wants(planner, each)]
+            wants = by_size(wants + [want for group in groups for want in group_wants(group)])
+            useful = planner.fill_existing(wants, empty=False)
+            plan = planner.plan(wants)
             # Nodes for part of a group would idle, so plan again without it.
             partial = [want.group for want in wants if want.count and want.group is not None]
             if not partial:
                 break
             partial.sort(key=lambda group: (group.stuck_since, group.id))
-            left_out.update(partial[len(partial) // 2 :])  # The youngest give way.
+            left_out = set(partial[len(partial) // 2 :])  # The youngest give way.
+            groups = [group for group in groups if group not in left_out]
         for planned in plan:
             work = (f"{count} x {describe(want.demand)}" for want, count in planned.taken[:4])
             self._launch(planned.node_type, f"waiting work needs {', '.join(work)}")
         return useful
-
-    def _wants(self) -> Iterator[Want]:
-        general = self._queues.general
-        for sched_class in general.waiting:
-            if not self._placer.is_tied_to_a_node(sched_class):
-                count = min(len(sched_class.queue), _MAX_OF_A_CLASS)
-                yield Want(sched_class.demand, count, sched_class)
-        for queue in general.waiting_groups.values():
-            if self._planner.could_serve(next(iter(queue.values()))):
-                for group in itertools.islice(queue.values(), _MAX_GROUPS_OF_A_QUEUE):
-                    yield from group_wants(group)
 
     def _launch(self, name: str, why: str) -> None:
         assert self._config is not None

@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.members.nodes import Nodes
-from tidegate.embedded.ledger.model import Group, Node, SchedulingClass
+from tidegate.embedded.ledger.model import Group, Node, SchedulingClass, Work
 from tidegate.embedded.ledger.resources import Resources, add_up
+from tidegate.embedded.ledger.scheduling.groups import missing_bundles
 from tidegate.embedded.ledger.scheduling.placement import allows
 from tidegate.embedded.ledger.states import NodeState
 from tidegate.engine.specs import Demand
@@ -77,11 +78,14 @@ class Planner:
     def __init__(self, config: wire.ScalingConfig | None, nodes: Nodes) -> None:
         self.config, self._nodes = config, nodes
 
-    def could_serve(self, stuck: SchedulingClass | Group) -> bool:
+    def could_serve(self, stuck: Work | Group) -> bool:
         """Say whether nodes that we may still start would let `stuck` run."""
         if self.config is None:
             return False
-        wants = group_wants(stuck) if isinstance(stuck, Group) else [Want(stuck.demand, 1, stuck)]
+        if isinstance(stuck, Group):
+            wants = group_wants(stuck)
+        else:
+            wants = [Want(stuck.demand, 1, stuck.sched_class)]
         self.fill_existing(wants, empty=False)
         self.plan(wants)
         return not any(want.count for want in wants)
@@ -119,6 +123,13 @@ class Planner:
             census[best.node_type] += 1
         return plan
 
+    def sizes(self) -> list[tuple[Resources, dict[str, str]]]:
+        """Return the resources and labels of each node and of each type of node."""
+        assert self.config is not None
+        types = [node_type.node for node_type in self.config.node_types.values()]
+        real = [(node.pool.resources, node.labels) for node in self._nodes.living.values()]
+        return [(Resources(node.total), node.labels) for node in types] + real
+
     def census(self) -> Counter[str]:
         """Count the nodes of each type. One that drains counts until it is gone."""
         nodes = self._nodes.living.values()
@@ -126,8 +137,7 @@ class Planner:
 
 
 def group_wants(group: Group) -> list[Want]:
-    spec = group.spec
-    missing = [bundle for bundle, pool in zip(spec.bundles, group.pools, strict=True) if not pool]
+    spec, missing = group.spec, missing_bundles(group)
     if spec.strategy == "STRICT_PACK":
         return [Want(add_up(missing), 1, group=group)]
     apart: set[object] | None = None

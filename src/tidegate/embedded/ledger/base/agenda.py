@@ -75,7 +75,7 @@ class DemandWaits(News):
 
 
 class LongWait(News):
-    stuck: SchedulingClass | Group
+    stuck: Work | Group
     waited_s: float
 
 

@@ -26,5 +26,7 @@ class Outbox:
         self.send(client, wire.Reply(request, b"", wire.Failure(kind, text)))
 
     def take(self) -> Commands:
+        if not self.commands:
+            return {}
         commands, self.commands = self.commands, defaultdict(list)
         return commands

@@ -44,7 +44,7 @@ class Clients:
         worker.pid = pid
 
     def disconnect(self, client: Client) -> None:
-        client.connected = False
+        client.connected, client.sites = False, {}  # A kept task may keep the record.
         del self.connected[client.number]
         self.drivers.pop(client.number, None)
 

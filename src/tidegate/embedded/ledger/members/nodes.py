@@ -39,7 +39,8 @@ class Nodes:
     def launch(self, config: wire.NodeConfig, node_type: str | None = None, why: str = "") -> Node:
         number = self._ids.new_number()
         labels = {**config.labels, wire.NODE_ID_LABEL: self._ids.hex(number)}
-        node = Node(number, config, labels, node_type, reason=why)
+        cpus = -(-dict(config.total).get("CPU", 0) // UNIT)
+        node = Node(number, config, labels, node_type, cpus, reason=why)
         self.all[number] = self.living[number] = node
         # Programs pin work to a host, or to the head, with these two resources of Ray's.
         marks = ["node:127.0.0.1", *["node:__internal_head__"] * (len(self.all) == 1)]

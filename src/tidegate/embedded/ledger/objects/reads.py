@@ -118,4 +118,4 @@ def _must_give_back(reader: Client, lost: Obj) -> bool:
     # If the worker has a reference, it may be the running function that asks.
     if task is None or lost not in task.deps or lost.id in reader.holds:
         return False
-    return any(resource != "CPU" for resource, _ in task.definition.spec.needs.demand)
+    return any(resource != "CPU" for resource, _ in task.demand)

@@ -11,6 +11,9 @@ from tidegate.embedded.ledger.objects.inline import MIN_COUNTED_BYTES, InlineBud
 from tidegate.embedded.ledger.objects.lineage import Lineage, needed_again
 from tidegate.embedded.ledger.objects.references import Objects
 
+MAX_GENERATION = 16
+"""After that a chain of stored results goes to the back of the line, and others have a turn."""
+
 
 class Results:
     def __init__(
@@ -25,12 +28,15 @@ class Results:
         if task.args and len(task.args) >= MIN_COUNTED_BYTES:
             task.args_bytes = len(task.args)
             self._inline.add(task.args_bytes)
-        owner, object_id = task.owner, task.id
-        for index in range(count):
+        if task.deps:
+            _inherit_generation(task)
+        owner, object_id, index = task.owner, task.id, 0
+        while index < count:  # Mostly once, for which a `range` would double the cost.
             obj = Obj(object_id, 1, task, index, owner, made_at)
             task.outputs[index] = self._objects.all[object_id] = obj
             owner.holds[object_id] = 1
-            object_id += 1
+            index += 1
+            object_id = task.id + index
 
     def reopen(self, task: Task) -> None:
         """Have a task that lineage has kept hold all that it needs to run again."""
@@ -53,6 +59,8 @@ class Results:
         objects, outputs, index = self._objects, task.outputs, 0
         for value in values:
             obj = outputs.get(index)
+            if type(value) is wire.Stored and obj is not None:
+                _hand_down_generation(task, obj)
             objects.supply(obj, value, contained[index] if contained else ())
             if obj is not None and type(obj.value) is bytes and not obj.contained:
                 obj.producer = None  # The head has the value, and so it cannot be lost.
@@ -60,9 +68,11 @@ class Results:
             index += 1  # noqa: SIM113  `enumerate` costs more than all else in this loop.
         if task.args_bytes:
             self._inline.remove(task.args_bytes)
-        to_unpin = [task.definition.obj]
-        if task.deps or task.nested:
-            to_unpin += task.deps + task.nested
+        defined = task.definition.obj
+        if defined.refs > 1 and not (task.deps or task.nested or outputs or task.rerun):
+            defined.refs -= 1  # All that the rest would come to.
+            return
+        to_unpin = [defined, *task.deps, *task.nested]
         if task.rerun:
             to_unpin.append(task.definition.code)
         if outputs or task.lineage_bytes:
@@ -82,3 +92,23 @@ class Results:
             self._lineage.keep(task)
         elif task.lineage_bytes:
             self._lineage.drop(task, to_unpin)
+
+
+def _hand_down_generation(producer: Task, result: Obj) -> None:
+    """Have the tasks that take a stored result, and so may free it, go before those that make more.
+
+    Each result does this for a finite number of tasks, so those behind them do not starve.
+    """
+    generation = (producer.generation + 1) % (MAX_GENERATION + 1)
+    if not result.dependents:
+        result.next_generation = generation
+    for work in result.dependents or ():
+        if isinstance(work, Task) and work.generation < generation:
+            work.generation = generation
+
+
+def _inherit_generation(task: Task) -> None:
+    for obj in task.deps:
+        if obj.next_generation:
+            task.generation = max(task.generation, obj.next_generation)
+            obj.next_generation = 0

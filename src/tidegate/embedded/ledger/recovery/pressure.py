@@ -7,6 +7,7 @@ from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.model import KillReason, Node, Worker
+from tidegate.embedded.ledger.resources import memory_of
 from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.embedded.ledger.workers.processes import Workers, title_of
@@ -59,5 +60,6 @@ class Pressure:
 
 
 def _declared_bytes(worker: Worker) -> int:
-    reserved = dict(worker.lease.sched_class.demand).get("memory", 0) if worker.lease else 0
+    work = worker.actor or next(iter(worker.tasks.values()), None)
+    reserved = memory_of(work.demand) if work else 0
     return reserved or worker.worker_pool.kind.max_memory_bytes or 0

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter, OrderedDict
-from collections.abc import Callable
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
 
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.agenda import Agenda, GroupWaits
@@ -16,24 +17,28 @@ from tidegate.embedded.ledger.model import (
     Client,
     Domain,
     Group,
+    GroupQueue,
     JobClient,
     Node,
     Obj,
     ProtocolError,
+    Reservation,
     ResourcePool,
     Scope,
 )
 from tidegate.embedded.ledger.objects.references import Objects, check_id
-from tidegate.embedded.ledger.resources import Resources
+from tidegate.embedded.ledger.resources import Resources, outline
 from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.scheduling.packing import pack, taking_order
 from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.states import GroupState
 from tidegate.engine.records import GroupRecord
-from tidegate.engine.specs import to_amounts
+from tidegate.engine.specs import Demand, to_amounts
 
 MAX_REMOVED_GROUPS = 1000
 """How many of its removed groups a job can still look up."""
+
+_RoomIn = Callable[[ResourcePool], Resources]
 
 _REMOVED = wire.Failure("TaskPlacementGroupRemoved", "The placement group was removed.")
 
@@ -71,7 +76,7 @@ class Groups:
             self._named[scope.config.namespace, spec.name] = group
         if not spec.detached:
             scope.groups[group.id] = group
-        self._enqueue(group, (spec.bundles, spec.strategy))
+        self._enqueue(group, (tuple(map(outline, spec.bundles)), spec.strategy))
         self._outbox.reply(client.number, create.request)
         if scope.ended and not spec.detached:
             self.close(group)
@@ -110,37 +115,64 @@ class Groups:
             job_id=to_hex(group.scope.job),
         )
 
+    def domains(self) -> list[Domain]:
+        return [self._general, *(group.domain for group in self.live.values())]
+
     # Placing
 
     def place(self) -> None:
         self._agenda.groups_woken = False
         general = self._general
-        for queue in list(general.waiting_groups.values()):
-            while queue:
-                group = next(iter(queue.values()))
-                barred = general.reserved if general.reserved_for is not group else {}
-                plan = self.plan(group, functools.partial(_outside, reserved=barred))
-                if plan is None:
+        for waiting in list(general.waiting_groups.values()):
+            while waiting.queue:
+                found = self._next_to_place(waiting)
+                if found is None:
                     self._agenda.news.append(GroupWaits())
                     break
-                self._commit(group, plan)
+                self._commit(*found)
 
-    def plan(
-        self, group: Group, room_in: Callable[[ResourcePool], Resources]
-    ) -> dict[int, Node] | None:
+    def _next_to_place(self, waiting: GroupQueue) -> tuple[Group, dict[int, Node]] | None:
+        reservation = self._general.reservation
+        holder = reservation and reservation.holder
+        if isinstance(holder, Group) and holder.id in waiting.queue:
+            plan = self.plan(holder, lambda pool: pool.resources)
+            if plan is not None:
+                return holder, plan
+        room_in = functools.partial(_unreserved_room, reservation)
+        # The first is tried outright, which mostly saves the search.
+        first = next(iter(waiting.queue.values()))
+        others = self.fitting(waiting, room_in) if len(waiting.queue) > 1 else ()
+        for group in itertools.chain([first], others):
+            plan = self.plan(group, room_in)
+            if plan is not None:
+                return group, plan
+        return None
+
+    def fitting(self, waiting: GroupQueue, room_in: _RoomIn) -> Iterator[Group]:
+        """Yield in order the groups of a queue for which there is a plan."""
+        model = next(iter(waiting.queue.values()))
+        ends = list(itertools.accumulate(map(len, missing_bundles(model)), initial=0))
+
+        def fits(laid_out: Demand) -> bool:
+            bundles = [laid_out[start:end] for start, end in itertools.pairwise(ends)]
+            return self._pack(model, bundles, room_in) is not None
+
+        return waiting.sizes.fitting(fits)
+
+    def plan(self, group: Group, room_in: _RoomIn) -> dict[int, Node] | None:
         """Return a node for each bundle that has none, given the room in each node's pool."""
-        nodes = self._nodes.schedulable
-        missing = [index for index, pool in enumerate(group.pools) if pool is None]
-        used = Counter(pool.node for pool in group.pools if pool is not None)
-        chosen = pack(
-            [group.spec.bundles[index] for index in missing],
-            group.spec.strategy,
-            [room_in(node.pool) for node in nodes],
-            [used[node] for node in nodes],
-        )
+        chosen = self._pack(group, missing_bundles(group), room_in)
         if chosen is None:
             return None
+        nodes = self._nodes.schedulable
+        missing = [index for index, pool in enumerate(group.pools) if pool is None]
         return {index: nodes[place] for index, place in zip(missing, chosen, strict=True)}
+
+    def _pack(self, group: Group, bundles: list[Demand], room_in: _RoomIn) -> list[int] | None:
+        nodes = self._nodes.schedulable
+        used = Counter(pool.node for pool in group.pools if pool is not None)
+        rooms = [room_in(node.pool) for node in nodes]
+        return pack(bundles, group.spec.strategy, rooms, [used[node] for node in nodes])
 
     def is_feasible(self, group: Group) -> bool:
         return self.plan(group, lambda pool: pool.resources.emptied()) is not None
@@ -159,17 +191,21 @@ class Groups:
         self._queues.wake(group.domain)
 
     def _enqueue(self, group: Group, key: object) -> None:
-        group.queue_key = key
-        self._general.waiting_groups.setdefault(key, OrderedDict())[group.id] = group
+        queues, group.queue_key = self._general.waiting_groups, key
+        waiting = queues.get(key) or queues.setdefault(key, GroupQueue())
+        waiting.queue[group.id] = group
+        waiting.sizes.add(group, tuple(itertools.chain(*missing_bundles(group))))
         self._agenda.groups_woken = True
 
     def _dequeue(self, group: Group) -> None:
         key, group.queue_key, general = group.queue_key, None, self._general
         if key is not None:
-            del general.waiting_groups[key][group.id]
-            if not general.waiting_groups[key]:
+            waiting = general.waiting_groups[key]
+            del waiting.queue[group.id]
+            waiting.sizes.remove(group)
+            if not waiting.queue:
                 del general.waiting_groups[key]
-            if general.reserved_for is group:
+            if general.reservation is not None and general.reservation.holder is group:
                 self._queues.end_reservation(general)
 
     def _resolve_awaited(self, group: Group, failure: wire.Failure | None) -> None:
@@ -219,10 +255,13 @@ class Groups:
         self._nodes.note_use(node)
 
 
-def _outside(pool: ResourcePool, reserved: dict[ResourcePool, set[str]]) -> Resources:
-    """Return the pool's room, less the resources that are set aside for someone else."""
-    if pool not in reserved:
+def missing_bundles(group: Group) -> list[Demand]:
+    return [each for each, pool in zip(group.spec.bundles, group.pools, strict=True) if not pool]
+
+
+def _unreserved_room(reservation: Reservation | None, pool: ResourcePool) -> Resources:
+    if reservation is None or reservation.bars_only_producers or pool not in reservation.room:
         return pool.resources
     room = pool.resources.copy()
-    room.free.update(dict.fromkeys(reserved[pool], 0))
+    room.free.update(dict.fromkeys(reservation.room[pool], 0))
     return room

@@ -11,6 +11,7 @@ from tidegate.embedded.ledger.model import (
     Work,
     Worker,
 )
+from tidegate.embedded.ledger.resources import memory_of, with_memory
 from tidegate.embedded.ledger.scheduling.queues import Queues
 
 
@@ -19,8 +20,8 @@ class Leases:
         self._nodes, self._queues = nodes, queues
 
     def grant(self, work: Work, sched_class: SchedulingClass, pool: ResourcePool) -> Lease:
-        node, demand = pool.node, sched_class.demand
-        lease = work.lease = Lease(sched_class, pool, pool.resources.take(demand), demand, work)
+        node, demand, gpus = pool.node, work.demand, pool.resources.take(work.demand)
+        lease = work.lease = Lease(sched_class, pool, gpus, work.worker_kind, demand, demand, work)
         pool.leases[lease] = node.leases[lease] = None
         if not sched_class.for_actor:
             node.active_tasks += 1
@@ -51,7 +52,7 @@ class Leases:
             node.blocked_tasks -= 1
         elif not sched_class.for_actor:
             node.active_tasks -= 1
-            if lease.held is not sched_class.demand:
+            if lease.held is not lease.demand:
                 pool.owed.remove(lease)
         pool.resources.give(lease.held, lease.gpus)
         self.offer_room(pool, sched_class.domain)
@@ -59,6 +60,15 @@ class Leases:
             node.colocation_limits.pop(lease, None)
         if not node.leases:
             self._nodes.note_idle(node)
+
+    def resize(self, lease: Lease, size_bytes: int) -> None:
+        """Change how much memory a lease has. The caller has seen that there is that much."""
+        more_bytes, is_whole = size_bytes - memory_of(lease.demand), lease.held is lease.demand
+        lease.demand = with_memory(lease.demand, size_bytes)
+        lease.held = lease.demand if is_whole else with_memory(lease.held, size_bytes)
+        lease.pool.resources.take((("memory", more_bytes),))
+        if more_bytes < 0:
+            self.offer_room(lease.pool, lease.sched_class.domain)
 
     def release_early(self, dying: Worker) -> None:
         """Free a dying worker's resources now, unless they are memory, which it still has."""
@@ -87,7 +97,7 @@ class Leases:
     # A task that waits lends its CPU out, and goes on without it if it must.
 
     def block(self, lease: Lease) -> None:
-        pool, demand, node = lease.pool, lease.sched_class.demand, lease.pool.node
+        pool, demand, node = lease.pool, lease.demand, lease.pool.node
         lease.blocked = True
         node.blocked_tasks += 1
         node.active_tasks -= 1
@@ -103,14 +113,14 @@ class Leases:
         lease.blocked = False
         node.blocked_tasks -= 1
         node.active_tasks += 1
-        if lease.held is not lease.sched_class.demand:
+        if lease.held is not lease.demand:
             pool.owed.append(lease)
             self._repay(pool)
 
     def _repay(self, pool: ResourcePool) -> None:
         for lease in list(pool.owed):
-            cpu = tuple(item for item in lease.sched_class.demand if item[0] == "CPU")
+            cpu = tuple(item for item in lease.demand if item[0] == "CPU")
             if pool.resources.fits(cpu):
                 pool.resources.take(cpu)
-                lease.held = lease.sched_class.demand
+                lease.held = lease.demand
                 pool.owed.remove(lease)

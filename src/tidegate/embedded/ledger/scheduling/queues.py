@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from tidegate.embedded.ledger.base.agenda import Agenda
 from tidegate.embedded.ledger.base.clock import Clock
-from tidegate.embedded.ledger.model import Domain, Group, Node, ResourcePool, SchedulingClass, Work
+from tidegate.embedded.ledger.model import Domain, Node, Reservation, SchedulingClass, Work
 
 
-def priority(sched_class: SchedulingClass) -> tuple[int, int]:
-    """Children go before their parents' siblings, so few parents wait at once; then by age."""
-    return -sched_class.depth, next(iter(sched_class.queue.values())).order
+def first_of(sched_class: SchedulingClass) -> Work:
+    return next(iter(sched_class.queue.values()))
+
+
+def priority(sched_class: SchedulingClass, work: Work | None = None) -> tuple[int, int, int]:
+    """Return the rank of work in a class, by default of its first. Lower goes first.
+
+    Children go before their parents' siblings, so few parents wait at once. Then tasks that take
+    new stored results go before those that made them, so little data is held at once. Then by age.
+    """
+    return -sched_class.depth, -sched_class.generation, (work or first_of(sched_class)).order
 
 
 class Queues:
@@ -18,7 +26,7 @@ class Queues:
         self.general = Domain()
         """For groups, and for all work outside them."""
         self.domains: dict[Domain, None] = {self.general: None}
-        """That one, and those of the groups in which work was lately found not to fit."""
+        """That one, and those of the placed groups in which work was lately found not to fit."""
 
     def enqueue(self, work: Work, sched_class: SchedulingClass, first: bool = False) -> None:
         work.sched_class = sched_class
@@ -29,26 +37,35 @@ class Queues:
         queue[work.id] = work
         if first:
             queue.move_to_end(work.id, last=False)
+        if sched_class.sizes is not None:
+            sched_class.sizes.add(work, work.demand, first)
         self._agenda.woken[sched_class] = None
 
     def pop(self, sched_class: SchedulingClass) -> Work:
+        """Take the first out of a queue, to run it."""
         work = sched_class.queue.popitem(last=False)[1]
         sched_class.stuck_since = self._clock.now
-        if not sched_class.queue or sched_class.domain.reserved:
-            self._note_progress(sched_class)
+        if not sched_class.queue:
+            del sched_class.domain.waiting[sched_class]
+        if sched_class.sizes is not None or sched_class.domain.reservation is not None:
+            self._note_gone(work, sched_class)
         return work
 
     def remove(self, work: Work) -> None:
+        """Take work out of its queue, wherever it is in there."""
         sched_class = work.sched_class
-        if sched_class is not None and sched_class.queue.pop(work.id, None) is not None:
-            self._note_progress(sched_class)
-
-    def _note_progress(self, sched_class: SchedulingClass) -> None:
-        domain = sched_class.domain
+        assert sched_class is not None
+        del sched_class.queue[work.id]
         if not sched_class.queue:
-            del domain.waiting[sched_class]
-        if domain.reserved_for is sched_class:
-            self.end_reservation(domain)
+            del sched_class.domain.waiting[sched_class]
+        self._note_gone(work, sched_class)
+
+    def _note_gone(self, work: Work, sched_class: SchedulingClass) -> None:
+        if sched_class.sizes is not None:
+            sched_class.sizes.remove(work)
+        reservation = sched_class.domain.reservation
+        if reservation is not None and reservation.holder is work:
+            self.end_reservation(sched_class.domain)
 
     def note_busy(self, domain: Domain) -> None:
         self.domains[domain] = None
@@ -79,12 +96,10 @@ class Queues:
 
     # Room that is set aside
 
-    def reserve(
-        self, domain: Domain, stuck: SchedulingClass | Group, room: dict[ResourcePool, set[str]]
-    ) -> None:
-        domain.reserved_for, domain.reserved = stuck, room
+    def reserve(self, domain: Domain, reservation: Reservation) -> None:
+        domain.reservation = reservation
 
     def end_reservation(self, domain: Domain) -> None:
-        if domain.reserved_for is not None:
-            domain.reserved_for, domain.reserved = None, {}
+        if domain.reservation is not None:
+            domain.reservation = None
             self.wake(domain)

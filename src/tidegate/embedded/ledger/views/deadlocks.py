@@ -67,11 +67,11 @@ class Deadlocks:
         sched_class, lease = work.sched_class, holder.lease
         if sched_class is None or lease is None or work.lease is not None:
             return False
-        demand = sched_class.demand
+        demand = work.demand
         pools = [p for p in self._placer.candidates(sched_class) if p.resources.could_fit(demand)]
         if pools != [lease.pool]:
             return False
-        if sched_class.group is None and self._planner.could_serve(sched_class):
+        if sched_class.group is None and self._planner.could_serve(work):
             return False
         total, held = lease.pool.resources.total, dict(lease.held)
         return any(total[name] - held.get(name, 0) < amount for name, amount in demand)
@@ -85,7 +85,7 @@ class Deadlocks:
         who = name_of(self._ids, first) if first else f"worker {origin.pid}"
         advice = "Make one of these calls without waiting for it, or give an actor max_concurrency."
         if not isinstance(last, Worker) and last.worker is None and last.sched_class is not None:
-            steps.append(f"{describe(last.sched_class.demand)}, held by {who}")
+            steps.append(f"{describe(last.demand)}, held by {who}")
             advice = "Have the first hold less, or add a node."
         if len(steps) > _MAX_SHOWN:
             steps[_MAX_SHOWN - 1 : -1] = [f"{len(steps) - _MAX_SHOWN} more"]

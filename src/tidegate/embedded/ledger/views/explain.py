@@ -81,10 +81,10 @@ class Explainer:
         stuck = (worker for worker in self._workers.all.values() if worker.stuck)
         cycles = map(self._deadlocks.describe_cycle, itertools.islice(stuck, 100))
         yield from itertools.islice(filter(None, cycles), 1)
-        work = [each.queue for domain in self._queues.domains for each in domain.waiting]
+        work = [each.queue for domain in self._groups.domains() for each in domain.waiting]
         for queue in work[:_MAX_SUBJECTS]:
             yield " ".join(self._work(next(iter(queue.values())))) + _more(len(queue))
-        groups = list(self._queues.general.waiting_groups.values())
+        groups = [each.queue for each in self._queues.general.waiting_groups.values()]
         for line in groups[:_MAX_SUBJECTS]:
             yield " ".join(self._shortages.group(next(iter(line.values())))) + _more(len(line))
         if left_out := len(work[_MAX_SUBJECTS:]) + len(groups[_MAX_SUBJECTS:]):

@@ -16,7 +16,7 @@ def name_of(ids: Ids, work: Work) -> str:
     return f"{kind} {function_of(work)} ({ids.hex(work.id)})"
 
 
-def needs_of(sched_class: SchedulingClass) -> str:
-    needs = "a node with CPUs" if sched_class.wants_cpu_node else describe(sched_class.demand)
+def needs_of(work: Work, sched_class: SchedulingClass) -> str:
+    needs = "a node with CPUs" if sched_class.wants_cpu_node else describe(work.demand)
     labels = sched_class.placement.labels
     return f"{needs} and labels {dict(labels)}" if labels else needs

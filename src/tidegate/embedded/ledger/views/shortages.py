@@ -11,7 +11,7 @@ from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.model import Group, Lease, ResourcePool, SchedulingClass, Work
 from tidegate.embedded.ledger.resources import describe
 from tidegate.embedded.ledger.scheduling.groups import Groups
-from tidegate.embedded.ledger.scheduling.placement import Placer
+from tidegate.embedded.ledger.scheduling.placement import Placer, may_start
 from tidegate.embedded.ledger.states import GroupState, NodeState
 from tidegate.embedded.ledger.views.names import name_of, needs_of
 from tidegate.engine.wording import listed
@@ -25,11 +25,11 @@ class Shortages:
         self._groups, self._placer, self._planner = groups, placer, planner
 
     def queued(self, name: str, work: Work, sched_class: SchedulingClass) -> Iterator[str]:
-        group, demand = sched_class.group, sched_class.demand
+        group, demand = sched_class.group, work.demand
         ahead = next((n for n, other in enumerate(sched_class.queue) if other == work.id), 0)
         inside = f" in placement group {self._ids.hex(group.id)}" if group else ""
         behind = f", behind {ahead:,} like it" if ahead else ""
-        yield f"{name} waits for {needs_of(sched_class)}{inside}{behind}."
+        yield f"{name} waits for {needs_of(work, sched_class)}{inside}{behind}."
         if group is not None and group.state is not GroupState.CREATED:
             yield from self.group(group)
             return
@@ -39,7 +39,7 @@ class Shortages:
         elif roomy := [pool for pool in pools if pool.resources.fits(demand)]:
             if any(pool.node.short_of_memory or pool.node.colocation_limits for pool in roomy):
                 yield "That is free, but memory is short, so running tasks must end first."
-            elif sched_class.domain.reserved_for not in (None, sched_class):
+            elif not any(may_start(work, sched_class, pool, 0) for pool in roomy):
                 yield "That is free, but set aside for larger work that has waited longer."
             else:
                 yield "That is free, and workers are being started for those before it."
@@ -47,7 +47,7 @@ class Shortages:
         else:
             yield self._held(pools, {resource for resource, _ in demand})
         if group is None:
-            yield self._outlook(sched_class)
+            yield self._outlook(work)
 
     def group(self, group: Group) -> Iterator[str]:
         to_hex, spec = self._ids.hex, group.spec
@@ -86,7 +86,7 @@ class Shortages:
                     holders[f"placement group {self._ids.hex(bundle.group.id)}"] = None
         return f"That is held by {listed(holders)}." if holders else "That is being given back."
 
-    def _outlook(self, stuck: SchedulingClass | Group) -> str:
+    def _outlook(self, stuck: Work | Group) -> str:
         starting = [n for n in self._nodes.living.values() if n.state is NodeState.STARTING]
         if starting:
             return f"A node is coming: {listed(self._ids.hex(node.number) for node in starting)}."

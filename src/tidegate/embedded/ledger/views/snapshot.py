@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.autoscaler.decisions import Autoscaler
@@ -29,6 +30,10 @@ from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.embedded.ledger.workers.processes import Workers
 from tidegate.engine import records
 from tidegate.engine.specs import to_amounts
+
+_MAX_TALLIED = 1000
+
+_Item = TypeVar("_Item")
 
 
 class Snapshots:
@@ -135,7 +140,7 @@ class Snapshots:
                 name=spec.name,
                 state="RUNNING" if worker else "WAITING_FOR_ARGUMENTS" if waiting else "QUEUED",
                 job_id=self._hex(task.definition.scope.job),
-                resources=to_amounts(spec.needs.demand),
+                resources=to_amounts(task.demand),
                 node_id=self._hex(worker.node.number) if worker else None,
                 pid=worker.pid if worker else None,
                 started_at=worker.progress_at if worker else None,
@@ -161,19 +166,31 @@ class Snapshots:
             yield from map(self._groups.record, driver.scope.removed_groups.values())
 
     def _demand_records(self) -> Iterator[records.DemandRecord]:
-        for domain in self._queues.domains:
+        for domain in self._groups.domains():
             for sched_class in domain.waiting:
                 pools = self._placer.candidates(sched_class)
-                yield records.DemandRecord(
-                    "actor" if sched_class.for_actor else "task",
-                    [to_amounts(sched_class.demand)],
-                    len(sched_class.queue),
-                    any(pool.resources.could_fit(sched_class.demand) for pool in pools),
-                )
-        for queue in self._queues.general.waiting_groups.values():
-            group = next(iter(queue.values()))
-            bundles = [to_amounts(bundle) for bundle in group.spec.bundles]
-            feasible = self._groups.is_feasible(group)
-            yield records.DemandRecord("group", bundles, len(queue), feasible)
+                for work, count in _tally(sched_class.queue, attrgetter("demand")):
+                    yield records.DemandRecord(
+                        "actor" if sched_class.for_actor else "task",
+                        [to_amounts(work.demand)],
+                        count,
+                        any(pool.resources.could_fit(work.demand) for pool in pools),
+                    )
+        for waiting in self._queues.general.waiting_groups.values():
+            for group, count in _tally(waiting.queue, attrgetter("spec.bundles")):
+                bundles = [to_amounts(bundle) for bundle in group.spec.bundles]
+                yield records.DemandRecord("group", bundles, count, self._groups.is_feasible(group))
         for bundle, count in Counter(self._autoscaler.requested).items():
             yield records.DemandRecord("request", [to_amounts(bundle)], count, True)
+
+
+def _tally(
+    queue: OrderedDict[int, _Item], size_of: Callable[[_Item], object]
+) -> list[tuple[_Item, int]]:
+    """Return one of each size at the front of a queue, and how many. The rest count as the last."""
+    front = list(itertools.islice(queue.values(), _MAX_TALLIED))
+    last = next(reversed(queue.values()))
+    counts = Counter(map(size_of, front))
+    counts[size_of(last)] += len(queue) - len(front)
+    examples = {size_of(each): each for each in (*front, last)}
+    return [(examples[size], count) for size, count in counts.items()]

@@ -8,14 +8,16 @@ from tidegate.embedded.ledger.autoscaler.planning import Planner
 from tidegate.embedded.ledger.base.agenda import LongWait
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.members.nodes import Nodes
-from tidegate.embedded.ledger.model import Group, SchedulingClass
+from tidegate.embedded.ledger.model import Group, SchedulingClass, Work
 from tidegate.embedded.ledger.resources import describe
 from tidegate.embedded.ledger.scheduling.fairness import without_tasks
 from tidegate.embedded.ledger.scheduling.groups import Groups
 from tidegate.embedded.ledger.scheduling.placement import Placer
 from tidegate.embedded.ledger.views.names import function_of, needs_of
+from tidegate.engine.specs import Demand
 
 _WARN_IF_HELD_AFTER_S = 15.0
+_MAX_WARNINGS_OF_A_CLASS = 8
 
 
 class Stalls:
@@ -24,16 +26,24 @@ class Stalls:
     ) -> None:
         self._history, self._nodes = history, nodes
         self._groups, self._placer, self._planner = groups, placer, planner
-        self._warned: weakref.WeakSet[SchedulingClass | Group] = weakref.WeakSet()
+        self._warned: weakref.WeakKeyDictionary[SchedulingClass | Group, set[Demand]]
+        self._warned = weakref.WeakKeyDictionary()
+        """The demands of each class that its driver has been told about."""
 
     def on_long_wait(self, wait: LongWait) -> None:
         stuck = wait.stuck
-        if stuck in self._warned:
+        subject = stuck if isinstance(stuck, Group) else stuck.sched_class
+        assert subject is not None
+        demand, warned = (
+            () if isinstance(stuck, Group) else stuck.demand,
+            self._warned.get(subject, set()),
+        )
+        if demand in warned or len(warned) >= _MAX_WARNINGS_OF_A_CLASS:
             return
         text = self._group(stuck) if isinstance(stuck, Group) else self._work(stuck, wait.waited_s)
         if text:
-            self._warned.add(stuck)
-            self._history.warn(stuck.scope, text)
+            self._warned[subject] = warned | {demand}
+            self._history.warn(subject.scope, text)
 
     def _group(self, group: Group) -> str | None:
         if self._groups.is_feasible(group) or self._planner.could_serve(group):
@@ -41,13 +51,15 @@ class Stalls:
         bundles = ", ".join(map(describe, group.spec.bundles[:8]))
         return self._infeasible(f"A {group.spec.strategy} placement group needs [{bundles}]")
 
-    def _work(self, stuck: SchedulingClass, waited_s: float) -> str | None:
-        if stuck.group is not None or self._planner.could_serve(stuck):
+    def _work(self, work: Work, waited_s: float) -> str | None:
+        sched_class, name = work.sched_class, function_of(work)
+        if sched_class is None or sched_class.group is not None or self._planner.could_serve(work):
             return None
-        name = function_of(next(iter(stuck.queue.values())))
-        what = f"{'Actor' if stuck.for_actor else 'Task'} {name} needs {needs_of(stuck)}"
-        pools, demand = self._placer.candidates(stuck), stuck.demand
-        if any(pool.node.short_of_memory and pool.resources.fits(demand) for pool in pools):
+        who = "Actor" if sched_class.for_actor else "Task"
+        what = f"{who} {name} needs {needs_of(work, sched_class)}"
+        pools, demand = self._placer.candidates(sched_class), work.demand
+        is_kept_out = any(p.node.short_of_memory and p.resources.fits(demand) for p in pools)
+        if is_kept_out and sched_class not in self._warned:
             return f"{name} waits for running tasks to end, because memory is short."
         if not any(pool.resources.could_fit(demand) for pool in pools):
             return self._infeasible(what)

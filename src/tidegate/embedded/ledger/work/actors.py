@@ -12,7 +12,7 @@ from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.model import Actor, Client, JobClient, KillReason, Scope, Worker
 from tidegate.embedded.ledger.objects.inline import MIN_COUNTED_BYTES, InlineBudget, argument_values
 from tidegate.embedded.ledger.objects.references import Objects
-from tidegate.embedded.ledger.scheduling.classes import Classes
+from tidegate.embedded.ledger.scheduling.classes import Classes, worker_kind
 from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.states import ActorState
@@ -100,6 +100,8 @@ class Actors:
             nested=objects.pin(create.nested),
             order=self._ids.next_order(),
             near=client.node.number,
+            demand=spec.needs.demand,
+            worker_kind=worker_kind(scope, spec.needs, for_actor=True),
         )
         objects.set_role(handle, actor)
         scope.actors[actor] = None
@@ -155,7 +157,7 @@ class Actors:
 
     def enqueue(self, actor: Actor, first: bool) -> None:
         actor.state = _QUEUED
-        sched_class = self._classes.find(actor.scope, actor.spec, 0, actor.near, 0)
+        sched_class = self._classes.find(actor.scope, actor.spec, actor.near)
         self._queues.enqueue(actor, sched_class, first)
 
     def awaits_lost_arguments(self, actor: Actor) -> bool:

@@ -6,6 +6,7 @@ from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.model import JobClient, Obj, TaskDefinition, Worker
 from tidegate.embedded.ledger.objects.references import Objects
+from tidegate.embedded.ledger.scheduling.classes import worker_kind
 
 
 class Definitions:
@@ -18,10 +19,9 @@ class Definitions:
         objects.check_code(define.code)
         obj = objects.hold(client, define.id, expected=True)
         objects.supply(obj, b"", [define.code])
-        code = obj.contained[0]
-        count = abs(define.spec.num_returns)
-        definition = TaskDefinition(obj, code, define.spec, define.retry_on, client.scope, count)
-        objects.set_role(obj, definition)
+        code, spec, scope = obj.contained[0], define.spec, client.scope
+        count, kind = abs(spec.num_returns), worker_kind(scope, spec.needs, for_actor=False)
+        objects.set_role(obj, TaskDefinition(obj, code, spec, define.retry_on, scope, count, kind))
 
     def load(self, worker: Worker, definition: TaskDefinition) -> int:
         """Send a definition to a worker that does not know it. Return the size of the code sent."""

@@ -12,7 +12,7 @@ from tidegate.embedded.ledger.scheduling.fairness import Fairness
 from tidegate.embedded.ledger.scheduling.groups import Groups
 from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.scheduling.placement import Placer
-from tidegate.embedded.ledger.scheduling.queues import Queues, priority
+from tidegate.embedded.ledger.scheduling.queues import Queues, first_of, priority
 from tidegate.embedded.ledger.states import WorkerState
 from tidegate.embedded.ledger.work.actors import Actors
 from tidegate.embedded.ledger.work.cancelling import Cancelling
@@ -60,19 +60,25 @@ class Dispatcher:
         agenda = self._agenda
         if agenda.groups_woken:
             self._groups.place()
-        woken = [sched_class for sched_class in agenda.woken if sched_class.queue]
-        agenda.woken = {}
+        woken, agenda.woken = agenda.woken, {}
         if len(woken) > 1:
-            woken.sort(key=priority)
+            woken = dict.fromkeys(sorted((each for each in woken if each.queue), key=priority))
         for sched_class in woken:
             queue = sched_class.queue
             if sched_class.placement is not ANYWHERE or sched_class.scope.ended:
                 self._fail_if_hopeless(sched_class)
             while queue and sched_class.unassigned < _MAX_UNASSIGNED:
-                pool = self._placer.choose(sched_class)
-                if pool is None:
+                work = next(iter(queue.values()))
+                pool = self._placer.choose(work, sched_class)
+                if pool is not None:
+                    self._queues.pop(sched_class)
+                elif sched_class.sizes is not None and (
+                    found := self._placer.backfill(sched_class)
+                ):
+                    work, pool = found
+                    self._queues.remove(work)
+                else:
                     break
-                work = self._queues.pop(sched_class)
                 if type(work) is Actor and self._actors.awaits_lost_arguments(work):
                     continue
                 lease = self._leases.grant(work, sched_class, pool)
@@ -82,8 +88,7 @@ class Dispatcher:
             if queue and sched_class.prefetch_targets:
                 self._prefetcher.feed(sched_class)
             if queue:
-                self._queues.note_busy(sched_class.domain)
-                self._fairness.review_soon()
+                self._fairness.note_waiting(sched_class)
 
     def _start(self, lease: Lease, worker: Worker) -> None:
         work = self._leases.bind(lease, worker)
@@ -95,9 +100,12 @@ class Dispatcher:
             self._pools.expect_another_actor(worker.worker_pool)
 
     def _fail_if_hopeless(self, sched_class: SchedulingClass) -> None:
-        failure = self._placer.why_hopeless(sched_class)
-        while failure is not None and sched_class.queue:
-            self.fail(next(iter(sched_class.queue.values())), failure)
+        while sched_class.queue:
+            work = first_of(sched_class)
+            failure = self._placer.why_hopeless(work, sched_class)
+            if failure is None:
+                return
+            self.fail(work, failure)
 
     def requeue_unassigned(self, node: Node) -> None:
         """Put the work that waits for a worker on a node that is going first in line again."""
@@ -134,7 +142,10 @@ class Dispatcher:
             self._workers.retire(worker)
         if not worker.tasks:
             self._end_lease(worker)
-        elif lease is not None and worker.state is _BUSY:
+            return
+        if lease is not None and lease.sched_class.sizes is not None:
+            self._prefetcher.shrink_lease(worker, task.demand)
+        if lease is not None and worker.state is _BUSY:
             if worker.number not in lease.sched_class.prefetch_targets:
                 self._leases.add_prefetch_target(lease, worker)
             self._agenda.woken[lease.sched_class] = None
@@ -146,15 +157,19 @@ class Dispatcher:
             self._workers.retire(worker)
         if self._tasks.take_back(worker, gave.ticket):
             worker.stalled = True
-            if not worker.tasks:
-                self._end_lease(worker)
+            self._after_taking_back(worker)
 
     def on_took_back(self, worker: Worker, took: wire.TookBack) -> None:
         for ticket in reversed(took.tickets):
             self._tasks.take_back(worker, ticket)
             worker.stalled = True
         self._cancelling.interrupt(worker)
-        if not worker.tasks and worker.actor is None:
+        self._after_taking_back(worker)
+
+    def _after_taking_back(self, worker: Worker) -> None:
+        if worker.tasks:
+            self._prefetcher.shrink_lease(worker)
+        elif worker.actor is None:
             self._end_lease(worker)
 
     def on_blocked(self, worker: Worker, event: wire.Blocked) -> None:

@@ -12,15 +12,16 @@ from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.agenda import Agenda
 from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.outbox import Outbox
-from tidegate.embedded.ledger.model import Lease, SchedulingClass, Task, Worker
+from tidegate.embedded.ledger.model import Lease, SchedulingClass, Task, Work, Worker
 from tidegate.embedded.ledger.objects.inline import inline_bytes
 from tidegate.embedded.ledger.objects.references import Objects, is_usable
+from tidegate.embedded.ledger.resources import memory_of, with_memory
 from tidegate.embedded.ledger.scheduling.leases import Leases
-from tidegate.embedded.ledger.scheduling.placement import Placer, may_start
-from tidegate.embedded.ledger.scheduling.queues import Queues, priority
+from tidegate.embedded.ledger.scheduling.placement import Placer, first_fitting, may_start
+from tidegate.embedded.ledger.scheduling.queues import Queues, first_of, priority
 from tidegate.embedded.ledger.states import NodeState, WorkerState
 from tidegate.embedded.ledger.work.tasks import Tasks
-from tidegate.engine.specs import UNIT
+from tidegate.engine.specs import Demand
 
 _HORIZON_S = 0.004
 """A worker is given about this much work beyond its running task."""
@@ -30,7 +31,7 @@ _LINES_SHARE_OF_STORE = 1 / 8
 _CHECK_S = 0.005
 _STALL_S = 0.03
 
-_line_bytes = attrgetter("line_bytes")
+_line_bytes, _demand = attrgetter("line_bytes"), attrgetter("demand")
 
 
 class Prefetcher:
@@ -61,60 +62,101 @@ class Prefetcher:
             if not room:
                 self._leases.drop_prefetch_target(lease, worker)
                 continue
-            if not queue or (room_bytes := _room_bytes(worker)) <= 0 or not self._may_keep(lease):
+            if not queue or (room_bytes := _room_bytes(worker)) <= 0:
                 continue
+            if not self._may_keep(lease, first_of(sched_class)):
+                continue
+            is_mixed, first_ticket = sched_class.sizes is not None, worker.next_ticket
             for _ in range(min(share, room, len(queue))):
+                if is_mixed and not self._stretch_lease(lease, first_of(sched_class)):
+                    break
                 task = pop(sched_class)
                 assert type(task) is Task
                 send_to(worker, task)
                 room_bytes -= task.line_bytes
                 if room_bytes <= 0:
                     break
-            worker.last_prefetched = worker.next_ticket - 1
-            self._note_loaded(worker)
+            if worker.next_ticket > first_ticket:
+                worker.last_prefetched = worker.next_ticket - 1
+                self._note_loaded(worker)
 
     def send_followers(self) -> None:
         """Call this once all queued work is placed. A follower goes ahead of none of it."""
-        leading, tasks = self._agenda.leading, self._tasks
-        for worker in list(leading):
+        for worker in self._agenda.leading:
             lease = worker.lease
             if lease is None or worker.state is not WorkerState.BUSY or not worker.tasks:
                 continue
-            sched_class, room = lease.sched_class, _room(worker)
-            if not sched_class.may_prefetch or sched_class.placement.spread:
-                continue
-            if sched_class.domain.waiting or not room or not self._may_keep(lease):
-                continue
-            task, room_bytes = next(reversed(worker.tasks.values())), _room_bytes(worker)
-            for _ in range(room):
-                follower = _follower_of(task) if room_bytes > 0 else None
-                if follower is None or tasks.class_of(follower) is not sched_class:
-                    break
-                task = follower
-                self._objects.stop_awaiting(task)
-                tasks.send_to(worker, task, follows=True)
-                room_bytes -= task.line_bytes
-                self._note_loaded(worker)
-        leading.clear()
+            sched_class = lease.sched_class
+            if sched_class.may_prefetch and not sched_class.placement.spread:
+                self._send_chain(worker, lease)
+        self._agenda.leading.clear()
 
-    def _may_keep(self, lease: Lease) -> bool:
+    def _send_chain(self, worker: Worker, lease: Lease) -> None:
+        sched_class, room = lease.sched_class, _room(worker)
+        task = next(reversed(worker.tasks.values()))
+        if sched_class.domain.waiting or not room or not self._may_keep(lease, task):
+            return
+        tasks, room_bytes, first_ticket = self._tasks, _room_bytes(worker), worker.next_ticket
+        for _ in range(room):
+            follower = _follower_of(task) if room_bytes > 0 else None
+            # With nothing in any queue, its generation makes no difference.
+            if not follower or tasks.class_of(follower, sched_class.generation) is not sched_class:
+                break
+            if sched_class.sizes is not None and not self._stretch_lease(lease, follower):
+                break
+            task = follower
+            self._objects.stop_awaiting(task)
+            tasks.send_to(worker, task, follows=True)
+            room_bytes -= task.line_bytes
+        if worker.next_ticket > first_ticket:
+            self._note_loaded(worker)
+
+    def _may_keep(self, lease: Lease, next_task: Work) -> bool:
         """Say whether the lease may go on, rather than go to work that ranks higher."""
         sched_class, pool = lease.sched_class, lease.pool
-        if lease.held is not sched_class.demand or lease.blocked or pool.owed:
+        if lease.held is not lease.demand or lease.blocked or pool.owed:
             return False
-        if pool.node.state is not NodeState.ALIVE or not may_start(sched_class, pool, 1):
+        if pool.node.state is not NodeState.ALIVE or not may_start(next_task, sched_class, pool, 1):
             return False
-        if not _others_wait(sched_class) or not sched_class.demand:
+        if not _others_wait(sched_class) or not lease.demand:
             return True
         freed, rank = pool.resources.copy(), priority(sched_class)
         freed.give(lease.held, lease.gpus)
-        return not any(
-            priority(other) < rank
-            and not pool.resources.fits(other.demand)
-            and freed.fits(other.demand)
-            and pool in self._placer.candidates(other)
-            for other in sched_class.domain.waiting
-        )
+        for other in sched_class.domain.waiting:
+            rival = first_fitting(other, [freed]) if priority(other) < rank else None
+            if rival is None or priority(other, rival) > rank or pool.resources.fits(rival.demand):
+                continue
+            if pool in self._placer.candidates(other):
+                return False
+        return True
+
+    # The tasks in one line may differ in their memory. Its lease has that of the largest.
+
+    def _stretch_lease(self, lease: Lease, task: Work) -> bool:
+        """Have a lease cover one more task of its mixed class, and say whether it could."""
+        if task.worker_kind != lease.worker_kind:
+            return False
+        if task.demand == lease.demand:
+            return True
+        size_bytes = memory_of(task.demand)
+        if task.demand != with_memory(lease.demand, size_bytes):
+            return False
+        more_bytes = size_bytes - memory_of(lease.demand)
+        if more_bytes > lease.pool.resources.free["memory"]:
+            return False
+        if more_bytes > 0:
+            self._leases.resize(lease, size_bytes)
+        return True
+
+    def shrink_lease(self, worker: Worker, gone: Demand | None = None) -> None:
+        """Call this when tasks have left a line. If just one, `gone` is its demand."""
+        lease, line = worker.lease, worker.tasks.values()
+        if lease is None or gone not in (None, lease.demand):
+            return
+        if next(reversed(line)).demand != lease.demand:  # Or else we can save the search.
+            largest = max(map(_demand, line))
+            if largest != lease.demand:
+                self._leases.resize(lease, memory_of(largest))
 
     # Taking back
 
@@ -138,8 +180,10 @@ class Prefetcher:
             return True
         if _others_wait(sched_class) and (len(worker.tasks) - 1) * worker.pace_s >= _STALL_S:
             return True
-        could_move = next(iter(worker.tasks)) < worker.last_prefetched
-        return could_move and not sched_class.queue and self._placer.has_room(sched_class)
+        if sched_class.queue or next(iter(worker.tasks)) >= worker.last_prefetched:
+            return False
+        _, next_in_line, *_ = worker.tasks.values()
+        return self._placer.has_room(next_in_line, sched_class)
 
 
 def _others_wait(sched_class: SchedulingClass) -> bool:
@@ -158,11 +202,10 @@ def _room(worker: Worker) -> int:
 def _room_bytes(worker: Worker) -> int:
     """Return how much more a worker's line may weigh. The task that reaches that is the last.
 
-    Results count too, or quick tasks would fill the store before their consumers got a turn.
+    Stored values count too, or the store would fill while their consumers stood in line.
     """
     node = worker.node
-    cpus = max(1, node.pool.resources.total.get("CPU", 0) // UNIT)
-    share_bytes = int(node.config.store_bytes * _LINES_SHARE_OF_STORE / cpus)
+    share_bytes = int(node.config.store_bytes * _LINES_SHARE_OF_STORE / (node.cpus or 1))
     used_bytes: int = sum(map(_line_bytes, worker.tasks.values()))
     return min(_MAX_LINE_BYTES, share_bytes) - used_bytes
 

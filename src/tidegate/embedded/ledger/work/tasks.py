@@ -94,6 +94,8 @@ class Tasks:
             submit.parent,
             0 if lease is None or lease.sched_class.for_actor else lease.sched_class.depth + 1,
             self._ids.next_order(),
+            spec.needs.demand,
+            definition.worker_kind,
             spec.max_retries,
         )
         definition.scope.tasks[task] = None
@@ -136,13 +138,13 @@ class Tasks:
             self.fail(task, cancellation(task))
             return
         task.state = _QUEUED
-        self._queues.enqueue(task, self.class_of(task), first)
+        self._queues.enqueue(task, self.class_of(task, task.generation), first)
 
-    def class_of(self, task: Task) -> SchedulingClass:
+    def class_of(self, task: Task, generation: int) -> SchedulingClass:
         definition, near = task.definition, task.owner.node.number
         if task.deps and len(self._nodes.living) > 1:
             near = _node_with_most_of(task.deps) or near
-        key = task.depth, near, task.max_colocated_tasks
+        key = near, task.depth, generation, task.max_colocated_tasks
         sched_class = definition.classes.get(key)
         if sched_class is None:
             sched_class = self._classes.find(definition.scope, definition.spec, *key)
@@ -166,6 +168,8 @@ class Tasks:
         if task.deps:
             ids, values, values_bytes = argument_values(task.deps)
             task.line_bytes = line_bytes + values_bytes
+            if task.generation:
+                task.line_bytes += _share_of_stored_bytes(task.deps)
             run = wire.Run(ticket, task.id, defined, task.args, ids, values, follows)
         else:
             task.line_bytes = line_bytes
@@ -192,13 +196,10 @@ class Tasks:
             raise ProtocolError(f"The results of task {task.id:x} are incomplete.")
         del worker.tasks[done.ticket]
         task.worker = None
-        failed, code = False, definition.code
-        if code.result_bytes:
-            code.result_bytes //= 4
-        if len(values) != 1 or type(values[0]) is not bytes:
+        failed = False
+        if definition.code.result_bytes or len(values) != 1 or type(values[0]) is not bytes:
             failed = bool(values) and type(values[0]) is wire.Failure
-            stored_bytes = sum(value.size_bytes for value in values if type(value) is wire.Stored)
-            code.result_bytes = max(code.result_bytes, stored_bytes)
+            _learn_result_size(definition.code, values)
         name, job, node = definition.spec.name, definition.scope.job, worker.node.number
         self._history.finished_tasks.append(
             (task.id, name, job, node, worker.pid, done.started_at, done.duration_s, failed)
@@ -297,6 +298,16 @@ class Tasks:
             if 0 in task.outputs:
                 self._objects.set_role(task.outputs[0], None)
         self._results.close(task, values, contained)
+
+
+def _learn_result_size(code: Obj, values: list[wire.Value]) -> None:
+    stored_bytes = sum(value.size_bytes for value in values if type(value) is wire.Stored)
+    code.result_bytes = max(code.result_bytes // 4, stored_bytes)
+
+
+def _share_of_stored_bytes(deps: tuple[Obj, ...]) -> int:
+    stored = ((obj.value, obj.refs) for obj in deps if type(obj.value) is wire.Stored)
+    return sum(value.size_bytes // refs for value, refs in stored)
 
 
 def _node_with_most_of(deps: tuple[Obj, ...]) -> int:

@@ -14,7 +14,6 @@ from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.states import NodeState, WorkerState
 from tidegate.embedded.ledger.workers.processes import Workers
-from tidegate.engine.specs import UNIT
 
 _STARTING, _IDLE, _BUSY, _LEAVING = WorkerState
 _ALIVE = NodeState.ALIVE
@@ -49,7 +48,7 @@ class WorkerPools:
     def assign_worker(self, lease: Lease) -> Worker | None:
         """Return an idle worker for a lease. With none, the lease waits for an `offer`."""
         node, sched_class = lease.pool.node, lease.sched_class
-        key = sched_class.worker_kind
+        key = lease.worker_kind
         if lease.gpus:
             devices = tuple(node.config.gpu_devices[index] for index, _ in lease.gpus)
             key = wire.encode(msgspec.structs.replace(_decode_kind(key), gpu_devices=devices))
@@ -77,7 +76,7 @@ class WorkerPools:
         else:
             worker.state, worker.idle_since = _IDLE, self._clock.now
             pool.idle[worker.number] = worker
-            if pool.size > _cpus(node) or len(node.worker_pools) > 1 or pool.kind.for_actor:
+            if pool.size > node.cpus or len(node.worker_pools) > 1 or pool.kind.for_actor:
                 self._clock.after(_IDLE_LIFE_S, self._shrink)
         return None
 
@@ -105,7 +104,7 @@ class WorkerPools:
     def prestart(self, scope: Scope, node: Node) -> None:
         """Start the workers that a new job's first plain tasks will want."""
         key = wire.encode(wire.WorkerKind(scope.number, scope.config.runtime_env, 1, None, False))
-        for _ in range(min(_cpus(node), _MAX_STARTING // 2)):
+        for _ in range(min(node.cpus, _MAX_STARTING // 2)):
             self._workers.spawn(node.worker_pools.get(key) or _new_pool(node, scope, key))
 
     def expect_another_actor(self, pool: WorkerPool) -> None:
@@ -156,7 +155,7 @@ class WorkerPools:
             idle = [worker for pool in node.worker_pools.values() for worker in pool.idle.values()]
             idle.sort(key=lambda worker: (worker.worker_pool.kind.for_actor, -worker.idle_since))
             for rank, worker in enumerate(idle):
-                if rank < _cpus(node) and not worker.worker_pool.kind.for_actor:
+                if rank < node.cpus and not worker.worker_pool.kind.for_actor:
                     continue
                 if worker.idle_since + _IDLE_LIFE_S <= self._clock.now:
                     self._workers.retire(worker)
@@ -190,14 +189,10 @@ def _drop_if_empty(pool: WorkerPool) -> None:
         del pool.node.worker_pools[pool.key]
 
 
-def _cpus(node: Node) -> int:
-    return -(-node.pool.resources.total.get("CPU", 0) // UNIT)
-
-
 def _spawn_gap_s(pool: WorkerPool) -> float:
     """Beyond two task workers a CPU, each new one waits longer than the last, up to 0.1 s."""
     if pool.kind.for_actor:
         return 0.0
     node = pool.node
-    extra = node.task_workers - node.blocked_tasks - max(4, 2 * _cpus(node))
+    extra = node.task_workers - node.blocked_tasks - max(4, 2 * node.cpus)
     return min(0.1, max(0, extra) * 0.004 + node.blocked_tasks * 0.0001)
