@@ -1,95 +1,125 @@
-"""Whole programs on each runtime, and the shortest task that each still runs well."""
+"""Whole programs, each a new process, timed from start to exit on every runtime.
+
+`python -m benchmarks.programs [SCRIPT ...] [RUNTIME ...]` runs some of them.
+"""
 
 import contextlib
-import importlib
-import json
+import os
+import resource
 import statistics
+import subprocess
 import sys
 import time
+from pathlib import Path
 
-from benchmarks import measure, workloads
-from benchmarks.core import INIT
+import psutil
 
-LABELS = {
-    "server": "parameter server, 10 MB of weights (s)",
-    "rollouts": "rollouts, 1,200 small actor steps (s)",
-    "shuffle": "shuffle of twice the store (s)",
-    "tree": "tree of 341 nested tasks (s)",
-    "first tree": "the same, on its first run (s)",
-    "shortest": "shortest task at 90% of the ideal (ms)",
-}
-TASK_LENGTHS_MS = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100]
+from benchmarks import measure
+from benchmarks.measure import MIB
+from tidegate._os.processes import adopt_orphans
 
-
-@contextlib.contextmanager
-def runtime(name):
-    """Yield the programs, and a parallel `map` with one task an item."""
-    if name in INIT:
-        api = importlib.import_module(name)
-        api.init(object_store_memory=workloads.STORE_BYTES, **INIT[name])
-        burn = api.remote(workloads.burn)
-        yield workloads.on_api(api), lambda _, items: api.get([burn.remote(item) for item in items])
-        api.shutdown()
-        return
-    if name == "dask":
-        import distributed
-
-        options = {"threads_per_worker": 1, "dashboard_address": None, "silence_logs": 50}
-        opened = distributed.Client(n_workers=2, **options)
-        each = lambda function, items: opened.gather(opened.map(function, items, pure=False))  # noqa: E731
-    elif name == "joblib":
-        import joblib
-
-        opened = joblib.Parallel(2)
-        each = lambda function, items: opened(map(joblib.delayed(function), items))  # noqa: E731
-    else:
-        from concurrent.futures import ProcessPoolExecutor
-
-        opened = ProcessPoolExecutor(2)
-        each = lambda function, items: list(opened.map(function, items))  # noqa: E731
-    with opened:
-        yield workloads.on_map(each), each
+# Script, label, and the floor and goal for our time over the better of the pool's and joblib's.
+PROGRAMS = [
+    ("calls", "30,000 calls of 0.3 ms", 1.4, 1.0),
+    ("frames", "64 pandas jobs", 1.25, 0.95),
+    ("search", "grid search through joblib", 1.15, 0.95),
+    ("models", "16 actors with scikit-learn models", 1.25, 0.9),
+    ("tree", "tree of 1,023 nested tasks", 1.75, 1.2),
+    ("rollouts", "rollouts with a PyTorch policy", None, None),
+    ("inference", "batch inference", None, None),
+    ("shuffle", "shuffle of 400 MB", None, None),
+]
+MEMORY_FLOORS = {"models": 1.5}
+CLOSE, OTHERS, OFFLINE_ONLY = ["tidegate", "pool", "joblib"], ["loop"], ["dask", "frisky", "ray"]
+NO_BACKEND = {("search", "frisky")}
+ROUNDS, TIMEOUT_S = 5, 300
 
 
-def seconds_of(action):
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
+def children_cpu_s():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
-def shortest_task_ms(each):
-    """The ideal is the same work as two long tasks. The better of two tries counts."""
-    for length_ms in TASK_LENGTHS_MS:
-        items = [length_ms / 1000] * int(1200 / length_ms)
-        for _ in range(2):
-            ideal_s = seconds_of(lambda: each(workloads.burn, [0.6, 0.6]))
-            wall_s = seconds_of(lambda: each(workloads.burn, items))  # noqa: B023
-            if wall_s < ideal_s / 0.9:
-                return length_ms
-            if wall_s > 1.3 * ideal_s:
-                break
-    return float("inf")
+def run_once(script, runtime, sample=False):
+    """Return the output, the seconds, the CPU seconds and, with `sample`, the peak PSS."""
+    path = Path(__file__).with_name("scripts") / f"{script}.py"
+    cpu_before, began, peak, cpu_by_pid = children_cpu_s(), time.perf_counter(), 0, {}
+    command = [sys.executable, path, runtime]
+    program = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    while sample and program.poll() is None and time.perf_counter() < began + TIMEOUT_S:
+        family = measure.family()[1:]
+        peak = max(peak, measure.pss_bytes(family))
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                cpu_by_pid[process.pid] = sum(process.cpu_times()[:2])
+        time.sleep(0.03)
+    status = program.wait()
+    seconds = time.perf_counter() - began
+    _, lingering = psutil.wait_procs(measure.family()[1:], timeout=10)
+    for process in lingering:
+        process.kill()
+    with contextlib.suppress(ChildProcessError):
+        while os.wait():
+            pass
+    with program.stdout:
+        lines = program.stdout.read().decode().splitlines()
+    if status or not lines:
+        raise RuntimeError(f"{script} failed on {runtime}. Run `python {path} {runtime}`.")
+    # Ray leaves some of its processes unreaped, so that only the samples have their time.
+    return lines[-1], seconds, max(children_cpu_s() - cpu_before, sum(cpu_by_pid.values())), peak
 
 
-def measured(name):
-    with runtime(name) as (programs, each):
-        for key, program in programs:
-            yield f"first {key}", seconds_of(program)
-            yield key, statistics.median(seconds_of(program) for _ in range(3))
-        yield "shortest", shortest_task_ms(each)
+def measure_program(script, runtimes):
+    """Return by runtime its seconds in each round, its CPU seconds and its peak PSS."""
+    sampled = {name: run_once(script, name, sample=True) for name in runtimes}
+    timed = {name: [] for name in runtimes}
+    for number in range(ROUNDS):  # Those that are close take turns, as the machine's speed drifts.
+        for name in (name for name in runtimes if name in CLOSE or not number):
+            timed[name].append(run_once(script, name))
+    outputs = {run[0] for name in runtimes for run in (sampled[name], *timed[name])}
+    if len(outputs) > 1:
+        raise AssertionError(f"{script} gave different results: {outputs}")
+    return {
+        name: (
+            [run[1] for run in timed[name]],
+            sampled[name][2] if name == "ray" else statistics.median(r[2] for r in timed[name]),
+            sampled[name][3],
+        )
+        for name in runtimes
+    }
 
 
-def run():
-    names = ["tidegate", *["ray", "dask"] * measure.offline(), "joblib", "pool"]
-    found = {}
-    for name in names:  # One after another: an idle Ray or Dask takes a tenth of a core.
-        found |= measure.in_turns(__name__, [name])
+def judge(script, label, floor, goal, found):
+    rivals = [name for name in CLOSE[1:] if name in found]
+    if "tidegate" not in found or not rivals:
+        return ["", ""]
+    best = min(rivals, key=lambda name: statistics.median(found[name][0]))
+    pairs = zip(found["tidegate"][0], found[best][0], strict=True)
+    ratio = statistics.median(ours / theirs for ours, theirs in pairs)
+    memory = found["tidegate"][2] / min(found[name][2] for name in rivals)
+    shown = f"{ratio:.2f}; memory {memory:.2f}"
+    if floor is None:
+        return [shown, ""]
+    met = ratio <= floor and memory <= MEMORY_FLOORS.get(script, memory)
+    return [shown, "goal met" if met and ratio <= goal else measure.verdict(label, met)]
+
+
+def run(chosen=()):
+    adopt_orphans()  # So that every process's time is counted, and none is left.
+    known = [*CLOSE, *OTHERS, *OFFLINE_ONLY * measure.offline()]
+    runtimes = [name for name in known if name in chosen] or known
     table = []
-    for key, label in LABELS.items():
-        best = min(names, key=lambda name: found[name][key])
-        table.append([label, *(f"{found[name][key]:.3g}" for name in names), best])
-    measure.show("Whole programs", ["program", *names, "best"], table)
+    for script, *targets in [row for row in PROGRAMS if row[0] in chosen] or PROGRAMS:
+        found = measure_program(script, [n for n in runtimes if (script, n) not in NO_BACKEND])
+        cells = {
+            name: f"{statistics.median(times):.2f} s\n{cpu_s:.1f} s\n{peak / MIB:.0f} MiB"
+            for name, (times, cpu_s, peak) in found.items()
+        }
+        shown = (cells.get(name, "") for name in runtimes)
+        table.append([targets[0], *shown, *judge(script, *targets, found)])
+    header = ["program", *runtimes, "ours over the best of pool and joblib", ""]
+    measure.show("Whole programs: time, CPU time and peak memory", header, table)
 
 
 if __name__ == "__main__":
-    print(json.dumps(dict(measured(sys.argv[1]))))
+    run(sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Whole programs, each written twice: for Ray's API, and for a plain parallel `map`.
+"""The work of the suite `steady`, written twice: for Ray's API, and for a parallel `map`.
 
 With only `map` there are no actors, stored objects or nested tasks. So the driver holds the state,
 the shuffle goes through files, and the tree is worked off level by level.

@@ -6,8 +6,7 @@ import atexit
 from typing import Any, NamedTuple, Self
 
 from tidegate.api import checks, cluster_config, lifecycle
-from tidegate.embedded import folder
-from tidegate.embedded.client import connect
+from tidegate.embedded import connect, folder
 from tidegate.embedded.client.engine import EmbeddedEngine
 from tidegate.embedded.launch import HeadProcess, node_config
 from tidegate.engine import current

@@ -90,7 +90,7 @@ def test_child_that_has_yet_to_start_its_program_adds_nothing(tmp_path):
     with watched(SLOW_SPAWN, 120 * MIB, tmp_path / "never-written") as (guard, parent):
         eventually(lambda: processes.children(parent.pid))
         assert not over_limit(guard)
-        assert 100 * MIB < guard.usage(exact=True)[parent.pid] < 120 * MIB
+        assert 100 * MIB < guard.total_bytes(exact=True) < 120 * MIB
 
 
 def test_forks_that_grow_alike_all_count():

@@ -156,7 +156,8 @@ def _check_work(parts):
                 task.lease or task.id in task.sched_class.queue
             )
         else:
-            assert task.worker is not None and task in task.worker.tasks.values()
+            assert task.worker is not None
+            assert task in (*task.worker.tasks.values(), *dict(task.worker.suspended).values())
             assert task.worker.number in parts.workers.all
     for actor in parts.actors.living.values():
         if actor.state is ActorState.QUEUED:

@@ -10,6 +10,7 @@ from tidegate.engine.records import StoreRecord
 from tidegate.engine.specs import STREAMING, Needs, TaskSpec, to_demand
 
 RAISED, DISK_FULL = wire.Failure("RayTaskError"), wire.Failure("OutOfDiskError")
+ASKED_FOR_CHILD = 1
 LARGEST_INLINE, LARGE_CODE = bytes(wire.INLINE_BYTES), bytes(200_000)
 
 
@@ -144,8 +145,10 @@ class Worker(Client):
         super().__init__(world, number, node)
         self.kind = kind
         self.tickets, self.runs, self.templates = deque(), deque(), {}
-        self.running = self.actor = None
+        self.running = self.actor = self.answer = None
         self.consumed, self.run_bytes, self.leftover_bytes = {}, {}, 0
+        self.held_beneath = []
+        """The references of the tasks that wait while their children run here."""
         self.results = {}
         """Those of the last task, if it had no error."""
         self.retiring = self.waiting = False
@@ -154,7 +157,12 @@ class Worker(Client):
     def receive(self, message):
         super().receive(message)
         self.waiting = False
-        if isinstance(message, wire.Load):
+        for held in self.held_beneath:
+            if isinstance(message, wire.Result) and message.id in held:
+                held[message.id] = message.value
+        if isinstance(message, wire.Reply) and message.request == ASKED_FOR_CHILD:
+            self.answer = msgspec.msgpack.decode(message.body, type=int)
+        elif isinstance(message, wire.Load):
             self.templates[message.id] = message.spec
         elif isinstance(message, wire.Run):
             self.runs.append(message)
@@ -210,11 +218,15 @@ class Worker(Client):
                     self.give_back(run)
                     return
         self.world.started[run.id] += 1
+        if chance() < 0.05:
+            self.outbox.append(wire.Imported([self.random.choice("abc")]))
         assert spec.max_retries or self.world.started[run.id] == 1, "max_retries=0 ran twice"
         if not spec.needs.placement and "GPU" not in dict(spec.needs.demand) and chance() < 0.1:
             template = self.define(TaskSpec("child", Needs(to_demand({"CPU": 1}))))
             self.submit(template, 1, run.id)
             self.outbox.append(wire.Release([template]))
+        if not spec.needs.placement and spec.num_returns == 1 and chance() < 0.08:
+            yield from self.recurse(run)
         if self.held:
             self.outbox.append(wire.Blocked(True))
             self.outbox.append(wire.Stuck(next(iter(self.held)), 0))
@@ -241,6 +253,29 @@ class Worker(Client):
             self.leftover_bytes = self.random.choice([0, 1 << 20])
             self.outbox.append(wire.Leftovers(self.leftover_bytes))
             self.node.outbox.append(wire.Output(self.number, self.number, "", False, ["line"]))
+
+    def recurse(self, run):
+        """Call the running function twice more, and offer to run those calls here."""
+        template = self.define(self.templates[run.template])
+        children = [self.submit(template, 1, run.id) for _ in range(2)]
+        self.outbox.append(wire.Release([template]))
+        while True:
+            self.answer = None
+            self.outbox.append(wire.RunChild(ASKED_FOR_CHILD, run.ticket, children))
+            while self.answer is None:
+                yield "waiting"
+            if self.answer == 0:
+                return
+            while self.runs and self.runs[0].ticket <= self.answer:
+                child = self.runs.popleft()
+                if self.tickets and self.tickets[0] == child.ticket:
+                    assert child.ticket == self.tickets.popleft() == self.answer
+                    self.world.nested += 1
+                    running = self.running
+                    self.held_beneath.append(self.held)
+                    self.held = {}
+                    yield from self.execute(child, self.templates[child.template])
+                    self.running, self.held = running, self.held_beneath.pop()
 
     def give_back(self, run, has_leftovers=False):
         self.outbox.append(wire.GaveBack(run.ticket, has_leftovers))

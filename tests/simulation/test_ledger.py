@@ -18,6 +18,10 @@ def test_invariants_hold_and_all_work_finishes(first_seed):
         assert simulate(seed).parts.tasks.finished_count > 0
 
 
+def test_runs_include_tasks_on_top_of_their_parents():
+    assert any(simulate(seed).nested for seed in range(40))
+
+
 def uncollected_records():
     """Count the records that the collector cannot free. Each one refers to its class."""
     gc.collect()

@@ -38,7 +38,7 @@ class World:
         )
         self.parts = self.ledger.parts
         self.parts.lineage.budget_bytes = self.parts.inline.budget_bytes = 1_000_000
-        self.peers, self.started = {}, Counter()
+        self.peers, self.started, self.nested = {}, Counter(), 0
         self.trace, self.detached, self.transitions = [], [], set()
         self.settle()
         self.run_until(lambda: self.parts.nodes.head.arena)

@@ -10,6 +10,7 @@ import signal
 from tidegate._os.calls import libc, read_file
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_PF_EXITING = 4
 
 
 def die_with_parent(parent_pid: int) -> None:
@@ -72,9 +73,24 @@ def descendants(pid: int) -> list[int]:
     return found
 
 
+def is_exiting(thread: int) -> bool:
+    """A thread of ours that has been joined is still listed for a moment."""
+    fields = read_file(f"/proc/self/task/{thread}/stat").rpartition(b")")[2].split()
+    return not fields or bool(int(fields[6]) & _PF_EXITING)
+
+
 def is_resource_tracker(pid: int) -> bool:
     """Say whether this is the helper of multiprocessing or loky that cleans up after a kill."""
     return b".resource_tracker import main;" in read_file(f"/proc/{pid}/cmdline")
+
+
+def signal_all(pids: list[int], number: signal.Signals) -> None:
+    """A resource tracker is left out: it deletes the others' shared memory, and then exits."""
+    for pid in [pid for pid in pids if not is_resource_tracker(pid)]:
+        try:
+            os.kill(pid, number)
+        except (ProcessLookupError, PermissionError):
+            pass
 
 
 def newest_pid() -> int:

@@ -7,6 +7,7 @@ import importlib
 import os
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any, Self
 
 from tidegate._locks import RLock
@@ -20,7 +21,7 @@ from tidegate.engine.specs import InitSpec, NodeSpec
 from tidegate.exceptions import TidegateWarning
 
 # By name, so that neither the API nor `import tidegate` depends on any engine.
-_ENGINES = {"embedded": "tidegate.embedded.client.connect", "ray": "tidegate.on_ray.driver.connect"}
+_ENGINES = {"embedded": "tidegate.embedded.connect", "ray": "tidegate.on_ray.driver.connect"}
 
 _lock = RLock()
 
@@ -123,6 +124,7 @@ def init(
     ignore_reinit_error: bool = False,
     log_to_driver: bool = True,
     engine: str | None = None,
+    preload: bool | Sequence[str] | None = None,
     **unknown: Any,
 ) -> Connection:
     """Start a cluster for this program, or join one. The first use of tidegate calls this itself.
@@ -143,6 +145,9 @@ def init(
         log_to_driver: Whether workers' output is printed here.
         engine: "embedded", for one machine, or "ray". The default is `TIDEGATE_ENGINE`, or else
             "embedded", except in one of Ray's workers.
+        preload: With True, workers are born with the libraries that the driver or other workers
+            have imported. With False each imports its own, and with a list of modules they are
+            born with just those. The default is True, unless `TIDEGATE_PRELOAD` is 0.
     """
     for name in unknown:
         known = init.__code__.co_varnames[: 1 + init.__code__.co_kwonlyargcount]
@@ -169,14 +174,34 @@ def init(
             namespace=None if namespace is None else checks.text(namespace, "namespace"),
             runtime_env=checks.runtime_env({} if runtime_env is None else runtime_env),
             log_to_driver=checks.flag(log_to_driver, "log_to_driver"),
+            preload=_preload(preload),
         )
-        if engine is None and spec == InitSpec() and _is_ray_worker():
+        if engine is None and spec == InitSpec(preload=spec.preload) and _is_ray_worker():
             engine = "ray"
         connected: Engine = engine_module(engine).connect(spec)
         current.engine = connected
         atexit.unregister(shutdown)
         atexit.register(shutdown)
         return Connection(connected)
+
+
+def _preload(given: Any) -> bool | tuple[str, ...]:
+    if given is None:
+        text = os.environ.get("TIDEGATE_PRELOAD") or "1"
+        if text not in ("0", "1"):
+            raise ValueError(f"TIDEGATE_PRELOAD must be 0 or 1, not {text!r}.")
+        return text == "1"
+    if isinstance(given, bool):
+        return given
+    if not isinstance(given, list | tuple) or not all(isinstance(name, str) for name in given):
+        raise TypeError(f"preload takes True, False or a list of modules' names, not {given!r}.")
+    from importlib.util import find_spec
+
+    for name in given:
+        package = name.partition(".")[0]
+        if package not in sys.modules and not (package and find_spec(package)):
+            raise ValueError(f"preload names {name!r}, but there is no such module. Install it.")
+    return tuple(given)
 
 
 def _is_ray_worker() -> bool:

@@ -1,4 +1,4 @@
-"""The head process's first moments. Descriptor 3 leads to its owner; 4 locks its folder."""
+"""The head process's first moments, in a new interpreter or in a child of the driver."""
 
 from __future__ import annotations
 
@@ -17,8 +17,6 @@ from tidegate._os import processes
 from tidegate.embedded import folder, forkserver, wire
 from tidegate.embedded.link import Link
 
-_OWNER_FD, _LOCK_FD = 3, 4
-
 
 def _leave_the_terminal() -> None:
     """Start a session, and drop the blocked signals that came meanwhile for our owner's group."""
@@ -30,11 +28,16 @@ def _leave_the_terminal() -> None:
 
 
 def main() -> None:
+    """In a new interpreter. Descriptor 3 leads to its owner, and 4 locks its folder."""
     gc.disable()
-    _leave_the_terminal()
     for name in os.listdir("/dev/fd"):  # Whatever else the owner let us inherit.
-        if int(name) > _LOCK_FD:
+        if int(name) > 4:
             os.closerange(int(name), int(name) + 1)
+    run(3, 4, sys.argv[1])
+
+
+def run(owner_fd: int, lock_fd: int, origin: Any) -> None:
+    _leave_the_terminal()
     os.chdir("/")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -42,7 +45,7 @@ def main() -> None:
     processes.set_process_name("tidegate-head")
     processes.adopt_orphans()
 
-    owner = Link(socket.socket(fileno=_OWNER_FD))
+    owner = Link(socket.socket(fileno=owner_fd))
     first = owner.next_message()
     if not isinstance(first, wire.Fork):
         return
@@ -50,23 +53,22 @@ def main() -> None:
     cluster = os.urandom(8).hex()
 
     def unlock_and_tidy() -> None:
-        os.close(_LOCK_FD)
+        os.close(lock_fd)
         folder.tidy(config.folder)
 
-    def prepare_launcher() -> forkserver.ChildMain:
+    def prepare_launcher() -> forkserver.PrepareChild:
         owner.close()  # Our death has to close it.
-        from tidegate.embedded.node.main import run  # While the head loads the ledger.
+        from tidegate.embedded.node import main as node  # While the head loads the ledger.
 
-        return functools.partial(run, cluster, config)
+        return lambda *child: functools.partial(node.run, cluster, config, *child)
 
-    launcher = forkserver.start("tidegate-launch", prepare_launcher, [_LOCK_FD], unlock_and_tidy)
-    origin: Any = sys.argv[1]
+    launcher = forkserver.start("tidegate-launch", prepare_launcher, [lock_fd], unlock_and_tidy)
     in_good_order = False
     try:
         from tidegate.embedded.head import Head
         from tidegate.embedded.housekeeping import Housekeeping
 
-        housekeeping = Housekeeping(config.folder, origin, _LOCK_FD)
+        housekeeping = Housekeeping(config.folder, origin, lock_fd)
         in_good_order = Head(
             cluster, config, launcher, owner, origin != "command", housekeeping
         ).run()
@@ -75,6 +77,8 @@ def main() -> None:
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
+        # All at once, since a large process takes a while to end.
+        processes.signal_all(processes.descendants(os.getpid()), signal.SIGKILL)
         forkserver.kill_children()
         if in_good_order and origin == "command":
             folder.unlink(*os.path.split(folder.log_path(config.folder)))

@@ -13,35 +13,54 @@ import signal
 import socket
 import sys
 import time
+import warnings
 from collections.abc import Callable, Container, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from tidegate._os import processes
+from tidegate._os import meminfo, processes
 from tidegate.embedded import wire
 from tidegate.embedded.link import Link
 
-ChildMain = Callable[[int, bytes], object]
+PrepareChild = Callable[[int, bytes], Callable[[], object]]
+"""Runs in the server with a child's number and payload, and returns what the child runs."""
 
 _CLEANUP_S = 2.0
 
 
 def start(
     name: str,
-    prepare: Callable[[], ChildMain],
+    prepare: Callable[[], PrepareChild],
     own_fds: Sequence[int] = (),
     at_end: Callable[[], object] | None = None,
 ) -> Link:
     """Fork a server, and return the link to it. It ends, after its children, when the link does.
 
-    `prepare` runs in the server and returns what each child runs. The server keeps `own_fds`
+    `prepare` runs once in the server, before all else. The server keeps `own_fds`
     open, and its children do not.
     """
     ours, theirs = socket.socketpair()
-    if os.fork() == 0:
+    if fork_quietly() == 0:
         ours.close()
         run_and_exit(lambda: _Server(name, Link(theirs), prepare(), own_fds).serve(at_end))
     theirs.close()
     return Link(ours)
+
+
+def serve(name: str, link: Link, prepare_child: PrepareChild) -> None:
+    """Be a server, in this process, until the link ends."""
+    _Server(name, link, prepare_child, ()).serve(None)
+
+
+def fork_quietly() -> int:
+    """From 3.12 Python warns of any other thread, also one that we know to be harmless."""
+    if sys.version_info < (3, 12):
+        return os.fork()
+    filters: Any = warnings.filters
+    filters.insert(0, quiet := ("ignore", None, DeprecationWarning, None, 0))
+    try:
+        return os.fork()
+    finally:
+        filters.remove(quiet)
 
 
 def run_and_exit(main: Callable[[], object]) -> NoReturn:
@@ -84,11 +103,11 @@ def kill_children(spared: Container[int] = (), cleanup_s: float = _CLEANUP_S) ->
 
 class _Server:
     def __init__(
-        self, name: str, link: Link, child_main: ChildMain, own_fds: Sequence[int]
+        self, name: str, link: Link, prepare_child: PrepareChild, own_fds: Sequence[int]
     ) -> None:
         processes.set_process_name(name)
         processes.adopt_orphans()
-        self._link, self._child_main = link, child_main
+        self._link, self._prepare_child = link, prepare_child
         self._numbers: dict[int, int] = {}
         self._pids: dict[int, int] = {}
         self._signals, signal_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -97,6 +116,7 @@ class _Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # We go when our owner does, and last.
         gc.freeze()  # So that children share these pages instead of writing to them.
+        self._own_bytes = meminfo.anonymous_bytes(os.getpid())
 
     def serve(self, at_end: Callable[[], object] | None) -> None:
         link, poller = self._link, select.poll()
@@ -122,19 +142,19 @@ class _Server:
                 os.kill(self._pids[order.number], signal.SIGKILL)
             return
         assert isinstance(order, wire.Fork)
-        server = os.getpid()
+        server, main = os.getpid(), self._prepare_child(order.number, order.payload)
         try:
-            pid = os.fork()
+            pid = fork_quietly()
         except OSError as error:
             print(f"tidegate could not start a process: {error}", file=sys.stderr, flush=True)
             self._link.send([wire.Exited(order.number, 1)])
             return
         if pid == 0:
-            run_and_exit(lambda: self._become_child(server, order))
+            run_and_exit(lambda: self._become_child(server, main))
         self._numbers[pid], self._pids[order.number] = order.number, pid
-        self._link.send([wire.Forked(order.number, pid)])
+        self._link.send([wire.Forked(order.number, pid, self._own_bytes)])
 
-    def _become_child(self, server: int, order: wire.Fork) -> None:
+    def _become_child(self, server: int, main: Callable[[], object]) -> None:
         processes.die_with_parent(server)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -142,7 +162,7 @@ class _Server:
         self._link.close()
         for fd in self._own_fds:
             os.close(fd)
-        self._child_main(order.number, order.payload)
+        main()
 
     def _reap(self) -> None:
         ended = []

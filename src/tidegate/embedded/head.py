@@ -13,6 +13,7 @@ import time
 from tidegate._os import descriptors
 from tidegate._version import __version__
 from tidegate.embedded import folder, log, sockets, wire
+from tidegate.embedded.batching import Batching
 from tidegate.embedded.housekeeping import Housekeeping
 from tidegate.embedded.ledger.core import Ledger, ProtocolError
 from tidegate.embedded.link import Link
@@ -43,6 +44,7 @@ class Head:
         """Nodes and actors, each of which has a socket of its own."""
         self._behind: dict[int, set[int]] = {}
         """By driver that is behind with its reading, the nodes that hold its workers' output."""
+        self._batching = Batching(poller, self._ledger.line_length, self._feed_client)
         self._early: list[tuple[Link, wire.Join]] = []
         self._running, self._was_told_to_stop = True, False
         self._listener = sockets.Listener(
@@ -69,7 +71,7 @@ class Head:
         return self._was_told_to_stop
 
     def _serve(self) -> None:
-        poller, ledger = self._poller, self._ledger
+        poller, ledger, batching = self._poller, self._ledger, self._batching
         self._greet(self._owner)
         check_at = self._now() + sockets.CHECK_EVERY_S
         while self._settle():
@@ -82,7 +84,15 @@ class Head:
                 self._housekeeping.record(ledger.take_new_events())
             if self._behind:
                 self._release_output()
-            poller.dispatch(poller.poll(min(ledger.next_due, check_at) - now))
+            due = min(ledger.next_due, check_at)
+            if not batching.workers:
+                poller.dispatch(poller.poll_eagerly(due - now))
+                continue
+            batching.review(now)
+            due = min(due, batching.next_due)
+            poller.dispatch(poller.poll(due - now))
+            if (now := self._now()) >= due:  # Also before timers, which judge by what was read.
+                batching.read_all(now)
 
     def _restore_sockets(self) -> None:
         names = {folder.HEAD_SOCKET, *map(str, self._listening)}
@@ -110,6 +120,7 @@ class Head:
                         if tickets:
                             packed = struct.pack(f"{len(tickets)}Q", *tickets)
                             os.write(self._tickets[number], packed)
+                            self._batching.consider_worker(number, link, messages)
                     if not link.send(messages):
                         self._on_backlog(number, link, messages)
             if own is None:
@@ -220,6 +231,11 @@ class Head:
 
     def _read_client(self, number: int, link: Link) -> None:
         link.receive()
+        if self._batching.workers and link.inbox and type(link.inbox[-1]) is wire.Submit:
+            self._batching.add_submitter(number, link)
+        self._feed_client(number, link)
+
+    def _feed_client(self, number: int, link: Link) -> None:
         self._feed(number, link)
         if link.ended:
             self._close_client(number)

@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
+from tidegate.embedded.warm.worker import enter_thread
+
 T = TypeVar("T")
 
 
@@ -33,6 +35,7 @@ class ThreadLane(Generic[T]):
         self._calls.put(call)
 
     def _work(self) -> None:
+        enter_thread()
         while True:
             self._run(self._calls.get())
             if self._unstarted:
@@ -54,6 +57,7 @@ class AsyncLane(Generic[T]):
         self._told = False
 
         def run_loop() -> None:
+            enter_thread()
             asyncio.set_event_loop(self.loop)
             self.loop.run_forever()
 

@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 import warnings
+from collections.abc import Callable
 
 from tidegate._os import cgroups, descriptors, gpus, meminfo, pages
 from tidegate._sizes import MIB, format_size
@@ -21,7 +22,7 @@ from tidegate.exceptions import TidegateWarning
 
 _STORE_SHARE = 0.3
 _STOP_TIMEOUT_S = 10.0
-_FROM_A_TERMINAL = signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGHUP
+FROM_A_TERMINAL = signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGHUP
 """Blocked until the head has left our session. Conda's `posix_spawn` cannot do that for it."""
 
 
@@ -138,32 +139,37 @@ class HeadProcess:
         scaling: ScalingSpec | None = None,
         port: int | None = None,
         origin: folder.Origin = "script",
+        fork: Callable[[int, int], int | None] | None = None,
     ) -> None:
+        """`fork` may start the head, given its socket and lock, and return its process id."""
         parts = node_config(node), _scaling_config(scaling) if scaling else None, _silence_limit_s()
         self.folder, lock = folder.create(port, origin)
-        config = wire.ClusterConfig(__version__, self.folder, *parts, _max_workers())
         ours, theirs = socket.socketpair()
-        # Moved clear of 3 and 4 first, so that neither lands on the other.
-        spare = max(lock, theirs.fileno(), 4) + 1
+        try:
+            forked = fork and fork(theirs.fileno(), lock)
+            self.pid = forked or self._spawn(theirs.fileno(), lock, origin)
+        finally:
+            os.close(lock)
+            theirs.close()
+        config = wire.ClusterConfig(__version__, self.folder, *parts, _max_workers(), bool(forked))
+        self.link = Link(ours)
+        self.link.send([wire.Fork(0, wire.encode(config))])
+
+    def _spawn(self, owner: int, lock: int, origin: folder.Origin) -> int:
+        moved = max(lock, owner, 4) + 1  # Clear of 3 and 4, so that neither lands on the other.
         actions: list[tuple[object, ...]] = [
-            (os.POSIX_SPAWN_DUP2, lock, spare),
-            (os.POSIX_SPAWN_DUP2, theirs.fileno(), 3),
-            (os.POSIX_SPAWN_DUP2, spare, 4),
+            (os.POSIX_SPAWN_DUP2, lock, moved),
+            (os.POSIX_SPAWN_DUP2, owner, 3),
+            (os.POSIX_SPAWN_DUP2, moved, 4),
             (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0),
             (os.POSIX_SPAWN_DUP2, 0, 1),
         ]
         if origin == "command":
             actions.append((os.POSIX_SPAWN_OPEN, 2, folder.log_path(self.folder), LOG_FLAGS, 0o600))
         command = python_command("tidegate.embedded.boot", origin)
-        try:
-            self.pid = os.posix_spawn(
-                command[0], command, os.environ, file_actions=actions, setsigmask=_FROM_A_TERMINAL
-            )
-        finally:
-            os.close(lock)
-            theirs.close()
-        self.link = Link(ours)
-        self.link.send([wire.Fork(0, wire.encode(config))])
+        return os.posix_spawn(
+            command[0], command, os.environ, file_actions=actions, setsigmask=FROM_A_TERMINAL
+        )
 
     def stop(self) -> None:
         """Stop the cluster, and return when all its processes are gone."""

@@ -21,9 +21,9 @@ MAX_FRAME_BYTES = 1 << 30
 _pack_length = struct.Struct("<I").pack
 _unpack_length = struct.Struct("<I").unpack_from
 _ONE_READ = (1 << 16,)
-_ATOMIC_BYTES = 1 << 14  # Linux takes a write of this size whole or not at all.
+ATOMIC_BYTES = 1 << 14  # Linux takes a write of this size whole or not at all.
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
-_FLAGS = (_NO_SIGNAL,)
+FLAGS = (_NO_SIGNAL,)
 _RELAY_BYTES = 64 << 20
 """Room for the head to pass on a message's payload together with a call's arguments."""
 
@@ -57,7 +57,7 @@ class Link:
         """Frames that the socket has yet to take."""
         self.ended = False
         """The peer has closed, or has sent what is not a frame."""
-        self._send, self._recv = connection.send, connection.recv
+        self.send_now, self._recv = connection.send, connection.recv
         self._chunks: list[bytes] = []
         self._needed = 0
         self._written: list[int] = []
@@ -66,9 +66,9 @@ class Link:
         """Return whether all is written. If not, call `flush` when the socket is writable."""
         data = frames(messages, MAX_FRAME_BYTES)
         size = len(data)
-        if size < _ATOMIC_BYTES and not self.out:
+        if size < ATOMIC_BYTES and not self.out:
             try:
-                written = self._send(data, _NO_SIGNAL)
+                written = self.send_now(data, _NO_SIGNAL)
             except BlockingIOError:
                 written = 0
             except OSError:  # The peer is gone, as the next receive will show.
@@ -88,7 +88,7 @@ class Link:
             if not out:
                 return True
             try:
-                written += map(self._send, (out,), _FLAGS)
+                written += map(self.send_now, (out,), FLAGS)
             except BlockingIOError:
                 return False
             except OSError:  # The peer is gone. No signal handler has run, to raise one.

@@ -173,3 +173,5 @@ class InitSpec(Struct, frozen=True):
     namespace: str | None = None
     runtime_env: RuntimeEnv = RuntimeEnv()
     log_to_driver: bool = True
+    preload: bool | tuple[str, ...] = True
+    """Whether workers are born with the libraries in use, or with just which modules."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import signal
 from collections.abc import Callable, Iterator
 
@@ -54,20 +53,14 @@ def _shared_memory_message(used_bytes: int, shared_bytes: int, limit_bytes: int)
 
 
 def signal_tree(pid: int, number: signal.Signals) -> None:
-    """A resource tracker is left out: it deletes the others' shared memory, and then exits."""
-    for each in [pid, *processes.descendants(pid)]:
-        try:
-            if not processes.is_resource_tracker(each):
-                os.kill(each, number)
-        except (ProcessLookupError, PermissionError):
-            pass
+    processes.signal_all([pid, *processes.descendants(pid)], number)
 
 
 class _Tree:
     """A process and its descendants."""
 
-    def __init__(self, pid: int, limit_bytes: int | None) -> None:
-        self.pid = pid
+    def __init__(self, pid: int, limit_bytes: int | None, inherited_bytes: int) -> None:
+        self.pid, self.inherited_bytes = pid, inherited_bytes
         self.limit_bytes = limit_bytes
         self.gauge = meminfo.MemoryGauge(pid)
         self.descendants: list[int] = []
@@ -96,10 +89,11 @@ class MemoryGuard:
         self.next_check = self._look_at = math.inf
         self._glance_s, self._most_free_at_look = _TICK_S, 0
 
-    def watch(self, pid: int, limit_bytes: int | None) -> None:
+    def watch(self, pid: int, limit_bytes: int | None, inherited_bytes: int = 0) -> None:
+        """What it has inherited from the process that forked it is not counted as its own."""
         self.forget(pid)
         try:
-            tree = self._trees[pid] = _Tree(pid, limit_bytes)
+            tree = self._trees[pid] = _Tree(pid, limit_bytes, inherited_bytes)
         except (FileNotFoundError, ProcessLookupError):
             return
         if limit_bytes is not None:
@@ -112,11 +106,16 @@ class MemoryGuard:
         if tree is not None:
             tree.gauge.close()
 
-    def usage(self, exact: bool = False) -> dict[int, int]:
-        """Return bytes by process id. Unless `exact`, pages shared after a fork count for each."""
+    def usage(self) -> dict[int, int]:
+        """Return each tree's own bytes. Pages that its processes share count for each."""
         self._note_births()
-        measure = self._measure_exactly if exact else self._measure
-        return {pid: measure(tree) for pid, tree in self._trees.items()}
+        trees = self._trees.items()
+        return {pid: max(0, self._measure(tree) - tree.inherited_bytes) for pid, tree in trees}
+
+    def total_bytes(self, exact: bool) -> int:
+        """Return what all trees take. Unless `exact`, a shared page counts for each sharer."""
+        self._note_births()
+        return sum(map(self._measure_exactly if exact else self._measure, self._trees.values()))
 
     def shared_usage(self) -> dict[int, int]:
         """Return each tree's own shared mappings, which limits do not count. Call `usage` first."""
@@ -138,9 +137,10 @@ class MemoryGuard:
 
     def _look(self, tree: _Tree, now: float, free_bytes: int) -> Iterator[tuple[int, int]]:
         assert tree.limit_bytes is not None
-        used = self._measure(tree)
+        used = self._measure(tree) - tree.inherited_bytes
         if used > tree.limit_bytes and tree.descendants:
-            used = self._measure_exactly(tree, doubt_above_bytes=tree.limit_bytes)
+            allowed_bytes = tree.limit_bytes + tree.inherited_bytes
+            used = self._measure_exactly(tree, allowed_bytes) - tree.inherited_bytes
         if used > tree.limit_bytes:
             yield tree.pid, used
         elif now >= tree.shared_look_at and not tree.was_reported:

@@ -17,7 +17,8 @@ def explain(subject: Any = None, *, address: str | None = None, engine: str | No
     """Say why something waits, stays or lives. With no subject, say why anything waits.
 
     `subject` is a reference, generator, actor handle or placement group, or the id of one of
-    those, of a task or of a node. `address` is as for `state.snapshot`.
+    those, of a task or of a node; or "workers", for how those are started and why. `address` is as
+    for `state.snapshot`.
     """
     if isinstance(subject, ObjectRefGenerator):
         subject = subject.completed()

@@ -8,14 +8,21 @@ from __future__ import annotations
 
 import pickle
 import struct
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from tidegate.embedded.client.refs import Ref, restore
+from tidegate.embedded.client.tensors import reduce_storage
+from tidegate.embedded.warm.libraries import Needs
 from tidegate.embedded.wire import INLINE_BYTES
 from tidegate.engine.pickler import Pickler
 
 PLAIN = frozenset({type(None), bool, int, float})
 NO_REFS: list[Ref] = []
+_NAMED = frozenset({FunctionType, BuiltinFunctionType, type})
+
+needs = Needs()
+"""The libraries behind what has been pickled, which whoever loads it will import."""
 
 
 class Parts:
@@ -42,9 +49,19 @@ class _Pickler(Pickler):
     refs: list[Ref]
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is Ref:
+        kind = type(obj)
+        if kind is Ref:
             self.refs.append(obj)
             return restore, (obj.table.cluster, obj.key)
+        if kind in _NAMED or isinstance(obj, type):
+            if (name := getattr(obj, "__module__", None)) not in needs.seen:
+                needs.note_module(name)
+        elif kind is ModuleType:
+            needs.note_module(obj.__name__)
+        elif kind is CodeType:
+            needs.note_code(obj)
+        elif kind.__module__ == "torch.storage":
+            return reduce_storage(obj)
         return Pickler.reducer_override(self, obj)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from tidegate.embedded import wire
@@ -40,6 +40,9 @@ class ExecutionContext:
     def is_held_up_by_caller(self) -> bool:
         """Say whether this worker can do none of its work for as long as this thread waits."""
         return False
+
+    def run_children(self, refs: Sequence[Any]) -> None:
+        """Before a `get` with no timeout: run the tasks behind `refs` here, if that may be."""
 
     def expect_interrupt(self) -> None:
         """Take note that a KeyboardInterrupt was dropped, and is being sent again."""

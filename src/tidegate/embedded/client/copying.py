@@ -16,7 +16,7 @@ _MAX_THREADS = 4
 _BufferView = ctypes.c_void_p * 16  # Room for a Py_buffer, which begins with the address.
 
 
-def _address_of(piece: Any) -> int:
+def address_of(piece: Any) -> int:
     """ctypes has no plainer way for a buffer that is read-only."""
     view = _BufferView()
     ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(piece), view, 0)
@@ -32,7 +32,7 @@ def _copy(target: int, source: int, size_bytes: int) -> None:
 
 def copy_large(target: int, piece: Any) -> None:
     """Other threads run meanwhile. None still writes once this has returned or raised."""
-    source, size = _address_of(piece), len(piece)
+    source, size = address_of(piece), len(piece)
     count = max(1, min(_MAX_THREADS, processes.usable_cores(), size // _LEAST_SHARE_BYTES))
     share = -(-size // count)
     shares = [(target + at, source + at, min(share, size - at)) for at in range(0, size, share)]

@@ -157,6 +157,8 @@ class EmbeddedEngine:
         return snapshot
 
     def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:
+        if subject == "workers":
+            return self.head.request(wire.ExplainWorkers(0), list[str])  # type: ignore[no-any-return]
         if isinstance(subject, Ref):
             self.refs.share(subject)
         text = subject.hex() if isinstance(subject, ObjectRef) else subject

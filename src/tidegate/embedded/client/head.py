@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
+import sys
 from time import monotonic
 from typing import Any
 
 import msgspec
 
+from tidegate._os import descriptors
 from tidegate.embedded import wire
 from tidegate.embedded.client import console
 from tidegate.embedded.client.context import ExecutionContext
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.client.reactor import Condition, Handlers, IdQueue, Reactor
 from tidegate.embedded.client.requests import Pending, Requests
-from tidegate.embedded.link import Link, frames
+from tidegate.embedded.link import ATOMIC_BYTES, FLAGS, Link, frames
 
 ROUND_TRIP_TIMEOUT_S = 1.0
 """An answer that takes no work gets this long, however short the caller's timeout."""
@@ -44,9 +47,13 @@ class HeadClient:
         self.synced = 0
         """How many of those the head is known to have read. Until all, call `sync` first."""
         self._requests = Requests(reactor)
+        self._bell_fd: int | None = None
+        self._has_written = False
+        """Since we last rang the head's bell."""
         self.handlers: Handlers = {
             wire.Reply: self._requests.on_answer,
             wire.InlineLimit: self._on_inline_limit,
+            wire.ReadInBatches: self._on_read_in_batches,
             wire.Output: console.show_output,
             wire.Notice: console.show_notice,
         }
@@ -67,15 +74,24 @@ class HeadClient:
         reactor, link, data = self.reactor, self.link, frames((message,))
         if reactor.ended is not None:
             raise reactor.error()
+        is_small, self._has_written = len(data) < ATOMIC_BYTES, True
         try:
             with reactor.lock:
                 if self.releases:
                     self.releases.move_to(link)
+                elif is_small and not link.out:
+                    try:  # Unlike a call, the first fetch of a loop does not end a step.
+                        for _ in map(link.send_now, (data,), FLAGS):
+                            return change and change(*arguments)  # type: ignore[no-any-return]
+                    except OSError:
+                        pass
                 link.out += data
                 if change is not None:
                     change(*arguments)
                 if link.flush():
                     return
+            if reactor.before_wait is not None:
+                self._ring()
             reactor.drain(link)
         except BaseException:
             reactor.recover()
@@ -85,6 +101,7 @@ class HeadClient:
         """Like `send`, but it never waits, and does nothing once the session has ended."""
         if self.reactor.ended is None:
             self.reactor.post(self.link, frames((message,)), change, *arguments)
+            self._has_written = True
 
     def post_releases(self) -> None:
         reactor = self.reactor
@@ -103,6 +120,7 @@ class HeadClient:
         pending = pending or Pending()
         self.post_releases()
         self._requests.post(self.link, request, pending)
+        self._has_written = True
         return pending
 
     def request(self, request: wire.Request, kind: Any = None) -> Any:
@@ -142,9 +160,29 @@ class HeadClient:
     def _on_inline_limit(self, limit: wire.InlineLimit) -> None:
         self.inline_bytes = limit.size_bytes
 
+    def _on_read_in_batches(self, news: wire.ReadInBatches) -> None:
+        if news.bell is not None and self._bell_fd is None:
+            try:
+                where = news.bell.pid, news.bell.fd, news.bell.inode
+                self._bell_fd = descriptors.borrow_descriptor(*where, os.O_RDWR | os.O_NONBLOCK)
+            except OSError:  # The head will still read us within a few milliseconds.
+                return
+        self.reactor.before_wait = None if news.bell is None else self._ring
+
+    def _ring(self) -> None:
+        if self._has_written and self._bell_fd is not None:
+            self._has_written = False
+            try:
+                os.write(self._bell_fd, self.identity.number.to_bytes(8, sys.byteorder))
+            except OSError:
+                pass
+
     def _on_gone(self) -> None:
         self.reactor.end(_HEAD_DIED)
 
     def close(self) -> None:
         self.link.close()
+        fd, self._bell_fd = self._bell_fd, None
+        if fd is not None:
+            os.close(fd)
         self._requests.clear()

@@ -25,6 +25,8 @@ _NO_ARGUMENTS: Arguments = b"", NO_REFS, NO_REFS
 class Packer:
     def __init__(self, refs: References, store: StoreClient) -> None:
         self._refs, self._store, self._ids = refs, store, refs.head.ids
+        self.needs = codec.needs
+        self.needs.forget()
 
     def put(self, obj: Any) -> Ref:
         try:
@@ -37,6 +39,8 @@ class Packer:
         packed = self.pack(obj, "put", "value")
         ref = self.keep(packed, NO_REFS) if isinstance(packed, bytes) else packed
         ref.site = site
+        if self.needs.unreported:
+            self._report_needs()
         if not isinstance(ref.value, bytes):
             self._refs.share(ref)  # The head must know what keeps a store, and a node, in use.
         elif len(ref.value) > TIGHT_INLINE_BYTES:
@@ -82,6 +86,7 @@ class Packer:
         except Exception as error:
             raise value_error(name, name, target, error, codec.dump) from error
         self._refs.pass_nested(inner)
+        self._report_needs()
         ref = self.keep(data if isinstance(data, bytes) else data.join(), inner)
         self._refs.share(ref, is_code=True)
         ref.value = b""  # Nothing here reads it again.
@@ -110,6 +115,8 @@ class Packer:
             raise
         except Exception as error:
             raise UnsendableArguments(error, codec.dump) from error
+        if self.needs.unreported:
+            self._report_needs()
         if nested:
             self._refs.pass_nested(nested)
         if type(data) is bytes and (
@@ -117,6 +124,12 @@ class Packer:
         ):
             return data, deps, nested
         return None, [*deps, self._write(data, nested, True)], nested
+
+    def _report_needs(self) -> None:
+        """A worker tells of what it has imported by itself, as it knows what that depended on."""
+        modules, self.needs.unreported = self.needs.unreported, []
+        if modules and not self._refs.head.context.is_worker:
+            self._refs.head.post(wire.Imported(modules))
 
     def _is_over_budget(self, data: bytes) -> bool:
         refs = self._refs

@@ -57,6 +57,7 @@ class Reactor:
         """While this has members, callbacks depend on messages, and reading must not pause."""
         self.before_poll: Action = bool
         """Sends what finalizers have left."""
+        self.before_wait: Action | None = None
         self.after_interrupt: list[Action] = []
         self.after_end: list[Action] = []
         self._bell = descriptors.Bell()
@@ -177,6 +178,8 @@ class Reactor:
                 while not condition():
                     if self.ended is not None:
                         return False
+                    if (before_wait := self.before_wait) is not None:
+                        before_wait()
                     timeout_s = deadline - monotonic()
                     if lead.setdefault(0, me) == me:
                         self._turn(timeout_s, condition)
@@ -213,7 +216,8 @@ class Reactor:
             try:
                 # Another leader may have come and gone since our caller last looked.
                 is_over = condition() or self.ended is not None
-                self._events = [] if is_over else self.poller.poll(timeout_s)
+                poll = self.poller.poll if condition is bool else self.poller.poll_eagerly
+                self._events = [] if is_over else poll(timeout_s)
             except (ValueError, OSError):
                 if self.ended is None:
                     raise

@@ -12,7 +12,7 @@ from typing import Any
 from tidegate._os import pages
 from tidegate.embedded import fileio, sockets, wire
 from tidegate.embedded.client.codec import Parts
-from tidegate.embedded.client.copying import LARGE_BYTES, copy_large
+from tidegate.embedded.client.copying import LARGE_BYTES, address_of, copy_large
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.client.reactor import Action, IdQueue
 from tidegate.embedded.client.refs import PRIVATE, Ref, References
@@ -24,11 +24,32 @@ _AHEAD_UNDER_BYTES = 4 << 20
 _NODE_DIED = "The node that this process belongs to has died, and its store with it."
 
 
+class _Mapping:
+    """Part of a file, mapped copy-on-write for as long as this object lives."""
+
+    address = 0
+
+    def __init__(self, file: wire.Descriptor, offset: int, size_bytes: int) -> None:
+        self._size_bytes = size_bytes
+        with fileio.borrowed(file, os.O_RDONLY) as fd:
+            self.address = pages.map_file(fd, offset, size_bytes)
+
+    def __del__(self, unmap: Any = pages.unmap) -> None:
+        try:
+            if self.address:
+                address, self.address = self.address, 0
+                unmap(address, self._size_bytes)
+        except (AttributeError, TypeError):  # The interpreter is half gone.
+            pass
+
+
 class _Connection:
     """The link holds our pins, so it stays open, past the session's end, while any is in use."""
 
-    def __init__(self, link: Link, arena: mmap.mmap, ring_once: Action) -> None:
-        self.link, self.arena, self.ring_once = link, arena, ring_once
+    def __init__(
+        self, link: Link, arena: mmap.mmap, arena_file: wire.Descriptor, ring_once: Action
+    ) -> None:
+        self.link, self.arena, self.arena_file, self.ring_once = link, arena, arena_file, ring_once
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(arena))
         self.unpinned = IdQueue(wire.Unpin)
         self.pins: dict[int, weakref.ref[Pin]] = {}
@@ -45,7 +66,8 @@ class Pin(Pending):
     """A request for a blob's place. Once granted, the blob stays there while this object lives."""
 
     is_held = False
-    mapped_at = 0
+    mapping: _Mapping | None = None
+    """Of a blob that lies in a file."""
 
     def __init__(self, connection: _Connection, blob: int, size_bytes: int) -> None:
         self.connection, self.blob, self.size_bytes = connection, blob, size_bytes
@@ -61,11 +83,8 @@ class Pin(Pending):
             raise to_exception(self.answer.failure)
         return None
 
-    def __del__(self, unmap: Any = pages.unmap) -> None:
+    def __del__(self) -> None:
         try:
-            if self.mapped_at:
-                address, self.mapped_at = self.mapped_at, 0
-                unmap(address, self.size_bytes)
             if self.is_held:
                 self.connection.pins.pop(self.blob, None)
                 self.is_held = False
@@ -82,6 +101,18 @@ class _Window(ctypes.c_char * (1 << 46)):  # type: ignore[misc]
     """
 
     pin: Pin
+    mapping: _Mapping
+
+    def map_privately(self, part: memoryview) -> memoryview:
+        """Return a view of part of the blob that can be written to, and changes nothing else."""
+        pin = self.pin
+        offset = pin.answer.offset + address_of(part) - ctypes.addressof(self)
+        skipped = offset % pages.PAGE_BYTES
+        file = pin.answer.file or pin.connection.arena_file
+        mapping = _Mapping(file, offset - skipped, skipped + len(part))
+        window: Any = _Window.from_address(mapping.address + skipped)
+        window.pin, window.mapping = pin, mapping
+        return memoryview(window).cast("B")[: len(part)]
 
 
 class StoreClient:
@@ -147,10 +178,15 @@ class StoreClient:
         place, connection = pin.place(), pin.connection
         if place is None:
             return None
-        if place.file is not None and not pin.mapped_at:
-            with self._reactor.lock, fileio.borrowed(place.file, os.O_RDONLY) as fd:
-                pin.mapped_at = pin.mapped_at or pages.map_file(fd, place.offset, pin.size_bytes)
-        window: Any = _Window.from_address(pin.mapped_at or connection.address + place.offset)
+        window: Any
+        if place.file is None:
+            window = _Window.from_address(connection.address + place.offset)
+        else:
+            mapping = pin.mapping = pin.mapping or _Mapping(
+                place.file, place.offset, pin.size_bytes
+            )
+            window = _Window.from_address(mapping.address)
+            window.mapping = mapping
         window.pin = pin
         connection.pins[pin.blob] = weakref.ref(pin)
         return memoryview(window).cast("B")[: pin.size_bytes].toreadonly()
@@ -202,7 +238,7 @@ class StoreClient:
             link = Link(sockets.connect_patiently(self._folder, identity.node))
         except (FileNotFoundError, ConnectionError):
             raise LocalRayletDiedError(_NODE_DIED) from None
-        connection = _Connection(link, arena, self._reactor.ring_once)
+        connection = _Connection(link, arena, identity.arena, self._reactor.ring_once)
         link.send([wire.Greet(identity.number, f"{self._head.context.title} (pid {os.getpid()})")])
         return connection
 

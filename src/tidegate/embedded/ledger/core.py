@@ -112,6 +112,11 @@ class Ledger:
         worker, node = self.parts.workers.all.get(number), self.parts.nodes.living.get(number)
         return "worker" if worker and not worker.pid else "node" if node and not node.pid else None
 
+    def line_length(self, number: int) -> int:
+        """Return how many tasks a worker has been sent, and has not finished."""
+        worker = self.parts.workers.all.get(number)
+        return len(worker.tasks) if worker else 0
+
     def workers_on(self, node: int) -> list[int]:
         living = self.parts.nodes.living
         return list(living[node].workers) if node in living else []

@@ -46,6 +46,17 @@ class Record(Struct, eq=False):
 # Members
 
 
+class Preload(Record):
+    """What a job's workers are to be born with."""
+
+    # Owner: workers/
+    modules: dict[str, None] = {}
+    sent: dict[int, int] = {}
+    """By node, how many of those it has been told of."""
+    refused: dict[str, str] = {}
+    """The packages that a template cannot hold, and why."""
+
+
 class Scope(Record):
     """What ends together: a driver's job, or a detached actor and all that it started."""
 
@@ -55,6 +66,7 @@ class Scope(Record):
     config: wire.JobConfig
     encoded_config: bytes
     """`config` as each new worker is sent it."""
+    preload: Preload
 
     # Owner: members/clients.py
     ended: bool = False
@@ -62,6 +74,8 @@ class Scope(Record):
     # Owner: work/tasks.py
     tasks: dict[Task, None] = {}
     """The unfinished ones."""
+    died_nested: set[str] = set()
+    """The functions of which a call has died on top of its parent. None is run that way again."""
 
     # Owner: work/actors.py
     actors: dict[Actor, None] = {}
@@ -175,6 +189,9 @@ class Node(Record):
     task_workers: int = 0
     last_spawn_at: float = -1e9
     """When a task worker was last started."""
+    idle_life_s: float = 2.0
+    """How long it keeps a task worker that is beyond its CPUs and has nothing to do."""
+    last_shrink_at: float = -1e9
     last_actor_at: float = -1e9
     """When an actor was last given a worker."""
 
@@ -445,6 +462,8 @@ class Worker(JobClient, kw_only=True):
     # Owner: work/tasks.py
     tasks: dict[int, Task] = {}
     """Its line: by ticket, in the order in which they run."""
+    suspended: list[tuple[int, Task]] = []
+    """With their tickets, the tasks that wait in it beneath its running one, the oldest first."""
     next_ticket: int = 1
     last_task_name: str = ""
     """The label of its output."""

@@ -46,10 +46,12 @@ from tidegate.embedded.ledger.work.callers import Callers
 from tidegate.embedded.ledger.work.cancelling import Cancelling
 from tidegate.embedded.ledger.work.definitions import Definitions
 from tidegate.embedded.ledger.work.dispatch import Dispatcher
+from tidegate.embedded.ledger.work.nesting import Nesting
 from tidegate.embedded.ledger.work.prefetch import Prefetcher
 from tidegate.embedded.ledger.work.streams import Streams
 from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.embedded.ledger.workers.pools import WorkerPools
+from tidegate.embedded.ledger.workers.preloads import Preloads
 from tidegate.embedded.ledger.workers.processes import Workers
 
 
@@ -84,6 +86,8 @@ class Parts:
             config.max_workers, clock, agenda, history, nodes, queues, leases, workers
         )
 
+        self.preloads = Preloads(outbox, history, nodes, clients, workers)
+
         self.definitions = definitions = Definitions(outbox, objects)
         self.tasks = tasks = Tasks(
             ids,
@@ -101,6 +105,7 @@ class Parts:
         )
         self.streams = streams = Streams(outbox, clients, objects, results, tasks)
         self.cancelling = cancelling = Cancelling(outbox, clients, objects, workers, tasks)
+        self.nesting = Nesting(outbox, tasks)
         self.callers = callers = Callers(outbox, clients, objects)
         self.actors = actors = Actors(
             ids,

@@ -50,12 +50,14 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.Training: parts.journal.on_training,
         wire.Inspect: parts.questions.on_inspect,
         wire.Explain: parts.questions.on_explain,
+        wire.ExplainWorkers: parts.preloads.on_explain,
         wire.FlushLogs: parts.questions.on_flush_logs,
         wire.ClientReport: parts.surveys.on_client_report,
     }
     from_job: _Handlers = from_any_client | {
         wire.Define: parts.definitions.on_define,
         wire.Submit: parts.tasks.on_submit,
+        wire.Imported: parts.preloads.on_imported,
         wire.CreateActor: parts.actors.on_create,
         wire.FindActor: parts.actors.on_find,
         wire.CreateGroup: parts.groups.on_create,
@@ -68,6 +70,7 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.TookBack: parts.dispatcher.on_took_back,
         wire.GaveBack: parts.dispatcher.on_gave_back,
         wire.Blocked: parts.dispatcher.on_blocked,
+        wire.RunChild: parts.nesting.on_run_child,
         wire.Stuck: on_stuck,
         wire.Leftovers: parts.workers.on_leftovers,
         wire.Yielded: parts.streams.on_yielded,
@@ -83,6 +86,7 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.Exited: parts.worker_loss.on_exited,
         wire.Output: parts.clients.on_output,
         wire.WorkerWarning: parts.workers.on_warning,
+        wire.NotPreloaded: parts.preloads.on_not_preloaded,
         wire.Pressure: parts.pressure.on_pressure,
         wire.Copied: parts.reads.on_copied,
         wire.CopyFailed: parts.reads.on_copy_failed,
@@ -124,6 +128,10 @@ def news_routes(parts: Parts) -> dict[type[agenda.News], Callable[[Any], None]]:
         elif isinstance(news.role, Group):
             parts.groups.stop_awaiting(news.role, news.obj)
 
+    def on_scope_ended(news: agenda.ScopeEnded) -> None:
+        parts.autoscaler.forget_request(news.scope)
+        parts.preloads.end_scope(news.scope)
+
     def on_detached_actor_died(news: agenda.DetachedActorDied) -> None:
         parts.jobs.end(news.scope, "the detached actor that started it died")
 
@@ -140,6 +148,6 @@ def news_routes(parts: Parts) -> dict[type[agenda.News], Callable[[Any], None]]:
         agenda.DemandWaits: lambda _: parts.autoscaler.reconsider(),
         agenda.LongWait: parts.stalls.on_long_wait,
         agenda.DetachedActorDied: on_detached_actor_died,
-        agenda.ScopeEnded: lambda news: parts.autoscaler.forget_request(news.scope),
+        agenda.ScopeEnded: on_scope_ended,
         agenda.PeerGone: lambda news: parts.surveys.stop_waiting_for(news.number),
     }

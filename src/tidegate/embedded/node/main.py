@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
 import time
@@ -15,8 +16,12 @@ from tidegate.embedded.link import Link
 from tidegate.embedded.node.output import Outputs
 from tidegate.embedded.node.pressure import PressureGauge
 from tidegate.embedded.node.requests import StoreServer
+from tidegate.embedded.node.templates import Templates
 from tidegate.embedded.poller import Poller
-from tidegate.embedded.worker.main import run_worker
+from tidegate.embedded.template import prepare_child
+from tidegate.embedded.warm import inherited
+from tidegate.embedded.warm.worker import resize_thread_pools
+from tidegate.embedded.worker import environment
 from tidegate.memory._guard import MemoryGuard
 
 _TRIM_EVERY_S = 3.0
@@ -24,16 +29,24 @@ _TRIM_EVERY_S = 3.0
 
 def run(cluster: str, config: wire.ClusterConfig, number: int, payload: bytes) -> None:
     # First of all, while we have one thread and nothing open.
-    server = forkserver.start("tidegate-fork", lambda: run_worker)
+    start = functools.partial(forkserver.start, "tidegate-fork", _prepare_server)
+    server = inherited.on_a_new_thread(start) if config.is_forked_from_driver else start()
     processes.set_process_name("tidegate-node")
     gc.enable()
     node_config = msgspec.msgpack.decode(payload, type=wire.NodeConfig)
     _Node(cluster, config, number, node_config, server).run()
 
 
+def _prepare_server() -> forkserver.PrepareChild:
+    # Most workers have one CPU, and then find the pools of the driver's libraries as they want.
+    resize_thread_pools(environment.with_thread_counts(dict(os.environ), 1))
+    return prepare_child
+
+
 @dataclass
 class _Worker:
     limit_bytes: int | None
+    is_fresh: bool
     pid: int = 0
     stopped_at_bytes: int | None = None
 
@@ -59,12 +72,12 @@ class _Node:
         poller = self._poller = Poller()
         head = self._head = Link(sockets.connect_patiently(self._folder, folder.HEAD_SOCKET))
         self._outputs = Outputs(poller, head)
-        self._store = StoreServer(poller, head, self._folder, config)
+        self._templates = Templates(poller, server, cluster_config, number, self._on_news)
+        self._store = StoreServer(poller, head, self._folder, config, self._templates.adopt)
         self._listener = sockets.Listener(
             poller, self._folder, number, "The node", self._store.add_client
         )
         poller.register(head.fd, self._read_head)
-        poller.register(server.fd, self._read_server)
         self._tell_head(wire.Attach(number, os.getpid(), self._store.arena))
 
     def run(self) -> None:
@@ -78,16 +91,19 @@ class _Node:
                     guard.stop(pid)
             if now >= pressure.next_check and (news := pressure.check(now, self._by_pid)):
                 self._tell_head(news)
+                if news.short:
+                    self._templates.give_memory_back()
             if now >= next_beat:
                 next_beat = now + self._heartbeat_s
                 self._tell_head(wire.Heartbeat())
+                self._templates.check(now)
                 if now >= next_trim:
                     next_trim = now + _TRIM_EVERY_S
                     self._store.return_idle_pages()
             if self._outputs.paused:
                 self._outputs.resume()
             due = min(guard.next_check, pressure.next_check, next_beat)
-            poller.dispatch(poller.poll(due - now))
+            poller.dispatch(poller.poll_eagerly(due - now))
 
     # The head
 
@@ -107,8 +123,9 @@ class _Node:
             elif isinstance(order, wire.Spawn):
                 self._spawn(order)
             elif isinstance(order, wire.Kill):
-                if order.number in self._workers:
-                    self._poller.send(self._server, [order])
+                self._templates.kill(order.number)
+            elif isinstance(order, wire.JobEnded):
+                self._templates.end_job(order.job)
             elif isinstance(order, wire.Pull):
                 self._store.pull(order)
             elif isinstance(order, wire.Probe):
@@ -136,39 +153,40 @@ class _Node:
             self._warn_of_no_worker(spawn.worker, error)
             return
         kind = msgspec.msgpack.decode(spawn.kind, type=wire.WorkerKind)
-        self._workers[spawn.worker] = _Worker(kind.max_memory_bytes)
+        self._workers[spawn.worker] = _Worker(
+            kind.max_memory_bytes, environment.needs_fresh_interpreter(kind)
+        )
         identity = wire.ClientIdentity(
             self._cluster, spawn.worker, spawn.job, self._number, self._labels, self._store.arena
         )
         start = wire.WorkerStart(identity, self._folder, spawn.job_config, spawn.kind, *outputs)
-        self._poller.send(self._server, [wire.Fork(spawn.worker, wire.encode(start))])
+        self._templates.fork(spawn, kind, wire.encode(start))
 
     def _warn_of_no_worker(self, worker: int, error: OSError) -> None:
         why = descriptors.explain_shortage(error, "Its node")
         self._tell_head(wire.WorkerWarning(worker, f"could not be started. {why}"))
         self._tell_head(wire.Exited(worker, 1))
 
-    def _read_server(self) -> None:
-        server = self._server
-        server.receive()
-        while server.inbox:
-            news = server.inbox.popleft()
-            if isinstance(news, wire.Forked):
-                worker = self._workers[news.number]
-                worker.pid, self._by_pid[news.pid] = news.pid, news.number
-                self._outputs.start(news.number, news.pid)
-                self._watch(news.number, worker)
-            elif isinstance(news, wire.Exited):
-                worker = self._workers.pop(news.number)
-                self._by_pid.pop(worker.pid, None)
-                self._guard.forget(worker.pid)
-                self._outputs.close(news.number)
-                self._tell_head(wire.Exited(news.number, news.status, worker.stopped_at_bytes))
+    def _on_news(self, news: wire.Message) -> None:
+        if isinstance(news, wire.Forked):
+            self._on_forked(news)
+        elif isinstance(news, wire.Exited):
+            worker = self._workers.pop(news.number)
+            self._by_pid.pop(worker.pid, None)
+            self._guard.forget(worker.pid)
+            self._outputs.close(news.number)
+            self._tell_head(wire.Exited(news.number, news.status, worker.stopped_at_bytes))
+        else:
+            self._tell_head(news)
 
-    def _watch(self, number: int, worker: _Worker) -> None:
+    def _on_forked(self, forked: wire.Forked) -> None:
+        worker = self._workers[forked.number]
+        worker.pid, self._by_pid[forked.pid] = forked.pid, forked.number
+        self._outputs.start(forked.number, forked.pid)
+        inherited_bytes = 0 if worker.is_fresh else forked.inherited_bytes
         try:
-            self._guard.watch(worker.pid, worker.limit_bytes)
+            self._guard.watch(worker.pid, worker.limit_bytes, inherited_bytes)
         except OSError as error:
             why = descriptors.explain_shortage(error, "Its node")
             self._warn(worker.pid, f"is stopped, as its memory cannot be watched. {why}")
-            self._poller.send(self._server, [wire.Kill(number)])
+            self._templates.kill(forked.number)

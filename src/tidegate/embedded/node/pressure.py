@@ -51,11 +51,12 @@ class PressureGauge:
 
     def _workers_bytes(self, budget_bytes: int) -> int:
         # The quick count has each worker's share of the fork server's pages in full.
-        used = sum(self._usage().values())
-        if used > budget_bytes * _SHORT_UNTIL:
-            used = sum(self._usage(exact=True).values())
-        return used
+        used = self._guard.total_bytes(exact=False)
+        shared = sum(self._guard.shared_usage().values())
+        if used + shared > budget_bytes * _SHORT_UNTIL:
+            used = self._guard.total_bytes(exact=True)
+        return used + shared
 
-    def _usage(self, exact: bool = False) -> dict[int, int]:
-        own, shared = self._guard.usage(exact), self._guard.shared_usage()
+    def _usage(self) -> dict[int, int]:
+        own, shared = self._guard.usage(), self._guard.shared_usage()
         return {pid: used + shared[pid] for pid, used in own.items()}

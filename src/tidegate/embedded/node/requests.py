@@ -24,8 +24,15 @@ _Job = tuple[Link, Callable[[], wire.Message]]
 
 class StoreServer:
     def __init__(
-        self, poller: Poller, head: Link, cluster_folder: str, config: wire.NodeConfig
+        self,
+        poller: Poller,
+        head: Link,
+        cluster_folder: str,
+        config: wire.NodeConfig,
+        on_template: Callable[[Link, wire.TemplateStarted], None],
     ) -> None:
+        """Templates reach the node by the same socket. `on_template` takes their links over."""
+        self._on_template = on_template
         self._poller, self._head, self._folder = poller, head, cluster_folder
         self.store = Store(config, lambda message: self._post(head, message, 0))
         self.arena = fileio.describe(self.store.arena.fd)
@@ -103,6 +110,9 @@ class StoreServer:
                 store.free(reader.written.intersection(message.blobs))
             elif isinstance(message, wire.Greet):
                 reader.number, reader.name = message.number, message.name
+            elif isinstance(message, wire.TemplateStarted) and not reader.number:
+                self._on_template(link, message)
+                return
             else:
                 link.ended = True
                 link.inbox.clear()

@@ -150,6 +150,12 @@ class InlineLimit(Message):
     size_bytes: int
 
 
+class ReadInBatches(Message):
+    """Before you wait for anything, write your number to this pipe. With None: no longer."""
+
+    bell: Descriptor | None
+
+
 class Relisten(Message):
     """Your socket was deleted. Make it again."""
 

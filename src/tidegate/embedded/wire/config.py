@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from msgspec import Struct
 
 from tidegate.engine.specs import Demand, RuntimeEnv
@@ -36,6 +38,17 @@ class ClusterConfig(Struct, frozen=True):
     scaling: ScalingConfig | None
     silence_limit_s: float
     max_workers: int
+    is_forked_from_driver: bool = False
+
+
+class WarmStart(Struct, frozen=True):
+    """How a job's workers come by their libraries."""
+
+    way: Literal["driver", "template", "named", "off"] = "off"
+    why: str = ""
+    """For "template": why not "driver"."""
+    modules: tuple[str, ...] = ()
+    """Those named, or the packages that the driver had."""
 
 
 class JobConfig(Struct, frozen=True):
@@ -46,6 +59,7 @@ class JobConfig(Struct, frozen=True):
     environ: dict[bytes, bytes]
     runtime_env: RuntimeEnv
     log_to_driver: bool
+    warm_start: WarmStart = WarmStart()
 
 
 class WorkerKind(Struct, frozen=True, array_like=True):

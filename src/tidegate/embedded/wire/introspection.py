@@ -21,6 +21,10 @@ class Explain(Request):
     id: int | None
 
 
+class ExplainWorkers(Request):
+    pass
+
+
 class NameSite(Message):
     """What the sender means by a `site`: a file and a line."""
 

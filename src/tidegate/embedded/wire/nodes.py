@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from tidegate.embedded.wire.base import Failure, Message, Request, Stored
 from tidegate.embedded.wire.config import ClientIdentity, Descriptor, NodeConfig
@@ -46,6 +46,8 @@ class Spawn(Message):
     job: int
     job_config: bytes
     kind: bytes
+    modules: list[str] = field(default_factory=list)
+    """Further ones that the job's workers are to be born with."""
 
 
 class Heartbeat(Message):
@@ -186,6 +188,8 @@ class Fork(Message):
 class Forked(Message):
     number: int
     pid: int
+    inherited_bytes: int = 0
+    """The server's own memory, which the child begins by sharing."""
 
 
 class WorkerStart(Struct, frozen=True):
@@ -195,3 +199,45 @@ class WorkerStart(Struct, frozen=True):
     kind: bytes
     stdout: Descriptor
     stderr: Descriptor
+
+
+# Templates
+
+
+class Imported(Message):
+    """From a driver or worker: modules of libraries that the job's workers are going to need."""
+
+    modules: list[str]
+
+
+class NotPreloaded(Message):
+    job: int
+    package: str
+    why: str
+
+
+class JobEnded(Message):
+    job: int
+
+
+class TemplateStart(Struct, frozen=True):
+    """With no `job_config`, it starts a new interpreter, and imports nothing."""
+
+    folder: str
+    node: int
+    job_config: bytes
+    kind: bytes
+    modules: list[str]
+
+
+class TemplateStarted(Message):
+    number: int
+
+
+class Importing(Message):
+    package: str
+
+
+class TemplateReady(Message):
+    obstacle: str | None
+    """Why it cannot be forked, after what it imported last."""

@@ -135,6 +135,16 @@ class Blocked(Message):
     blocked: bool
 
 
+class RunChild(Request):
+    """The task with this ticket waits for these. Send one, to be run on top of it, if it may be.
+
+    The answer is the child's ticket; or 0 for no; or -1 to ask again, as the line is taken back.
+    """
+
+    ticket: int
+    ids: list[int]
+
+
 class Cancel(Message):
     id: int
     force: bool

@@ -107,6 +107,8 @@ class ActorHost(Host):
             if isinstance(error, SystemExit):
                 self.crash(error)
             failure = to_failure(error, f"{self._name}.__init__", cloudpickle.dumps)
+        if len(sys.modules) != self.imports.count:
+            self.report_imports()
         self.head.send(wire.ActorStarted(failure))
 
     def exit_actor(self) -> NoReturn:
@@ -299,6 +301,8 @@ class ActorHost(Host):
             values, contained = hand_over(packed)
             by_head = contained is not None or wire.Stored in map(type, values)
         if job.started:
+            if len(sys.modules) != self.imports.count:
+                self.report_imports()
             # A generator's end must follow its items, which go by way of the head.
             by_head = by_head or job.method.spec.num_returns == STREAMING
             if not by_head and head.synced < head.relied_on:

@@ -6,25 +6,35 @@ import faulthandler
 import io
 import os
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
+from tidegate._os import pages
 from tidegate.embedded import fileio, wire
+from tidegate.embedded.launch import python_command
 
 _THREAD_POOLS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR")
 _READ_AT_START = ("LD_", "PYTHON", "MALLOC_", "GLIBC_")
+
+_variables: dict[bytes, bytes] = {}
+_has_entered = False
 
 
 def environ_for(job: wire.JobConfig, kind: wire.WorkerKind) -> dict[bytes, bytes]:
     environ = {os.fsdecode(key): os.fsdecode(value) for key, value in job.environ.items()}
     given = {key: _expand(value, environ) for key, value in kind.runtime_env.env_vars}
     environ |= given
-    if "OMP_NUM_THREADS" not in environ:  # The others fall back on it, so the user's word holds.
-        for pool in _THREAD_POOLS:
-            environ.setdefault(f"{pool}_NUM_THREADS", str(kind.threads))
+    environ = with_thread_counts(environ, kind.threads)
     if kind.gpu_devices:
         environ["CUDA_VISIBLE_DEVICES"] = ",".join(kind.gpu_devices)
     return {os.fsencode(key): os.fsencode(value) for key, value in environ.items()}
+
+
+def with_thread_counts(environ: dict[str, str], threads: int) -> dict[str, str]:
+    names = ["POLARS_MAX_THREADS"]
+    if "OMP_NUM_THREADS" not in environ:  # The others fall back on it, so the user's word holds.
+        names += (f"{pool}_NUM_THREADS" for pool in _THREAD_POOLS)
+    return dict.fromkeys(names, str(threads)) | environ
 
 
 def _expand(value: str, environ: dict[str, str]) -> str:
@@ -39,11 +49,38 @@ def needs_fresh_interpreter(kind: wire.WorkerKind) -> bool:
     return any(key.startswith(_READ_AT_START) for key, _ in kind.runtime_env.env_vars)
 
 
-def enter(job: wire.JobConfig, kind: wire.WorkerKind) -> None:
-    environ = environ_for(job, kind)
-    for key in os.environb.keys() - environ.keys():
-        del os.environb[key]
-    os.environb.update(environ.items() - os.environb.items())
+def start_interpreter(
+    module: str, payload: bytes, environ: Mapping[bytes, bytes], *arguments: str
+) -> NoReturn:
+    """Become a new interpreter that runs a module's `main`, which calls `read_payload`."""
+    fd = pages.anonymous_file("tidegate-start", 0)
+    os.write(fd, payload)
+    os.set_inheritable(fd, True)
+    command = python_command(module, str(fd), *arguments)
+    os.execve(command[0], command, environ)
+
+
+def read_payload() -> bytes:
+    with open(int(sys.argv[1]), "rb") as file:
+        file.seek(0)
+        return file.read()
+
+
+def set_variables(environ: dict[bytes, bytes]) -> None:
+    """Change just what differs from the last call. Libraries may have added their own since."""
+    global _variables
+    if environ is not _variables:
+        before, _variables = _variables or dict(os.environb), environ
+        for key in before.keys() - environ.keys():
+            os.environb.pop(key, None)
+        os.environb.update(environ.items() - before.items())
+
+
+def enter_folders(job: wire.JobConfig, kind: wire.WorkerKind) -> None:
+    global _has_entered
+    if _has_entered:  # A template has, and its libraries may have added to the path since.
+        return
+    _has_entered = True
     runtime_env = kind.runtime_env
     first = [runtime_env.working_dir] if runtime_env.working_dir else []
     first += [
@@ -66,6 +103,8 @@ def redirect_output(start: wire.WorkerStart) -> None:
 
 def label_output(label: Callable[[], str]) -> None:
     """Have what Python code prints leave at once, marked with the task that printed it."""
+    if isinstance(sys.__stdout__, io.TextIOWrapper):  # A library may have kept it as it loaded.
+        sys.__stdout__.reconfigure(line_buffering=True)
     sys.stdout, sys.stderr = (
         io.TextIOWrapper(_Labelled(fd, label), "utf-8", "backslashreplace", write_through=True)
         for fd in (1, 2)

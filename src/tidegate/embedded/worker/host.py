@@ -16,10 +16,12 @@ import msgspec
 from tidegate._locks import RLock
 from tidegate._os import processes
 from tidegate.embedded import folder, sockets, wire
+from tidegate.embedded.client.codec import PLAIN
 from tidegate.embedded.client.context import ExecutionContext
 from tidegate.embedded.client.engine import EmbeddedEngine
 from tidegate.embedded.client.refs import WEAK, Ref
 from tidegate.embedded.link import Link
+from tidegate.embedded.warm.worker import Imports
 from tidegate.embedded.worker import environment
 from tidegate.embedded.worker.generators import Producer
 from tidegate.engine import current
@@ -50,6 +52,13 @@ class Host(ExecutionContext):
         self.head.handlers[wire.Retire] = self._on_retire
         self.reactor.after_end.append(lambda: os._exit(1))
         environment.label_output(self.label)
+        self.imports = Imports()
+
+    def report_imports(self) -> None:
+        """Call this when `sys.modules` is no longer of the length `imports.count`."""
+        modules = self.imports.take_new()
+        if modules and self.job and self.job.warm_start.way in ("driver", "template"):
+            self.head.post(wire.Imported(modules))
 
     def label(self) -> str:
         raise NotImplementedError
@@ -121,6 +130,8 @@ class Host(ExecutionContext):
     # Results
 
     def pack_results(self, result: Any, count: int, name: str, tight: bool = False) -> Packed:
+        if count == 1 and type(result) in PLAIN:  # What follows comes to the same, in two calls.
+            return [pickle.dumps(result, 5)]
         pack = self.engine.packer.pack
         if count == 1:
             return [pack(result, name, "result", tight)]

@@ -19,6 +19,8 @@ class Leftovers:
         self._gauge, self._is_limited = meminfo.MemoryGauge(os.getpid()), limit_bytes is not None
         self._notable_bytes = max(4 * MIB, limit_bytes // 64) if limit_bytes else _NOTABLE_BYTES
         self._clean_bytes = self._collected_at_bytes = self._gauge.resident_bytes()
+        self.look_after_s = 0.002 if limit_bytes else 0.01
+        """Tasks that take less than this, all together, cannot have left a notable amount."""
         self.size_bytes = 0
         """What the worker holds beyond a new one, as of the last look; 0 if that is little."""
         self.may_have_garbage = False

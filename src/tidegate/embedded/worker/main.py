@@ -2,27 +2,43 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
-import sys
 
 import msgspec
 
-from tidegate._os import pages, processes
+from tidegate._os import processes
 from tidegate.embedded import forkserver, wire
-from tidegate.embedded.launch import python_command
+from tidegate.embedded.warm import worker as warm
 from tidegate.embedded.worker import environment, shared_memory
 from tidegate.embedded.worker.actor import ActorHost
 from tidegate.embedded.worker.tasks import TaskHost
+
+_Settings = tuple[wire.JobConfig, wire.WorkerKind, dict[bytes, bytes]]
 
 _decode_start = msgspec.msgpack.Decoder(wire.WorkerStart).decode
 _decode_job = msgspec.msgpack.Decoder(wire.JobConfig).decode
 _decode_kind = msgspec.msgpack.Decoder(wire.WorkerKind).decode
 
 
-def run_worker(_: int, payload: bytes, fresh: bool = False) -> None:
+@functools.lru_cache(8)
+def _settings(job_config: bytes, kind: bytes) -> _Settings:
+    settings = _decode_job(job_config), _decode_kind(kind)
+    return *settings, environment.environ_for(*settings)
+
+
+def prepare_worker(payload: bytes) -> None:
+    """In the fork server: do what the next workers have in common. Each would copy pages for it."""
     start = _decode_start(payload)
-    job, kind = _decode_job(start.job_config), _decode_kind(start.kind)
+    _, kind, environ = _settings(start.job_config, start.kind)
+    if not environment.needs_fresh_interpreter(kind):
+        environment.set_variables(environ)
+
+
+def run_worker(payload: bytes, fresh: bool = False) -> None:
+    start = _decode_start(payload)
+    job, kind, environ = _settings(start.job_config, start.kind)
     if not fresh:
         try:
             environment.redirect_output(start)
@@ -32,12 +48,11 @@ def run_worker(_: int, payload: bytes, fresh: bool = False) -> None:
         processes.adopt_orphans()  # So that all that we start stays below us, and is counted.
         processes.prefer_as_oom_victim()
         if environment.needs_fresh_interpreter(kind):
-            fd = pages.anonymous_file("tidegate-start", 0)
-            os.write(fd, payload)
-            os.set_inheritable(fd, True)
-            command = python_command(__name__, str(fd))
-            os.execve(command[0], command, environment.environ_for(job, kind))
-    environment.enter(job, kind)
+            environment.start_interpreter(__name__, payload, environ)
+    environment.set_variables(environ)
+    environment.enter_folders(job, kind)
+    warm.reseed()
+    warm.resize_thread_pools()
     shared_memory.track_only_our_own()
     gc.enable()
     (ActorHost if kind.for_actor else TaskHost)(start, job, kind).serve()
@@ -45,7 +60,5 @@ def run_worker(_: int, payload: bytes, fresh: bool = False) -> None:
 
 def main() -> None:
     """Go on as a worker in a new interpreter."""
-    with open(int(sys.argv[1]), "rb") as file:
-        file.seek(0)
-        payload = file.read()
-    forkserver.run_and_exit(lambda: run_worker(0, payload, fresh=True))
+    payload = environment.read_payload()
+    forkserver.run_and_exit(lambda: run_worker(payload, fresh=True))

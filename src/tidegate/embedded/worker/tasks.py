@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextvars
 import os
 import signal
 import struct
+import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -17,14 +19,15 @@ from tidegate.embedded import fileio, wire
 from tidegate.embedded.client import codec
 from tidegate.embedded.client.interrupts import interrupt_main_thread
 from tidegate.embedded.client.loading import ArgumentLost
+from tidegate.embedded.client.refs import Ref
+from tidegate.embedded.worker import recursion
 from tidegate.embedded.worker.host import Host, Packed, hand_over
 from tidegate.embedded.worker.leftovers import Leftovers
 from tidegate.engine.specs import STREAMING
 
-_LOOK_AFTER_S = 0.002
-"""Tasks can allocate only a few MB in this time, so memory needs no look after each short one."""
 _COLLECT_IF_IDLE_S = 1.0
 _IMPORT_POLL_S = 0.01
+_MAX_ASKED = 8
 
 _unpack_ticket = struct.Struct("Q").unpack
 
@@ -38,11 +41,16 @@ class TaskHost(Host):
         self._inbox: deque[wire.Run | wire.Load | wire.Forget] = deque()
         self._definitions: dict[int, wire.Load] = {}
         self._code: dict[int, bytes] = {}
-        self._functions: dict[bytes, Any] = {}
-        """By their pickles, so that a function that several callers sent is loaded once."""
+        self._functions: dict[bytes, tuple[Any, bool]] = {}
+        """By their pickles, so that each is loaded once, with whether it calls itself."""
         self._name = ""
         self._leftovers, self._unwatched_s = Leftovers(kind.max_memory_bytes), 0.0
-        self._running = self._cancelled = 0
+        self._running = self._cancelled = self._ticket_read = self._ticket_begun = 0
+        self._ticket = 0
+        """The running task's."""
+        self._is_recursive = False
+        self._depth = 0
+        """How many tasks wait beneath the running one."""
         self._interruptible = False
         self._last: tuple[int, list[wire.Value]] = 0, []
         """The id and the results of the task that ran last, for one that follows it."""
@@ -58,36 +66,41 @@ class TaskHost(Host):
     def serve(self) -> None:
         processes.set_process_name("tidegate-worker")
         self.join(fileio.describe(self._tickets))
-        inbox, wait, tickets, read = self._inbox, self.reactor.wait, self._tickets, os.read
-        ticket = last_seen = 0
+        inbox, wait = self._inbox, self.reactor.wait
 
         def has_news() -> object:
             return inbox or self.retiring
 
         while inbox or not self.retiring:
-            if not inbox:
-                if not self._leftovers.may_have_garbage:
-                    wait(has_news)
-                elif not wait(has_news, time.monotonic() + _COLLECT_IF_IDLE_S):
-                    self._mind_memory(self._leftovers.collect)
-                continue
+            if inbox:
+                self._work_off_inbox()
+            elif not self._leftovers.may_have_garbage:
+                wait(has_news)
+            elif not wait(has_news, time.monotonic() + _COLLECT_IF_IDLE_S):
+                self._mind_memory(self._leftovers.collect)
+        self.exit()
+
+    def _work_off_inbox(self, last_ticket: int = 0) -> None:
+        inbox, tickets, read = self._inbox, self._tickets, os.read
+        while inbox:
             order = inbox.popleft()
             if type(order) is not wire.Run:
                 self._update_code(order)  # type: ignore[arg-type]
                 continue
-            if ticket < order.ticket:
+            if self._ticket_read < order.ticket:
                 try:
-                    (ticket,) = _unpack_ticket(read(tickets, 8))
+                    (self._ticket_read,) = _unpack_ticket(read(tickets, 8))
                 except BlockingIOError:
                     pass
             # Or else the head has taken the task back, or a cancel has had its handler run twice.
-            if ticket == order.ticket > last_seen:
-                last_seen = ticket
+            if self._ticket_read == order.ticket > self._ticket_begun:
+                self._ticket_begun = self._ticket = order.ticket
                 self._run(order)
+            if order.ticket == last_ticket:
+                return
             del order
-            if self._unwatched_s > _LOOK_AFTER_S:
+            if self._unwatched_s > self._leftovers.look_after_s and not last_ticket:
                 self._mind_memory(self._leftovers.look)
-        self.exit()
 
     def _mind_memory(self, step: Callable[[], None]) -> None:
         leftovers, self._unwatched_s = self._leftovers, 0.0
@@ -159,6 +172,8 @@ class TaskHost(Host):
         self._last = run.id, values if len(values) <= wire.MAX_HANDED_ON else []
         duration_s = time.monotonic() - began
         self._unwatched_s += duration_s
+        if len(sys.modules) != self.imports.count:
+            self.report_imports()
         self.head.send(
             wire.Done(run.ticket, values, contained, wants_retry, started_at, duration_s)
         )
@@ -167,9 +182,10 @@ class TaskHost(Host):
         if self._cancelled == run.id:
             raise KeyboardInterrupt
         spec, code = definition.spec, self._code[definition.code]
-        function = self._functions.get(code)
-        if function is None:
-            function = self._functions[code] = codec.load(code)
+        if code not in self._functions:
+            function = codec.load(code)
+            self._functions[code] = function, recursion.calls_itself(function)
+        function, self._is_recursive = self._functions[code]
         args, kwargs = self.engine.loader.unpack_arguments(run.args, run.deps, run.values)
         result = function(*args, **kwargs)
         del args, kwargs  # Their room in the store may be what the result needs.
@@ -182,6 +198,51 @@ class TaskHost(Host):
         for stream in list(self.consumed)[:-1000]:  # Word that came after its generator's end.
             if stream != self._running:
                 del self.consumed[stream]
+
+    # Running the task's own children
+
+    def run_children(self, refs: Sequence[Ref]) -> None:
+        if not (self._is_recursive and self._interruptible and self.is_held_up_by_caller()):
+            return
+        wanted = [ref for ref in refs if ref.value is None and ref.call is None]
+        if not wanted or not recursion.is_plain_wait(sys._getframe(), self._call.__code__):
+            return
+        self._interruptible = False  # The head must know which of us is running.
+        parent = self._running, self._ticket, self._name, self.needs, self._last
+        try:
+            with recursion.own_random_numbers(self._depth):
+                while (
+                    wanted and self._cancelled != parent[0] and self._run_child(parent[1], wanted)
+                ):
+                    self._running, self._ticket, self._name, self.needs, self._last = parent
+                    while wanted and wanted[-1].value is not None:
+                        wanted.pop()
+        finally:
+            self._running, self._ticket, self._name, self.needs, self._last = parent
+            self._is_recursive = self._interruptible = True
+        if self._cancelled == self._running:
+            self._interruptible = False
+            raise KeyboardInterrupt
+
+    def _run_child(self, ticket: int, wanted: list[Ref]) -> bool:
+        """We take the last, since other workers take the first. Return whether to ask again."""
+        asked = wanted[: -_MAX_ASKED - 1 : -1]
+        answer = self.head.request(wire.RunChild(0, ticket, [ref.key for ref in asked]), int)
+        if answer <= 0:
+            return bool(answer)
+        self._depth, self._last = self._depth + 1, (0, [])
+        try:
+            contextvars.Context().run(self._work_off_inbox, answer)
+        finally:
+            self._depth -= 1
+        key, values = self._last
+        if values and type(values[0]) is not bytes:
+            self.head.sync()  # The head says what comes of it. If that is an error, we are done.
+            return not any(type(ref.value) is wire.Failure for ref in asked)
+        with self.reactor.lock:  # Which saves waiting for the head to send it back.
+            for ref in [ref for ref in asked if ref.key == key and ref.value is None and values]:
+                self.engine.refs.resolve(ref, values[0])
+        return True
 
     # Cancelling
 

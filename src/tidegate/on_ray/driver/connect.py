@@ -29,6 +29,9 @@ def connect(spec: InitSpec) -> RayEngine:
             "Ray cannot be used in a process that was forked from one that uses it. Start this "
             "process with multiprocessing's 'spawn' method."
         )
+    if isinstance(spec.preload, tuple):
+        text = "preload= has no effect on Ray, where each worker imports its own libraries."
+        warnings.warn(text, TidegateWarning, stacklevel=3)
     if ray.is_initialized():
         _check_adoption(ray.get_runtime_context(), spec)
         return RayEngine(owns_ray=False, base_env=spec.runtime_env)

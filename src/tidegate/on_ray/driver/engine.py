@@ -104,6 +104,8 @@ class RayEngine:
 
     def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:
         self.session.check()
+        if subject == "workers":
+            return ["On Ray, each worker is a new interpreter, and imports its own libraries."]
         return explain(subject.hex() if isinstance(subject, ObjectRef) else subject)
 
     def tell_of_training(self, record: TrainingRecord) -> None:

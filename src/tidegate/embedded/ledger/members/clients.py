@@ -7,7 +7,7 @@ from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.journal import Journal
 from tidegate.embedded.ledger.base.outbox import Outbox
-from tidegate.embedded.ledger.model import Client, JobClient, Node, Scope, Worker
+from tidegate.embedded.ledger.model import Client, JobClient, Node, Preload, Scope, Worker
 
 MAX_SITES = 10_000
 
@@ -25,7 +25,9 @@ class Clients:
         if join.job is None:
             client = Client(number=number, node=node, pid=join.pid, joined_at=now)
         else:
-            scope = Scope(number, number, join.job, wire.encode(join.job))
+            start = join.job.warm_start
+            preload = Preload(dict.fromkeys(start.modules if start.way == "named" else ()))
+            scope = Scope(number, number, join.job, wire.encode(join.job), preload)
             client = self.drivers[number] = JobClient(
                 number=number, node=node, pid=join.pid, joined_at=now, scope=scope
             )
@@ -50,7 +52,8 @@ class Clients:
 
     def detached_scope(self, creator: Scope) -> Scope:
         """Return a scope with the creator's settings, which does not end with it."""
-        return Scope(self._ids.new_number(), creator.job, creator.config, creator.encoded_config)
+        settings = creator.config, creator.encoded_config, creator.preload
+        return Scope(self._ids.new_number(), creator.job, *settings)
 
     def mark_ended(self, scope: Scope) -> None:
         scope.ended = True

@@ -51,6 +51,6 @@ class Evictions:
             return
         self._workers.kill(worker, KillReason(failure))
         self._leases.release(lease)
-        for work in (worker.actor, *worker.tasks.values()):
+        for work in (worker.actor, *worker.tasks.values(), *dict(worker.suspended).values()):
             if work is not None:
                 self._dispatcher.fail(work, failure)

@@ -16,6 +16,7 @@ from tidegate.embedded.ledger.resources import describe
 from tidegate.embedded.ledger.scheduling.placement import Placer
 from tidegate.embedded.ledger.views.names import name_of
 from tidegate.embedded.ledger.work.actors import Actors
+from tidegate.embedded.ledger.workers.processes import started_tasks
 
 _Party = Worker | Work
 _MAX_SHOWN = 12
@@ -48,7 +49,7 @@ class Deadlocks:
                 yield from [actor] if actor else self._makers(self._objects.all.get(party.stuck.id))
         elif party.worker is not None:
             # What is only in line on a worker will be taken back from it.
-            if isinstance(party, Actor) or party is next(iter(party.worker.tasks.values())):
+            if isinstance(party, Actor) or party in started_tasks(party.worker):
                 yield party.worker
         elif party.missing:
             for obj in party.deps:

@@ -133,6 +133,9 @@ class Explainer:
                 yield "What keeps it: its lifetime is 'detached'."
             else:
                 yield f"What keeps it: {self._holders.describe(work.handle)}."
+        elif work in dict(worker.suspended).values():
+            yield f"{name} waits in {where}, which runs a child of it meanwhile."
+            return
         elif work is (running := next(iter(worker.tasks.values()))):
             running_s = self._clock.now - worker.progress_at
             yield f"{name} has been running for {running_s:.1f} s in {where}."

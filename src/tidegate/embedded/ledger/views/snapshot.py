@@ -27,7 +27,7 @@ from tidegate.embedded.ledger.views.holders import Holders
 from tidegate.embedded.ledger.views.surveys import Survey
 from tidegate.embedded.ledger.work.actors import Actors
 from tidegate.embedded.ledger.work.tasks import Tasks
-from tidegate.embedded.ledger.workers.processes import Workers
+from tidegate.embedded.ledger.workers.processes import Workers, started_tasks
 from tidegate.engine import records
 from tidegate.engine.specs import to_amounts
 
@@ -129,8 +129,9 @@ class Snapshots:
             )
 
     def _task_records(self) -> Iterator[records.TaskRecord]:
-        workers = [worker for worker in self._workers.all.values() if worker.tasks]
-        running = {next(iter(worker.tasks.values())): worker for worker in workers}
+        running = {
+            task: each for each in self._workers.all.values() for task in started_tasks(each)
+        }
         others = (task for task in self._tasks.unfinished.values() if task not in running)
         for task in itertools.chain(running, others):
             worker, spec = running.get(task), task.definition.spec

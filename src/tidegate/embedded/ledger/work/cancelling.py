@@ -45,3 +45,7 @@ class Cancelling:
                 self._workers.kill(worker, KillReason(cancellation(running)))
             else:
                 self._outbox.send(worker.number, running.cancel)
+        for _, parent in worker.suspended:  # Without force, it is told when it runs again.
+            if parent.cancel is not None and parent.cancel.force:
+                reason = KillReason(cancellation(parent), may_retry=True, is_blameless=True)
+                self._workers.kill(worker, reason)

@@ -141,7 +141,7 @@ class Dispatcher:
         if definition.spec.max_calls and self._definitions.is_last_call(worker, definition):
             self._workers.retire(worker)
         if not worker.tasks:
-            self._end_lease(worker)
+            self._on_empty_line(worker)
             return
         if lease is not None and lease.sched_class.sizes is not None:
             self._prefetcher.shrink_lease(worker, task.demand)
@@ -170,7 +170,7 @@ class Dispatcher:
         if worker.tasks:
             self._prefetcher.shrink_lease(worker)
         elif worker.actor is None:
-            self._end_lease(worker)
+            self._on_empty_line(worker)
 
     def on_blocked(self, worker: Worker, event: wire.Blocked) -> None:
         lease = worker.lease
@@ -187,7 +187,11 @@ class Dispatcher:
     def note_stuck(self, worker: Worker, stuck: wire.Stuck) -> None:
         worker.stuck = stuck if stuck.id else None
 
-    def _end_lease(self, worker: Worker) -> None:
+    def _on_empty_line(self, worker: Worker) -> None:
+        if worker.suspended:
+            self._tasks.resume(worker)
+            worker.stalled = True
+            return
         lease = worker.lease
         # A GPU's memory is not free until the process that used it has gone.
         if lease is not None and not (worker.state is _LEAVING and lease.gpus):

@@ -23,12 +23,12 @@ from tidegate.embedded.ledger.states import NodeState, WorkerState
 from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.engine.specs import Demand
 
-_HORIZON_S = 0.004
+_HORIZON_S = 0.029
 """A worker is given about this much work beyond its running task."""
-_MAX_AHEAD = 256
+_MAX_AHEAD = 1024
 _MAX_LINE_BYTES = 4 << 20
 _LINES_SHARE_OF_STORE = 1 / 8
-_CHECK_S = 0.005
+_CHECK_S = 0.01
 _STALL_S = 0.03
 
 _line_bytes, _demand = attrgetter("line_bytes"), attrgetter("demand")
@@ -192,6 +192,8 @@ def _others_wait(sched_class: SchedulingClass) -> bool:
 
 def _room(worker: Worker) -> int:
     """Return how many tasks to add to a worker's line."""
+    if worker.suspended:
+        return 0
     window = min(_MAX_AHEAD, int(_HORIZON_S / (worker.pace_s + 1e-9)))
     if window < 2 and worker.pace_s < _STALL_S / 2:
         window = 2  # One in line saves such a worker the wait for us between tasks.

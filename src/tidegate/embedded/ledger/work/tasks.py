@@ -218,6 +218,19 @@ class Tasks:
             self._requeue(task)
         return task is not None
 
+    def nest(self, worker: Worker, ticket: int, child: Task) -> None:
+        """Have a worker's only task wait, while the worker runs this queued child of it."""
+        self._pools.withdraw(child)
+        worker.suspended.append((ticket, worker.tasks.pop(ticket)))
+        self.send_to(worker, child)
+
+    def resume(self, worker: Worker) -> None:
+        """The child has left the worker, and so its parent runs again."""
+        ticket, parent = worker.suspended.pop()
+        worker.tasks[ticket] = parent
+        if parent.cancel is not None:
+            self._outbox.send(worker.number, parent.cancel)
+
     def limit_colocation(self, task: Task, max_tasks: int) -> None:
         task.max_colocated_tasks = max_tasks
 
@@ -235,6 +248,10 @@ class Tasks:
                 self._requeue(task)
             else:
                 self.fail(task, reason.failure if task.cancel is None else cancellation(task))
+        while worker.suspended:
+            parent = worker.suspended.pop()[1]
+            worker.scope.died_nested.add(parent.definition.spec.name)
+            self._requeue(parent)
 
     def _requeue(self, task: Task) -> None:
         """Put a task that has left its worker first in line, or have it await its arguments."""
@@ -267,6 +284,7 @@ class Tasks:
         elif task.worker is not None:
             worker, task.worker = task.worker, None
             worker.tasks = {key: other for key, other in worker.tasks.items() if other is not task}
+            worker.suspended = [entry for entry in worker.suspended if entry[1] is not task]
         elif task.state is _QUEUED:
             self._pools.withdraw(task)
         if task.rerun and failure.kind not in _LOSSES:

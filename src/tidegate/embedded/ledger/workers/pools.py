@@ -20,7 +20,8 @@ _ALIVE = NodeState.ALIVE
 
 _MAX_STARTING = 8
 _MAX_FAILED_STARTS = 3
-_IDLE_LIFE_S = 2.0
+_MAX_IDLE_LIFE_S = 64.0
+_SPARE_ACTOR_LIFE_S = 2.0
 _IN_A_ROW_S = 0.1
 
 _decode_kind = msgspec.msgpack.Decoder(wire.WorkerKind).decode
@@ -77,7 +78,7 @@ class WorkerPools:
             worker.state, worker.idle_since = _IDLE, self._clock.now
             pool.idle[worker.number] = worker
             if pool.size > node.cpus or len(node.worker_pools) > 1 or pool.kind.for_actor:
-                self._clock.after(_IDLE_LIFE_S, self._shrink)
+                self._clock.after(_SPARE_ACTOR_LIFE_S, self._shrink)
         return None
 
     def withdraw(self, work: Work) -> None:
@@ -127,6 +128,8 @@ class WorkerPools:
                 if allowed_at > self._clock.now:
                     self._grow_at(allowed_at, node)
                     break
+                if not pool.kind.for_actor:
+                    self._keep_spares_longer(node)
                 self._workers.spawn(pool)
                 node.short_pools.move_to_end(pool)
 
@@ -157,10 +160,20 @@ class WorkerPools:
             for rank, worker in enumerate(idle):
                 if rank < node.cpus and not worker.worker_pool.kind.for_actor:
                     continue
-                if worker.idle_since + _IDLE_LIFE_S <= self._clock.now:
-                    self._workers.retire(worker)
-                else:
-                    self._clock.after(_IDLE_LIFE_S / 2, self._shrink)
+                for_actor = worker.worker_pool.kind.for_actor
+                life_s = _SPARE_ACTOR_LIFE_S if for_actor else node.idle_life_s
+                if worker.idle_since + life_s > self._clock.now:
+                    self._clock.at(worker.idle_since + life_s + 0.5, self._shrink)
+                    continue
+                self._workers.retire(worker)
+                if not for_actor:
+                    node.last_shrink_at = self._clock.now
+
+    def _keep_spares_longer(self, node: Node) -> None:
+        """A worker is needed soon after one was let go, so outlast such a pause from now on."""
+        pause_s = self._clock.now - node.last_shrink_at + node.idle_life_s
+        if pause_s < _MAX_IDLE_LIFE_S:
+            node.idle_life_s, node.last_shrink_at = min(2 * pause_s, _MAX_IDLE_LIFE_S), -1e9
 
     def note_failed_start(self, pool: WorkerPool) -> Work | None:
         """Return work to give up on, if the pool's workers keep dying before they attach."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from itertools import islice
+
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.members.clients import Clients
-from tidegate.embedded.ledger.model import KillReason, Node, ProtocolError, Worker, WorkerPool
+from tidegate.embedded.ledger.model import KillReason, Node, ProtocolError, Task, Worker, WorkerPool
 from tidegate.embedded.ledger.objects.inline import InlineBudget
 from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.states import WorkerState
@@ -24,6 +26,11 @@ def title_of(worker: Worker) -> str:
     if worker.tasks:
         return f"Task {next(iter(worker.tasks.values())).definition.spec.name}"
     return f"Actor {worker.actor.spec.class_name}" if worker.actor else "A worker"
+
+
+def started_tasks(worker: Worker) -> list[Task]:
+    """Return the running task, after any that wait beneath it."""
+    return [task for _, task in worker.suspended] + list(islice(worker.tasks.values(), 1))
 
 
 class Workers:
@@ -53,6 +60,10 @@ class Workers:
             node.task_workers += 1
             node.last_spawn_at = self._clock.now
         spawn = wire.Spawn(number, scope.job, scope.encoded_config, pool.key)
+        preload = scope.preload
+        if len(preload.modules) > (sent := preload.sent.get(node.number, 0)):
+            spawn.modules = list(preload.modules)[sent:]
+            preload.sent[node.number] = len(preload.modules)
         self._outbox.send(node.number, spawn)
 
     def attach(self, worker: Worker, pid: int) -> bool:

@@ -18,6 +18,7 @@ from tidegate.embedded.client.engine import EmbeddedEngine, check_environment
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.launch import HeadProcess
 from tidegate.embedded.link import Link
+from tidegate.embedded.starter import WarmStarter
 from tidegate.engine.specs import InitSpec
 from tidegate.exceptions import RaySystemError, TidegateWarning
 
@@ -48,9 +49,13 @@ def connect(spec: InitSpec) -> EmbeddedEngine:
         runtime_env=spec.runtime_env,
         log_to_driver=spec.log_to_driver,
     )
-    if spec.address is None:
-        return own(HeadProcess(spec.node), job)
-    return _join(spec.address, job)
+    start = WarmStarter(spec)
+    head = HeadProcess(spec.node, fork=start.fork_head) if spec.address is None else None
+    job = msgspec.structs.replace(job, warm_start=start.describe())
+    engine = _join(spec.address or "", job) if head is None else own(head, job)
+    if job.warm_start.way == "driver":
+        engine.packer.needs.seen.update(start.inherited_modules)
+    return engine
 
 
 def watch(address: str) -> EmbeddedEngine:

@@ -1,0 +1,1 @@
+"""Workers that are born with their libraries imported, and that still behave as fresh ones do."""

@@ -1,0 +1,113 @@
+"""Tells installed libraries, which workers share, from the user's code, which each imports anew."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+_STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
+_OUR_FOLDER = __file__.rpartition(os.sep + "embedded" + os.sep)[0] + os.sep
+_INSTALL_FOLDERS = tuple(f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
+_OUR_NEEDS = frozenset({"cloudpickle", "msgspec", "tblib", "tidegate", "xxhash"})
+
+
+def is_library_file(path: str) -> bool:
+    return path.startswith((_STANDARD_FOLDER, _OUR_FOLDER, "<frozen ")) or any(
+        folder in path for folder in _INSTALL_FOLDERS
+    )
+
+
+def is_our_file(path: str) -> bool:
+    return path.startswith(_OUR_FOLDER)
+
+
+def attributes_of(module: object) -> dict[str, Any]:
+    """Read a module without waking one that loads itself on first use."""
+    try:
+        return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
+def is_users(module: object) -> bool:
+    """Modules with no file, which C code and libraries make, count as a library's."""
+    attributes = attributes_of(module)
+    path = attributes.get("__file__")
+    if isinstance(path, str):
+        return os.path.isabs(path) and not is_library_file(path)
+    folders = getattr(attributes.get("__path__"), "_path", ())  # A namespace package's.
+    return any(not is_library_file(folder + os.sep) for folder in folders)
+
+
+def users_modules() -> dict[str, ModuleType]:
+    modules = sys.modules.copy()
+    return {n: m for n, m in modules.items() if n.endswith("_main__") or is_users(m)}
+
+
+def package_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def is_third_party(name: str) -> bool:
+    package = package_of(name)
+    return package not in sys.stdlib_module_names and package not in _OUR_NEEDS
+
+
+def importable(names: Iterable[str]) -> list[str]:
+    """Return those of these loaded modules that are a library's, and that `import` can find."""
+    found = []
+    for name in names:
+        spec = attributes_of(sys.modules.get(name)).get("__spec__")
+        if getattr(spec, "name", None) == name and not is_users(sys.modules.get(name)):
+            found.append(name)
+    return found
+
+
+class Needs:
+    """Collects the loaded libraries that this process's calls refer to, each just once."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self.seen: set[str | None] = {None, "__main__", "builtins"}
+        self.unreported: list[str] = []
+
+    def note_module(self, name: str | None) -> None:
+        waiting = [name]
+        while waiting:
+            name = waiting.pop()
+            if name in self.seen or not isinstance(name, str) or name not in sys.modules:
+                continue
+            self.seen.add(name)
+            module = sys.modules[name]
+            if is_users(module):  # A worker will import it, and with it whatever it imports.
+                waiting += _modules_in(list(attributes_of(module).values()))
+            elif is_third_party(name):
+                self.unreported += importable([name])
+
+    def note_code(self, code: CodeType) -> None:
+        for name in _imported_by(code):
+            self.note_module(name)
+
+
+def _modules_in(values: list[Any]) -> Iterator[str | None]:
+    for value in values:
+        if issubclass(type(value), ModuleType):
+            yield attributes_of(value).get("__name__")
+        elif issubclass(type(value), type | FunctionType):
+            yield getattr(value, "__module__", None)
+
+
+@functools.lru_cache(256)
+def _imported_by(code: CodeType) -> list[str]:
+    """A function that sets variables before its import must get to do that import itself."""
+    if "environ" in code.co_names or sys.modules.keys().isdisjoint(code.co_names):
+        return []
+    import dis
+
+    return [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
