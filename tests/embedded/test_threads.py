@@ -5,6 +5,7 @@ For more: THREAD_SEEDS=100 make test ARGS=tests/embedded/test_threads.py
 
 import asyncio
 import concurrent.futures
+import gc
 import os
 import random
 import signal
@@ -28,9 +29,11 @@ STEPS = 150
 
 @pytest.fixture
 def quick_switches():
-    before = sys.getswitchinterval()
+    before, callbacks = sys.getswitchinterval(), gc.callbacks[:]
     sys.setswitchinterval(1e-5)
+    gc.callbacks.clear()  # Hypothesis has one, and Python drops an interrupt that lands in it.
     yield
+    gc.callbacks[:] = callbacks
     sys.setswitchinterval(before)
 
 

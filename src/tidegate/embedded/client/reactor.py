@@ -190,7 +190,9 @@ class Reactor:
                 return True
             finally:
                 self._visited = True
-                if lead and lead[0] == me and not is_nested:
+                if is_nested:  # A finalizer may have read what the wait beneath it sleeps for.
+                    self.ring()
+                elif lead and lead[0] == me:
                     del lead[0]
                 if self._followers:
                     self._wake_followers(any_one=not lead)
