@@ -41,7 +41,8 @@ class Channel:
         self.node = 0
         self.methods: dict[Any, wire.Method] = {}
         self.lanes: dict[str | None, Lane] = {}
-        self.window_bytes: float = wire.MAX_WINDOW_BYTES
+        self.window_bytes: float = wire.MIN_WINDOW_BYTES
+        """The actor says how much more, once it knows how many callers it has."""
         self._sent: dict[int, Call] = {}
         self._waiting: dict[int, Call] = {}
         """Calls that lack an argument, and that later ones may pass."""
@@ -306,7 +307,8 @@ class Channel:
             self._fail(call, failure)
 
     def _on_window(self, window: wire.Window) -> None:
-        self.window_bytes = window.size_bytes
+        if self.window_bytes < math.inf:
+            self.window_bytes = window.size_bytes
         self.advance()
 
     def _on_turned_away(self, refusal: wire.Reply) -> None:

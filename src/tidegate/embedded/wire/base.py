@@ -29,7 +29,8 @@ TIGHT_INLINE_BYTES = 2 << 10
 MAX_INLINE_ARGUMENTS_BYTES = 4 << 20
 """For the values of one call together. The rest are None, and the worker asks for each."""
 
-MAX_WINDOW_BYTES = 4 << 20
+MIN_WINDOW_BYTES = 64 << 10
+MAX_WINDOW_BYTES = 2 << 20
 """For one caller's calls that wait in one lane of an actor. The caller holds the rest back."""
 MAX_OUTPUT_BACKLOG_BYTES = 4 << 20
 """While a link has more than this to write, workers whose output goes that way wait."""

@@ -6,8 +6,8 @@ from tidegate.embedded import wire
 from tidegate.embedded.client.reactor import Reactor
 from tidegate.embedded.link import Link
 
-_ALL_WINDOWS_BYTES = 4 * wire.MAX_WINDOW_BYTES
-_MIN_WINDOW_BYTES = 64 << 10
+_ALL_WINDOWS_BYTES = 2 * wire.MAX_WINDOW_BYTES
+"""What earlier callers have sent under larger shares comes on top: half of this a doubling."""
 
 
 class Caller:
@@ -34,7 +34,7 @@ class Callers:
     def add(self, link: Link) -> Caller:
         caller = Caller(link)
         self._callers.add(caller)
-        if not self._share_out() and self._window_bytes < wire.MAX_WINDOW_BYTES:
+        if not self._share_out():
             link.send([wire.Window(self._window_bytes)])
         return caller
 
@@ -49,7 +49,7 @@ class Callers:
     def _share_out(self) -> bool:
         """Tell every caller its share, if that has changed. It does so as their number doubles."""
         share = _ALL_WINDOWS_BYTES >> (len(self._callers) - 1).bit_length()
-        share = min(max(share, _MIN_WINDOW_BYTES), wire.MAX_WINDOW_BYTES)
+        share = min(max(share, wire.MIN_WINDOW_BYTES), wire.MAX_WINDOW_BYTES)
         if self._window_bytes <= share < 4 * self._window_bytes:
             return False
         self._window_bytes = share
