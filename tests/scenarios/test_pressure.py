@@ -75,3 +75,33 @@ def test_node_that_is_short_starts_no_more_work(flag, capfd):
     printed(capfd, "because memory is short")
     release.set()
     assert tg.get([heavy, held_back]) == [425, "ran"]
+
+
+def test_need_is_learned_from_a_brief_peak_and_then_no_run_is_lost(flag):
+    tg.init(num_cpus=4, memory="500MiB")
+    tries = flag()
+
+    @tg.remote(max_retries=0)
+    def heavy(seconds):
+        tries.set()
+        held = b"x" * (180 * MIB)
+        time.sleep(seconds)
+        return len(held)
+
+    tg.get(heavy.remote(0))
+    assert tg.get([heavy.remote(0.2) for _ in range(8)]) == [180 * MIB] * 8
+    assert len(tries.lines()) == 9
+
+
+def test_explain_names_the_learned_need_and_a_declaration_overrides_it(flag):
+    tg.init(num_cpus=3, memory="500MiB")
+    started, release, passed = flag(), flag(), flag()
+    passed.set()
+    tg.get(hold.remote(300, flag(), passed))
+    first = hold.remote(1, started, release)
+    started.wait()
+    second = hold.remote(1, started, release)
+    assert "tasks like it have taken 30" in str(tg.explain(second))
+    assert tg.get(hold.options(memory=MIB).remote(1, flag(), passed)) == 1
+    release.set()
+    assert tg.get([first, second]) == [1, 1]

@@ -246,7 +246,9 @@ class Worker(Client):
         yield
         contained = [list(self.held) for _ in values]
         duration_s = self.random.choice([1e-5, 1e-5, 0.1])
-        self.outbox.append(wire.Done(run.ticket, values, contained, retry, 0.0, duration_s))
+        peak_bytes = self.random.randrange(1 << 30) if chance() < 0.1 else 0
+        done = wire.Done(run.ticket, values, contained, retry, 0.0, duration_s, peak_bytes)
+        self.outbox.append(done)
         self.outbox.append(wire.Release(list(self.held)))
         self.held, self.running = {}, None
         if chance() < 0.1:

@@ -107,11 +107,13 @@ class Script:
         workers = self.parts.workers.all.values()
         return [next(iter(worker.tasks.values())) for worker in workers if worker.tasks]
 
-    def finish(self, task_id, value=b"", duration_s=1e-5):
+    def finish(self, task_id, value=b"", duration_s=1e-5, peak_bytes=0):
         worker = self.parts.tasks.unfinished[task_id].worker
         ticket = next(iter(worker.tasks))
         assert worker.tasks[ticket].id == task_id, "another task is before it in line"
-        self.say(worker.number, wire.Done(ticket, [value], None, False, 0.0, duration_s))
+        self.say(
+            worker.number, wire.Done(ticket, [value], None, False, 0.0, duration_s, peak_bytes)
+        )
 
     def exit(self, worker, used_bytes=None):
         self.say(worker, wire.Closed())

@@ -197,6 +197,7 @@ class World:
         elif roll < 0.95:
             usage = {worker.number: random.randrange(1 << 30) for worker in node.workers()}
             node.outbox += [wire.Pressure(True, usage, 1, 1), wire.Pressure(False, {}, 0, 1)]
+            node.outbox.append(wire.TaskRoom(random.randrange(2 << 30)))
         else:
             drivers.pop(random.randrange(len(drivers))).leave()
             drivers.append(self.join(JOB))

@@ -38,6 +38,32 @@ class MemoryGauge:
         os.close(self._fd)
 
 
+class PeakGauge:
+    """Tells by how much this process's private memory has risen at most, since it last did so.
+
+    The kernel keeps the high-water mark, so no spike is missed, and nothing is sampled.
+    """
+
+    def __init__(self) -> None:
+        self._base_bytes = 0
+        self.take()
+
+    def take(self) -> int:
+        sizes = _kib_sizes("/proc/self/status", b"VmHWM:", b"VmRSS:", b"RssAnon:")
+        highest, resident, own = sizes
+        try:
+            with open("/proc/self/clear_refs", "wb", buffering=0) as file:
+                file.write(b"5")  # Resets the mark, and nothing else.
+        except OSError:
+            highest = resident  # An old mark says nothing about now.
+        base_bytes, self._base_bytes = self._base_bytes, own
+        return max(0, own + highest - resident - base_bytes)
+
+    def lower_base(self, resident_bytes: int) -> None:
+        """Call this when memory has been given back since the last `take`."""
+        self._base_bytes = min(self._base_bytes, resident_bytes)
+
+
 def anonymous_bytes(pid: int) -> int:
     """Return anonymous memory, resident or swapped, including pages shared after a fork."""
     return _kib_fields(f"/proc/{pid}/status", b"RssAnon:", b"VmSwap:")
@@ -105,6 +131,10 @@ def machine_available_bytes() -> int:
 
 
 def _kib_fields(path: str, *names: bytes) -> int:
+    return sum(_kib_sizes(path, *names))
+
+
+def _kib_sizes(path: str, *names: bytes) -> list[int]:
     text = read_file(path)
     starts = (text.find(name) for name in names)
-    return sum(int(text[start : start + 64].split()[1]) for start in starts if start >= 0) * 1024
+    return [int(text[at : at + 64].split()[1]) * 1024 if at >= 0 else 0 for at in starts]

@@ -13,6 +13,7 @@ from msgspec import Struct, field
 
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.fit_index import FitIndex
+from tidegate.embedded.ledger.footprint import Footprint
 from tidegate.embedded.ledger.resources import GpuShares, Resources
 from tidegate.embedded.ledger.states import (
     ActorState,
@@ -151,6 +152,8 @@ class Node(Record):
     silent_checks: int = 0
     """How often we have looked for a heartbeat since its last."""
     short_of_memory: bool = False
+    task_room_bytes: int = 1 << 62
+    """What its tasks may take together, beside all else that it holds, as it last said."""
     needed_at: float = 0.0
     """When its idle time began."""
     on_start: list[Request] = []
@@ -251,6 +254,10 @@ class Obj(Record, gc=False):
     # Owner: work/tasks.py
     result_bytes: int = 1 << 20
     """Of code: what its recent tasks stored, leaning to the large side. At first a guess."""
+
+    # Owner: scheduling/memory.py
+    footprint: Footprint | None = None
+    """Of code: the memory that its tasks have needed, if that was ever notable."""
 
 
 class Transfer(Record):
@@ -509,7 +516,7 @@ class TaskDefinition(Record):
     """An encoded `wire.WorkerKind`."""
 
     # Owner: work/tasks.py
-    classes: dict[tuple[int, int, int, int], SchedulingClass] = {}
+    classes: dict[tuple[int, int, int, int, int], SchedulingClass] = {}
     """A cache, by what else a task's class depends on."""
 
 
@@ -542,7 +549,10 @@ class Task(Record, gc=False):
     line_bytes: int = 0
     """What it was sent with, and what it is likely to add to the store or keeps in there."""
     max_colocated_tasks: int = 0
-    """Set once it was stopped for its node's memory, so that it next runs among fewer."""
+    """Set once it was twice stopped for its node's memory, so that it next runs among fewer."""
+    weight: int = 0
+    """Not 0 once it was kept out by its learned need: that need's bit length. Its like queue apart,
+    so that lighter tasks can pass them."""
     needs_clean_worker: bool = False
     """It was once stopped for memory in a worker with leftovers."""
     cancel: wire.Cancel | None = None
@@ -566,6 +576,10 @@ class Task(Record, gc=False):
     """What its `args` count for against the budget for inline values."""
     lineage_bytes: int = 0
     """Not 0 while it is kept, after its end, to make its results again."""
+
+    # Owner: scheduling/memory.py
+    stopped_at_bytes: int = 0
+    """The most that it had when it was stopped for its node's memory."""
 
     # Owner: scheduling/queues.py
     sched_class: SchedulingClass | None = None

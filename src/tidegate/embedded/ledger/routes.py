@@ -88,6 +88,7 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.WorkerWarning: parts.workers.on_warning,
         wire.NotPreloaded: parts.preloads.on_not_preloaded,
         wire.Pressure: parts.pressure.on_pressure,
+        wire.TaskRoom: parts.nodes.on_task_room,
         wire.Copied: parts.reads.on_copied,
         wire.CopyFailed: parts.reads.on_copy_failed,
         wire.CopyGone: parts.reads.on_copy_gone,

@@ -47,6 +47,7 @@ def _prepare_server() -> forkserver.PrepareChild:
 class _Worker:
     limit_bytes: int | None
     is_fresh: bool
+    for_actor: bool
     pid: int = 0
     stopped_at_bytes: int | None = None
 
@@ -93,6 +94,10 @@ class _Node:
                 self._tell_head(news)
                 if news.short:
                     self._templates.give_memory_back()
+            if now >= pressure.next_room_check:  # This can wait until something else wakes us.
+                actors = {worker.pid for worker in self._workers.values() if worker.for_actor}
+                if room := pressure.check_task_room(now, actors):
+                    self._tell_head(room)
             if now >= next_beat:
                 next_beat = now + self._heartbeat_s
                 self._tell_head(wire.Heartbeat())
@@ -154,7 +159,7 @@ class _Node:
             return
         kind = msgspec.msgpack.decode(spawn.kind, type=wire.WorkerKind)
         self._workers[spawn.worker] = _Worker(
-            kind.max_memory_bytes, environment.needs_fresh_interpreter(kind)
+            kind.max_memory_bytes, environment.needs_fresh_interpreter(kind), kind.for_actor
         )
         identity = wire.ClientIdentity(
             self._cluster, spawn.worker, spawn.job, self._number, self._labels, self._store.arena

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from tidegate._os import cgroups, meminfo
 from tidegate.embedded import wire
@@ -11,6 +11,8 @@ from tidegate.memory._guard import MemoryGuard, next_look
 _SHORT_FROM = 0.85
 _SHORT_UNTIL = 0.80
 _CRITICAL_FROM = 0.95
+_PLANNED_UP_TO = 0.9
+_ROOM_EVERY_S = 1.0
 _OURS_AT_LEAST = 0.1
 """If our workers hold less than this share, the shortage is not theirs to relieve."""
 
@@ -22,14 +24,12 @@ class PressureGauge:
         container = cgroups.Cgroups().memory_limit()
         self._container = container if container and container[0] < self._machine_bytes else None
         self._short = False
-        self.next_check = 0.0
+        self._room_bytes = -1
+        self.next_check = self.next_room_check = 0.0
 
     def check(self, now: float, workers_by_pid: Mapping[int, int]) -> wire.Pressure | None:
         """Measure, and return a report if there is news."""
-        gauges = [(self._machine_bytes - meminfo.machine_available_bytes(), self._machine_bytes)]
-        if self._container is not None:
-            limit, group = self._container
-            gauges.append((cgroups.Cgroups.memory_in_use(group), limit))
+        gauges = self._outer_gauges()
         if self._budget_bytes is not None:
             gauges.append((self._workers_bytes(self._budget_bytes), self._budget_bytes))
         headroom = min(int(limit * _CRITICAL_FROM) - used for used, limit in gauges)
@@ -48,6 +48,29 @@ class PressureGauge:
         if usage or self._short != was_short:
             return wire.Pressure(self._short, usage, used, limit)
         return None
+
+    def check_task_room(self, now: float, actor_pids: Set[int]) -> wire.TaskRoom | None:
+        """Return a report if the room for tasks has changed by much."""
+        self.next_room_check = now + _ROOM_EVERY_S
+        usage = self._guard.usage()
+        actors_bytes = sum(used for pid, used in usage.items() if pid in actor_pids)
+        tasks_bytes = sum(usage.values()) - actors_bytes
+        others = [(used - tasks_bytes, limit) for used, limit in self._outer_gauges()]
+        if self._budget_bytes is not None:
+            others.append((actors_bytes, self._budget_bytes))
+        room = max(0, min(int(limit * _PLANNED_UP_TO) - used for used, limit in others))
+        if abs(room - self._room_bytes) <= room // 50:
+            return None
+        self._room_bytes = room
+        return wire.TaskRoom(room)
+
+    def _outer_gauges(self) -> list[tuple[int, int]]:
+        """Return the use and the limit of the machine, and of the container if it has one."""
+        gauges = [(self._machine_bytes - meminfo.machine_available_bytes(), self._machine_bytes)]
+        if self._container is not None:
+            limit, group = self._container
+            gauges.append((cgroups.Cgroups.memory_in_use(group), limit))
+        return gauges
 
     def _workers_bytes(self, budget_bytes: int) -> int:
         # The quick count has each worker's share of the fork server's pages in full.

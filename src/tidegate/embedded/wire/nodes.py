@@ -63,6 +63,12 @@ class Pressure(Message):
     limit_bytes: int
 
 
+class TaskRoom(Message):
+    """What the node's tasks may take together, beside its actors and other programs."""
+
+    size_bytes: int
+
+
 class Output(Message):
     worker: int
     pid: int

@@ -129,6 +129,8 @@ class Done(Message):
     wants_retry: bool
     started_at: float
     duration_s: float
+    peak_bytes: int = 0
+    """The most that it added to its worker's memory. 0 if it was too short to add much."""
 
 
 class Blocked(Message):

@@ -23,6 +23,7 @@ class Leftovers:
         """Tasks that take less than this, all together, cannot have left a notable amount."""
         self.size_bytes = 0
         """What the worker holds beyond a new one, as of the last look; 0 if that is little."""
+        self.resident_bytes = self._clean_bytes
         self.may_have_garbage = False
 
     def look(self) -> None:
@@ -50,5 +51,5 @@ class Leftovers:
         self._note(self._collected_at_bytes)
 
     def _note(self, used_bytes: int) -> None:
-        extra = used_bytes - self._clean_bytes
+        self.resident_bytes, extra = used_bytes, used_bytes - self._clean_bytes
         self.size_bytes = extra if extra > self._notable_bytes else 0

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from tidegate._os import descriptors, processes
+from tidegate._os import descriptors, meminfo, processes
 from tidegate.embedded import fileio, wire
 from tidegate.embedded.client import codec
 from tidegate.embedded.client.interrupts import interrupt_main_thread
@@ -28,6 +28,8 @@ from tidegate.engine.specs import STREAMING
 _COLLECT_IF_IDLE_S = 1.0
 _IMPORT_POLL_S = 0.01
 _MAX_ASKED = 8
+_MEASURED_FROM_S = 0.005
+"""A shorter task cannot touch much new memory, and measuring would slow it down."""
 
 _unpack_ticket = struct.Struct("Q").unpack
 
@@ -45,6 +47,7 @@ class TaskHost(Host):
         """By their pickles, so that each is loaded once, with whether it calls itself."""
         self._name = ""
         self._leftovers, self._unwatched_s = Leftovers(kind.max_memory_bytes), 0.0
+        self._peak = meminfo.PeakGauge()
         self._running = self._cancelled = self._ticket_read = self._ticket_begun = 0
         self._ticket = 0
         """The running task's."""
@@ -106,6 +109,7 @@ class TaskHost(Host):
         leftovers, self._unwatched_s = self._leftovers, 0.0
         had_any = bool(leftovers.size_bytes)
         step()
+        self._peak.lower_base(leftovers.resident_bytes)
         if bool(leftovers.size_bytes) != had_any:
             self.head.send(wire.Leftovers(leftovers.size_bytes))
 
@@ -172,10 +176,13 @@ class TaskHost(Host):
         self._last = run.id, values if len(values) <= wire.MAX_HANDED_ON else []
         duration_s = time.monotonic() - began
         self._unwatched_s += duration_s
+        peak_bytes = self._peak.take() if duration_s > _MEASURED_FROM_S else 0
         if len(sys.modules) != self.imports.count:
             self.report_imports()
         self.head.send(
-            wire.Done(run.ticket, values, contained, wants_retry, started_at, duration_s)
+            wire.Done(
+                run.ticket, values, contained, wants_retry, started_at, duration_s, peak_bytes
+            )
         )
 
     def _call(self, run: wire.Run, definition: wire.Load) -> Packed:

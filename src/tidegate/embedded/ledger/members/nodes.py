@@ -91,6 +91,9 @@ class Nodes:
     def note_memory(self, node: Node, is_short: bool) -> None:
         node.short_of_memory = is_short
 
+    def on_task_room(self, node: Node, room: wire.TaskRoom) -> None:
+        node.task_room_bytes = room.size_bytes
+
     # Leaving
 
     def accept_removal(self, client: Client, request: int, number: int) -> Node | None:

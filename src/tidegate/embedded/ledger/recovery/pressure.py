@@ -8,6 +8,7 @@ from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.model import KillReason, Node, Worker
 from tidegate.embedded.ledger.resources import memory_of
+from tidegate.embedded.ledger.scheduling import memory
 from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.embedded.ledger.workers.processes import Workers, title_of
@@ -47,10 +48,12 @@ class Pressure:
         )
         self._history.record("kill", text)
         beside = victim.node.active_tasks - (victim.lease is not None and not victim.lease.blocked)
-        if victim.tasks and beside > 0:
-            running = next(iter(victim.tasks.values()))
-            among = min(running.max_colocated_tasks or beside + 1, beside + 1)
-            self._tasks.limit_colocation(running, max(1, among // 2))
+        if running := next(iter(victim.tasks.values()), None):
+            # What we learn from a first stop is mostly enough. This makes sure that stops end.
+            if beside > 0 and (running.stopped_at_bytes or memory_of(running.demand)):
+                among = min(running.max_colocated_tasks or beside + 1, beside + 1)
+                self._tasks.limit_colocation(running, max(1, among // 2))
+            memory.note_stopped(running, max(1, used_bytes))
         advice = " Hold less, or declare its need with memory= so that fewer run beside it."
         failure = wire.Failure("OutOfMemoryError", text + advice)
         # With no other task beside it, a later try would find no more room than this one did.

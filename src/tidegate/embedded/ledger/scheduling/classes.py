@@ -40,6 +40,7 @@ class Classes:
         depth: int = 0,
         generation: int = 0,
         max_colocated_tasks: int = 0,
+        weight: int = 0,
     ) -> SchedulingClass:
         needs, for_actor = spec.needs, isinstance(spec, ActorSpec)
         wants_cpu_node = isinstance(spec, ActorSpec) and spec.wants_cpu_node
@@ -55,7 +56,7 @@ class Classes:
             node = self._nodes.living.get(affinity)
             is_too_large = node is not None and not node.pool.resources.could_fit(needs.demand)
         key = (
-            (scope.number, demand, is_mixed, placement, is_too_large),
+            (scope.number, demand, is_mixed, placement, is_too_large, weight),
             (for_actor, wants_cpu_node, may_prefetch, near, depth, generation, max_colocated_tasks),
         )
         sched_class = self._all.get(key)

@@ -12,10 +12,12 @@ from tidegate.embedded.ledger.model import (
     Reservation,
     ResourcePool,
     SchedulingClass,
+    Task,
     Work,
 )
 from tidegate.embedded.ledger.resources import Resources, describe, matches
 from tidegate.embedded.ledger.scheduling.classes import ANYWHERE
+from tidegate.embedded.ledger.scheduling.memory import lacks_room
 from tidegate.embedded.ledger.scheduling.queues import first_of
 from tidegate.embedded.ledger.states import GroupState, NodeState
 from tidegate.engine.specs import Demand
@@ -146,6 +148,8 @@ def may_start(work: Work, sched_class: SchedulingClass, pool: ResourcePool, own_
         limits = [*node.colocation_limits.values(), sched_class.max_colocated_tasks or others + 1]
         if others and (node.short_of_memory or others >= min(limits)):
             return False
+    if type(work) is Task and work.definition.code.footprint is not None and lacks_room(work, node):
+        return False
     if reservation is None or pool not in reservation.room:
         return True
     is_apart = reservation.room[pool].isdisjoint(name for name, _ in work.demand)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from tidegate._sizes import format_size
 from tidegate.embedded.ledger.autoscaler.planning import Planner
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.model import Group, Lease, ResourcePool, SchedulingClass, Work
 from tidegate.embedded.ledger.resources import describe
 from tidegate.embedded.ledger.scheduling.groups import Groups
+from tidegate.embedded.ledger.scheduling.memory import lacks_room, learned_bytes
 from tidegate.embedded.ledger.scheduling.placement import Placer, may_start
 from tidegate.embedded.ledger.states import GroupState, NodeState
 from tidegate.embedded.ledger.views.names import name_of, needs_of
@@ -39,6 +41,12 @@ class Shortages:
         elif roomy := [pool for pool in pools if pool.resources.fits(demand)]:
             if any(pool.node.short_of_memory or pool.node.colocation_limits for pool in roomy):
                 yield "That is free, but memory is short, so running tasks must end first."
+            elif all(lacks_room(work, pool.node) for pool in roomy):
+                need = format_size(learned_bytes(work))
+                yield (
+                    f"That is free, but tasks like it have taken {need} of memory, so running "
+                    "tasks must end first. Declare memory= if it needs less."
+                )
             elif not any(may_start(work, sched_class, pool, 0) for pool in roomy):
                 yield "That is free, but set aside for larger work that has waited longer."
             else:

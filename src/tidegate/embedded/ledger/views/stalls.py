@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 
+from tidegate._sizes import format_size
 from tidegate.embedded.ledger.autoscaler.planning import Planner
 from tidegate.embedded.ledger.base.agenda import LongWait
 from tidegate.embedded.ledger.base.history import History
@@ -12,6 +13,7 @@ from tidegate.embedded.ledger.model import Group, SchedulingClass, Work
 from tidegate.embedded.ledger.resources import describe
 from tidegate.embedded.ledger.scheduling.fairness import without_tasks
 from tidegate.embedded.ledger.scheduling.groups import Groups
+from tidegate.embedded.ledger.scheduling.memory import lacks_room, learned_bytes
 from tidegate.embedded.ledger.scheduling.placement import Placer
 from tidegate.embedded.ledger.views.names import function_of, needs_of
 from tidegate.engine.specs import Demand
@@ -61,6 +63,13 @@ class Stalls:
         is_kept_out = any(p.node.short_of_memory and p.resources.fits(demand) for p in pools)
         if is_kept_out and sched_class not in self._warned:
             return f"{name} waits for running tasks to end, because memory is short."
+        if waited_s >= _WARN_IF_HELD_AFTER_S and any(
+            pool.resources.fits(demand) and lacks_room(work, pool.node) for pool in pools
+        ):
+            return (
+                f"{name} waits for running tasks to end, because tasks like it have taken "
+                f"{format_size(learned_bytes(work))} of memory. Declare memory= if it needs less."
+            )
         if not any(pool.resources.could_fit(demand) for pool in pools):
             return self._infeasible(what)
         if waited_s < _WARN_IF_HELD_AFTER_S or any(without_tasks(p).fits(demand) for p in pools):

@@ -11,6 +11,7 @@ from tidegate.embedded.ledger.scheduling.classes import ANYWHERE
 from tidegate.embedded.ledger.scheduling.fairness import Fairness
 from tidegate.embedded.ledger.scheduling.groups import Groups
 from tidegate.embedded.ledger.scheduling.leases import Leases
+from tidegate.embedded.ledger.scheduling.memory import lacks_room
 from tidegate.embedded.ledger.scheduling.placement import Placer
 from tidegate.embedded.ledger.scheduling.queues import Queues, first_of, priority
 from tidegate.embedded.ledger.states import WorkerState
@@ -26,6 +27,8 @@ _BUSY, _LEAVING = WorkerState.BUSY, WorkerState.LEAVING
 
 _MAX_UNASSIGNED = 8
 """Leases of one class that may wait for workers. It keeps work that takes nothing in the queue."""
+_MAX_PASSED = 64
+"""Tasks of one class that may step aside at one time, for want of the memory that they need."""
 
 
 class Dispatcher:
@@ -64,7 +67,7 @@ class Dispatcher:
         if len(woken) > 1:
             woken = dict.fromkeys(sorted((each for each in woken if each.queue), key=priority))
         for sched_class in woken:
-            queue = sched_class.queue
+            queue, may_pass = sched_class.queue, _MAX_PASSED
             if sched_class.placement is not ANYWHERE or sched_class.scope.ended:
                 self._fail_if_hopeless(sched_class)
             while queue and sched_class.unassigned < _MAX_UNASSIGNED:
@@ -72,6 +75,9 @@ class Dispatcher:
                 pool = self._placer.choose(work, sched_class)
                 if pool is not None:
                     self._queues.pop(sched_class)
+                elif may_pass and self._steps_aside(work, sched_class):
+                    may_pass -= 1
+                    continue
                 elif sched_class.sizes is not None and (
                     found := self._placer.backfill(sched_class)
                 ):
@@ -89,6 +95,12 @@ class Dispatcher:
                 self._prefetcher.feed(sched_class)
             if queue:
                 self._fairness.note_waiting(sched_class)
+
+    def _steps_aside(self, work: Work, sched_class: SchedulingClass) -> bool:
+        if type(work) is not Task or work.definition.code.footprint is None:
+            return False
+        pools = (p for p in self._placer.candidates(sched_class) if p.resources.fits(work.demand))
+        return any(lacks_room(work, pool.node) for pool in pools) and self._tasks.step_aside(work)
 
     def _start(self, lease: Lease, worker: Worker) -> None:
         work = self._leases.bind(lease, worker)

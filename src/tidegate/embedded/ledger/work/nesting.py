@@ -5,6 +5,7 @@ from __future__ import annotations
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.model import Task, Worker
+from tidegate.embedded.ledger.scheduling.memory import is_heavy
 from tidegate.embedded.ledger.states import NodeState, TaskState, WorkerState
 from tidegate.embedded.ledger.work.tasks import Tasks
 
@@ -17,7 +18,7 @@ class Nesting:
         parent, answer = worker.tasks.get(ask.ticket), 0
         children = filter(None, map(self._tasks.unfinished.get, ask.ids))
         if parent is not None and _may_host(worker, parent):
-            child = next((child for child in children if _fits(child, parent)), None)
+            child = next((child for child in children if _fits(child, parent, worker)), None)
             if child is not None and len(worker.tasks) > 1:
                 self._outbox.send(wire.HEAD, wire.TakeBack(worker.number))
                 answer = -1
@@ -27,7 +28,7 @@ class Nesting:
         self._outbox.reply(worker.number, ask.request, answer)
 
 
-def _fits(child: Task, parent: Task) -> bool:
+def _fits(child: Task, parent: Task, worker: Worker) -> bool:
     ours, theirs = parent.definition.spec, child.definition.spec
     placement = theirs.needs.placement
     return (
@@ -37,6 +38,7 @@ def _fits(child: Task, parent: Task) -> bool:
         and (child.demand, child.worker_kind) == (parent.demand, parent.worker_kind)
         and not (theirs.max_calls or (placement and placement.spread))
         and not (child.max_colocated_tasks or child.needs_clean_worker)
+        and not is_heavy(child, worker.node)
     )
 
 

@@ -17,6 +17,7 @@ from tidegate.embedded.ledger.objects.inline import inline_bytes
 from tidegate.embedded.ledger.objects.references import Objects, is_usable
 from tidegate.embedded.ledger.resources import memory_of, with_memory
 from tidegate.embedded.ledger.scheduling.leases import Leases
+from tidegate.embedded.ledger.scheduling.memory import is_heavy
 from tidegate.embedded.ledger.scheduling.placement import Placer, first_fitting, may_start
 from tidegate.embedded.ledger.scheduling.queues import Queues, first_of, priority
 from tidegate.embedded.ledger.states import NodeState, WorkerState
@@ -68,10 +69,13 @@ class Prefetcher:
                 continue
             is_mixed, first_ticket = sched_class.sizes is not None, worker.next_ticket
             for _ in range(min(share, room, len(queue))):
-                if is_mixed and not self._stretch_lease(lease, first_of(sched_class)):
-                    break
-                task = pop(sched_class)
+                task = next(iter(queue.values()))
                 assert type(task) is Task
+                if task.definition.code.footprint is not None and is_heavy(task, worker.node):
+                    break  # Whether it fits is known only when its turn comes.
+                if is_mixed and not self._stretch_lease(lease, task):
+                    break
+                pop(sched_class)
                 send_to(worker, task)
                 room_bytes -= task.line_bytes
                 if room_bytes <= 0:
@@ -101,6 +105,8 @@ class Prefetcher:
             follower = _follower_of(task) if room_bytes > 0 else None
             # With nothing in any queue, its generation makes no difference.
             if not follower or tasks.class_of(follower, sched_class.generation) is not sched_class:
+                break
+            if follower.definition.code.footprint is not None and is_heavy(follower, worker.node):
                 break
             if sched_class.sizes is not None and not self._stretch_lease(lease, follower):
                 break

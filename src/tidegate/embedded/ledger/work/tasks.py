@@ -25,6 +25,7 @@ from tidegate.embedded.ledger.objects.inline import argument_values
 from tidegate.embedded.ledger.objects.lineage import Lineage
 from tidegate.embedded.ledger.objects.references import MAX_ID, Objects, is_usable
 from tidegate.embedded.ledger.objects.results import Results
+from tidegate.embedded.ledger.scheduling import memory
 from tidegate.embedded.ledger.scheduling.classes import Classes
 from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.states import TaskState
@@ -35,6 +36,7 @@ from tidegate.engine.specs import STREAMING
 _WAITING, _QUEUED, _SENT, _DONE = TaskState
 
 _MAX_CACHED_CLASSES = 64
+_NOTABLE_BYTES = memory.NOTABLE_BYTES
 
 _LOSSES = "ObjectLostError", "ObjectFreedError", "ObjectReconstructionFailedError"
 """The kinds of failure that already say that an object is gone."""
@@ -140,11 +142,21 @@ class Tasks:
         task.state = _QUEUED
         self._queues.enqueue(task, self.class_of(task, task.generation), first)
 
+    def step_aside(self, task: Task) -> bool:
+        """Move a queued task among those of like learned need. Say whether it was not there yet."""
+        weight = memory.learned_bytes(task).bit_length()
+        if weight == task.weight:
+            return False
+        self._queues.remove(task)
+        task.weight = weight
+        self._queues.enqueue(task, self.class_of(task, task.generation), task.stopped_at_bytes > 0)
+        return True
+
     def class_of(self, task: Task, generation: int) -> SchedulingClass:
         definition, near = task.definition, task.owner.node.number
         if task.deps and len(self._nodes.living) > 1:
             near = _node_with_most_of(task.deps) or near
-        key = near, task.depth, generation, task.max_colocated_tasks
+        key = near, task.depth, generation, task.max_colocated_tasks, task.weight
         sched_class = definition.classes.get(key)
         if sched_class is None:
             sched_class = self._classes.find(definition.scope, definition.spec, *key)
@@ -200,6 +212,8 @@ class Tasks:
         if definition.code.result_bytes or len(values) != 1 or type(values[0]) is not bytes:
             failed = bool(values) and type(values[0]) is wire.Failure
             _learn_result_size(definition.code, values)
+        if definition.code.footprint is not None or done.peak_bytes >= _NOTABLE_BYTES:
+            memory.learn(task, done.peak_bytes, done.duration_s)
         name, job, node = definition.spec.name, definition.scope.job, worker.node.number
         self._history.finished_tasks.append(
             (task.id, name, job, node, worker.pid, done.started_at, done.duration_s, failed)

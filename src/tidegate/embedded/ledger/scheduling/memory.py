@@ -1,0 +1,84 @@
+"""Learns what tasks need that declare no memory, and says whether a node has room for one more.
+
+Nothing is reserved. A task that would not fit only waits for running tasks whose need is known, so
+a wrong estimate costs time or a retry, and never keeps a task out for good.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tidegate._sizes import MIB
+from tidegate.embedded import wire
+from tidegate.embedded.ledger.footprint import Estimate, Footprint, likely_peak_bytes
+from tidegate.embedded.ledger.model import Lease, Node, Task, Work
+from tidegate.embedded.ledger.objects.inline import inline_bytes
+from tidegate.embedded.ledger.resources import memory_of
+
+NOTABLE_BYTES = 16 * MIB
+"""We begin to learn about a function once one of its tasks has taken this much."""
+_STILL_GROWING = 1.5
+"""What we take a stopped task to need, in times what it had."""
+_LIGHT_SHARE = 1 / 8
+"""Tasks start unchecked if one on each CPU would take no more than this share of the room."""
+
+
+def learn(task: Task, peak_bytes: int, duration_s: float) -> None:
+    peak_bytes = max(peak_bytes, task.stopped_at_bytes)  # Only that counts its child processes.
+    _footprint_of(task).add(_input_bytes(task), peak_bytes, duration_s)
+
+
+def note_stopped(task: Task, used_bytes: int) -> None:
+    task.stopped_at_bytes = max(task.stopped_at_bytes, used_bytes)
+    _footprint_of(task).guess(_input_bytes(task), int(used_bytes * _STILL_GROWING))
+
+
+def learned_bytes(work: Work) -> int:
+    """Return what work is likely to need at most, or 0 if it declares that or we do not know."""
+    if type(work) is not Task or work.definition.code.footprint is None or memory_of(work.demand):
+        return 0
+    return int(likely_peak_bytes([_estimate(work)]))
+
+
+def is_heavy(work: Work, node: Node) -> bool:
+    return learned_bytes(work) * (node.cpus or 1) > node.task_room_bytes * _LIGHT_SHARE
+
+
+def lacks_room(work: Work, node: Node) -> bool:
+    """Say whether work should wait for one of the node's running tasks to end."""
+    if type(work) is not Task or not is_heavy(work, node):
+        return False
+    estimates, can_wait = [_estimate(work)], False
+    for lease, task in _running(node):
+        estimates.append(_estimate(task))
+        # One that is blocked may be waiting for this very task.
+        can_wait |= not lease.blocked and (is_heavy(task, node) or memory_of(task.demand) > 0)
+    return can_wait and likely_peak_bytes(estimates) > node.task_room_bytes
+
+
+def _running(node: Node) -> Iterator[tuple[Lease, Task]]:
+    for lease in node.leases:
+        work = lease.work or (lease.worker and next(iter(lease.worker.tasks.values()), None))
+        if type(work) is Task:
+            yield lease, work
+
+
+def _estimate(task: Task) -> Estimate:
+    footprint, declared_bytes = task.definition.code.footprint, memory_of(task.demand)
+    if declared_bytes or footprint is None:
+        return Estimate(declared_bytes)
+    usual, own_bytes = footprint.estimate(_input_bytes(task)), task.stopped_at_bytes
+    return Estimate(own_bytes * _STILL_GROWING) if own_bytes > usual.mean_bytes else usual
+
+
+def _footprint_of(task: Task) -> Footprint:
+    code = task.definition.code
+    if code.footprint is None:
+        code.footprint = Footprint()
+    return code.footprint
+
+
+def _input_bytes(task: Task) -> int:
+    values = (obj.value for obj in (*task.deps, *task.nested))
+    sizes = (v.size_bytes if type(v) is wire.Stored else inline_bytes(v) for v in values)
+    return len(task.args or b"") + sum(sizes)

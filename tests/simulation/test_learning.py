@@ -1,0 +1,103 @@
+"""Tasks that declare no memory are admitted by what their function has needed."""
+
+import random
+
+import pytest
+
+from tests.simulation.script import MIB, Script
+from tidegate.embedded import wire
+from tidegate.embedded.ledger.footprint import Footprint, likely_peak_bytes
+
+
+def with_room(mib, cpus=4):
+    script = Script(CPU=cpus)
+    script.say(script.node, wire.TaskRoom(mib * MIB))
+    return script
+
+
+def taught(script, mib, deps=()):
+    definition = script.define()
+    script.finish(script.submit(definition, deps), duration_s=1.0, peak_bytes=mib * MIB)
+    return definition
+
+
+def running(script):
+    script.wait(0.05)
+    return sorted(task.id for task in script.running())
+
+
+def test_as_many_run_at_once_as_have_been_seen_to_fit():
+    script = with_room(1000)
+    definition = taught(script, 400)
+    tasks = [script.submit(definition) for _ in range(5)]
+    assert running(script) == tasks[:2]
+    script.finish(tasks[0], duration_s=1.0, peak_bytes=400 * MIB)
+    assert running(script) == tasks[1:3]
+
+
+def test_light_tasks_pass_heavy_ones_that_wait():
+    script = with_room(1000)
+    heavy, light = taught(script, 600), taught(script, 20)
+    heavies = [script.submit(heavy) for _ in range(200)]
+    lights = [script.submit(light) for _ in range(3)]
+    assert running(script) == [heavies[0], *lights]
+
+
+def test_task_that_was_seen_to_need_more_than_there_is_runs_alone():
+    script = with_room(1000)
+    definition = taught(script, 5000)
+    first, second = script.submit(definition), script.submit(definition)
+    assert running(script) == [first]
+    script.say(script.parts.tasks.unfinished[first].worker.number, wire.Blocked(True))
+    assert running(script) == [first, second], "the first may be waiting for it"
+
+
+def test_stopped_task_goes_first_and_holds_its_like_back():
+    script = with_room(1000, cpus=3)
+    definition = script.define(max_retries=1)
+    tasks = [script.submit(definition) for _ in range(6)]
+    assert running(script) == tasks[:3]
+    victim = script.parts.tasks.unfinished[tasks[2]].worker.number
+    script.say(script.node, wire.Pressure(True, {victim: 320 * MIB}, 1, 1))
+    script.exit(victim)
+    script.say(script.node, wire.Pressure(False, {}, 0, 1))
+    assert running(script) == tasks[:2]
+    script.finish(tasks[0], duration_s=1.0, peak_bytes=450 * MIB)
+    assert running(script) == tasks[1:3]
+
+
+def test_need_grows_with_a_large_input():
+    script = with_room(1000)
+    definition = taught(script, 100, [script.put(script.stored(10 * MIB))])
+    large = script.put(script.stored(40 * MIB))
+    tasks = [script.submit(definition, [large]) for _ in range(4)]
+    assert running(script) == tasks[:2]
+
+
+def test_long_wait_for_learned_memory_is_reported_once():
+    script = with_room(1000)
+    definition = taught(script, 700)
+    for _ in range(3):
+        script.submit(definition)
+    script.wait(40)
+    [warning] = script.warnings()
+    assert "tasks like it have taken 700 MiB" in warning
+
+
+@pytest.mark.parametrize(("fixed", "slope"), [(300, 0), (0, 8), (100, 3)])
+def test_footprint_finds_what_is_fixed_and_what_follows_the_input(fixed, slope):
+    footprint, chance = Footprint(), random.Random(0)
+    for _ in range(30):
+        size = chance.randrange(10, 100) * MIB
+        footprint.add(size, fixed * MIB + slope * size, chance.random())
+    for size in (20, 150):
+        found = likely_peak_bytes([footprint.estimate(size * MIB)])
+        assert found == pytest.approx((fixed + slope * size) * MIB, rel=0.1)
+
+
+def test_footprint_forgets_a_need_that_has_passed():
+    footprint = Footprint()
+    footprint.add(0, 1000 * MIB, 1.0)
+    for _ in range(300):
+        footprint.add(0, 20 * MIB, 1.0)
+    assert likely_peak_bytes([footprint.estimate(0)]) < 30 * MIB
