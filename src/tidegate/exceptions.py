@@ -32,6 +32,7 @@ __all__ = [
     "RuntimeEnvSetupError",
     "TaskCancelledError",
     "TaskPlacementGroupRemoved",
+    "TaskTimeoutError",
     "TaskUnschedulableError",
     "TidegateWarning",
     "UnserializableException",
@@ -143,6 +144,10 @@ def _clone_as(error: BaseException, cls: type[BaseException]) -> Any:
 
 class TaskCancelledError(RayError):
     """The task was cancelled."""
+
+
+class TaskTimeoutError(RayError, TimeoutError):
+    """The task ran for its `timeout_s`, and was stopped. The text shows where it was."""
 
 
 class WorkerCrashedError(RayError):

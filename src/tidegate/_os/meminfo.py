@@ -51,10 +51,7 @@ class PeakGauge:
     def take(self) -> int:
         sizes = _kib_sizes("/proc/self/status", b"VmHWM:", b"VmRSS:", b"RssAnon:")
         highest, resident, own = sizes
-        try:
-            with open("/proc/self/clear_refs", "wb", buffering=0) as file:
-                file.write(b"5")  # Resets the mark, and nothing else.
-        except OSError:
+        if not reset_peak():
             highest = resident  # An old mark says nothing about now.
         base_bytes, self._base_bytes = self._base_bytes, own
         return max(0, own + highest - resident - base_bytes)
@@ -67,6 +64,22 @@ class PeakGauge:
 def anonymous_bytes(pid: int) -> int:
     """Return anonymous memory, resident or swapped, including pages shared after a fork."""
     return _kib_fields(f"/proc/{pid}/status", b"RssAnon:", b"VmSwap:")
+
+
+def own_peak_bytes() -> int:
+    """Return this process's highest resident memory, less the files and shared pages now mapped."""
+    highest, *not_own = _kib_sizes("/proc/self/status", b"VmHWM:", b"RssFile:", b"RssShmem:")
+    return highest - sum(not_own)
+
+
+def reset_peak() -> bool:
+    """Return whether the kernel has let us reset this process's high-water mark."""
+    try:
+        with open("/proc/self/clear_refs", "wb", buffering=0) as file:
+            file.write(b"5")  # Resets the mark, and nothing else.
+    except OSError:
+        return False
+    return True
 
 
 def proportional_bytes(pid: int) -> int:

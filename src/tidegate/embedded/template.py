@@ -16,6 +16,7 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
+from tidegate import _libraries
 from tidegate._os import processes
 from tidegate.embedded import forkserver, sockets, wire
 from tidegate.embedded.link import Link
@@ -95,11 +96,11 @@ _MAIN = {"__main__", "__mp_main__", "sitecustomize", "usercustomize"}
 def _is_library(package: str) -> bool:
     """This environment's path may lead to another module of that name."""
     if package in sys.modules:
-        return not libraries.is_users(sys.modules[package])
+        return not _libraries.is_users(sys.modules[package])
     with contextlib.suppress(ImportError, ValueError):
         if spec := importlib.util.find_spec(package):
             places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
-            return all(libraries.is_library_file(f"{place}{os.sep}") for place in places)
+            return all(_libraries.is_library_file(f"{place}{os.sep}") for place in places)
     return False
 
 

@@ -36,10 +36,10 @@ def pack_error(error: BaseException, name: str, dumps: _Dumps) -> tuple[str, byt
         return text, pickle.dumps((*parts, None))
 
 
-def unpack_error(payload: bytes) -> RayTaskError:
+def unpack_error(payload: bytes, loads: Callable[[bytes], Any] = pickle.loads) -> RayTaskError:
     name, text, pid, pickled, stack = pickle.loads(payload)
     try:
-        cause = pickle.loads(pickled)
+        cause = loads(pickled)
     except Exception as problem:
         cause = UnserializableException(f"The exception could not be loaded ({problem}):\n{text}")
     if stack is not None:

@@ -14,6 +14,9 @@ _Reducer = Callable[[Any, Any], Any]
 if sys.version_info < (3, 14):
     signature = inspect.signature
 
+    def as_text(owner: Any) -> str:
+        return repr(inspect.get_annotations(owner))
+
     def tolerating_annotations(default: _Reducer) -> _Reducer:
         return default
 
@@ -21,6 +24,9 @@ else:
     from annotationlib import Format, ForwardRef, get_annotations
 
     signature = functools.partial(inspect.signature, annotation_format=Format.STRING)
+
+    def as_text(owner: Any) -> str:
+        return repr(get_annotations(owner, format=Format.STRING))
 
     def tolerating_annotations(default: _Reducer) -> _Reducer:
         """Have cloudpickle's `reducer_override` send as text the annotations that cannot run."""

@@ -56,6 +56,10 @@ class Engine(Protocol):
     @property
     def is_driver(self) -> bool: ...
 
+    @property
+    def pickler(self) -> type:
+        """The cloudpickle that it sends values with. Another would make twins of classes."""
+
     def shutdown(self) -> None: ...
 
     def disown(self) -> None:

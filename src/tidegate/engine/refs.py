@@ -50,6 +50,10 @@ class ObjectRef(Generic[T_co]):
         return f"ObjectRef({self.hex()})"
 
 
+class ActorReference:
+    """The base of what keeps an actor alive: its handle, and the handle's methods."""
+
+
 class ObjectRefGenerator(Generic[T_co]):
     """The results of a remote generator: one reference an item, each as soon as it is made.
 

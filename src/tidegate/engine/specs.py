@@ -110,6 +110,8 @@ class TaskSpec(Struct, frozen=True, array_like=True):
     run_ahead: int = -1
     """How many items a generator may make beyond those taken; -1 for no bound."""
     retry_over_limit: bool = False
+    timeout_s: Annotated[float, Meta(gt=0)] | None = None
+    retry_timeout: bool = False
 
 
 class MethodSpec(Struct, frozen=True, array_like=True):

@@ -49,3 +49,8 @@ def unknown_id(text: str) -> ValueError:
         f"This cluster knows no task, actor, group, node or object {text!r}. It may have ended and "
         "been forgotten. `tidegate list` shows the ids."
     )
+
+
+def describe_timeout(who: str, pid: int, timeout_s: float, stack: str) -> str:
+    where = f"It was at (most recent call last):\n{stack}" if stack else "It gave no stack."
+    return f"{who} (pid {pid}) ran for its timeout_s of {timeout_s:g} s, and was stopped. {where}"

@@ -47,6 +47,13 @@ class OverLimit(Carried):
         return ours.OutOfMemoryError(self.text)
 
 
+class OverTime(OverLimit):
+    """Likewise for its time."""
+
+    def unpacked(self) -> Exception:
+        return ours.TaskTimeoutError(self.text)
+
+
 def carried(error: Exception, name: str, retry_on: RetryOn) -> Exception:
     """Return what to raise in a Ray worker in place of `error`."""
     if isinstance(error, theirs.AsyncioActorExit | OverLimit):
@@ -83,7 +90,7 @@ def translated(error: Exception, refs: Sequence[Any] = ()) -> Exception:
 
 
 def _blamed(death: Exception, refs: Sequence[Any]) -> Exception | None:
-    """Return the error for a death that a memory limit caused, if one did."""
+    """Return the error for a death that a limit on memory or time caused, if one did."""
     by_task = {ref.task_id().hex(): ref for ref in refs}
     actor_id = (
         getattr(death, "actor_id", None) if isinstance(death, theirs.ActorDiedError) else None
@@ -92,7 +99,10 @@ def _blamed(death: Exception, refs: Sequence[Any]) -> Exception | None:
     for task_id in by_task.keys() & reasons.keys():
         # In a list, another call may be at fault, and this one have done well in a retry.
         if len(refs) == 1 or _has_died(by_task[task_id]):
-            return ours.OutOfMemoryError(reasons[task_id])
+            is_timeout = bool(kv.kill_reasons([kv.timeout_key(task_id)]))
+            return (ours.TaskTimeoutError if is_timeout else ours.OutOfMemoryError)(
+                reasons[task_id]
+            )
     return ours.ActorDiedError(reasons[actor_id]) if actor_id and actor_id in reasons else None
 
 

@@ -40,6 +40,11 @@ def excuse_key(task_id: str) -> str:
     return f"{task_id}/excused"
 
 
+def timeout_key(task_id: str) -> str:
+    """A kill's reason is under this key too, if the task's time was up."""
+    return f"{task_id}/timed-out"
+
+
 class KeyValueStore:
     def __init__(self, client: Any = None) -> None:
         self._client = client or internal_kv_get_gcs_client()

@@ -18,13 +18,13 @@ from tidegate.on_ray.errors import carried
 PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
 
-class _CodePickler(ray.cloudpickle.Pickler):  # type: ignore[misc]
+class CodePickler(ray.cloudpickle.Pickler):  # type: ignore[misc]
     reducer_override = tolerating_annotations(ray.cloudpickle.Pickler.reducer_override)
 
 
 def _dump_code(target: Any) -> bytes:
     file = io.BytesIO()
-    _CodePickler(file).dump(target)
+    CodePickler(file).dump(target)
     return file.getvalue()
 
 

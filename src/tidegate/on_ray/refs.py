@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Generator
 from concurrent.futures import Future
 from typing import Any
@@ -11,6 +12,7 @@ import ray.cloudpickle
 
 from tidegate.engine import current
 from tidegate.engine.errors import fit_for_await
+from tidegate.engine.lending import LendingFuture, wait_lending
 from tidegate.engine.refs import ObjectRef
 from tidegate.on_ray.errors import translated
 from tidegate.on_ray.session import Session
@@ -30,7 +32,7 @@ class RayRef(ObjectRef[Any]):
 
     def future(self) -> Future[Any]:
         self.ray_session.check()
-        future: Future[Any] = Future()
+        future = LendingFuture(self._lend if _is_in_a_task() else None)
         future.set_running_or_notify_cancel()
 
         def pass_on(done: Future[Any]) -> None:
@@ -42,6 +44,13 @@ class RayRef(ObjectRef[Any]):
 
         self.inner.future().add_done_callback(pass_on)
         return future
+
+    def _lend(self, event: threading.Event, timeout_s: float | None) -> bool:
+        return wait_lending(
+            event,
+            timeout_s,
+            lambda step_s: ray.wait([self.inner], timeout=step_s, fetch_local=False),
+        )
 
     def __await__(self) -> Generator[Any, None, Any]:
         self.ray_session.check()
@@ -60,6 +69,11 @@ class RayRef(ObjectRef[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         # Only other picklers come here. Ray's keeps the object for good when it is used this way.
         return load_by_hand, (ray.cloudpickle.dumps(self),)
+
+
+def _is_in_a_task() -> bool:
+    worker = ray.get_runtime_context().worker
+    return bool(worker.mode == ray.WORKER_MODE and worker.actor_id.is_nil())
 
 
 def load_by_hand(pickled: bytes) -> Any:

@@ -45,7 +45,7 @@ class _Chunks(list[Any]):
     write = list.append  # Pickle hands large bytes to `write` as they are, which saves a copy.
 
 
-class _Pickler(Pickler):
+class ValuePickler(Pickler):
     refs: list[Ref]
 
     def reducer_override(self, obj: Any) -> Any:
@@ -72,7 +72,7 @@ def dump(value: Any) -> tuple[bytes | Parts, list[Ref]]:
         return pickle.dumps(value, 5), NO_REFS
     chunks = _Chunks()
     buffers: list[pickle.PickleBuffer] = []
-    pickler = _Pickler(chunks, 5, buffers.append)
+    pickler = ValuePickler(chunks, 5, buffers.append)
     refs = pickler.refs = []
     pickler.dump(value)
     if not buffers and len(chunks) == 1 and len(chunks[0]) <= INLINE_BYTES:
@@ -84,7 +84,7 @@ def dump(value: Any) -> tuple[bytes | Parts, list[Ref]]:
 def dump_inline(value: Any) -> tuple[bytes, list[Ref]]:
     """Return a bare pickle, whatever its size, and the references inside it."""
     chunks = _Chunks()
-    pickler = _Pickler(chunks, 5)
+    pickler = ValuePickler(chunks, 5)
     refs = pickler.refs = []
     pickler.dump(value)
     return b"".join(chunks), refs

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from tidegate.embedded import folder, wire
-from tidegate.embedded.client import interrupts
+from tidegate.embedded.client import codec, interrupts
 from tidegate.embedded.client.actors import ActorClient, Actors
 from tidegate.embedded.client.context import ExecutionContext
 from tidegate.embedded.client.futures import Futures
@@ -55,6 +55,7 @@ def _check_needs(needs: Needs) -> None:
 
 class EmbeddedEngine:
     name = "embedded"
+    pickler: type = codec.ValuePickler
 
     def __init__(
         self,

@@ -42,9 +42,11 @@ class Futures:
         refs.reactor.after_end.append(self._fail_all)
 
     def create(self, ref: Ref) -> Future[Any]:
-        from tidegate.embedded.client.lending import LendingFuture
+        from tidegate.engine.lending import LendingFuture
 
-        promise = _Promise(LendingFuture(self._refs.head.context), ref)
+        promise = _Promise(
+            LendingFuture(self._lend if self._refs.head.context.lends_cpu else None), ref
+        )
         promise.future.set_running_or_notify_cancel()
         with self._reactor.lock:
             if self._reactor.ended is not None:
@@ -55,6 +57,10 @@ class Futures:
             self._refs.when_ready(ref, functools.partial(self._due.put, promise))
             self._open[promise] = None
         return promise.future
+
+    def _lend(self, event: threading.Event, timeout_s: float | None) -> bool:
+        with self._refs.head.context.blocked():
+            return event.wait(timeout_s)
 
     def _fail_all(self) -> None:
         with self._reactor.lock:

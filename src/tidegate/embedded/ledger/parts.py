@@ -153,7 +153,16 @@ class Parts:
             agenda, clients, copies, objects, workers, streams, callers, jobs
         )
         self.worker_loss = worker_loss = WorkerLoss(
-            history, leases, workers, pools, definitions, tasks, actors, dispatcher, departures
+            history,
+            leases,
+            workers,
+            pools,
+            definitions,
+            tasks,
+            cancelling,
+            actors,
+            dispatcher,
+            departures,
         )
         self.node_loss = node_loss = NodeLoss(
             ids, clock, agenda, history, nodes, reads, groups, dispatcher, worker_loss

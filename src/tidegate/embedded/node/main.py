@@ -22,6 +22,7 @@ from tidegate.embedded.template import prepare_child
 from tidegate.embedded.warm import inherited
 from tidegate.embedded.warm.worker import resize_thread_pools
 from tidegate.embedded.worker import environment
+from tidegate.engine.timeouts import Watchdog
 from tidegate.memory._guard import MemoryGuard
 
 _TRIM_EVERY_S = 3.0
@@ -50,6 +51,8 @@ class _Worker:
     for_actor: bool
     pid: int = 0
     stopped_at_bytes: int | None = None
+    deadlines: wire.Descriptor | None = None
+    overdue_stack: str | None = None
 
 
 class _Node:
@@ -67,14 +70,16 @@ class _Node:
         self._labels = {**config.labels, wire.NODE_ID_LABEL: wire.to_hex(cluster, number)}
         self._workers: dict[int, _Worker] = {}
         self._by_pid: dict[int, int] = {}
-        self._guard = MemoryGuard(self._warn)
+        self._guard, self._watchdog = MemoryGuard(self._warn), Watchdog()
         self._pressure = PressureGauge(self._guard, config.budget_bytes)
 
         poller = self._poller = Poller()
         head = self._head = Link(sockets.connect_patiently(self._folder, folder.HEAD_SOCKET))
         self._outputs = Outputs(poller, head)
         self._templates = Templates(poller, server, cluster_config, number, self._on_news)
-        self._store = StoreServer(poller, head, self._folder, config, self._templates.adopt)
+        self._store = StoreServer(
+            poller, head, self._folder, config, self._templates.adopt, self._on_deadlines
+        )
         self._listener = sockets.Listener(
             poller, self._folder, number, "The node", self._store.add_client
         )
@@ -83,12 +88,16 @@ class _Node:
 
     def run(self) -> None:
         guard, pressure, poller = self._guard, self._pressure, self._poller
-        next_beat = next_trim = 0.0
+        watchdog, next_beat, next_trim = self._watchdog, 0.0, 0.0
         while not self._head.ended and not self._server.ended:
             now = time.monotonic()
             if now >= guard.next_check:
                 for pid, used_bytes in guard.check(now):
                     self._workers[self._by_pid[pid]].stopped_at_bytes = used_bytes
+                    guard.stop(pid)
+            if now >= watchdog.next_check:
+                for pid, stack in watchdog.check(now):
+                    self._workers[self._by_pid[pid]].overdue_stack = stack
                     guard.stop(pid)
             if now >= pressure.next_check and (news := pressure.check(now, self._by_pid)):
                 self._tell_head(news)
@@ -107,7 +116,7 @@ class _Node:
                     self._store.return_idle_pages()
             if self._outputs.paused:
                 self._outputs.resume()
-            due = min(guard.next_check, pressure.next_check, next_beat)
+            due = min(guard.next_check, watchdog.next_check, pressure.next_check, next_beat)
             poller.dispatch(poller.poll_eagerly(due - now))
 
     # The head
@@ -179,8 +188,10 @@ class _Node:
             worker = self._workers.pop(news.number)
             self._by_pid.pop(worker.pid, None)
             self._guard.forget(worker.pid)
+            self._watchdog.forget(worker.pid)
             self._outputs.close(news.number)
-            self._tell_head(wire.Exited(news.number, news.status, worker.stopped_at_bytes))
+            why = worker.stopped_at_bytes, worker.overdue_stack
+            self._tell_head(wire.Exited(news.number, news.status, *why))
         else:
             self._tell_head(news)
 
@@ -195,3 +206,25 @@ class _Node:
             why = descriptors.explain_shortage(error, "Its node")
             self._warn(worker.pid, f"is stopped, as its memory cannot be watched. {why}")
             self._templates.kill(forked.number)
+        self._watch_deadlines(forked.number, worker)
+
+    def _on_deadlines(self, ask: wire.WatchDeadlines) -> None:
+        if (worker := self._workers.get(ask.worker)) is not None:
+            worker.deadlines = ask.file
+            self._watch_deadlines(ask.worker, worker)
+
+    def _watch_deadlines(self, number: int, worker: _Worker) -> None:
+        """The worker's word and its fork server's may come in either order."""
+        file = worker.deadlines
+        if file is None or file.pid != worker.pid:
+            return
+        try:
+            fd = descriptors.borrow_descriptor(file.pid, file.fd, file.inode, os.O_RDWR)
+        except (FileNotFoundError, ProcessLookupError):  # It has died.
+            return
+        except OSError as error:
+            why = descriptors.explain_shortage(error, "Its node")
+            self._warn(worker.pid, f"is stopped, as its time cannot be watched. {why}")
+            self._templates.kill(number)
+        else:
+            self._watchdog.watch(worker.pid, fd)

@@ -30,9 +30,10 @@ class StoreServer:
         cluster_folder: str,
         config: wire.NodeConfig,
         on_template: Callable[[Link, wire.TemplateStarted], None],
+        on_deadlines: Callable[[wire.WatchDeadlines], None],
     ) -> None:
-        """Templates reach the node by the same socket. `on_template` takes their links over."""
-        self._on_template = on_template
+        """These two reach the node by the same socket. `on_template` takes the link over."""
+        self._on_template, self._on_deadlines = on_template, on_deadlines
         self._poller, self._head, self._folder = poller, head, cluster_folder
         self.store = Store(config, lambda message: self._post(head, message, 0))
         self.arena = fileio.describe(self.store.arena.fd)
@@ -110,6 +111,8 @@ class StoreServer:
                 store.free(reader.written.intersection(message.blobs))
             elif isinstance(message, wire.Greet):
                 reader.number, reader.name = message.number, message.name
+            elif isinstance(message, wire.WatchDeadlines):
+                self._on_deadlines(message)
             elif isinstance(message, wire.TemplateStarted) and not reader.number:
                 self._on_template(link, message)
                 return

@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from types import FrameType
 
+from tidegate import _libraries
 from tidegate.embedded.warm import libraries
 
 _MAX_SOURCE_BYTES = 300_000
@@ -82,7 +83,7 @@ class _File:
         package = libraries.package_of(target)
         if libraries.is_third_party(package):
             self.first_import = min(self.first_import, node.lineno)
-        if package in sys.modules and not libraries.is_users(sys.modules[package]):
+        if package in sys.modules and not _libraries.is_users(sys.modules[package]):
             if alias == "*" and libraries.is_third_party(package):
                 raise self.unclear(node, f"imports * from {package}")
             self.aliases[alias] = target
@@ -124,7 +125,7 @@ class _Reader:
             path, package = each.f_code.co_filename, each.f_globals.get("__name__", "")
             if path in self._files:
                 self._reached[path, each.f_code.co_name] = each.f_lineno
-            elif not libraries.is_library_file(path) or not _is_known(package):
+            elif not _libraries.is_library_file(path) or not _is_known(package):
                 raise _Unclear(f"it is run by {package or path}, which may have changed libraries")
         self._by_name = defaultdict(list)
         for file in self._files.values():
@@ -239,7 +240,7 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 def _read_files() -> dict[str, _File]:
     files, room = {}, _MAX_SOURCE_BYTES
     for name, module in libraries.users_modules().items():
-        path = libraries.attributes_of(module).get("__file__")
+        path = _libraries.attributes_of(module).get("__file__")
         if path is None and name == "__main__":
             if sys.argv[:1] != ["-c"]:
                 raise _Unclear("it is interactive")

@@ -1,46 +1,16 @@
-"""Tells installed libraries, which workers share, from the user's code, which each imports anew."""
+"""Finds the libraries that workers can share, and the user's modules, which each imports anew."""
 
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-_STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
-_OUR_FOLDER = __file__.rpartition(os.sep + "embedded" + os.sep)[0] + os.sep
-_INSTALL_FOLDERS = tuple(f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
+from tidegate._libraries import attributes_of, is_users
+
 _OUR_NEEDS = frozenset({"cloudpickle", "msgspec", "tblib", "tidegate", "xxhash"})
-
-
-def is_library_file(path: str) -> bool:
-    return path.startswith((_STANDARD_FOLDER, _OUR_FOLDER, "<frozen ")) or any(
-        folder in path for folder in _INSTALL_FOLDERS
-    )
-
-
-def is_our_file(path: str) -> bool:
-    return path.startswith(_OUR_FOLDER)
-
-
-def attributes_of(module: object) -> dict[str, Any]:
-    """Read a module without waking one that loads itself on first use."""
-    try:
-        return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
-    except AttributeError:
-        return {}
-
-
-def is_users(module: object) -> bool:
-    """Modules with no file, which C code and libraries make, count as a library's."""
-    attributes = attributes_of(module)
-    path = attributes.get("__file__")
-    if isinstance(path, str):
-        return os.path.isabs(path) and not is_library_file(path)
-    folders = getattr(attributes.get("__path__"), "_path", ())  # A namespace package's.
-    return any(not is_library_file(folder + os.sep) for folder in folders)
 
 
 def users_modules() -> dict[str, ModuleType]:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from tidegate import _libraries
 from tidegate.embedded.warm import libraries
 
 _MIN_NEW_MODULES = 10
@@ -99,7 +100,7 @@ class Imports:
                 frame.f_globals.get("__name__", "")
             ):
                 frame = frame.f_back
-            self._is_altered |= not libraries.is_library_file(frame.f_code.co_filename)
+            self._is_altered |= not _libraries.is_library_file(frame.f_code.co_filename)
             putenv(name, value)
 
         os.putenv = note_and_put

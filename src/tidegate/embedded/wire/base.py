@@ -123,6 +123,8 @@ class Exited(Message):
     status: int
     used_bytes: int | None = None
     """Set if the worker was stopped for passing its `max_memory`."""
+    overdue_stack: str | None = None
+    """Set if it was stopped at its task's `timeout_s`: where that was, if it said."""
 
 
 class Retire(Message):

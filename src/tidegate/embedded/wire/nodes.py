@@ -95,6 +95,13 @@ class WorkerWarning(Message):
     text: str
 
 
+class WatchDeadlines(Message):
+    """From a worker to its node: the file in which `engine.timeouts` keeps its deadlines."""
+
+    worker: int
+    file: Descriptor
+
+
 # Stores: between the head and a node
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from tidegate.embedded.warm import libraries
+from tidegate import _libraries
 
 _levels: list[list[Any]] = []
 """For each depth, the states of the random generators as its last children left them."""
@@ -57,7 +57,7 @@ def is_plain_wait(frame: FrameType | None, until: CodeType) -> bool:
 
 @functools.lru_cache(256)
 def _is_guarded(code: CodeType, offset: int) -> bool:
-    if libraries.is_our_file(code.co_filename):
+    if _libraries.is_our_file(code.co_filename):
         return False
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     return any(entry.start <= offset < entry.end for entry in entries)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import os
 import signal
 import struct
@@ -20,7 +21,7 @@ from tidegate.embedded.client import codec
 from tidegate.embedded.client.interrupts import interrupt_main_thread
 from tidegate.embedded.client.loading import ArgumentLost
 from tidegate.embedded.client.refs import Ref
-from tidegate.embedded.worker import recursion
+from tidegate.embedded.worker import deadlines, recursion
 from tidegate.embedded.worker.host import Host, Packed, hand_over
 from tidegate.embedded.worker.leftovers import Leftovers
 from tidegate.engine.specs import STREAMING
@@ -40,6 +41,9 @@ class TaskHost(Host):
     def __init__(self, start: wire.WorkerStart, job: wire.JobConfig, kind: wire.WorkerKind) -> None:
         super().__init__(start, job, kind)
         self._tickets = descriptors.two_way_pipe()
+        self._stopwatch = functools.cache(
+            functools.partial(deadlines.watched_stopwatch, start.folder, start.identity)
+        )
         self._inbox: deque[wire.Run | wire.Load | wire.Forget] = deque()
         self._definitions: dict[int, wire.Load] = {}
         self._code: dict[int, bytes] = {}
@@ -156,6 +160,8 @@ class TaskHost(Host):
                 packed = self._call(run, definition)
             finally:
                 self._interruptible = False
+                if spec.timeout_s is not None:  # A cancel may have cut its own `stop` short.
+                    self._stopwatch().stop()
         except ArgumentLost:
             self._running = 0
             self.head.send(wire.GaveBack(run.ticket))
@@ -194,7 +200,10 @@ class TaskHost(Host):
             self._functions[code] = function, recursion.calls_itself(function)
         function, self._is_recursive = self._functions[code]
         args, kwargs = self.engine.loader.unpack_arguments(run.args, run.deps, run.values)
-        result = function(*args, **kwargs)
+        if spec.timeout_s is None:
+            result = function(*args, **kwargs)
+        else:
+            result = self._stopwatch().run(spec.timeout_s, function, args, kwargs)
         del args, kwargs  # Their room in the store may be what the result needs.
         if spec.num_returns == STREAMING:
             self.run_generator(run.id, result, spec.name, spec.run_ahead)

@@ -41,6 +41,7 @@ from tidegate.on_ray.introspection.logs import Logs
 from tidegate.on_ray.introspection.snapshot import take_snapshot
 from tidegate.on_ray.introspection.tasks import Counts
 from tidegate.on_ray.kv import KeyValueStore
+from tidegate.on_ray.payloads import CodePickler
 from tidegate.on_ray.refs import RayRef
 from tidegate.on_ray.session import Session
 from tidegate.on_ray.streams import RayStream
@@ -53,6 +54,7 @@ _TheirError = ray.exceptions.RayError
 
 class RayEngine:
     name = "ray"
+    pickler: type = CodePickler
     is_in_a_fork = False
     """Ray's threads do not survive a fork, so any call to it there would hang."""
 

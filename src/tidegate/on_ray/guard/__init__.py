@@ -1,1 +1,1 @@
-"""Enforcing `max_memory` on a Ray node: the guard's process, and a worker's link to it."""
+"""Enforcing `max_memory` and `timeout_s` on a Ray node: the guard, and a worker's link to it."""

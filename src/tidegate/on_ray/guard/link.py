@@ -42,6 +42,11 @@ class GuardLink:
             self._running.clear()
             self._tell()
 
+    def time(self, timeout_s: float, deadline_fd: int) -> None:
+        """Call this between `limit` and `begin`."""
+        with self._lock:
+            self._status.timeout_s, self._status.deadline_fd = timeout_s, deadline_fd
+
     def begin(self, method: str) -> str:
         task_id: str = ray.get_runtime_context().get_task_id()
         with self._lock:
@@ -86,7 +91,9 @@ class GuardLink:
                     processes.adopt_orphans()  # All that we start then stays below us, and counts.
                     return link
             link.close()
-        raise RaySystemError("The guard for max_memory does not start. Its error is printed above.")
+        raise RaySystemError(
+            "The guard for max_memory and timeout_s does not start. Its error is printed above."
+        )
 
     def _start_guard(self, address: str) -> None:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:

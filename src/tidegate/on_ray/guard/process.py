@@ -1,4 +1,4 @@
-"""The process that enforces `max_memory` on one Ray node. It ends when no worker needs it.
+"""The process that enforces `max_memory` and `timeout_s` on a Ray node, while workers need it.
 
 Ray can only say that a worker died. So the guard freezes it, leaves the reason with Ray's head,
 and then kills it.
@@ -19,6 +19,8 @@ import msgspec
 import ray
 
 from tidegate._os import descriptors, processes
+from tidegate.engine import timeouts
+from tidegate.engine.wording import describe_timeout
 from tidegate.memory._guard import MemoryGuard, over_limit_message, signal_tree
 from tidegate.on_ray.guard import reports
 from tidegate.on_ray.guard.status import MAX_STATUS_BYTES, Status
@@ -31,12 +33,13 @@ _USAGE_EVERY_S = 2.0
 class _Worker:
     def __init__(self, link: socket.socket, pid: int) -> None:
         self.link, self.pid, self.status = link, pid, Status()
+        self.is_timed = False
 
 
 class _Guard:
     def __init__(self, listener: socket.socket, kv: KeyValueStore, node_id: str) -> None:
         self._listener, self._kv, self._node_id = listener, kv, node_id
-        self._memory = MemoryGuard()
+        self._memory, self._watchdog = MemoryGuard(), timeouts.Watchdog()
         self._workers: dict[int, _Worker] = {}
         self._reporter = ThreadPoolExecutor(1)
         self._reported = self._reporter.submit(reports.forget_stale_usage, kv)
@@ -46,7 +49,7 @@ class _Guard:
     def serve(self) -> None:
         needed_at = report_at = now = time.monotonic()
         while now < needed_at + _LINGER_S:
-            wake_at = min(self._memory.next_check, report_at)
+            wake_at = min(self._memory.next_check, self._watchdog.next_check, report_at)
             for fd, _ in self._poller.poll(max(0.0, wake_at - time.monotonic())):
                 if fd in self._workers:
                     self._listen(self._workers[fd])
@@ -57,6 +60,9 @@ class _Guard:
             if now >= self._memory.next_check:
                 for pid, used_bytes in list(self._memory.check(now)):
                     self._stop(pid, used_bytes)
+            if now >= self._watchdog.next_check:
+                for pid, stack in self._watchdog.check(now):
+                    self._time_out(pid, stack)
             if now >= report_at:
                 report_at = now + _USAGE_EVERY_S
                 self._report_usage()
@@ -85,28 +91,49 @@ class _Guard:
         except BlockingIOError:
             if worker.status.limit_bytes != limit_bytes:
                 self._memory.watch(worker.pid, worker.status.limit_bytes)
+            if worker.status.deadline_fd >= 0 and not worker.is_timed:
+                worker.is_timed = True
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It has died.
+                    path = f"/proc/{worker.pid}/fd/{worker.status.deadline_fd}"
+                    self._watchdog.watch(worker.pid, os.open(path, os.O_RDWR))
         except (OSError, msgspec.DecodeError):  # Its end reads as an empty message.
             self._forget(worker)
 
     def _forget(self, worker: _Worker) -> None:
         self._memory.forget(worker.pid)
+        self._watchdog.forget(worker.pid)
         self._workers.pop(worker.link.fileno(), None)
         worker.link.close()
 
-    def _stop(self, pid: int, used_bytes: int) -> None:
+    def _freeze(self, pid: int) -> Status:
+        """Stop a worker and all below it, and return its last word."""
         signal_tree(pid, signal.SIGSTOP)
-        worker = next(worker for worker in self._workers.values() if worker.pid == pid)
+        worker = next((worker for worker in self._workers.values() if worker.pid == pid), None)
+        if worker is None:
+            return Status()
         self._listen(worker)
-        status = worker.status
+        return worker.status
+
+    def _stop(self, pid: int, used_bytes: int) -> None:
+        status = self._freeze(pid)
         if status.limit_bytes is None:  # Its task has ended just now.
             signal_tree(pid, signal.SIGCONT)
             return
-        self._memory.forget(pid)
         text = over_limit_message(status.who, pid, used_bytes, status.limit_bytes, status.during)
+        self._kill(pid, status, text, is_timeout=False)
+
+    def _time_out(self, pid: int, stack: str) -> None:
+        status = self._freeze(pid)
+        text = describe_timeout(status.who, pid, status.timeout_s or 0, stack)
+        self._kill(pid, status, text, is_timeout=True)
+
+    def _kill(self, pid: int, status: Status, text: str, is_timeout: bool) -> None:
+        self._memory.forget(pid)
+        self._watchdog.forget(pid)
 
         def record_and_kill() -> None:
             try:
-                reports.record_kill(self._kv, status, text)
+                reports.record_kill(self._kv, status, text, is_timeout)
             finally:
                 signal_tree(pid, signal.SIGKILL)
             reports.forget_old_kills(self._kv)

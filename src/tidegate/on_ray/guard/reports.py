@@ -8,16 +8,18 @@ import msgspec
 
 from tidegate._sizes import format_size
 from tidegate.on_ray.guard.status import Status
-from tidegate.on_ray.kv import KeyValueStore, Kill, Usage, excuse_key
+from tidegate.on_ray.kv import KeyValueStore, Kill, Usage, excuse_key, timeout_key
 
 MAX_KILLS = 5000
 _STALE_AFTER_S = 3600.0
 """Long, because the clocks of nodes may differ."""
 
 
-def record_kill(kv: KeyValueStore, status: Status, text: str) -> None:
+def record_kill(kv: KeyValueStore, status: Status, text: str, is_timeout: bool) -> None:
     keys = [key for key in (status.actor_id, *status.task_ids) if key]
-    if status.leftover_bytes:
+    if is_timeout:
+        keys += map(timeout_key, status.task_ids)
+    elif status.leftover_bytes:
         text += f" Other tasks had left {format_size(status.leftover_bytes)} in its worker."
         keys += map(excuse_key, status.task_ids)
     reason = text.encode(errors="replace")

@@ -18,3 +18,6 @@ class Status(msgspec.Struct, array_like=True):
     during: str = ""
     leftover_bytes: int = 0
     """What other functions' tasks had left in the worker when this task began."""
+    timeout_s: float | None = None
+    deadline_fd: int = -1
+    """The worker's descriptor of the file that `engine.timeouts` watches, once it has one."""

@@ -1,4 +1,4 @@
-"""Puts a task or an actor under its `max_memory`."""
+"""Puts a task or an actor under its `max_memory`, and a task under its `timeout_s`."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import functools
 
 import ray
 
+from tidegate.engine import timeouts
+from tidegate.engine.specs import TaskSpec
 from tidegate.on_ray import kv
-from tidegate.on_ray.errors import OverLimit
+from tidegate.on_ray.errors import OverLimit, OverTime
 from tidegate.on_ray.guard.link import GuardLink
 from tidegate.on_ray.worker.leftovers import Leftovers, Task
 
 # One of each in a process. Only the thread that runs tasks, or an actor's constructor, asks.
 _link = functools.cache(GuardLink)
 _leftovers = functools.cache(Leftovers)
+_deadline_fd = functools.cache(timeouts.new_file)
 
 
 def prepare_for_tasks() -> None:
@@ -21,21 +24,32 @@ def prepare_for_tasks() -> None:
     _leftovers()
 
 
-def start_task(task: Task, may_repeat: bool) -> None:
+def start_task(task: Task | None, spec: TaskSpec) -> None:
     """Ray runs a task again whose worker was killed.
 
-    It declines here, unless it `may_repeat`, or was stopped among what others had left behind.
+    It declines here, unless `retry_exceptions` covers the cause, or it was stopped among what
+    others had left behind. `task` is None if it has no `max_memory`.
     """
     context = ray.get_runtime_context()
-    task_id, leftover_bytes = context.get_task_id(), _leftovers().begin(task)
-    reasons = kv.kill_reasons([task_id, kv.excuse_key(task_id)])
-    if task_id in reasons and not (may_repeat or kv.excuse_key(task_id) in reasons):
+    task_id, leftover_bytes = context.get_task_id(), _leftovers().begin(task) if task else 0
+    reasons = kv.kill_reasons([task_id, kv.excuse_key(task_id), kv.timeout_key(task_id)])
+    if kv.timeout_key(task_id) in reasons:
+        if not spec.retry_timeout:
+            raise OverTime(reasons[kv.timeout_key(task_id)], None)
+    elif task_id in reasons and not (spec.retry_over_limit or kv.excuse_key(task_id) in reasons):
         raise OverLimit(reasons[task_id], None)
     for key in reasons:
         kv.KeyValueStore().delete("kill_reason", key)
     who = f"Task {context.get_task_name()}"
-    _link().limit(task.limit_bytes, who, leftover_bytes=leftover_bytes)
+    _link().limit(spec.needs.max_memory_bytes, who, leftover_bytes=leftover_bytes)
+    if spec.timeout_s is not None:
+        _link().time(spec.timeout_s, _deadline_fd())
     _link().begin("")
+
+
+@functools.cache
+def stopwatch() -> timeouts.Stopwatch:
+    return timeouts.Stopwatch(_deadline_fd())
 
 
 def end_task() -> None:

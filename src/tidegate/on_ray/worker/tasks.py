@@ -22,7 +22,8 @@ class _Function:
         self, payload: Payload, spec: TaskSpec, retry_on: RetryOn, attach: Callable[[], object]
     ) -> None:
         self._payload, self._retry_on, self._attach = payload, retry_on, attach
-        self._may_repeat, self.max_calls = spec.retry_over_limit, spec.max_calls
+        self._spec, self.max_calls = spec, spec.max_calls
+        self._is_guarded = spec.timeout_s is not None or spec.needs.max_memory_bytes is not None
         self._limited: leftovers.Task | None = None
         if (limit_bytes := spec.needs.max_memory_bytes) is not None:
             self.max_calls = spec.max_calls or _NEVER
@@ -37,11 +38,13 @@ class _Function:
             limits.prepare_for_tasks()
 
     def _start(self, args: Any, kwargs: Any) -> Any:
-        if self._limited is not None:
-            limits.start_task(self._limited, self._may_repeat)
+        if self._is_guarded:
+            limits.start_task(self._limited, self._spec)
         if self._target is None:
             self._attach()
             self._target = pickle.loads(self._payload.pickled)
+        if self._spec.timeout_s is not None:
+            return limits.stopwatch().run(self._spec.timeout_s, self._target, args, kwargs)
         return self._target(*args, **kwargs)
 
     def _failure(self, error: Exception) -> Exception:
@@ -54,7 +57,7 @@ class _Function:
         except Exception as error:
             raise self._failure(error) from None
         finally:
-            if self._limited is not None:
+            if self._is_guarded:
                 limits.end_task()
 
     def stream(self, args: Any, kwargs: Any) -> Iterator[Any]:
@@ -63,7 +66,7 @@ class _Function:
         except Exception as error:
             raise self._failure(error) from None
         finally:
-            if self._limited is not None:
+            if self._is_guarded:
                 limits.end_task()
 
 

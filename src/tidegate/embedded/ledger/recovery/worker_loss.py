@@ -9,12 +9,13 @@ from tidegate.embedded.ledger.recovery.departures import Departures
 from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.states import NodeState, WorkerState
 from tidegate.embedded.ledger.work.actors import Actors
+from tidegate.embedded.ledger.work.cancelling import Cancelling
 from tidegate.embedded.ledger.work.definitions import Definitions
 from tidegate.embedded.ledger.work.dispatch import Dispatcher
 from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.embedded.ledger.workers.pools import WorkerPools
 from tidegate.embedded.ledger.workers.processes import Workers, title_of
-from tidegate.engine.wording import describe_exit
+from tidegate.engine.wording import describe_exit, describe_timeout
 from tidegate.memory._guard import over_limit_message
 
 
@@ -27,18 +28,23 @@ class WorkerLoss:
         pools: WorkerPools,
         definitions: Definitions,
         tasks: Tasks,
+        cancelling: Cancelling,
         actors: Actors,
         dispatcher: Dispatcher,
         departures: Departures,
     ) -> None:
         self._history, self._leases, self._workers, self._pools = history, leases, workers, pools
         self._definitions, self._tasks, self._actors = definitions, tasks, actors
-        self._dispatcher, self._departures = dispatcher, departures
+        self._dispatcher, self._departures, self._cancelling = dispatcher, departures, cancelling
 
     def on_exited(self, node: Node, exited: wire.Exited) -> None:
         worker = node.workers.get(exited.number)
-        if worker is not None:
-            self.lose(worker, self._why(worker, exited))
+        if worker is None:
+            return
+        reason, ran = self._why(worker, exited), list(worker.tasks.values())
+        self.lose(worker, reason)
+        for task in ran if exited.overdue_stack is not None else ():
+            self._cancelling.kill_children(worker, task)
 
     def _why(self, worker: Worker, exited: wire.Exited) -> KillReason:
         who, limit = title_of(worker), worker.worker_pool.kind.max_memory_bytes
@@ -51,6 +57,11 @@ class WorkerLoss:
             return KillReason(wire.Failure("OutOfMemoryError", text), retry, is_own_memory=True)
         if worker.kill_reason is not None:
             return worker.kill_reason
+        spec = None if task is None else task.definition.spec
+        if exited.overdue_stack is not None and spec is not None and spec.timeout_s is not None:
+            text = describe_timeout(who, worker.pid, spec.timeout_s, exited.overdue_stack)
+            self._history.record("kill", text.partition(" It was at")[0])
+            return KillReason(wire.Failure("TaskTimeoutError", text), spec.retry_timeout)
         text = f"{who} (pid {worker.pid}) {describe_exit(exited.status)}."
         if worker.actor or task:
             self._history.record("death", text)

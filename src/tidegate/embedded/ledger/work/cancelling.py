@@ -5,7 +5,7 @@ from __future__ import annotations
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.members.clients import Clients
-from tidegate.embedded.ledger.model import Client, KillReason, Worker
+from tidegate.embedded.ledger.model import Client, KillReason, Task, Worker
 from tidegate.embedded.ledger.objects.references import Objects
 from tidegate.embedded.ledger.work.tasks import Tasks, cancellation
 from tidegate.embedded.ledger.workers.processes import Workers
@@ -35,6 +35,10 @@ class Cancelling:
             task = self._tasks.unfinished.get(task_id)
             if task is not None and not task.rerun:
                 self._tasks.cancel(task, cancel.force, cancel.recursive)
+
+    def kill_children(self, worker: Worker, parent: Task) -> None:
+        for child in list(self._tasks.children.get(parent.id, ())):
+            self.on_cancel(worker, wire.Cancel(child, force=True, recursive=True))
 
     def interrupt(self, worker: Worker) -> None:
         """Stop a worker's running task, if that is cancelled. Its line must be taken back first."""

@@ -37,6 +37,9 @@ def _fits(child: Task, parent: Task, worker: Worker) -> bool:
         and (theirs.name, placement) == (ours.name, ours.needs.placement)
         and (child.demand, child.worker_kind) == (parent.demand, parent.worker_kind)
         and not (theirs.max_calls or (placement and placement.spread))
+        # The kill at a timeout would hit both.
+        and theirs.timeout_s is None
+        and ours.timeout_s is None
         and not (child.max_colocated_tasks or child.needs_clean_worker)
         and not is_heavy(child, worker.node)
     )
