@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import itertools
 import os
@@ -25,7 +26,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(autouse=True)
 def nothing_is_left(monkeypatch):
-    """Give each test its own TMPDIR, and fail it if it leaves a process or a file of ours."""
+    with leaving_nothing(monkeypatch):
+        yield
+
+
+@contextlib.contextmanager
+def leaving_nothing(monkeypatch):
+    """Give a test its own TMPDIR, and fail it if it leaves a process or a file of ours."""
     scratch = tempfile.mkdtemp(prefix="tg")
     monkeypatch.setenv("TMPDIR", scratch)
     monkeypatch.setenv(MARK, uuid.uuid4().hex)

@@ -20,6 +20,7 @@ from tidegate.api.remote import remote
 from tidegate.api.summary import MemorySummary, memory_summary
 from tidegate.engine.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID, WorkerID
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
+from tidegate.jobs.mapping import imap
 from tidegate.observe.explain import explain
 from tidegate.observe.progress import progress
 from tidegate.observe.timeline import timeline
@@ -48,6 +49,7 @@ __all__ = [
     "get_actor",
     "get_gpu_ids",
     "get_runtime_context",
+    "imap",
     "init",
     "is_initialized",
     "kill",

@@ -108,13 +108,15 @@ def test_progress_updates_one_output_in_a_notebook(tmp_path):
         client = manager.client()
         client.start_channels()
         client.wait_for_ready(60)
-        cell = "import tidegate as tg; tg.progress([tg.put(1)], '<i>'); tg.shutdown()"
+        cell = "import tidegate as tg; tg.progress([tg.put(1)], '<i>'); "
+        cell += "list(tg.imap(abs, iter([1, 2]), progress=True)); tg.shutdown()"
         client.execute_interactive(cell, output_hook=outputs.append, timeout=60)
         manager.shutdown_kernel()
         shown = [output for output in outputs if "display_data" in output["msg_type"]]
-        first, last = shown[0], shown[-1]
-        print(first["msg_type"], last["msg_type"], last["content"]["data"]["text/html"])
+        print(*(each["msg_type"] for each in shown[:2]), shown[1]["content"]["data"]["text/html"])
+        print(shown[-1]["content"]["data"]["text/html"])
     """
-    found = run_script(tmp_path, program, cwd=tmp_path).stdout.strip()
+    found, of_a_map = run_script(tmp_path, program, cwd=tmp_path).stdout.splitlines()
     assert found.startswith("display_data update_display_data &lt;i&gt; <progress")
     assert found.endswith("1/1")
+    assert of_a_map == "abs <progress></progress> 2"

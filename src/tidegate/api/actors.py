@@ -19,6 +19,7 @@ from tidegate.api.signature import Parameters, Signature, parameters_of
 from tidegate.engine.caches import cached
 from tidegate.engine.ids import ActorID
 from tidegate.engine.protocol import ActorClient, Code, Submit
+from tidegate.engine.refs import ActorReference
 from tidegate.engine.unsendable import UnsendableArguments
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ def method(**options: Any) -> Callable[[F], F]:
     return mark
 
 
-class ActorMethod:
+class ActorMethod(ActorReference):
     def __init__(
         self, port: ActorClient, interface: _Interface, name: str, options: opts.Options
     ) -> None:
@@ -131,11 +132,15 @@ class ActorMethod:
     def __reduce__(self) -> tuple[Any, ...]:
         return ActorMethod, (self._client, self._interface, self._name, self._options)
 
+    def __repr__(self) -> str:
+        options = f", {self._options}" if self._options else ""
+        return f"ActorMethod({self._spec.name}, {self._client.actor_id}{options})"
+
 
 _load_interface: Callable[[bytes], _Interface] = functools.lru_cache(maxsize=256)(pickle.loads)
 
 
-class ActorHandle(Generic[T]):
+class ActorHandle(ActorReference, Generic[T]):
     """Calls an actor's methods: `handle.method.remote(...)`. It can be passed to other processes.
 
     The actor ends when its last handle is gone and its calls are done.
@@ -241,6 +246,10 @@ class ActorClass(Generic[T]):
 
     def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> ActorHandle[T]:
         return self.options(**options).remote(*args or (), **kwargs or {})
+
+    def _tidegate_key(self) -> tuple[Any, ...]:
+        """What of this counts in a cache's key."""
+        return "actor", self._code.target, self._spec.needs.runtime_env.as_dict()
 
     def _checked_interface(self) -> bytes:
         name, methods = self._code.name, self._described[0]

@@ -75,6 +75,19 @@ def text(value: Any, name: str) -> str:
     return value
 
 
+def folder(value: Any, name: str) -> str:
+    """Expand a leading `~`, as a shell would have."""
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(f"{name} must be the path of a folder, not {value!r}.")
+    path = os.path.expanduser(text(os.fsdecode(value), name))
+    if path.startswith("~"):
+        raise ValueError(
+            f"{name} is {path!r}, and {path.partition('/')[0]} is no user's home folder here. "
+            f"Give the whole path, or './{path}' for a folder of that name."
+        )
+    return path
+
+
 def timeout(value: Any, name: str = "timeout") -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number of seconds or None, not {value!r}.")

@@ -50,6 +50,9 @@ class RemoteFunction(Generic[Returned]):
         self._code, self._options = code, opts.merged({}, options)
         is_generator = inspect.isgeneratorfunction(function)
         self._spec, self._retry_on = opts.task_spec(code.name, is_generator, self._options)
+        self._cache = opts.cache_folder(code.name, is_generator, self._options)
+        if self._cache is not None:  # So that variants mean the same folder after a `chdir`.
+            self._options["cache"] = self._cache
         self._signature = signature or Signature(code.name, parameters_of(function))
         self._bound: tuple[Engine, Submit] | None = None
         self._variants: dict[object, RemoteFunction[Any]] = {}
@@ -74,6 +77,10 @@ class RemoteFunction(Generic[Returned]):
         is_dynamic = self._options.get("num_returns") == "dynamic"
 
         def bind() -> Submit:
+            if self._cache is not None:
+                from tidegate.api import cached_tasks
+
+                return cached_tasks.bind(now, code, spec, retry_on, self._cache)
             if not is_dynamic:
                 return now.bind(code, spec, retry_on)
             collecting = Code(functools.partial(dynamic.collect, code.target), code.name)
@@ -84,7 +91,7 @@ class RemoteFunction(Generic[Returned]):
         owner, table = code.bindings
         if owner is not now:
             _, table = code.bindings = now, {}
-        return cached(table, (spec, retry_on, is_dynamic), bind, MAX_BINDINGS)
+        return cached(table, (spec, retry_on, is_dynamic, self._cache), bind, MAX_BINDINGS)
 
     def options(self, **options: Any) -> RemoteFunction[Returned]:
         """Return this function with some options changed."""
@@ -101,6 +108,11 @@ class RemoteFunction(Generic[Returned]):
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         name = self._code.name
         raise TypeError(f"{name} is a remote function. Call {name}.remote(...) instead.")
+
+    def _tidegate_key(self) -> tuple[Any, ...]:
+        """What of this counts in a cache's key."""
+        spec = self._spec
+        return "task", self._code.target, spec.num_returns, spec.needs.runtime_env.as_dict()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_bound": None, "_variants": {}}

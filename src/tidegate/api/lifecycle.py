@@ -7,7 +7,7 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from tidegate._locks import RLock
@@ -24,6 +24,9 @@ from tidegate.exceptions import TidegateWarning
 _ENGINES = {"embedded": "tidegate.embedded.connect", "ray": "tidegate.on_ray.driver.connect"}
 
 _lock = RLock()
+
+before_shutdown: set[Callable[[], object]] = set()
+"""Each stops a thread that uses the engine."""
 
 
 class Connection:
@@ -87,6 +90,8 @@ def node_spec(
             advice = f"Did you mean the option {options[meant][0]}?"
             warnings.warn(f"{text} {advice}", TidegateWarning, stacklevel=3)
     spill_folder = object_spilling_directory
+    if spill_folder is not None:
+        spill_folder = checks.folder(spill_folder, "object_spilling_directory")
     return NodeSpec(
         num_cpus=None if num_cpus is None else checks.amount(num_cpus, "num_cpus"),
         num_gpus=None if num_gpus is None else int(num_gpus),
@@ -94,19 +99,8 @@ def node_spec(
         object_store_bytes=size(object_store_memory, "object_store_memory", 1),
         memory_bytes=size(memory, "memory", 64),
         labels=checks.strings({} if labels is None else labels, "labels"),
-        spill_folder=None if spill_folder is None else _in_home(spill_folder),
+        spill_folder=spill_folder,
     )
-
-
-def _in_home(folder: str | os.PathLike[str]) -> str:
-    """Expand a leading `~`, as a shell would have."""
-    path = os.path.expanduser(os.fsdecode(folder))
-    if path.startswith("~"):
-        raise ValueError(
-            f"object_spilling_directory is {path!r}, and {path.partition('/')[0]} is no user's "
-            f"home folder here. Give the whole path, or './{path}' for a folder of that name."
-        )
-    return path
 
 
 def init(
@@ -226,6 +220,8 @@ def shutdown() -> None:
         ending = current.engine
         if ending is not None and ending.is_driver:
             try:
+                for stop in list(before_shutdown):
+                    stop()
                 ending.shutdown()
             finally:
                 current.engine = None
@@ -246,6 +242,7 @@ def engine() -> Engine:
 def _after_fork() -> None:
     global _lock
     _lock = RLock()
+    before_shutdown.clear()
     inherited, current.engine = current.engine, None
     if inherited is not None:
         inherited.disown()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +22,7 @@ from tidegate.engine.specs import (
     TaskSpec,
     to_demand,
 )
-from tidegate.exceptions import OutOfMemoryError
+from tidegate.exceptions import OutOfMemoryError, TaskTimeoutError
 
 Options = Mapping[str, Any]
 
@@ -43,7 +45,16 @@ _COMMON = (
     "runtime_env",
     "scheduling_strategy",
 )
-TASK = (*_COMMON, "max_calls", "max_retries", "num_returns", "retry_exceptions", _RUN_AHEAD)
+TASK = (
+    *_COMMON,
+    "cache",
+    "max_calls",
+    "max_retries",
+    "num_returns",
+    "retry_exceptions",
+    "timeout_s",
+    _RUN_AHEAD,
+)
 ACTOR = (
     *_COMMON,
     "allow_out_of_order_execution",
@@ -66,6 +77,12 @@ METHOD = (
     _RUN_AHEAD,
 )
 
+_INSTEAD = {
+    "timeout_s": "Stopping a call would end its actor. Use get(timeout=) and kill(), or give the "
+    "class to imap.",
+    "cache": "An actor's results depend on its state. Use a task, or give the class to imap.",
+}
+
 _LEAST_MAX_MEMORY = 32 * MIB
 
 
@@ -79,9 +96,8 @@ def check_names(options: Options, known: tuple[str, ...], what: str) -> None:
         if name not in known:
             others = [w for w, names in (("tasks", TASK), ("actors", ACTOR)) if name in names]
             belongs = f"It is for {' and '.join(others)}. " if others else ""
-            raise ValueError(
-                f"{name!r} is not an option of {what}. {belongs}{suggest(name, known)}"
-            )
+            advice = _INSTEAD.get(name) or suggest(name, known)
+            raise ValueError(f"{name!r} is not an option of {what}. {belongs}{advice}")
 
 
 def task_spec(name: str, is_generator: bool, options: Options) -> tuple[TaskSpec, RetryOn]:
@@ -97,6 +113,8 @@ def task_spec(name: str, is_generator: bool, options: Options) -> tuple[TaskSpec
         max_calls=checks.count(options.get("max_calls", default_calls), "max_calls"),
         run_ahead=_run_ahead(options),
         retry_over_limit=retry_on is True or issubclass(OutOfMemoryError, retry_on or ()),
+        timeout_s=_timeout_s(options),
+        retry_timeout=retry_on is True or issubclass(TaskTimeoutError, retry_on or ()),
     )
     return spec, retry_on
 
@@ -160,6 +178,17 @@ def actor_spec(class_name: str, is_async: bool, options: Options) -> ActorSpec:
     )
 
 
+def cache_folder(name: str, is_generator: bool, options: Options) -> str | None:
+    if "cache" not in options:
+        return None
+    if is_generator or options.get("num_returns") in (0, "dynamic"):
+        raise ValueError(
+            f"cache= keeps what a function returns, and {name}() yields or has num_returns=0. "
+            "Return a list, or give its items to tidegate.imap."
+        )
+    return os.path.abspath(checks.folder(options["cache"], "cache"))
+
+
 def max_memory_bytes(value: Any) -> int:
     size_bytes = parse_size(value, "max_memory")
     if size_bytes < _LEAST_MAX_MEMORY:
@@ -209,6 +238,13 @@ def _num_returns(options: Options, is_generator: bool) -> int:
     if checks.count(value, "num_returns") > MAX_RETURNS:
         raise ValueError(f"num_returns may be at most {MAX_RETURNS}. Yield the results instead.")
     return int(value)
+
+
+def _timeout_s(options: Options) -> float | None:
+    value = checks.timeout(options.get("timeout_s", math.inf), "timeout_s")
+    if not value:
+        raise ValueError("timeout_s=0 would stop every task at once. For no limit, give None.")
+    return None if value == math.inf else value
 
 
 def _run_ahead(options: Options) -> int:

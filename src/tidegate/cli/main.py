@@ -22,6 +22,7 @@ _COMMANDS = {
     "logs": "introspection:logs",
     "explain": "introspection:explain",
     "dashboard": "dashboard:dashboard",
+    "cache": "cache:cache",
     "train": "training:train",
     "predict": "training:predict",
     "xparl": "xparl:xparl",

@@ -22,8 +22,6 @@ def progress(refs: Iterable[R], description: str = "Tasks") -> list[R]:
     given = list(refs)
     pending = list(dict.fromkeys(given))
     total = len(pending)
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    bar = _in_a_notebook if hasattr(shell, "kernel") else _in_a_terminal
     with bar(plain(description), total) as show:
         while pending:
             patience_s = _EVERY_S + len(pending) / 50_000  # Each look reads the whole list.
@@ -34,29 +32,44 @@ def progress(refs: Iterable[R], description: str = "Tasks") -> list[R]:
     return given
 
 
+def bar(
+    description: str, total: int | None, quiet_in_files: bool = False
+) -> contextlib.AbstractContextManager[_Show]:
+    """Give a function that shows how many are done, of a `total` that may be unknown."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if hasattr(shell, "kernel"):
+        return _in_a_notebook(description, total)
+    if quiet_in_files and not sys.stderr.isatty():
+        return contextlib.nullcontext(bool)
+    return _in_a_terminal(description, total)
+
+
 @contextlib.contextmanager
-def _in_a_terminal(description: str, total: int) -> Iterator[_Show]:
+def _in_a_terminal(description: str, total: int | None) -> Iterator[_Show]:
     from rich import console, progress
 
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        progress.TimeElapsedColumn()
+        if total is None
+        else progress.TimeRemainingColumn(elapsed_when_finished=True),
     )
     screen = console.Console(stderr=True)
     with progress.Progress(*columns, console=screen, redirect_stdout=sys.stdout.isatty()) as bars:
-        bar = bars.add_task(description, total=total)
-        yield lambda done: bars.update(bar, completed=done)
+        line = bars.add_task(description, total=total)
+        yield lambda done: bars.update(line, completed=done)
 
 
 @contextlib.contextmanager
-def _in_a_notebook(description: str, total: int) -> Iterator[_Show]:
+def _in_a_notebook(description: str, total: int | None) -> Iterator[_Show]:
     import html
 
     def forms(done: int) -> dict[str, str]:
-        count = f"{done:,}/{total:,}"
-        bar = f'<progress value="{done}" max="{max(total, 1)}"></progress>'
+        count = f"{done:,}" if total is None else f"{done:,}/{total:,}"
+        extent = "" if total is None else f' value="{done}" max="{max(total, 1)}"'
+        bar = f"<progress{extent}></progress>"
         return {
             "text/html": f"{html.escape(description)} {bar} {count}",
             "text/plain": f"{description} {count}",

@@ -1,0 +1,100 @@
+"""What a code object does, and what it reads, apart from where its lines stand."""
+
+from __future__ import annotations
+
+import bisect
+import dis
+import functools
+import re
+from types import CodeType
+from typing import Any, NamedTuple
+
+_PADDING = frozenset({"NOP", "EXTENDED_ARG", "CACHE", "NOT_TAKEN", "PUSH_NULL"})
+"""How a call is set up depends on whether its module has an import of that name."""
+_READS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
+_FOLLOWS = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
+_READS_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
+_NESTED_FLAG = 0x10
+
+
+class Import(NamedTuple):
+    level: int
+    module: str
+    names: tuple[str, ...]
+    """Those after `from ... import`."""
+
+
+class Uses(NamedTuple):
+    """What a code object, and those inside it, need from outside."""
+
+    reads: frozenset[tuple[str, ...]]
+    """Each global, with the attributes that are then taken from it, as in `config.paths.root`."""
+    writes: frozenset[str]
+    imports: frozenset[Import]
+    may_read_any_global: bool
+
+
+def normal_form(code: CodeType) -> tuple[Any, ...]:
+    """Constants, nested code among them, stand in it as they are."""
+    bytecode: Any = dis.Bytecode(code)
+    instructions = [each for each in bytecode if each.opname not in _PADDING]
+    offsets: list[int] = []
+    steps: list[tuple[str, Any]] = []
+    for each in instructions:
+        for step in _steps(code, each):
+            offsets.append(each.offset)
+            steps.append(step)
+    at = functools.partial(bisect.bisect_left, offsets)
+    for index, (name, argument) in enumerate(steps):
+        if name.startswith("->"):
+            steps[index] = name, at(argument)
+        elif argument == "__firstlineno__" and name == "STORE_NAME":
+            steps[index - 1] = "LINE", None
+    handlers = [
+        (at(each.start), at(each.end), at(each.target), each.depth, each.lasti)
+        for each in bytecode.exception_entries
+    ]
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    first = code.co_consts[:1]
+    docstring = first if first and type(first[0]) is str else ()
+    names = code.co_name, code.co_varnames, code.co_freevars
+    return names, counts, code.co_flags & ~_NESTED_FLAG, docstring, steps, handlers
+
+
+def _steps(code: CodeType, each: dis.Instruction) -> list[tuple[str, Any]]:
+    name = each.opname.replace("_BORROW", "").replace("LOAD_METHOD", "LOAD_ATTR")
+    if each.opcode in dis.hasconst:
+        return [(name, (code.co_consts[each.arg or 0],))]
+    if each.opcode in dis.hasjrel or each.opcode in dis.hasjabs:
+        return [(f"->{name}", each.argval)]
+    if len(pair := re.findall("[A-Z]+_FAST", name)) == 2:  # Fused only if they are on one line.
+        return list(zip(pair, each.argval, strict=True))
+    is_named = each.opcode in (*dis.hasname, *dis.haslocal, *dis.hasfree)
+    return [(name, each.argval if is_named else each.arg)]
+
+
+@functools.lru_cache(4096)
+def uses_of(code: CodeType) -> Uses:
+    reads: set[tuple[str, ...]] = set()
+    writes: set[str] = set()
+    imports: set[Import] = set()
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
+    for index, each in enumerate(instructions):
+        if each.opname in _READS:
+            end = index + 1
+            while instructions[end].opname in _FOLLOWS:
+                end += 1
+            reads.add(tuple(step.argval for step in instructions[index:end]))
+        elif each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            writes.add(each.argval)
+        elif each.opname == "IMPORT_NAME":
+            level, names = (step.argval for step in instructions[index - 2 : index])
+            imports.add(Import(level, each.argval, names or ()))
+    for inner in code.co_consts:
+        if type(inner) is CodeType:
+            nested = uses_of(inner)
+            reads |= nested.reads
+            writes |= nested.writes
+            imports |= nested.imports
+    reads_any = any(path[0] in _READS_ANY_GLOBAL for path in reads)
+    return Uses(frozenset(reads), frozenset(writes), frozenset(imports), reads_any)

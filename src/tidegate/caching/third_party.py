@@ -1,0 +1,120 @@
+"""Libraries' objects whose pickles show more than their content: a layout in memory, or an id.
+
+Each function returns plainer values to be hashed in the object's place, or None to leave it to
+its own pickling. None of these libraries is imported before an object of theirs is met.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import xxhash
+
+_STEP_BYTES = 1 << 20
+
+
+def _numpy(obj: Any) -> Any:
+    numpy = sys.modules["numpy"]
+    if isinstance(obj, numpy.dtype):
+        return None if obj.metadata else ("dtype", repr(obj))
+    if type(obj).__name__ == "MaskedArray":
+        return obj.data, numpy.ma.getmaskarray(obj), obj.fill_value, obj.hardmask
+    if type(obj) not in (numpy.ndarray, numpy.memmap):
+        return None
+    if obj.dtype.names:  # The padding between fields holds anything.
+        return obj.dtype, [obj[name] for name in obj.dtype.names]
+    if obj.dtype.hasobject or obj.dtype.kind == "T":
+        return obj.dtype, obj.shape, obj.tolist()
+    digest = xxhash.xxh3_128()
+    rows = max(1, _STEP_BYTES * len(obj) // max(obj.nbytes, 1)) if obj.ndim else 1
+    whole = obj.flags.c_contiguous
+    for part in [obj] if whole else (obj[at : at + rows] for at in range(0, len(obj), rows)):
+        if part.nbytes:
+            digest.update(numpy.ascontiguousarray(part).reshape(-1).view(numpy.uint8))
+    return obj.dtype.str, obj.dtype.metadata, obj.shape, digest.digest()
+
+
+def _pandas(obj: Any) -> Any:
+    pandas, kind = sys.modules["pandas"], type(obj)
+    if kind is pandas.DataFrame:
+        columns = [column.array for _, column in obj.items()]
+        return obj.columns, obj.index, columns, obj.attrs, obj.flags.allows_duplicate_labels
+    if kind is pandas.Series:
+        return obj.name, obj.index, obj.array, obj.attrs, obj.flags.allows_duplicate_labels
+    if isinstance(obj, pandas.arrays.ArrowExtensionArray):
+        return obj.dtype, obj.__arrow_array__()
+    if kind in (
+        pandas.arrays.IntegerArray,
+        pandas.arrays.FloatingArray,
+        pandas.arrays.BooleanArray,
+    ):
+        return str(obj.dtype), obj.isna(), obj.to_numpy(obj.dtype.numpy_dtype, na_value=0)
+    if isinstance(obj, pandas.api.extensions.ExtensionArray):
+        return _without_cache(obj.__reduce_ex__(4))
+    return None
+
+
+def _without_cache(part: Any) -> Any:
+    """pandas pickles the properties that happen to have been read."""
+    if type(part) is tuple:
+        return tuple(map(_without_cache, part))
+    if type(part) is dict:
+        return {name: part[name] for name in sorted(part) if name not in ("_cache", "_readonly")}
+    return part
+
+
+def _arrow(obj: Any) -> Any:
+    arrow = sys.modules["pyarrow"]
+    if isinstance(obj, arrow.Table | arrow.RecordBatch):
+        return obj.schema, obj.num_rows, obj.columns
+    if isinstance(obj, arrow.Buffer):
+        return xxhash.xxh3_128_digest(obj)
+    if not isinstance(obj, arrow.Array | arrow.ChunkedArray):
+        return None
+    table = arrow.table([obj], [""]).combine_chunks()
+    try:  # Writes a slice anew, without its neighbours' bytes or a bitmap that says nothing.
+        table = table.take(arrow.arange(0, len(table)))
+    except (AttributeError, NotImplementedError):
+        pass
+    sink = arrow.BufferOutputStream()
+    with arrow.ipc.new_stream(sink, table.schema) as stream:
+        stream.write_table(table)
+    return sink.getvalue()
+
+
+def _torch(obj: Any) -> Any:
+    torch = sys.modules["torch"]
+    if not isinstance(obj, torch.Tensor):
+        return None
+    about = str(obj.dtype), tuple(obj.shape), obj.device.type, obj.requires_grad, vars(obj)
+    if obj.is_quantized:
+        return about, obj.int_repr(), obj.dequantize()
+    if obj.layout is not torch.strided:
+        entries = obj.detach().to_sparse_coo().coalesce()
+        return about, str(obj.layout), entries.indices(), entries.values()
+    values = obj.detach().cpu().resolve_conj().resolve_neg()
+    flat = torch.empty(values.numel(), dtype=values.dtype).copy_(values.reshape(-1))
+    return about, flat.view(torch.uint8).numpy()
+
+
+def _numba(obj: Any) -> Any:
+    """Its pickle has a random id."""
+    return (obj.py_func, obj.targetoptions) if hasattr(obj, "py_func") else None
+
+
+def _pydantic(obj: Any) -> Any:
+    """A validator's record has the address of its class."""
+    is_record = type(obj).__name__ == "Decorator"
+    return (obj.cls_var_name, obj.func, obj.info) if is_record else None
+
+
+BY_PACKAGE: dict[str, Callable[[Any], Any]] = {
+    "numba": _numba,
+    "numpy": _numpy,
+    "pandas": _pandas,
+    "pyarrow": _arrow,
+    "pydantic": _pydantic,
+    "torch": _torch,
+}

@@ -1,0 +1,102 @@
+"""The records of a function, of one call of it, and of a batch of calls."""
+
+from __future__ import annotations
+
+import pickle
+from typing import TYPE_CHECKING, Any
+
+from tidegate.engine.refs import ObjectRef
+from tidegate.jobs.journal import MAX_CALLS, Ticket
+from tidegate.jobs.messages import Style
+from tidegate.jobs.packing import Refs, Shipped
+
+if TYPE_CHECKING:
+    from tidegate.caching.keys import Keyer
+    from tidegate.caching.reach import Check
+
+BATCH_S = 0.05
+"""How long a batch should take. A task's own cost is then a hundredth of it, or on Ray a few."""
+_GROWTH = 8
+
+
+class Work:
+    """A function as it was pickled, and how long its calls take."""
+
+    def __init__(self, name: str, shipped: Shipped, style: Style, keyer: Keyer | None) -> None:
+        self.name, self.shipped, self.style, self.keyer = name, shipped, style, keyer
+        self._checks: set[Check] = set()
+        self.pickled_checks: bytes | None = None
+        if keyer is not None:
+            self.add_checks(keyer.checks)
+        self.batch_size = 1
+        self._call_s: float | None = None
+
+    def add_checks(self, checks: tuple[Check, ...]) -> None:
+        if self.pickled_checks is None or not self._checks.issuperset(checks):
+            self._checks.update(checks)
+            self.pickled_checks = pickle.dumps(sorted(self._checks))
+
+    def note_pace(self, calls: int, duration_s: float) -> None:
+        """Slow calls count at once. Fast ones must prove themselves, a few batches long."""
+        call_s = max(duration_s / calls, 1e-7)
+        self._call_s = max(call_s, (call_s + (self._call_s or call_s)) / 2)
+        proven = max(self.batch_size, _GROWTH * calls)
+        self.batch_size = max(1, min(int(BATCH_S / self._call_s), proven, MAX_CALLS))
+
+
+class Call:
+    __slots__ = (
+        "batch",
+        "error",
+        "index",
+        "input",
+        "is_alone",
+        "is_dropped",
+        "key",
+        "owner",
+        "refs",
+        "result",
+        "result_bytes",
+        "retries",
+        "size_bytes",
+        "work",
+    )
+
+    def __init__(self, work: Work, index: int, sent: Any, refs: Refs, size_bytes: int) -> None:
+        self.work, self.index, self.input, self.refs = work, index, sent, refs
+        self.size_bytes = size_bytes
+        self.owner: Any = None
+        """What the front end keeps with the call."""
+        self.key: bytes | None = None
+        self.batch: Batch | None = None
+        self.retries = self.result_bytes = 0
+        self.is_alone = False
+        """It has lost a worker, and so runs as a task of its own from now on."""
+        self.is_dropped = False
+        """Nobody wants it any more. Any thread may set this."""
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.error is not None or self.result_bytes > 0
+
+    @property
+    def is_running(self) -> bool:
+        """As for the standard executor's calls, this is true from a moment before its start."""
+        batch = self.batch
+        return batch is not None and batch.calls[:1] == [self]
+
+
+class Batch:
+    ref: ObjectRef[Any]
+    lane: Any
+
+    def __init__(self, ticket: Ticket, calls: list[Call], sent_at: float) -> None:
+        self.ticket, self.work, self.sent_at = ticket, calls[0].work, sent_at
+        self.calls = calls
+        """Those that are neither finished nor taken back."""
+        self.is_single = len(calls) == 1
+        """The engine then retries it by itself, as any task."""
+        self.finished = 0
+        self.is_sealed = False

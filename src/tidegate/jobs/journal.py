@@ -1,0 +1,172 @@
+"""Where a worker notes each result of a batch as it is made, so that another process can read it.
+
+That is how finished results outlive their worker, how a death is pinned on one call, and how calls
+are taken back from a worker whose present one holds the GIL. A `Journals` is a nameless file with
+a slot for each unfinished batch. Its owner is the caller, or on another host an actor of the
+caller's, and workers reach it through /proc.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import mmap
+import os
+import signal
+import struct
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tidegate._os import pages
+from tidegate._sizes import KIB, MIB
+from tidegate.memory._guard import signal_tree
+
+MAX_CALLS = 1000
+SLOT_BYTES = MIB
+
+SERIAL, ATTEMPTS, BEGAN_NS, MAY_KEEP, PID, SEALED, ENDS = range(7)
+"""A slot's 64-bit words. The owner writes only `SEALED`, where it puts the batch's serial. From
+`ENDS` on stands where each record ends, or 0."""
+RECORDS_AT = 8 * KIB
+
+_HEADER = struct.Struct(f"{SEALED}Q")
+_WORD = struct.Struct("Q")
+_SETTLE_S = 0.0005
+"""Python has no memory fence. A core sees another's write in a thousandth of this time."""
+
+
+class Address(NamedTuple):
+    path: str
+    name: str
+
+
+class Ticket(NamedTuple):
+    slot: int
+    serial: int
+
+
+class Progress(NamedTuple):
+    """Of a sealed batch. The call after the last record may be running, and no later one starts."""
+
+    records: list[bytes]
+    attempts: int
+    age_s: float
+    may_keep: bool
+
+
+class Journals:
+    def __init__(self) -> None:
+        name = f"tidegate-journals-{os.urandom(8).hex()}"
+        self._fd = pages.anonymous_file(name, 0)
+        fcntl.flock(self._fd, fcntl.LOCK_EX)  # Its release tells workers that the run is over.
+        self._address = Address(f"/proc/{os.getpid()}/fd/{self._fd}", name)
+
+    def address(self) -> Address:
+        return self._address
+
+    def seal(self, tickets: Sequence[Ticket], older_than_s: float | None) -> dict[int, Progress]:
+        """Stop batches after their present call. Return, by serial, those that began here.
+
+        With `older_than_s`, only those are sealed that have run for so long.
+        """
+        if older_than_s is not None:
+            began_by = time.monotonic_ns() - older_than_s * 1e9
+            tickets = [each for each in tickets if 0 < self._header(each)[BEGAN_NS] < began_by]
+        if not tickets:
+            return {}
+        for slot, serial in tickets:
+            try:
+                os.pwrite(self._fd, _WORD.pack(serial), slot * SLOT_BYTES + 8 * SEALED)
+            except OSError:  # It is past `ulimit -f`, and so no worker has this slot either.
+                pass
+        time.sleep(_SETTLE_S)
+        headers = {ticket: self._header(ticket) for ticket in tickets}
+        ends = {ticket: self._ends(ticket) for ticket in tickets if headers[ticket][SERIAL]}
+        time.sleep(_SETTLE_S)
+        return {each.serial: self._progress(each, headers[each], ends[each]) for each in ends}
+
+    def kill(self, tickets: Sequence[Ticket]) -> None:
+        """Kill these batches' workers. Ray's own `cancel` cannot, while their GIL is held."""
+        for ticket in tickets:
+            pid = self._header(ticket)[PID]
+            if pid and self._address.name.encode() in _open_files(pid):  # It is still that process.
+                signal_tree(pid, signal.SIGKILL)
+
+    def _header(self, ticket: Ticket) -> tuple[int, ...]:
+        return _header_of(self._fd, ticket)
+
+    def _ends(self, ticket: Ticket) -> list[int]:
+        words = os.pread(self._fd, 8 * MAX_CALLS, ticket.slot * SLOT_BYTES + 8 * ENDS)
+        ends = [*memoryview(words).cast("Q"), 0]
+        return ends[: ends.index(0)]
+
+    def _progress(self, ticket: Ticket, header: tuple[int, ...], ends: list[int]) -> Progress:
+        data = os.pread(self._fd, ends[-1], ticket.slot * SLOT_BYTES) if ends else b""
+        records = [data[start:end] for start, end in zip([RECORDS_AT, *ends], ends, strict=False)]
+        age_s = (time.monotonic_ns() - header[BEGAN_NS]) / 1e9
+        return Progress(records, header[ATTEMPTS], age_s, bool(header[MAY_KEEP]))
+
+    def close(self) -> None:
+        fcntl.flock(self._fd, fcntl.LOCK_UN)  # A forked child would keep the lock alive.
+        os.close(self._fd)
+
+
+def _open_files(pid: int) -> bytes:
+    found = b""
+    with contextlib.suppress(OSError):
+        for entry in os.scandir(b"/proc/%d/fd" % pid):
+            with contextlib.suppress(OSError):
+                found += os.readlink(entry.path)
+    return found
+
+
+def _header_of(fd: int, ticket: Ticket) -> tuple[int, ...]:
+    """Return zeros if the slot is still another batch's."""
+    data = os.pread(fd, _HEADER.size, ticket.slot * SLOT_BYTES).ljust(_HEADER.size, b"\0")
+    header = _HEADER.unpack(data)
+    return header if header[SERIAL] == ticket.serial else (0,) * len(header)
+
+
+class Writer:
+    """A worker's way into the `Journals` of its host."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    @classmethod
+    def find(cls, addresses: Sequence[Address]) -> Writer | None:
+        for path, name in addresses:
+            try:
+                if name in os.readlink(path):  # On another host, this is some other process.
+                    writer = cls(os.open(path, os.O_RDWR))
+                    if name in os.readlink(f"/proc/self/fd/{writer._fd}"):
+                        return writer
+            except OSError:
+                pass
+        return None
+
+    def begin(self, ticket: Ticket, calls: int, may_keep: bool) -> int:
+        """Claim the slot, and return which attempt this is, or 0 if there is no room for it."""
+        fd, start = self._fd, ticket.slot * SLOT_BYTES
+        if start + SLOT_BYTES > pages.largest_file_bytes():
+            return 0
+        attempt = _header_of(fd, ticket)[ATTEMPTS] + 1
+        os.pwrite(fd, bytes(8 * min(calls + 1, MAX_CALLS)), start + 8 * ENDS)
+        header = _HEADER.pack(ticket.serial, attempt, time.monotonic_ns(), may_keep, os.getpid())
+        os.pwrite(fd, header, start)
+        return attempt
+
+    def map(self, ticket: Ticket) -> mmap.mmap:
+        start = ticket.slot * SLOT_BYTES
+        os.pwrite(self._fd, b"\0", start + SLOT_BYTES - 1)
+        mapping = mmap.mmap(self._fd, SLOT_BYTES, offset=start)
+        mapping.seek(RECORDS_AT)
+        return mapping
+
+    def wait_for_the_end(self) -> None:
+        """Return once the owner has closed its file, or has died."""
+        fcntl.flock(self._fd, fcntl.LOCK_SH)
+
+    def __del__(self, close: object = os.close) -> None:
+        close(self._fd)  # type: ignore[operator]

@@ -1,0 +1,102 @@
+"""`imap`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Generator, Iterable, Sized
+from typing import Any, Literal, TypeVar, overload
+
+from tidegate.api import checks
+from tidegate.api.actors import ActorClass
+from tidegate.api.functions import RemoteFunction
+from tidegate.api.lifecycle import engine
+
+T = TypeVar("T")
+
+
+@overload
+def imap(
+    work: type[Any] | functools.partial[Any] | RemoteFunction[Any] | ActorClass[Any],
+    inputs: Iterable[Any],
+    *,
+    ordered: bool = True,
+    progress: bool = False,
+    return_exceptions: bool = False,
+    **options: Any,
+) -> Generator[Any, None, None]: ...
+@overload
+def imap(
+    work: Callable[[Any], T],
+    inputs: Iterable[Any],
+    *,
+    ordered: bool = True,
+    progress: bool = False,
+    return_exceptions: Literal[False] = False,
+    **options: Any,
+) -> Generator[T, None, None]: ...
+@overload
+def imap(
+    work: Callable[[Any], T],
+    inputs: Iterable[Any],
+    *,
+    ordered: bool = True,
+    progress: bool = False,
+    return_exceptions: bool,
+    **options: Any,
+) -> Generator[T | Exception, None, None]: ...
+def imap(
+    work: Any,
+    inputs: Iterable[Any],
+    *,
+    ordered: bool = True,
+    progress: bool = False,
+    return_exceptions: bool = False,
+    **options: Any,
+) -> Generator[Any, None, None]:
+    """Yield `work(item)` for each of `inputs`, computed in parallel.
+
+    Inputs are read only as far ahead as the workers need, and short calls are sent in batches.
+    Closing the generator, or dropping it, cancels the rest.
+
+    Args:
+        work: A function; or a class, which is built once in each worker and whose instance is
+            then called. `functools.partial(Class, ...)` gives its constructor arguments.
+        inputs: Any iterable, endless ones too. A reference arrives as its value.
+        ordered: Whether results come in the order of the inputs, or as they are made.
+        progress: Whether to show a bar, and a last line with the counts and the peak memory.
+        return_exceptions: Whether an item's error is yielded in its place, or raised. Either way
+            its `item_index` says which item it was.
+        options: Those of `@remote`, for each item: `timeout_s`, `cache` and the rest.
+    """
+    # Before `init`, so that workers which are forked from this process have these modules.
+    from tidegate.jobs import lanes, messages, runner, stream, submitting
+
+    for name, value in (
+        ("ordered", ordered),
+        ("progress", progress),
+        ("return_exceptions", return_exceptions),
+    ):
+        checks.flag(value, name)
+    if isinstance(work, RemoteFunction | ActorClass):
+        work, options = work._code.target, {**work._options, **options}
+    submitting.check_function(work, "imap")
+    options, style = submitting.task_options(options, "imap"), messages.Style.IN_PLACE
+    if _is_built(work):
+        style |= messages.Style.BUILT
+        options.setdefault("max_calls", 0)  # Or on a GPU, it would be built for each batch.
+    total = len(inputs) if progress and isinstance(inputs, Sized) else None
+    if not isinstance(inputs, Iterable) and not hasattr(inputs, "__getitem__"):
+        raise TypeError(f"imap takes an iterable of inputs, not {inputs!r}.")
+    now = engine()
+    submitter, places = submitting.Submitter(now, options), lanes.TaskLanes(now, options)
+    items = stream.Stream(submitter, places, submitter.work(work, style), iter(inputs), ordered)
+    start = functools.partial(
+        runner.Runner, now, places, store=submitter.store, measures_memory=progress
+    )
+    return items.results(start, return_exceptions, total, progress)
+
+
+def _is_built(work: Any) -> bool:
+    """A class whose instances cannot be called, such as `int`, is a function like any other."""
+    cls = work.func if isinstance(work, functools.partial) else work
+    return isinstance(cls, type) and any("__call__" in vars(base) for base in cls.__mro__)

@@ -1,0 +1,154 @@
+"""Decides what each record or death means for its call: a result, an error or another run."""
+
+from __future__ import annotations
+
+import pickle
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tidegate.engine import parcels
+from tidegate.engine.errors import earns_retry
+from tidegate.engine.parcels import Packed, Parcel
+from tidegate.engine.specs import RetryOn
+from tidegate.exceptions import (
+    OutOfMemoryError,
+    RayActorError,
+    TaskTimeoutError,
+    TidegateWarning,
+    WorkerCrashedError,
+)
+from tidegate.jobs import packing
+from tidegate.jobs.calls import Call, Work
+from tidegate.jobs.messages import ERROR
+
+if TYPE_CHECKING:
+    from tidegate.caching.store import Store
+
+_PICKLE, _ERROR = 0x80, ERROR[0]
+
+
+@dataclass
+class Counts:
+    """Of calls. Each that has ended is one of `done`, `failed`, `timed_out` and `killed`."""
+
+    done: int = 0
+    failed: int = 0
+    timed_out: int = 0
+    killed: int = 0
+    retried: int = 0
+    peak_bytes: int = 0
+
+
+class Outcomes:
+    def __init__(self, max_retries: int, retry_on: RetryOn, store: Store | None) -> None:
+        self._max_retries, self._retry_on, self._store = max_retries, retry_on, store
+        self.counts = Counts()
+        self.finished: list[Call] = []
+        self.again: list[Call] = []
+        """The runner empties both."""
+        self._warned: set[str] = set()
+
+    def take_records(self, calls: list[Call], records: list[Any], may_keep: bool) -> None:
+        """A result is in the cache before anybody is given it."""
+        keeps = self._store is not None and may_keep
+        entries, finished, done = [], self.finished, 0
+        for call, record in zip(calls, records, strict=False):
+            call.batch = None
+            try:
+                if type(record) is bytes and record[0] == _PICKLE:
+                    call.result, call.result_bytes, packed = (
+                        pickle.loads(record),
+                        len(record),
+                        record,
+                    )
+                elif type(record) is bytes and record[0] == _ERROR:
+                    self._take_error(call, packing.load_error(record))
+                    call.result_bytes = len(record) if call.error else 0
+                    continue
+                else:
+                    packed = self._load(call, record)
+            except Exception as error:
+                error.add_note(f"This was raised as a result of {call.work.name}() was loaded.")
+                self.fail(call, error)
+                continue
+            done += 1
+            finished.append(call)
+            if keeps and call.key is not None and self._can_keep(call.work, packed):
+                entries.append((call.key, parcels.flatten(packing.with_lasting_names(packed))))
+        self.counts.done += done
+        if self._store is not None and entries:
+            self._store.put(calls[0].work.name, entries)
+
+    def _load(self, call: Call, record: Packed) -> Any:
+        packed = parcels.unflatten(record) if isinstance(record, bytes) else record
+        assert isinstance(packed, Parcel)
+        call.result, call.result_bytes = packing.load_result(packed), packed.size_bytes
+        return packed
+
+    def _can_keep(self, work: Work, packed: Packed) -> bool:
+        if isinstance(packed, bytes) or not packed.has_references:
+            return True
+        from tidegate.caching.results import references_warning
+
+        self._warn(references_warning(work.name))
+        return False
+
+    def note_difference(self, work: Work, difference: str) -> None:
+        from tidegate.caching.keys import difference_warning
+
+        self._warn(difference_warning(work.name, difference))
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            warnings.warn(text, TidegateWarning, stacklevel=2)
+
+    def note_attempts(self, call: Call, attempts: int) -> None:
+        """Count the runs that the engine has made of a call by itself."""
+        if attempts > 1:
+            self._note_retry(call, attempts - 1)
+
+    def _note_retry(self, call: Call, used: int) -> None:
+        self.counts.retried += not (call.retries or call.is_alone)
+        call.retries += used
+
+    def _may_retry(self, call: Call) -> bool:
+        return not call.is_dropped and not 0 <= self._max_retries <= call.retries
+
+    def _take_error(self, call: Call, error: BaseException) -> None:
+        if self._may_retry(call) and earns_retry(error, self._retry_on):
+            self._note_retry(call, 1)
+            self.again.append(call)
+        else:
+            self.fail(call, error)
+
+    def take_death(self, call: Call, error: BaseException) -> None:
+        """For the call that was running as a batch of several failed."""
+        is_crash = isinstance(error, WorkerCrashedError)
+        is_timeout = isinstance(error, TaskTimeoutError) and earns_retry(error, self._retry_on)
+        if self._may_retry(call) and (
+            is_crash or is_timeout or isinstance(error, OutOfMemoryError)
+        ):
+            # Whether the memory was this call's own shows only when it runs alone, so that is free.
+            self._note_retry(call, is_crash or is_timeout)
+            call.is_alone = True
+            self.again.append(call)
+        else:
+            self.fail(call, error)
+
+    def fail(self, call: Call, error: BaseException) -> None:
+        call.batch, call.error, counts = None, error, self.counts
+        if type(error) is TaskTimeoutError:
+            counts.timed_out += 1
+        elif is_death(error):
+            counts.killed += 1
+        else:
+            counts.failed += 1
+        self.finished.append(call)
+
+
+def is_death(error: BaseException) -> bool:
+    """The death of something that the call waited for is a plain error."""
+    deaths = WorkerCrashedError, OutOfMemoryError, RayActorError
+    return isinstance(error, deaths) and not hasattr(error, "traceback_str")

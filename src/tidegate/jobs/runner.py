@@ -1,0 +1,434 @@
+"""Sends calls out in batches, and sees each to its end.
+
+One thread does all of it, so there is no lock, and Ctrl-C cannot cut a change short. Other threads
+add to the queue, and post events.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import heapq
+import itertools
+import math
+import operator
+import os
+import queue
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future
+from typing import TYPE_CHECKING, Any
+
+from tidegate._sizes import MIB
+from tidegate.api import lifecycle
+from tidegate.engine import current
+from tidegate.engine.lending import wait_lending
+from tidegate.engine.protocol import Engine
+from tidegate.exceptions import ENDED_SESSION, RayActorError, RayError, RaySystemError
+from tidegate.jobs import packing
+from tidegate.jobs.calls import Batch, Call
+from tidegate.jobs.hosts import AllJournals
+from tidegate.jobs.journal import Progress, Ticket
+from tidegate.jobs.lanes import Lanes
+from tidegate.jobs.messages import Order, Reply
+from tidegate.jobs.outcomes import Outcomes
+from tidegate.jobs.worker import SLICE_S
+
+if TYPE_CHECKING:
+    from tidegate.caching.store import Store
+
+_MAX_BATCH_BYTES = MIB
+_TICK_S = 0.05
+_STALL_S = SLICE_S + 0.02
+"""A batch that is older has missed the end of its slice, and so is inside one slow call."""
+_KILL_AFTER_S = 1.0
+_ANSWER_TIMEOUT_S = 0.25
+_STOP_TIMEOUT_S = 10.0
+
+_index = operator.attrgetter("index")
+
+
+class Runner:
+    def __init__(
+        self,
+        engine: Engine,
+        lanes: Lanes,
+        deliver: Callable[[list[Call]], object],
+        store: Store | None = None,
+        measures_memory: bool = False,
+    ) -> None:
+        """`deliver` gets the calls that have ended, on our thread, but for dropped ones."""
+        self.engine, self.lanes, self._deliver = engine, lanes, deliver
+        self._measures_memory = measures_memory
+        self._outcomes = Outcomes(lanes.max_retries, lanes.retry_on, store)
+        self.counts = self._outcomes.counts
+        self.may_start: Callable[[Call], bool] | None = None
+        """Lets a front end hold calls back. It must `wake` us when it would answer otherwise."""
+        self.setup_error: BaseException | None = None
+        """Why the function could not be loaded or built, or the initializer's error."""
+        self.queue: deque[Call] = deque()
+        self.has_room = True
+        self.ended = threading.Event()
+        self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._batches: dict[int, Batch] = {}
+        self._free_slots: list[int] = []
+        self._serials = itertools.count(1)
+        self._name, self._journals = os.urandom(8).hex(), AllJournals(engine)
+        self._is_closed = self._is_withdrawn = self._is_aborted = self._has_forced = False
+        self._look_at, self._kill_at = 0.0, math.inf
+        self._failure: BaseException | None = None
+        context = None if engine.is_driver else engine.context()
+        self.lends_cpu = context is not None and context.actor_id is None
+        self._thread = threading.Thread(target=self._run, name="tidegate-batches", daemon=True)
+        lifecycle.before_shutdown.add(self._stop)
+        lanes.on_room = self.wake
+        self._thread.start()
+
+    # For other threads
+
+    def add(self, call: Call) -> bool:
+        """Return whether it can start at once."""
+        self.queue.append(call)
+        if not self.has_room:
+            return False
+        self.has_room = False
+        self.wake()
+        if self._failure is not None:
+            self._fail_queued(self._failure)
+        return True
+
+    def pass_on(self, call: Call) -> None:
+        """Have a call that has ended already delivered like the others."""
+        self._events.put(lambda: self._outcomes.finished.append(call))
+
+    def hand_over(self) -> None:
+        """Return once what can start is sent, so that it starts whatever this thread does next."""
+        self._ask(self._dispatch)
+
+    def drop_unless_begun(self, call: Call) -> bool:
+        def drop() -> None:
+            if is_asked and call.batch is not None and call.batch in self._unsealed():
+                self._seal([call.batch])
+            is_waiting = call.batch is None and not call.has_ended
+            call.is_dropped |= is_asked and is_waiting
+
+        is_asked = True
+        self._ask(drop)
+        is_asked = False
+        return call.is_dropped
+
+    def _ask(self, step: Callable[[], object]) -> None:
+        """Have our thread take a step. The wait is short: a callback there may want our lock."""
+        if self.is_own_thread():
+            step()
+        elif not self.ended.is_set():
+            done = threading.Event()
+            self._events.put(step)
+            self._events.put(done.set)
+            done.wait(_ANSWER_TIMEOUT_S)
+
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def wake(self) -> None:
+        self._events.put(bool)
+
+    def cancel(self, call: Call) -> None:
+        """Drop a call, and interrupt it if it runs."""
+        call.is_dropped = True
+        self._events.put(functools.partial(self._cancel, call))
+
+    def close(self) -> None:
+        """End once the calls that have been added are done."""
+        self._is_closed = True
+        self.wake()
+
+    def withdraw(self) -> None:
+        """Close, and end the calls that have not begun with CancelledError."""
+        self._ask(self._withdraw)
+
+    def abort(self) -> None:
+        """Close, and drop all calls. One that ignores its interrupt is killed a second later."""
+        self._is_aborted = True
+        self._events.put(self._abort)
+
+    def wait(self, event: threading.Event, timeout_s: float | None = None) -> bool:
+        """Like `event.wait`. A task lends out its CPU meanwhile, as `wait` does on any engine."""
+        if not self.lends_cpu:
+            return event.wait(timeout_s)
+        return wait_lending(event, timeout_s, self._wait_for_a_batch)
+
+    def _wait_for_a_batch(self, timeout_s: float) -> None:
+        if refs := [batch.ref for batch in list(self._batches.values())]:
+            self.engine.wait(refs, 1, timeout_s, False)
+
+    def _stop(self) -> None:
+        """The session is about to end, and we must not use it as it does."""
+        self._events.put(functools.partial(self._fail, RaySystemError(ENDED_SESSION)))
+        if not self.is_own_thread():
+            self.ended.wait(_STOP_TIMEOUT_S)
+
+    # The thread
+
+    def _run(self) -> None:
+        try:
+            while self._failure is None and not (self._is_closed and self._is_idle()):
+                self._take_events()
+                if self._failure is None:
+                    self._tick(time.monotonic())
+                    self._dispatch()
+                    self._pass_on()
+        except RaySystemError as error:
+            self._fail(error)
+        except BaseException as error:
+            sys.excepthook(*sys.exc_info())
+            self._fail(RaySystemError(f"tidegate's batches stopped over {error!r}, printed above."))
+        finally:
+            self._end()
+
+    def _is_idle(self) -> bool:
+        return not self._batches and not self.queue
+
+    def _take_events(self) -> None:
+        is_timed = self.queue or not self.has_room or self._is_aborted or self._unsealed()
+        with contextlib.suppress(queue.Empty):
+            self._events.get(timeout=_TICK_S if is_timed else None)()
+            while self._failure is None and not self._events.empty():
+                self._events.get()()
+
+    def _pass_on(self) -> None:
+        outcomes = self._outcomes
+        finished, outcomes.finished = outcomes.finished, []
+        wanted = [call for call in finished if not call.is_dropped]
+        if wanted and not self._is_aborted:
+            self._deliver(wanted)
+
+    def _end(self) -> None:
+        lifecycle.before_shutdown.discard(self._stop)
+        try:
+            is_connected = current.engine is self.engine
+            with contextlib.suppress(RayError):
+                self._journals.close(is_connected)
+                if is_connected:
+                    self.lanes.close(at_once=self._is_aborted)
+        finally:
+            self.may_start, self.lanes.on_room = None, bool  # No cycle keeps the function alive.
+            self.ended.set()
+
+    def _fail(self, error: BaseException) -> None:
+        self._failure, self.has_room = error, True
+        batches, self._batches = self._batches, {}
+        for call in [
+            *self._outcomes.again,
+            *(c for batch in batches.values() for c in batch.calls),
+        ]:
+            self._outcomes.fail(call, copy.copy(error))
+        self._pass_on()
+        self._fail_queued(error)
+
+    def _fail_queued(self, error: BaseException) -> None:
+        self.has_room = True
+        with contextlib.suppress(IndexError):
+            while call := self.queue.popleft():
+                call.error = copy.copy(error)
+                if not call.is_dropped:
+                    self._deliver([call])
+
+    # Sending
+
+    def _dispatch(self) -> None:
+        waiting = self.queue
+        while True:
+            self._requeue()
+            if not waiting:
+                self.has_room = self.lanes.room() > 0 if self._batches else True
+                if not waiting:  # Or else its `add` may have missed that.
+                    return
+            self.has_room = False
+            if waiting[0].is_dropped:
+                waiting.popleft()
+            elif self._is_withdrawn or self._is_aborted:
+                self._outcomes.fail(waiting.popleft(), CancelledError())
+            elif (self.may_start is None or self.may_start(waiting[0])) and (
+                room := self.lanes.room()
+            ):
+                self._send(self._next_calls(room))
+            else:
+                return
+
+    def _requeue(self) -> None:
+        again, waiting = self._outcomes.again, self.queue
+        if again:
+            last = max(map(_index, again))
+            while waiting and waiting[0].index < last:
+                again.append(waiting.popleft())
+            for call in again:
+                call.batch = None
+            waiting.extendleft(sorted(again, key=_index, reverse=True))
+            again.clear()
+
+    def _next_calls(self, room: int) -> list[Call]:
+        waiting = self.queue
+        # Toward the end batches shrink, so that all workers finish together.
+        share = -(-len(waiting) // self.lanes.width)
+        first = waiting.popleft()
+        work, refs, calls, size_bytes = first.work, first.refs, [first], first.size_bytes
+        for _ in range(0 if first.is_alone else min(room, work.batch_size, share) - 1):
+            call = waiting[0]
+            size_bytes += call.size_bytes
+            if call.work is not work or call.refs != refs or call.is_alone or call.is_dropped:
+                break
+            if size_bytes > _MAX_BATCH_BYTES:
+                break
+            calls.append(waiting.popleft())
+        return calls
+
+    def _send(self, calls: list[Call]) -> None:
+        slot = heapq.heappop(self._free_slots) if self._free_slots else len(self._batches)
+        batch = Batch(Ticket(slot, next(self._serials)), calls, time.monotonic())
+        work, refs = batch.work, list(dict.fromkeys((*batch.work.shipped.refs, *calls[0].refs)))
+        order = Order(
+            self._name,
+            self._journals.addresses(),
+            batch.ticket,
+            work.name,
+            work.shipped.shipment,
+            int(work.style),
+            [call.input for call in calls],
+            [ref.hex() for ref in refs],
+            work.pickled_checks,
+            self._measures_memory,
+        )
+        try:
+            self.lanes.start(batch, order, refs)
+            future = batch.ref.future()
+        except Exception as error:  # Such as a store that is full.
+            heapq.heappush(self._free_slots, slot)
+            for call in calls:
+                self._outcomes.fail(call, copy.copy(error))
+            return
+        for call in calls:
+            call.batch = batch
+        self._batches[batch.ticket.serial] = batch
+        post, finish = self._events.put, functools.partial(self._finish, batch)
+        future.add_done_callback(lambda done: post(functools.partial(finish, done)))
+
+    # Endings
+
+    def _finish(self, batch: Batch, future: Future[Reply]) -> None:
+        if batch.ticket.serial not in self._batches:
+            return
+        outcome = future.exception() or future.result()
+        if type(outcome) is RaySystemError:
+            raise outcome
+        if isinstance(outcome, Reply):
+            self._take_reply(batch, outcome)
+        else:
+            self._take_failure(batch, outcome)
+        batch.calls = []
+        del self._batches[batch.ticket.serial]
+        heapq.heappush(self._free_slots, batch.ticket.slot)
+        if not self._is_aborted:  # Or a pool would replace the processes that we have killed.
+            self.lanes.finish(batch, outcome)
+
+    def _take_reply(self, batch: Batch, reply: Reply) -> None:
+        outcomes, calls = self._outcomes, batch.calls
+        if reply.setup_error is not None:
+            self.setup_error = packing.load_error(reply.setup_error)
+            for call in calls:
+                outcomes.fail(call, packing.load_error(reply.setup_error))
+            return
+        if reply.node_without_journals is not None and not self._is_withdrawn:
+            self._journals.add_node(reply.node_without_journals)
+        if reply.difference is not None:
+            outcomes.note_difference(batch.work, reply.difference)
+        self.counts.peak_bytes = max(self.counts.peak_bytes, reply.peak_bytes)
+        records: list[Any] = reply.records if reply.last is None else [*reply.records, reply.last]
+        batch.work.note_pace(len(records), reply.duration_s)
+        if batch.is_single:
+            outcomes.note_attempts(calls[0], reply.attempts)
+        records = records[batch.finished :]
+        outcomes.take_records(calls, records, reply.difference is None)
+        outcomes.again += calls[len(records) :]
+
+    def _take_failure(self, batch: Batch, error: BaseException) -> None:
+        outcomes = self._outcomes
+        progress = self._journals.seal([batch.ticket])[0].get(batch.ticket.serial)
+        if progress is not None:
+            self._take_progress(batch, progress)
+        elif isinstance(error, RayActorError) and self.lanes.always_notes_start(batch):
+            outcomes.again += batch.calls  # Its process had died before.
+            return
+        if not batch.calls:
+            return
+        culprit, *others = batch.calls
+        outcomes.again += others
+        if batch.is_single:
+            outcomes.note_attempts(culprit, progress.attempts if progress else 1)
+            outcomes.fail(culprit, error)
+        else:
+            outcomes.take_death(culprit, error)
+
+    # Taking back
+
+    def _unsealed(self) -> list[Batch]:
+        return [each for each in self._batches.values() if not (each.is_single or each.is_sealed)]
+
+    def _tick(self, now: float) -> None:
+        if now >= self._kill_at:
+            self._kill_at = now + _KILL_AFTER_S
+            if self._has_forced:
+                self._journals.kill([each.ticket for each in self._batches.values()])
+            else:
+                self._has_forced = True
+                self._interrupt(self._batches.values(), force=True)
+        if now >= self._look_at:
+            self._look_at = now + _TICK_S / 2
+            self._seal(
+                [each for each in self._unsealed() if each.sent_at < now - _STALL_S], _STALL_S
+            )
+
+    def _seal(self, batches: list[Batch], older_than_s: float | None = None) -> None:
+        """Take the results that these have made, and all their calls but the present one."""
+        if not batches:
+            return
+        found, is_complete = self._journals.seal([each.ticket for each in batches], older_than_s)
+        for batch in batches:
+            if (progress := found.get(batch.ticket.serial)) is not None:
+                self._take_progress(batch, progress)
+                batch.work.note_pace(batch.finished + 1, progress.age_s)
+            elif older_than_s is not None or not is_complete:
+                continue
+            self._outcomes.again += batch.calls[1:]
+            batch.calls, batch.is_sealed = batch.calls[:1], True
+        self._requeue()
+
+    def _take_progress(self, batch: Batch, progress: Progress) -> None:
+        records = progress.records[batch.finished :]
+        self._outcomes.take_records(batch.calls, records, progress.may_keep)
+        batch.calls, batch.finished = batch.calls[len(records) :], len(progress.records)
+
+    def _cancel(self, call: Call) -> None:
+        if call.batch is not None and call.batch in self._unsealed():
+            self._seal([call.batch])
+        if call.batch is not None and call.is_running and call.batch.ticket.serial in self._batches:
+            self._interrupt([call.batch], force=False)
+
+    def _interrupt(self, batches: Iterable[Batch], force: bool) -> None:
+        for batch in batches:
+            self.lanes.interrupt(batch, force)
+
+    def _withdraw(self) -> None:
+        self._is_closed = self._is_withdrawn = True
+        self._seal(self._unsealed())
+        self._dispatch()
+        self._pass_on()
+
+    def _abort(self) -> None:
+        self._withdraw()
+        self._kill_at = min(self._kill_at, time.monotonic() + _KILL_AFTER_S)
+        self._interrupt(self._batches.values(), force=False)

@@ -1,0 +1,204 @@
+"""`imap`'s loop: reads inputs no further ahead than it must, and hands results out."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from tidegate._sizes import MIB
+from tidegate.exceptions import RaySystemError
+from tidegate.jobs.calls import Call, Work
+from tidegate.jobs.lanes import TaskLanes
+from tidegate.jobs.report import SHOW_EVERY_S, Report, naming_its_item
+from tidegate.jobs.runner import Runner
+from tidegate.jobs.submitting import Submitter, by_value
+
+MAX_BYTES = 64 * MIB
+"""For unfinished inputs, and again for results that wait, once each worker has one of each."""
+MAX_ITEMS = 50_000
+"""How far the others go on behind one slow item."""
+_BATCHES_AHEAD = 4
+"""For each worker: one that runs, one in the engine's queue, and two to top those up from."""
+_READ_FOR_S = 0.005
+
+
+class Stream:
+    """Inputs are read on the reader's own thread, as by `map`: they may be tied to it."""
+
+    def __init__(
+        self,
+        submitter: Submitter,
+        lanes: TaskLanes,
+        work: Work,
+        inputs: Iterator[Any],
+        ordered: bool,
+    ) -> None:
+        self._submitter, self._lanes, self._work = submitter, lanes, work
+        self._inputs: Iterator[Any] | None = inputs
+        self._inputs_error: Exception | None = None
+        self._packer, self._ordered = submitter.packer(), ordered
+        self._arrivals: deque[list[Call]] = deque()
+        self._arrived = threading.Event()
+        self._ready: deque[Call] = deque()
+        self._early: dict[int, Call] = {}
+        self._report: Report | None = None
+        # Each count has one writer: the reader's thread,
+        self._read = self._next = self._given = self._answered = 0
+        self._read_bytes = self._answered_bytes = self._given_bytes = 0
+        # or the runner's.
+        self._ended = self._ended_bytes = self._made_bytes = 0
+        self._is_held = False
+
+    def results(
+        self,
+        runner_for: Callable[[Callable[[list[Call]], None]], Runner],
+        return_exceptions: bool,
+        total: int | None,
+        shows_progress: bool,
+    ) -> Generator[Any, None, None]:
+        runner = runner_for(self._deliver)
+        ready, read_at = self._ready, 0
+        try:
+            runner.may_start = self._may_start
+            if shows_progress:
+                self._report = Report(self._work.name, total, runner.counts)
+            while self._given < self._read or self._inputs is not None:
+                if not ready or self._given >= read_at:
+                    self._advance(runner)
+                    read_at = self._given + self._work.batch_size // 2
+                    if not ready:
+                        continue
+                call = ready.popleft()
+                self._given += 1
+                self._given_bytes += call.result_bytes
+                if call.error is None:
+                    yield call.result
+                elif runner.setup_error is not None:
+                    raise runner.setup_error
+                elif type(call.error) is RaySystemError:
+                    raise call.error
+                elif return_exceptions:
+                    yield naming_its_item(call)
+                else:
+                    raise naming_its_item(call)
+                del call
+            if self._inputs_error is not None:
+                raise self._inputs_error
+        finally:
+            runner.abort()
+            ready.clear()
+            self._early.clear()
+            self._arrivals.clear()
+            if self._report is not None:
+                self._report.end()
+
+    def _advance(self, runner: Runner) -> None:
+        """Read inputs while there is room. With nothing to hand out or to read, wait."""
+        report = self._report
+        self._arrived.clear()
+        while self._arrivals:
+            self._sort(self._arrivals.popleft())
+        has_read = self._read_inputs(runner)
+        if report is not None and time.monotonic() >= report.show_at:
+            report.show()
+        if self._is_held:
+            runner.wake()
+        if not self._ready and not has_read and self._given < self._read:
+            runner.wait(self._arrived, None if report is None else SHOW_EVERY_S)
+
+    def _sort(self, calls: list[Call]) -> None:
+        if not self._ordered:
+            self._ready += calls
+            return
+        early, ready, wanted = self._early, self._ready, self._next
+        for call in calls:
+            if call.index == wanted:
+                ready.append(call)
+                wanted += 1
+            else:
+                early[call.index] = call
+        while wanted in early:
+            ready.append(early.pop(wanted))
+            wanted += 1
+        self._next = wanted
+
+    def _room(self) -> int:
+        width, waiting = self._lanes.width, self._read - self._given
+        unfinished = self._read - self._answered - self._ended
+        if unfinished > width and self._read_bytes - self._ended_bytes > MAX_BYTES:
+            return 0
+        if self._holds_too_much():
+            return 0
+        ahead = _BATCHES_AHEAD * width * self._work.batch_size
+        if self._ready:  # The reader is the slower side.
+            return ahead - waiting
+        return min(ahead - unfinished, max(ahead, MAX_ITEMS) - waiting)
+
+    def _holds_too_much(self) -> bool:
+        held_bytes = self._made_bytes + self._answered_bytes - self._given_bytes
+        return (
+            held_bytes > MAX_BYTES
+            and self._ended + self._answered - self._given > self._lanes.width
+        )
+
+    def _read_inputs(self, runner: Runner) -> bool:
+        inputs = self._inputs
+        if inputs is None or (room := self._room()) <= 0:
+            return False
+        work, packer, item, add = self._work, self._packer, self._submitter.item, runner.add
+        now, size_bytes = time.monotonic, 0
+        stop_at = now() + _READ_FOR_S
+        for _ in range(room):
+            try:
+                value = next(inputs)
+            except StopIteration:
+                self._inputs = None
+                break
+            except Exception as error:
+                self._inputs, self._inputs_error = None, error
+                break
+            try:
+                call, is_answered = item(work, by_value(value), packer)
+            except Exception as error:
+                call, is_answered = self._submitter.failed(work, error), True
+            self._read += 1
+            if is_answered:
+                self._take_answered(call)
+            else:
+                self._read_bytes += call.size_bytes
+                add(call)
+            size_bytes += call.size_bytes + call.result_bytes
+            if size_bytes > MIB or now() > stop_at:
+                break
+        return True
+
+    def _take_answered(self, call: Call) -> None:
+        self._answered += 1
+        self._answered_bytes += call.result_bytes
+        self._sort([call])
+        if self._report is not None:
+            self._report.reused += call.error is None
+            self._report.refused += call.error is not None
+
+    # On the runner's thread
+
+    def _deliver(self, calls: list[Call]) -> None:
+        input_bytes = result_bytes = 0
+        for call in calls:
+            input_bytes += call.size_bytes
+            result_bytes += call.result_bytes
+            if call.refs:  # Frees its room in the store.
+                call.refs, call.input = (), ...
+        self._ended_bytes += input_bytes
+        self._made_bytes += result_bytes
+        self._ended += len(calls)
+        self._arrivals.append(calls)
+        self._arrived.set()
+
+    def _may_start(self, call: Call) -> bool:
+        is_awaited = self._ordered and call.index <= self._given
+        self._is_held = not is_awaited and self._holds_too_much()
+        return not self._is_held

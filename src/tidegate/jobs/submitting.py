@@ -1,0 +1,169 @@
+"""Makes calls out of users' functions and inputs, and answers them from the cache where it can."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tidegate.api import options as opts
+from tidegate.engine.protocol import Engine
+from tidegate.engine.refs import ObjectRef
+from tidegate.engine.unsendable import value_error
+from tidegate.exceptions import RayError
+from tidegate.jobs import packing
+from tidegate.jobs.calls import Call, Work
+from tidegate.jobs.messages import Style, ValueOf, is_stateless
+from tidegate.jobs.packing import InputPacker
+
+if TYPE_CHECKING:
+    from tidegate.caching.keys import Key
+    from tidegate.caching.store import Store
+
+_MAX_WORKS = 64
+_NOT_FOR_MAPS = ("num_returns", "_generator_backpressure_num_objects")
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__name__", None)
+    return name if isinstance(name, str) and name else type(function).__name__
+
+
+def task_options(options: opts.Options, what: str) -> dict[str, Any]:
+    """Check the options of `@remote` for calls that each have one result."""
+    opts.check_names(options, opts.TASK, what)
+    given = opts.merged({}, options)
+    for name in _NOT_FOR_MAPS:
+        if given.pop(name, 1) != 1:
+            raise ValueError(f"{what} gives one result for each call, and takes no {name}.")
+    opts.task_spec(what, False, given)
+    if folder := opts.cache_folder(what, False, given):
+        given["cache"] = folder
+    return given
+
+
+def check_function(function: Any, what: str) -> None:
+    if not callable(function):
+        raise TypeError(f"{what} takes a function or a class, not {function!r}.")
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        raise ValueError(
+            f"{name_of(function)} is an `async def`, which {what} cannot call. Call it with "
+            "asyncio.run() from a plain function."
+        )
+    if inspect.isgeneratorfunction(function):
+        raise ValueError(
+            f"{name_of(function)} yields, and {what} gives one result a call. Return a list."
+        )
+
+
+class Submitter:
+    """Any thread may use it."""
+
+    def __init__(self, engine: Engine, options: opts.Options, shares_globals: bool = False) -> None:
+        self._engine, self._options, self._shares_globals = engine, options, shares_globals
+        self._works: dict[tuple[str, Style], Work] = {}
+        self._indexes = itertools.count()
+        self.store: Store | None = None
+        if "cache" in options:
+            from tidegate.caching.store import store_at
+
+            self.store = store_at(options["cache"])
+
+    def work(self, function: Any, style: Style, name: str | None = None) -> Work:
+        """Pickle a function as it is now. If that is as last time, their calls share batches."""
+        name = name or name_of(function)
+        last = self._works.get((name, style))
+        is_unique = Style.OWN_COPY in style and not is_stateless(function)
+        like, salt = last.shipped if last else None, os.urandom(8) if is_unique else b""
+        shipped = packing.ship(self._engine, function, name, self._shares_globals, like, salt)
+        if last and shipped is last.shipped and (last.keyer is None or last.keyer.is_current()):
+            return last
+        keyer = None
+        if self.store is not None:
+            from tidegate.caching.keys import Keyer
+
+            own_env = opts.task_spec(name, False, self._options)[0].needs.runtime_env
+            keyer = Keyer(function, name, own_env, self._engine.context().runtime_env)
+        if len(self._works) >= _MAX_WORKS:
+            self._works.clear()
+        work = self._works[name, style] = Work(name, shipped, style, keyer)
+        return work
+
+    def packer(self, special: Callable[[Any], Any] | None = None) -> InputPacker:
+        return InputPacker(self._engine, self._shares_globals, special)
+
+    def item(self, work: Work, value: Any, packer: InputPacker) -> tuple[Call, bool]:
+        """Return the call for one input, and whether it has its result already."""
+        if work.keyer is None:
+            return self._packed(work, value, packer, None), False
+        return self._looked_up(work, value, packer, work.keyer.of_item(self._value_of(value)))
+
+    def call(
+        self, work: Work, args: Any, kwargs: dict[str, Any], packer: InputPacker
+    ) -> tuple[Call, bool]:
+        """Likewise for arguments, of which a reference arrives as its value."""
+        sent = tuple(map(by_value, args)), {name: by_value(arg) for name, arg in kwargs.items()}
+        if work.keyer is None:
+            return self._packed(work, sent, packer, None), False
+        args, named = (
+            map(self._value_of, sent[0]),
+            {k: self._value_of(v) for k, v in sent[1].items()},
+        )
+        return self._looked_up(work, sent, packer, work.keyer.of_call(tuple(args), named, True))
+
+    def failed(self, work: Work, error: BaseException) -> Call:
+        call = Call(work, next(self._indexes), ..., (), 0)
+        call.error = error
+        return call
+
+    def _value_of(self, value: Any) -> Any:
+        return self._engine.get([value.ref], None)[0] if type(value) is ValueOf else value
+
+    def _looked_up(
+        self, work: Work, value: Any, packer: InputPacker, key: Key
+    ) -> tuple[Call, bool]:
+        from tidegate.caching import results
+
+        assert self.store is not None
+        entry = self.store.get(key.digest)
+        if entry is None or (found := results.load(entry, key)) is results.MISSING:
+            if key.checks:
+                work.add_checks(key.checks)
+            return self._packed(work, value, packer, key.digest), False
+        call = Call(work, next(self._indexes), ..., (), 0)
+        call.result, call.result_bytes = found, len(entry)
+        return call, True
+
+    def _packed(self, work: Work, value: Any, packer: InputPacker, key: bytes | None) -> Call:
+        try:
+            sent, refs, size_bytes = packer.pack_input(value)
+        except (RayError, MemoryError):
+            raise
+        except Exception as error:
+            label, part = "input", value
+            if Style.KEYWORDS in work.style:
+                label, part = (
+                    ("kwargs", value[1]) if _packs(packer, value[0]) else ("args", value[0])
+                )
+            what = f"the {label} of {work.name}()"
+            raise value_error(what, label, part, error, packer.pack) from error
+        call = Call(work, next(self._indexes), sent, refs, size_bytes)
+        call.key = key
+        return call
+
+
+def _packs(packer: InputPacker, value: Any) -> bool:
+    try:
+        packer.pack(value)
+    except Exception:
+        return False
+    return True
+
+
+def by_value(value: Any) -> Any:
+    return ValueOf(value) if isinstance(value, ObjectRef) else value
