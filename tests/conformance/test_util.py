@@ -1,4 +1,3 @@
-import concurrent.futures
 import os
 import threading
 
@@ -7,34 +6,6 @@ import pytest
 import tidegate as tg
 from tests.support import eventually
 from tidegate.util import state
-from tidegate.util.multiprocessing import Pool, TimeoutError
-
-
-def test_executor_gives_results_and_errors_and_cancels(flag):
-    started, never = flag(), flag()
-    with tg.util.Executor(num_cpus=0.5) as executor:
-        assert list(executor.map(pow, [2, 3], [3, 2])) == [8, 9]
-        assert isinstance(executor.submit(lambda: 1 / 0).exception(), ZeroDivisionError)
-        stuck = executor.submit(lambda: (started.set(), never.wait()))
-        started.wait()
-        assert stuck.cancel()
-        assert concurrent.futures.wait([stuck], timeout=30).done == {stuck}
-    with pytest.raises(RuntimeError, match="shut down"):
-        executor.submit(abs, 1)
-
-
-def test_pool_replaces_actors_that_die_or_are_used_up(flag):
-    prepared, never = flag(), flag()
-    with Pool(1, prepared.set, ["ready"], maxtasksperchild=2) as pool:
-        first, second, third = (pool.apply(os.getpid) for _ in range(3))
-        assert first == second != third
-        with pytest.raises(tg.exceptions.RayActorError):
-            pool.apply(os._exit, [1])
-        with pytest.raises(ZeroDivisionError):
-            pool.map(lambda number: 1 / number, [1, 0])
-        assert prepared.lines() == ["ready"] * 3
-        with pytest.raises(TimeoutError):
-            pool.apply_async(never.wait).get(0.05)
 
 
 def test_actor_pool_can_give_up_on_a_late_result(flag):

@@ -2,75 +2,129 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import itertools
 import multiprocessing.pool
 import threading
-from collections.abc import Callable, Iterable
-from multiprocessing import JoinableQueue, TimeoutError, get_context
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing import JoinableQueue, TimeoutError
+from multiprocessing.pool import CLOSE, INIT, RUN, TERMINATE
 from typing import Any
 
+from tidegate._locks import RLock
+from tidegate._sizes import MIB
 from tidegate.api import checks, lifecycle
-from tidegate.api.actors import kill
-from tidegate.api.context import cluster_resources
-from tidegate.api.objects import get
-from tidegate.api.remote import remote
-from tidegate.exceptions import RayActorError, RayError, RayTaskError
+from tidegate.exceptions import RayActorError, RayTaskError
+from tidegate.jobs import lanes, submitting
+from tidegate.jobs.calls import Call, Work
+from tidegate.jobs.messages import Style
+from tidegate.jobs.runner import Runner
+from tidegate.util._pool_results import AsyncResult, Callback, IMapIterator
 
 __all__ = ["JoinableQueue", "Pool", "TimeoutError"]
 
+_Result = AsyncResult | IMapIterator
 
-class _Process:
-    def __init__(self, initializer: Callable[..., object] | None, initargs: list[Any]) -> None:
-        if initializer is not None:
-            initializer(*initargs)
-
-    def run(self, call: tuple[Callable[..., Any], Any, dict[str, Any]]) -> Any:
-        function, args, kwargs = call
-        return function(*args, **kwargs)
+_MAX_READ_AHEAD_BYTES = 64 * MIB
+_BATCHES_AHEAD = 4
 
 
-_PoolActor = remote(num_cpus=0)(_Process)
+class _Jobs:
+    """All of a pool that its threads use. They must not keep the pool itself alive."""
 
+    def __init__(self, actors: lanes.ActorLanes) -> None:
+        engine = lifecycle.engine()
+        self._submitter = submitting.Submitter(engine, {}, shares_globals=True)
+        self._lock = RLock()
+        self._open: set[_Result] = set()
+        self._is_closed = self._is_terminated = False
+        self._progress = threading.Condition()
+        self.runner = Runner(engine, actors, self._deliver)
 
-class _Actors:
-    """Each of the pool's threads has an actor, and gets a new one if that dies or is used up."""
+    def open(self, result: _Result) -> None:
+        with self._lock:
+            if self._is_closed:
+                raise ValueError("Pool not running")
+            self._open.add(result)
 
-    def __init__(self, start: Callable[[], Any], most_calls: int | None) -> None:
-        self._start, self._most_calls = start, most_calls
-        self._by_thread: dict[int, tuple[Any, int]] = {}
-        self._ended = False
-
-    def prepare(self) -> None:
-        self._by_thread[threading.get_ident()] = self._start(), 0
-
-    def run(self, *call: Any) -> Any:
-        thread = threading.get_ident()
-        if self._ended:
-            raise RayActorError("The pool was terminated.")
-        if thread not in self._by_thread:
-            self.prepare()
-        actor, calls = self._by_thread[thread]
-        self._by_thread[thread] = actor, calls + 1
+    def feed(self, result: _Result, function: Any, style: Style, inputs: Iterable[Any]) -> None:
+        """Whatever goes wrong with an input, or with reading it, is the result in its place."""
+        submitter, add, place = self._submitter, self.runner.add, 0
+        packer, work, is_lazy = submitter.packer(), None, isinstance(result, IMapIterator)
         try:
-            return get(actor.run.remote(call))
-        except RayTaskError as error:
-            raise error.cause from error
-        except RayActorError:
-            self._by_thread.pop(thread, None)
-            raise
-        finally:
-            if calls + 1 == self._most_calls:
-                self._by_thread.pop(thread, None)
+            for value in inputs:
+                if self._is_terminated:
+                    return
+                try:
+                    work = work or submitter.work(function, style)
+                    call, _ = submitter.item(work, value, packer)
+                except Exception as error:
+                    self._take(result, place, None, error)
+                else:
+                    call.owner = result, place
+                    add(call)
+                    if is_lazy and self._is_far_ahead(work, call):
+                        self._wait_for_room(work, call)
+                place += 1
+        except Exception as error:
+            self._take(result, place, None, error)
+            place += 1
+        if isinstance(result, IMapIterator) and result.set_count(place):
+            self.forget(result)
 
-    def end(self) -> None:
-        self._ended = True
-        with contextlib.suppress(RayError, KeyError):  # The session's end has done it for us.
-            while True:
-                kill(self._by_thread.popitem()[1][0])
+    def _is_far_ahead(self, work: Work, last: Call) -> bool:
+        width, waiting = self.runner.lanes.width, len(self.runner.queue)
+        if waiting > width and waiting * last.size_bytes > _MAX_READ_AHEAD_BYTES:
+            return True
+        return waiting > _BATCHES_AHEAD * width * work.batch_size
+
+    def _wait_for_room(self, work: Work, last: Call) -> None:
+        with self._progress:
+            while self._is_far_ahead(work, last) and not self._is_terminated:
+                self._progress.wait(0.1)
+
+    def _deliver(self, calls: list[Call]) -> None:
+        for call in calls:
+            error = call.error
+            if isinstance(error, RayTaskError):
+                error.cause.__cause__, error = error, error.cause
+            result, place = call.owner
+            self._take(result, place, call.result, error)
+        with self._progress:
+            self._progress.notify_all()
+
+    def _take(self, result: _Result, place: int, value: Any, error: BaseException | None) -> None:
+        if result.take(place, value, error):
+            self.forget(result)
+
+    def forget(self, result: _Result) -> None:
+        with self._lock:
+            self._open.discard(result)
+            if self._is_closed and not self._open:
+                self.runner.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            if not self._open:
+                self.runner.close()
+
+    def terminate(self) -> None:
+        with self._lock:
+            self._is_closed = self._is_terminated = True
+            unfinished, self._open = self._open, set()
+        self.runner.abort()
+        for result in unfinished:
+            result.end(RayActorError("The pool was terminated."))
+
+    def join(self) -> None:
+        if not self.runner.is_own_thread():
+            self.runner.wait(self.runner.ended)
 
 
 class Pool(multiprocessing.pool.ThreadPool):
-    """The standard library's pool does the chunking and ordering. Its threads call the actors.
+    """Takes the place of the standard pool. Its initializer has run by the time that it is made.
 
     Args:
         processes: By default, the cluster's CPUs.
@@ -89,23 +143,38 @@ class Pool(multiprocessing.pool.ThreadPool):
         ray_address: str | None = None,
         ray_remote_args: dict[str, Any] | None = None,
     ) -> None:
-        self._state = multiprocessing.pool.INIT  # For `__del__`.
+        self._state = INIT
+        if processes is not None:
+            checks.count(processes, "processes", 1)
         if maxtasksperchild is not None:
             checks.count(maxtasksperchild, "maxtasksperchild", 1)
+        if initializer is not None:
+            submitting.check_function(initializer, "initializer=")
+            initializer = functools.partial(initializer, *initargs or ())
         lifecycle.init(ray_address, ignore_reinit_error=True)
-        if processes is None:
-            processes = max(1, int(cluster_resources().get("CPU", 1)))
-        actor, arguments = _PoolActor.options(**ray_remote_args or {}), list(initargs or ())
-        self._actors = _Actors(lambda: actor.remote(initializer, arguments), maxtasksperchild)
-        # Nothing forks. The locks of any other context would need a process to clean up after them.
-        multiprocessing.pool.Pool.__init__(
-            self, processes, _quietly, [self._actors.prepare], context=get_context("fork")
+        engine = lifecycle.engine()
+        self._processes = processes or lanes.default_processes(engine)
+        self._maxtasksperchild = maxtasksperchild
+        actors = lanes.ActorLanes(
+            engine, ray_remote_args or {}, self._processes, initializer, maxtasksperchild
         )
+        try:
+            if initializer is not None:
+                actors.wait_until_ready()
+        except BaseException as error:
+            actors.close(at_once=True)
+            if isinstance(error, RayTaskError):
+                raise error.cause from error
+            raise
+        self._jobs = _Jobs(actors)
+        weakref.finalize(self, self._jobs.runner.abort).atexit = False
+        self._state = RUN
 
-    def _setup_queues(self) -> None:
-        super()._setup_queues()  # type: ignore[misc]
-        put, run = self._quick_put, self._actors.run  # type: ignore[has-type]
-        self._quick_put = lambda task: put(task and (*task[:2], run, task[2:], {}))
+    def __del__(self) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"<tidegate Pool state={self._state} pool_size={getattr(self, '_processes', 0)}>"
 
     def apply(self, func: Any, args: Any = None, kwargs: Any = None, *, kwds: Any = None) -> Any:  # type: ignore[override]
         return self.apply_async(func, args, kwargs, kwds=kwds).get()
@@ -121,18 +190,103 @@ class Pool(multiprocessing.pool.ThreadPool):
         kwds: Any = None,
     ) -> Any:
         """Ray calls the keywords `kwargs`, and the standard library `kwds`."""
-        return super().apply_async(func, args or (), kwargs or kwds or {}, callback, error_callback)
+        jobs, call = self._jobs, (() if args is None else args, kwargs or kwds or {})
+        jobs.open(
+            result := AsyncResult(self, jobs.runner.wait, None, False, callback, error_callback)
+        )
+        can_start = jobs.runner.has_room
+        jobs.feed(result, func, Style.KEYWORDS | Style.FRESH, [call])
+        if can_start:
+            jobs.runner.hand_over()
+        return result
+
+    def map(self, func: Any, iterable: Iterable[Any], chunksize: int | None = None) -> Any:
+        return self.map_async(func, iterable, chunksize).get()
+
+    def starmap(self, func: Any, iterable: Iterable[Any], chunksize: int | None = None) -> Any:
+        return self.starmap_async(func, iterable, chunksize).get()
+
+    def map_async(
+        self,
+        func: Any,
+        iterable: Iterable[Any],
+        chunksize: int | None = None,
+        callback: Callback = None,
+        error_callback: Callback = None,
+    ) -> Any:
+        return self._map(func, Style.OWN_COPY, iterable, chunksize, callback, error_callback)
+
+    def starmap_async(
+        self,
+        func: Any,
+        iterable: Iterable[Any],
+        chunksize: int | None = None,
+        callback: Callback = None,
+        error_callback: Callback = None,
+    ) -> Any:
+        style = Style.OWN_COPY | Style.STAR
+        return self._map(func, style, iterable, chunksize, callback, error_callback)
+
+    def _map(
+        self,
+        func: Any,
+        style: Style,
+        iterable: Iterable[Any],
+        chunksize: int | None,
+        *callbacks: Callback,
+    ) -> AsyncResult:
+        self._check_running()  # type: ignore[attr-defined]
+        jobs, inputs = self._jobs, list(iterable)
+        if chunksize is None and self._maxtasksperchild is not None:  # It counts these chunks.
+            chunksize = max(1, -(-len(inputs) // (4 * self._processes)))
+        if chunksize is not None and checks.count(chunksize, "chunksize", 1) > 1:
+            inputs, style = list(_chunks(inputs, chunksize)), style | Style.CHUNKS
+        result = AsyncResult(self, jobs.runner.wait, len(inputs), Style.CHUNKS in style, *callbacks)
+        if inputs:
+            jobs.open(result)
+            try:
+                jobs.feed(result, func, style, inputs)
+            except BaseException as error:  # Ctrl-C. Or `join` would wait for the rest.
+                result.end(error)
+                jobs.forget(result)
+                raise
+        return result
+
+    def imap(self, func: Any, iterable: Iterable[Any], chunksize: int | None = 1) -> Any:
+        return self._imap(func, iterable, chunksize, is_ordered=True)
+
+    def imap_unordered(self, func: Any, iterable: Iterable[Any], chunksize: int | None = 1) -> Any:
+        return self._imap(func, iterable, chunksize, is_ordered=False)
+
+    def _imap(
+        self, func: Any, iterable: Iterable[Any], chunksize: int | None, is_ordered: bool
+    ) -> IMapIterator:
+        jobs, style = self._jobs, Style.OWN_COPY
+        if chunksize is not None and checks.count(chunksize, "chunksize", 1) > 1:
+            iterable, style = _chunks(iterable, chunksize), style | Style.CHUNKS
+        jobs.open(result := IMapIterator(self, jobs.runner.wait, is_ordered, Style.CHUNKS in style))
+        feed = functools.partial(jobs.feed, result, func, style, iterable)
+        threading.Thread(target=feed, name="tidegate-inputs", daemon=True).start()
+        return result
+
+    def close(self) -> None:
+        if self._state == RUN:
+            self._state = CLOSE
+            self._jobs.close()
 
     def terminate(self) -> None:
-        super().terminate()
-        self._actors.end()
+        """Kill the processes. Results that were pending raise RayActorError."""
+        self._state = TERMINATE
+        self._jobs.terminate()
+        self._jobs.join()
 
     def join(self) -> None:
-        super().join()
-        self._actors.end()
+        if self._state == RUN:
+            raise ValueError("Pool is still running")
+        self._jobs.join()
 
 
-def _quietly(prepare: Callable[[], None]) -> None:
-    """A pool would start a failing thread again for ever. The first call raises instead."""
-    with contextlib.suppress(Exception):
-        prepare()
+def _chunks(iterable: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    items = iter(iterable)
+    while chunk := list(itertools.islice(items, size)):
+        yield chunk
