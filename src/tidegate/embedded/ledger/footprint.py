@@ -14,7 +14,8 @@ from tidegate._sizes import MIB
 
 _KEPT = 0.97
 """What is left of the earlier tasks' weight after each new one."""
-_DEVIATIONS = 2.0
+_DEVIATIONS = 1.0
+"""With two, very uneven tasks took twice as long; with none, a tenth of their runs were lost."""
 
 
 class Estimate(NamedTuple):

@@ -58,7 +58,7 @@ class Preload(Record):
     """The packages that a template cannot hold, and why."""
 
 
-class Scope(Record):
+class Scope(Record, weakref=True):
     """What ends together: a driver's job, or a detached actor and all that it started."""
 
     number: int

@@ -9,7 +9,7 @@ from tidegate.embedded.ledger.autoscaler.planning import Planner
 from tidegate.embedded.ledger.base.agenda import LongWait
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.members.nodes import Nodes
-from tidegate.embedded.ledger.model import Group, SchedulingClass, Work
+from tidegate.embedded.ledger.model import Group, SchedulingClass, Scope, Work
 from tidegate.embedded.ledger.resources import describe
 from tidegate.embedded.ledger.scheduling.fairness import without_tasks
 from tidegate.embedded.ledger.scheduling.groups import Groups
@@ -31,6 +31,7 @@ class Stalls:
         self._warned: weakref.WeakKeyDictionary[SchedulingClass | Group, set[Demand]]
         self._warned = weakref.WeakKeyDictionary()
         """The demands of each class that its driver has been told about."""
+        self._told_of_memory: weakref.WeakSet[Scope] = weakref.WeakSet()
 
     def on_long_wait(self, wait: LongWait) -> None:
         stuck = wait.stuck
@@ -42,10 +43,27 @@ class Stalls:
         )
         if demand in warned or len(warned) >= _MAX_WARNINGS_OF_A_CLASS:
             return
+        if not isinstance(stuck, Group) and subject.scope not in self._told_of_memory:
+            self._warn_of_memory(stuck, wait.waited_s)
         text = self._group(stuck) if isinstance(stuck, Group) else self._work(stuck, wait.waited_s)
         if text:
             self._warned[subject] = warned | {demand}
             self._history.warn(subject.scope, text)
+
+    def _warn_of_memory(self, work: Work, waited_s: float) -> None:
+        assert work.sched_class is not None
+        pools = self._placer.candidates(work.sched_class)
+        nodes = [pool.node for pool in pools if pool.resources.fits(work.demand)]
+        if any(node.short_of_memory for node in nodes):
+            why = "memory is short."
+        elif waited_s >= _WARN_IF_HELD_AFTER_S and any(lacks_room(work, node) for node in nodes):
+            need = format_size(learned_bytes(work))
+            why = f"tasks like it have taken {need} of memory. Declare memory= if it needs less."
+        else:
+            return
+        self._told_of_memory.add(work.sched_class.scope)
+        text = f"{function_of(work)} waits for running tasks to end, because {why}"
+        self._history.warn(work.sched_class.scope, text)
 
     def _group(self, group: Group) -> str | None:
         if self._groups.is_feasible(group) or self._planner.could_serve(group):
@@ -60,16 +78,6 @@ class Stalls:
         who = "Actor" if sched_class.for_actor else "Task"
         what = f"{who} {name} needs {needs_of(work, sched_class)}"
         pools, demand = self._placer.candidates(sched_class), work.demand
-        is_kept_out = any(p.node.short_of_memory and p.resources.fits(demand) for p in pools)
-        if is_kept_out and sched_class not in self._warned:
-            return f"{name} waits for running tasks to end, because memory is short."
-        if waited_s >= _WARN_IF_HELD_AFTER_S and any(
-            pool.resources.fits(demand) and lacks_room(work, pool.node) for pool in pools
-        ):
-            return (
-                f"{name} waits for running tasks to end, because tasks like it have taken "
-                f"{format_size(learned_bytes(work))} of memory. Declare memory= if it needs less."
-            )
         if not any(pool.resources.could_fit(demand) for pool in pools):
             return self._infeasible(what)
         if waited_s < _WARN_IF_HELD_AFTER_S or any(without_tasks(p).fits(demand) for p in pools):
