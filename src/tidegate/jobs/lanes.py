@@ -20,7 +20,7 @@ from tidegate.engine.protocol import Code, Engine, Submit
 from tidegate.engine.refs import ObjectRef
 from tidegate.engine.specs import Demand, RetryOn, to_amounts, to_demand
 from tidegate.exceptions import RayActorError, RayError
-from tidegate.jobs import packing, worker
+from tidegate.jobs import packing, ray_memory, worker
 from tidegate.jobs.calls import Batch
 from tidegate.jobs.journal import MAX_CALLS
 from tidegate.jobs.messages import Order, Reply
@@ -41,6 +41,8 @@ class Lanes(Protocol):
     """How many calls can run at once."""
     max_retries: int
     retry_on: RetryOn
+    learns_memory: bool
+    """Each reply should have its worker's peak."""
     on_room: Callable[[], object]
     """Called, on any thread, when there is new room other than by a batch's end."""
 
@@ -112,6 +114,8 @@ class TaskLanes:
         self.max_retries = self._spec.max_retries
         self._max_calls = 1 if options.get("max_calls") else MAX_CALLS
         self._bindings: dict[object, Submit] = {}
+        self.learns_memory = ray_memory.can_learn(engine, self._spec.needs)
+        self._memory = self.learns_memory and ray_memory.LearnedMemory(engine, self._spec.needs)
         self.on_room: Callable[[], object] = bool
         self._open = 0
         self.width = self._max_open = limit or 0
@@ -138,11 +142,17 @@ class TaskLanes:
         return self._max_calls if self._open < self._max_open else 0
 
     def _binding(self, name: str, max_retries: int) -> Submit:
+        memory_bytes = self._memory.size_bytes if self._memory else 0
+
         def bind() -> Submit:
-            spec = msgspec.structs.replace(self._spec, name=name, max_retries=max_retries)
+            replace, needs = msgspec.structs.replace, self._spec.needs
+            if memory_bytes:
+                amounts = to_amounts(needs.demand) | {"memory": memory_bytes}
+                needs = replace(needs, demand=to_demand(amounts))
+            spec = replace(self._spec, name=name, needs=needs, max_retries=max_retries)
             return self._engine.bind(_code_named(name), spec, self.retry_on)
 
-        return cached(self._bindings, (name, max_retries), bind, _MAX_BINDINGS)
+        return cached(self._bindings, (name, max_retries, memory_bytes), bind, _MAX_BINDINGS)
 
     def start(self, batch: Batch, order: Order, refs: list[ObjectRef[Any]]) -> None:
         most = self.max_retries
@@ -153,6 +163,8 @@ class TaskLanes:
 
     def finish(self, batch: Batch, outcome: Reply | BaseException) -> None:
         self._open -= 1
+        if self._memory and isinstance(outcome, Reply):
+            self._memory.note_peak(outcome.peak_bytes)
 
     def always_notes_start(self, batch: Batch) -> bool:
         return False
@@ -174,6 +186,8 @@ class _Process:
 
 class ActorLanes:
     """A fixed number of processes. One that dies or is used up is replaced."""
+
+    learns_memory = False
 
     max_retries = 0
     retry_on: RetryOn = False

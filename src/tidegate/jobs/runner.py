@@ -301,7 +301,7 @@ class Runner:
             [call.input for call in calls],
             [ref.hex() for ref in refs],
             work.pickled_checks,
-            self._measures_memory,
+            self._measures_memory or self.lanes.learns_memory,
         )
         try:
             self.lanes.start(batch, order, refs)
