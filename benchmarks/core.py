@@ -12,18 +12,18 @@ from benchmarks.measure import MIB
 
 # Name, label, floor and goal as multiples of Ray.
 ROWS = [
-    ("start", "process start to first result (1/s)", 10, 25),
-    ("task", "task, one at a time", 6, 15),
-    ("tasks", "tasks, 1,000 at a time", 20, 75),
+    ("start", "process start to first result (1/s)", 10, 50),
+    ("task", "task, one at a time", 6, 25),
+    ("tasks", "tasks, 1,000 at a time", 20, 120),
     ("chain", "chain of 200 dependent tasks", 8, 30),
     ("wait", "wait for 1,000 tasks, one by one", 8, 30),
-    ("call", "actor call, one at a time", 6, 11),
-    ("calls", "actor calls, 1,000 at a time", 15, 50),
+    ("call", "actor call, one at a time", 6, 35),
+    ("calls", "actor calls, 1,000 at a time", 15, 75),
     ("async", "the same on an async actor", 10, 30),
-    ("array", "actor call with a 1 MiB array", 5, 12),
+    ("array", "actor call with a 1 MiB array", 5, 25),
     ("small", "put and get of a small value", 30, 150),
     ("large", "put and get of 100 MiB (GB/s)", 2, 5),
-    ("actor", "start an actor, call it, kill it", 40, 150),
+    ("actor", "start an actor, call it, kill it", 40, 250),
     ("group", "make, await and remove a group", 8, 30),
 ]
 INIT = {"tidegate": {"num_cpus": 2}, "ray": {"num_cpus": 2, "include_dashboard": False}}

@@ -1,6 +1,8 @@
 """Each size at a tenth and in full, in a process of its own with 1,024 open files to start from."""
 
 import json
+import mmap
+import os
 import resource
 import subprocess
 import sys
@@ -114,6 +116,7 @@ CASES = {
     nodes: ("nodes", 50),
     drivers: ("drivers", 20),
 }
+STORED_BYTES = {large_objects: 10_000 * 128_000, one_object: 5 * 10**9}
 
 
 def run_case(case, size):
@@ -135,6 +138,17 @@ def head_cost_s(at_once):
     return (sum(head.cpu_times()[:2]) - before) / count
 
 
+def fresh_pages_s(size_bytes):
+    """Return how long plain Python takes to copy so much into new shared memory."""
+    fd, piece = os.memfd_create("fresh"), bytes(range(256)) * 4096
+    os.ftruncate(fd, size_bytes)
+    with os.fdopen(fd), mmap.mmap(fd, size_bytes) as region:
+        start = time.perf_counter()
+        for _ in range(size_bytes // len(piece)):
+            region.write(piece)
+        return time.perf_counter() - start
+
+
 def run():
     table = []
     for case, (label, size) in CASES.items():
@@ -149,6 +163,10 @@ def run():
         )
         cells = [f"{seconds:.3g} s, {added / MIB:,.0f} MiB" for seconds, added in (tenth, whole)]
         table.append([f"{size:,} {label}", *cells, measure.verdict(label, in_step)])
+        if case in STORED_BYTES:
+            table.append(
+                ["  plain copy to fresh pages", "", f"{fresh_pages_s(STORED_BYTES[case]):.3g} s"]
+            )
     measure.show("Scale", ["what", "a tenth", "in full", "in step"], table)
     with tg.init(num_cpus=2):
         costs = [f"{head_cost_s(at_once) * 1e6:.0f} us" for at_once in (1000, 1)]
