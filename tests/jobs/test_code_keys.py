@@ -3,6 +3,7 @@
 import importlib
 import sys
 import textwrap
+import types
 
 import cloudpickle
 import pytest
@@ -13,6 +14,7 @@ from tidegate.engine.specs import RuntimeEnv
 SCRIPT = """
 import abc, collections, contextlib, dataclasses, enum, functools, logging, re, threading, typing
 from random import randint
+import contextvars, struct, msgspec, numpy
 import helpers
 import package.deep
 import tidegate
@@ -88,6 +90,25 @@ bound = functools.partial(pow, 42)
 instance, method = Settings(43), Settings(44).__repr__
 STEPS = {"first": lambda: 45}
 
+class Inner(msgspec.Struct, rename="camel"):
+    some_count: int = 71
+    made: list = msgspec.field(default_factory=lambda: [72])
+
+class Quoted:
+    size = 73
+
+class Plugin: pass
+
+class Found(Plugin):
+    size = 74
+
+class Outer(typing.TypedDict):
+    inner: list[Inner] | None
+    quoted: "dict[str, Quoted]"
+
+each = numpy.frompyfunc(lambda x: x + 75, 1, 1)
+LAYOUT, MODE = struct.Struct("76s"), contextvars.ContextVar("mode", default=77)
+
 def even(n): return n == 0 or odd(n - 1)
 def odd(n): return n != 0 and even(n - 1)
 def unused(): return 46
@@ -109,6 +130,7 @@ def work(x, scale=51, *, mode="fast"):
         LIMIT, TABLE, PATTERN, Pair, Colour.RED, Settings(), Model(), decorated, remembered, opened,
         dispatched, task, Actor, add, bound, instance, method, STEPS, even(2), randint, imported(),
         helpers.attribute(), package.deep.VALUE, lazy.value(), late(), [n + 53 for n in x],
+        Outer, Plugin.__subclasses__(), each, LAYOUT, MODE,
     ]
 """
 FILES = {
@@ -130,7 +152,8 @@ FILES = {
     "lazy.py": "def value(): return 66\n",
     "lazier.py": "def late(): return 67\ndef other(): return 68\n",
 }
-NUMBERS = [*range(21, 26), *range(31, 39), *range(41, 46), 51, 52, 53, 61, 62, 64, 65, 66, 67]
+NUMBERS = [*range(21, 26), *range(31, 39), *range(41, 46), 51, 52, 53, 61, 62]
+NUMBERS += [*range(64, 68), *range(71, 78)]
 CHANGES = [
     *((str(number), str(number + 100)) for number in NUMBERS),
     ("LIMIT = 10", "LIMIT = 10.0"),
@@ -143,6 +166,7 @@ CHANGES = [
     ("int = 3", "int = 4"),
     ('["new"]', '["old"]'),
     ("frozen=True", "frozen=False"),
+    ('"camel"', '"kebab"'),
     ("0.5", "0.25"),
     ("Be brief.", "Be thorough."),
     ("n != 0 and", "n != 1 and"),
@@ -203,7 +227,8 @@ def load(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(folder)
         if as_module:
             return importlib.import_module("script").work
-        namespace = {"__name__": "__main__", "__file__": str(folder / "script.py")}
+        monkeypatch.setitem(sys.modules, "__main__", main := types.ModuleType("__main__"))
+        main.__file__, namespace = str(folder / "script.py"), vars(main)
         exec(compile((folder / "script.py").read_text(), "script.py", "exec"), namespace)
         return namespace["work"]
 
@@ -231,6 +256,8 @@ def test_key_is_the_same_for_a_copy_and_after_pickling(load):
     work = load("LOCK, log = threading.Lock(),", "LOCK, log = None,")
     namespace = work.__globals__
     del namespace["dispatched"], namespace["remembered"], namespace["Model"].lazy
+    for name in ("Outer", "each", "LAYOUT", "MODE"):  # A script cannot send these.
+        del namespace[name]
     del namespace["randint"]  # Its copy has a generator of its own.
     before = key_of(work)
     pickled = cloudpickle.dumps(work)
@@ -262,6 +289,15 @@ def test_module_that_is_used_as_a_whole_counts_as_a_whole(load):
     before = key_of(work)
     work.__globals__["helpers"].idle = lambda: 0
     assert key_of(work) != before
+
+
+def test_command_line_counts_for_code_that_reads_it(monkeypatch):
+    def work(x):
+        return sys.argv[1]
+
+    before = key_of(work), key_of(abs)
+    monkeypatch.setattr(sys, "argv", [*sys.argv, "--fast"])
+    assert (key_of(work) == before[0], key_of(abs) == before[1]) == (False, True)
 
 
 def test_version_of_a_library_counts(monkeypatch):

@@ -32,6 +32,7 @@ class Uses(NamedTuple):
     writes: frozenset[str]
     imports: frozenset[Import]
     may_read_any_global: bool
+    lists_subclasses: bool
 
 
 def normal_form(code: CodeType) -> tuple[Any, ...]:
@@ -78,6 +79,7 @@ def uses_of(code: CodeType) -> Uses:
     reads: set[tuple[str, ...]] = set()
     writes: set[str] = set()
     imports: set[Import] = set()
+    lists = "__subclasses__" in code.co_names
     instructions = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
     for index, each in enumerate(instructions):
         if each.opname in _READS:
@@ -96,5 +98,6 @@ def uses_of(code: CodeType) -> Uses:
             reads |= nested.reads
             writes |= nested.writes
             imports |= nested.imports
+            lists |= nested.lists_subclasses
     reads_any = any(path[0] in _READS_ANY_GLOBAL for path in reads)
-    return Uses(frozenset(reads), frozenset(writes), frozenset(imports), reads_any)
+    return Uses(frozenset(reads), frozenset(writes), frozenset(imports), reads_any, lists)

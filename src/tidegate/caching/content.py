@@ -6,10 +6,12 @@ and the members of a set are sorted. The order of a dict does show, since a func
 
 from __future__ import annotations
 
+import contextvars
 import copyreg
 import enum
 import marshal
 import os
+import struct
 import sys
 import threading
 import weakref
@@ -19,6 +21,7 @@ from typing import Any, Protocol
 
 from xxhash import xxh3_128_digest
 
+from tidegate import _libraries
 from tidegate.caching import third_party
 from tidegate.engine import serializers
 from tidegate.engine.refs import ActorReference, ObjectRef
@@ -135,8 +138,9 @@ def _taken_apart(value: Any, kind: Any) -> tuple[Any, ...]:
     reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):  # It goes by its name, as a function does, and may wrap one.
         module = getattr(value, "__module__", None)
-        is_wrapper = hasattr(value, "__wrapped__")
-        return kind, module, reduced, value.__wrapped__ if is_wrapper else None
+        if _libraries.is_users(sys.modules.get(kind.__module__)):
+            return kind, module, reduced, object.__getstate__(value)
+        return kind, module, reduced, getattr(value, "__wrapped__", None)
     make, args, state, items, pairs = (*reduced, None, None, None)[:5]
     return make, args, state, items and list(items), pairs and list(pairs)
 
@@ -144,9 +148,14 @@ def _taken_apart(value: Any, kind: Any) -> tuple[Any, ...]:
 def _builtin_parts(value: Any, kind: type) -> Any:
     """Cover what pickle refuses, or writes with more or less than its content."""
     if issubclass(kind, enum.Enum):
-        return value._name_, value._value_
+        own = {name: part for name, part in vars(value).items() if not name.startswith("_")}
+        return value._name_, value._value_, own
     if issubclass(kind, set | frozenset):
-        return frozenset(value), getattr(value, "__dict__", None)
+        return frozenset(value), value.__getstate__()
+    if kind is struct.Struct:
+        return value.format
+    if kind is contextvars.ContextVar:  # A worker has its default.
+        return value.name, contextvars.Context().run(_default_of, value)
     if issubclass(kind, _WITHOUT_CONTENT) or any(value is each for each in _process_wide()):
         return ()
     if issubclass(kind, staticmethod | classmethod):
@@ -160,6 +169,13 @@ def _builtin_parts(value: Any, kind: type) -> Any:
     if kind.__name__ in ("getset_descriptor", "member_descriptor"):
         return value.__objclass__, value.__name__
     return None
+
+
+def _default_of(variable: contextvars.ContextVar[Any]) -> tuple[Any, ...]:
+    try:
+        return (variable.get(),)
+    except LookupError:
+        return ()
 
 
 def _method_parts(method: Any) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_128_digest
 
 from tidegate import _libraries
-from tidegate.caching import bytecode
+from tidegate.caching import annotated, bytecode, third_party
 from tidegate.caching.content import Hasher, Unkeyable
 from tidegate.engine import lazy_annotations
 from tidegate.engine.refs import ObjectRef
@@ -34,6 +34,10 @@ _BOOKKEEPING = re.compile(
     r"|_abc_impl|_value2member_map_|_unhashable_values_\w*|_hashable_values_"
 )
 """What Python and libraries note in a class as it is used, or derive from the rest of it."""
+_SET_BY_IMPORT = re.compile(
+    r"__(name|doc|package|loader|spec|file|cached|path|builtins|warningregistry|all|test)__"
+    r"|__(\w*annotat\w+)__"
+)
 
 
 class Check(NamedTuple):
@@ -70,6 +74,7 @@ class Reach:
         """The globals that the code assigns to."""
         self.bindings: list[Binding] = []
         self._met: list[Any] = []
+        self._lists_subclasses = False
 
     def encode(self, value: Any, label: str) -> bytes:
         return self.encode_counting(value, label)[0]
@@ -95,6 +100,9 @@ class Reach:
         """Return the digest of all that the encoded values reach."""
         while self._todo:
             self._todo.pop()()
+            if self._lists_subclasses and not self._todo:
+                for cls in [each for each in self._met if isinstance(each, type)]:
+                    self._later((id(cls), "subclasses"), self._add_subclasses, cls)
         return xxh3_128_digest(Hasher(self, self._digest_of).encode(self._rows))
 
     @property
@@ -158,7 +166,11 @@ class Reach:
                 self._later(function, self._check_function, function)
             imported = self._is_imported or is_importable
             self._later((function, imported), self._follow_function, function, imported)
-            body = code, function.__doc__, _text(lazy_annotations.as_text(function))
+            body = (
+                code,
+                (function.__name__, function.__doc__),
+                _text(lazy_annotations.as_text(function)),
+            )
         elif function.__module__ == module and is_importable:
             return "function", self._noted(module), function.__qualname__
         elif module == "functools" and "registry" in vars(function):
@@ -182,6 +194,7 @@ class Reach:
         namespace, uses = function.__globals__, bytecode.uses_of(function.__code__)
         module = str(namespace.get("__name__"))
         self._state.update((module, name) for name in uses.writes)
+        self._lists_subclasses |= uses.lists_subclasses
         for path in uses.reads:
             self._follow_name(namespace, path, imported)
         if uses.may_read_any_global and imported:
@@ -219,14 +232,16 @@ class Reach:
 
     def _follow_all(self, namespace: dict[str, Any]) -> None:
         for name in list(namespace):
-            if name == "__getattr__" or not name.startswith("__"):
+            if not _SET_BY_IMPORT.fullmatch(name):
                 self._follow_name(namespace, (name,), True)
 
     def _follow_name(
         self, namespace: dict[str, Any], path: tuple[str, ...], imported: bool
     ) -> None:
         value = namespace.get(path[0], ABSENT)
-        if len(path) > 1 and _is_users(value):
+        if value is sys.argv or (value is sys and path[1:2] == ("argv",)):
+            self._rows.add(("sys", "argv", self.encode(sys.argv[1:], "sys.argv")))
+        elif len(path) > 1 and _is_users(value):
             self._rows.add((str(namespace.get("__name__")), path[0], value.__name__))
             self._watch(namespace, path[0])
             self._follow_module(value, path[1:])
@@ -281,13 +296,25 @@ class Reach:
         if _is_importable(cls):
             place = cls.__module__, cls.__qualname__
             self._checks[place] = Check(*place, digest)
+        namespace = _libraries.attributes_of(sys.modules.get(cls.__module__))
+        for named in annotated.named_by(cls):
+            if isinstance(named, type):
+                if _is_users(sys.modules.get(named.__module__)):
+                    self._class(named)
+            elif annotated.may_be_a_type(namespace.get((path := named.split("."))[0])):
+                self._follow_name(namespace, tuple(path), imported)
+
+    def _add_subclasses(self, cls: type) -> None:
+        self._is_imported = False
+        digest = self.encode(type.__subclasses__(cls), f"{cls.__qualname__}.__subclasses__()")
+        self._rows.add((cls.__qualname__, "__subclasses__", digest))
 
     def _body(self, cls: type) -> dict[str, Any]:
         names = sorted(name for name in vars(cls) if not _BOOKKEEPING.fullmatch(name))
         members = {name: self._watch(vars(cls), name) for name in names}
         self._watch(_Size(vars(cls)), "")
         about = cls.__bases__, type(cls), _text(cls.__doc__), _text(lazy_annotations.as_text(cls))
-        return {"": about, **members}
+        return {"": (about, third_party.kept_by_metaclass(cls)), **members}
 
 
 class _Attributes(dict[str, Any]):

@@ -6,10 +6,12 @@ its own pickling. None of these libraries is imported before an object of theirs
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import xxhash
 
 _STEP_BYTES = 1 << 20
@@ -19,6 +21,9 @@ def _numpy(obj: Any) -> Any:
     numpy = sys.modules["numpy"]
     if isinstance(obj, numpy.dtype):
         return None if obj.metadata else ("dtype", repr(obj))
+    if isinstance(obj, numpy.ufunc):  # It pickles as its name, also if `frompyfunc` made it.
+        wrapped = [each for each in gc.get_referents(obj) if callable(each)]
+        return (obj.nin, obj.nout, wrapped) if wrapped else None
     if type(obj).__name__ == "MaskedArray":
         return obj.data, numpy.ma.getmaskarray(obj), obj.fill_value, obj.hardmask
     if type(obj) not in (numpy.ndarray, numpy.memmap):
@@ -104,6 +109,21 @@ def _numba(obj: Any) -> Any:
     return (obj.py_func, obj.targetoptions) if hasattr(obj, "py_func") else None
 
 
+def _msgspec(obj: Any) -> Any:
+    """A struct's settings, and what makes a field's default, do not pickle."""
+    if type(obj).__name__ not in ("Factory", "StructConfig"):
+        return None
+    return {name: getattr(obj, name) for name in dir(obj) if not name.startswith("_")}
+
+
+def kept_by_metaclass(cls: Any) -> Any:
+    """Return what a class has that is not in its `__dict__`."""
+    if not issubclass(cls, msgspec.Struct):
+        return None
+    names = cls.__struct_fields__, cls.__struct_encode_fields__
+    return names, cls.__struct_defaults__, cls.__struct_config__
+
+
 def _pydantic(obj: Any) -> Any:
     """A validator's record has the address of its class."""
     is_record = type(obj).__name__ == "Decorator"
@@ -111,6 +131,7 @@ def _pydantic(obj: Any) -> Any:
 
 
 BY_PACKAGE: dict[str, Callable[[Any], Any]] = {
+    "msgspec": _msgspec,
     "numba": _numba,
     "numpy": _numpy,
     "pandas": _pandas,

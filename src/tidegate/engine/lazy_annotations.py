@@ -13,6 +13,7 @@ _Reducer = Callable[[Any, Any], Any]
 
 if sys.version_info < (3, 14):
     signature = inspect.signature
+    as_values = inspect.get_annotations
 
     def as_text(owner: Any) -> str:
         return repr(inspect.get_annotations(owner))
@@ -24,6 +25,7 @@ else:
     from annotationlib import Format, ForwardRef, get_annotations
 
     signature = functools.partial(inspect.signature, annotation_format=Format.STRING)
+    as_values = functools.partial(get_annotations, format=Format.FORWARDREF)
 
     def as_text(owner: Any) -> str:
         return repr(get_annotations(owner, format=Format.STRING))
