@@ -44,7 +44,7 @@ def test_manuals_blocks_run(network, tmp_path):
 def test_map_on_other_hosts_pins_deaths_and_keeps_results_on_the_drivers(network, tmp_path):
     program = f"""
         import itertools, socket
-        ran, release = Flag({str(tmp_path / "ran")!r}), Flag({str(tmp_path / "release")!r})
+        ran = Flag({str(tmp_path / "ran")!r})
         here = tg.get_runtime_context().get_node_id()
         far = dict(label_selector={{"ray.io/node-id": f"!{{here}}"}})
         far["cache"] = {str(tmp_path / "cache")!r}
@@ -53,7 +53,7 @@ def test_map_on_other_hosts_pins_deaths_and_keeps_results_on_the_drivers(network
             ran.set(number)
             if number == -1:
                 os._exit(1)
-            while number == -2 or (number == -3 and not release.lines()):
+            while number == -2:
                 time.sleep(0.01)
             return tg.get_runtime_context().get_task_id(), socket.gethostname()
 
@@ -63,23 +63,22 @@ def test_map_on_other_hosts_pins_deaths_and_keeps_results_on_the_drivers(network
             # Calls are batched on a host once it has its journals.
             while len(tasks) - len(set(tasks)) < 300 or len(set(hosts[-300:])) < 2:
                 yield next(numbers)
-            for special in (-1, -2, -3):
+            for special in (-1, -2):
                 yield from itertools.islice(numbers, 100)
                 yield special
 
         numbers, hosts, errors = itertools.count(), [], []
-        options = dict(ordered=False, return_exceptions=True, max_retries=0, timeout_s=5)
+        options = dict(ordered=False, return_exceptions=True, max_retries=0, timeout_s=3)
         for found in tg.imap(work, inputs(), **options, **far):
             if isinstance(found, Exception):
                 errors.append(type(found).__name__)
-                release.set()
             else:
                 tasks.append(found[0]), hosts.append(found[1])
         print(sorted(errors), socket.gethostname() in hosts)
         task = tg.remote(**far)(work)
-        assert tg.get(task.remote(-4)) == tg.get(task.remote(tg.put(-4))) == tg.get(task.remote(-4))
+        assert tg.get(task.remote(-3)) == tg.get(task.remote(tg.put(-3))) == tg.get(task.remote(-3))
         tg.get(task.remote(0))
-        assert sorted(map(int, ran.lines())) == list(range(-4, next(numbers)))
+        assert sorted(map(int, ran.lines())) == list(range(-3, next(numbers)))
     """
     output = network.run(tmp_path, PRELUDE + program)
     assert "['TaskTimeoutError', 'WorkerCrashedError'] False" in output

@@ -30,9 +30,11 @@ _WORDS = struct.Struct("3d")
 _SIGNAL = signal.SIGRTMIN + 7
 _LOOK_EVERY_S = 0.05
 _STACK_POLL_S = 0.005
-_STACK_TIMEOUT_S = 0.25
+_STACK_TIMEOUT_S = 1.0
 _MAX_STACK_BYTES = 1 << 20
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?+) in (.*)')
+_LAST_FRAME = re.compile(r'timeouts\.py", line \S+ in (run|call|_steps)\n|\n  \.\.\.')
+"""Our call of the user's function, or the mark of a stack that is too deep to be written whole."""
 
 stopwatch: Stopwatch | None = None
 """This worker's, while it runs a task that has a timeout."""
@@ -122,7 +124,7 @@ class _Watched:
         self.fd = fd
         self.suspected: tuple[float, float] | None = None
         """The deadline that has passed, and when to stop waiting for the stack."""
-        self.stacks_at = self.stack_bytes = 0
+        self.stacks_at = 0
 
 
 class Watchdog:
@@ -153,42 +155,40 @@ class Watchdog:
                 _set_suspected(watched.fd, False)
             if not deadline or deadline > now:
                 self.next_check = min(self.next_check, deadline or math.inf)
-            elif (stacks := self._suspect(pid, watched, deadline, now)) is None:
+            elif (stack := self._suspect(pid, watched, deadline, int(thread), now)) is None:
                 self.next_check = min(self.next_check, now + _STACK_POLL_S)
             else:
-                overdue.append((pid, _users_stack(stacks, int(thread))))
+                overdue.append((pid, _users_stack(stack)))
                 self.forget(pid)
         return overdue
 
-    def _suspect(self, pid: int, watched: _Watched, deadline: float, now: float) -> str | None:
-        """Return the stacks once they are written whole, or have failed to come."""
-        size_bytes = os.fstat(watched.fd).st_size
+    def _suspect(
+        self, pid: int, watched: _Watched, deadline: float, thread: int, now: float
+    ) -> str | None:
+        """Return the thread's stack once it is written whole, or has failed to come."""
         if watched.suspected is None:
             watched.suspected = deadline, now + _STACK_TIMEOUT_S
-            watched.stacks_at = watched.stack_bytes = size_bytes
+            watched.stacks_at = os.fstat(watched.fd).st_size
             _set_suspected(watched.fd, True)
             try:
                 os.kill(pid, _SIGNAL)
             except (ProcessLookupError, PermissionError):
                 pass
             return None
-        is_whole = watched.stacks_at < size_bytes == watched.stack_bytes
-        watched.stack_bytes = size_bytes
-        if not is_whole and now < watched.suspected[1]:
-            return None
-        return os.pread(watched.fd, _MAX_STACK_BYTES, watched.stacks_at).decode(errors="replace")
+        stacks = os.pread(watched.fd, _MAX_STACK_BYTES, watched.stacks_at).decode(errors="replace")
+        own = next((s for s in stacks.split("\n\n") if f"{thread:x}" in s.partition("\n")[0]), "")
+        return own if _LAST_FRAME.search(own) or now >= watched.suspected[1] else None
 
 
 def _set_suspected(fd: int, is_suspected: bool) -> None:
     os.pwrite(fd, struct.pack("d", is_suspected), 8 * _SUSPECTED)
 
 
-def _users_stack(stacks: str, thread: int) -> str:
+def _users_stack(stack: str) -> str:
     """Turn faulthandler's lines for one thread into those of a traceback."""
     import linecache
 
-    own = next((s for s in stacks.split("\n\n") if f"{thread:x}" in s.partition("\n")[0]), "")
-    frames = [tuple(map(_unescaped, each)) for each in _FRAME.findall(own)]
+    frames = [tuple(map(_unescaped, each)) for each in _FRAME.findall(stack)]
     # Inward from our call of the user's function, and not into our `get`.
     while frames and _libraries.is_our_file(frames[0][0]):
         del frames[0]

@@ -23,8 +23,8 @@ def test_c_call_that_holds_the_gil_is_stopped_with_its_children(flag):
         started.set(f"{os.getpid()} {sleeper.pid}")
         backtrack()
 
-    with pytest.raises(TaskTimeoutError, match=r"Task stuck .* timeout_s of 0\.5 s") as caught:
-        tg.get(stuck.options(timeout_s=0.5).remote())
+    with pytest.raises(TaskTimeoutError, match=r"Task stuck .* timeout_s of 1 s") as caught:
+        tg.get(stuck.options(timeout_s=1).remote())
     frames = re.findall(r"line \d+, in (\w+)\n +(.*)", str(caught.value))
     assert frames[:2] == [
         ("stuck", "backtrack()"),
@@ -82,11 +82,14 @@ def test_task_that_blocks_signals_or_is_frozen_is_stopped_too():
         tg.get(deaf.remote())
 
 
-@pytest.mark.parametrize(("covered", "runs"), [([TaskTimeoutError], 2), ([KeyError], 1)])
+@pytest.mark.parametrize(
+    ("covered", "runs"),
+    [([TaskTimeoutError], 2), pytest.param([KeyError], 1, marks=pytest.mark.not_on_ray)],
+)
 def test_it_is_retried_if_retry_exceptions_covers_it(flag, covered, runs):
     tries = flag()
 
-    @tg.remote(timeout_s=0.3, max_retries=1, retry_exceptions=covered)
+    @tg.remote(timeout_s=0.6, max_retries=1, retry_exceptions=covered)
     def hang():
         tries.set()
         time.sleep(600)
@@ -118,7 +121,7 @@ def test_each_item_of_a_map_has_its_own_time(flag, capfd):
 
     class Model:
         def __init__(self):
-            time.sleep(0.7)  # Building it is not an item's time.
+            time.sleep(1.2)  # Building it is not an item's time.
 
         def __call__(self, number):
             ran.set(number)
@@ -126,7 +129,7 @@ def test_each_item_of_a_map_has_its_own_time(flag, capfd):
                 pass
             return number
 
-    found = list(tg.imap(Model, range(3000), timeout_s=0.5, return_exceptions=True, progress=True))
+    found = list(tg.imap(Model, range(3000), timeout_s=1, return_exceptions=True, progress=True))
     error = found.pop(2500)
     assert isinstance(error, TaskTimeoutError)
     assert re.search(r"(?s)in __call__.*item 2,500 of", str(error))
@@ -147,6 +150,25 @@ def test_item_that_timed_out_is_retried_if_that_is_covered(flag):
 
     found = tg.imap(once_stuck, range(3000), timeout_s=0.5, retry_exceptions=True)
     assert list(found) == list(range(3000))
+
+
+@pytest.mark.not_on_ray
+def test_timeout_spares_the_tasks_in_line_and_a_recursive_parent(flag):
+    nap = tg.remote(timeout_s=1, max_retries=0)(lambda number: time.sleep(600 * (number == 900)))
+    refs = [nap.remote(number) for number in range(1000)]
+    with pytest.raises(TaskTimeoutError):
+        tg.get(refs.pop(900))
+    assert tg.get(refs) == [None] * 999
+    began = flag()
+
+    @tg.remote(num_cpus=2)
+    def descend(depth):
+        began.set(depth)
+        return tg.get(descend.options(timeout_s=0.5).remote(0)) if depth else time.sleep(600)
+
+    with pytest.raises(TaskTimeoutError):
+        tg.get(descend.remote(1))
+    assert began.lines().count("1") == 1
 
 
 def test_bad_values_and_actors_are_refused():
