@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -200,7 +202,7 @@ class ActorLanes:
         initializer: Callable[[], object] | None,
         max_calls: int | None,
     ) -> None:
-        self._engine, self.width = engine, count
+        self._engine, self.width, self._numbers = engine, count, itertools.count(1)
         self._class = _PoolProcess.options(**options)
         self._name, self._max_calls = name_of(initializer), max_calls or math.inf
         self._initializer = None
@@ -215,7 +217,8 @@ class ActorLanes:
     def _new_process(self) -> _Process:
         shipped = self._initializer
         refs = shipped.refs if shipped else ()
-        actor = self._class.remote(self._name, shipped, [ref.hex() for ref in refs], *refs)
+        number, ref_ids = next(self._numbers), [ref.hex() for ref in refs]
+        actor = self._class.remote(number, sys.argv, self._name, shipped, ref_ids, *refs)
         process = _Process(actor, self._max_calls)
         process.ready.add_done_callback(lambda _: self.on_room())
         return process

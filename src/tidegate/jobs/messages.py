@@ -80,6 +80,7 @@ class Order(NamedTuple):
     pickled_checks: bytes | None
     """With a cache, what must be so in the worker's modules for its results to be kept."""
     measures_memory: bool
+    pickled_argv: bytes
 
 
 class Reply(NamedTuple):

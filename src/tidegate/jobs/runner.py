@@ -14,6 +14,7 @@ import itertools
 import math
 import operator
 import os
+import pickle
 import queue
 import sys
 import threading
@@ -63,7 +64,7 @@ class Runner:
     ) -> None:
         """`deliver` gets the calls that have ended, on our thread, but for dropped ones."""
         self.engine, self.lanes, self._deliver = engine, lanes, deliver
-        self._measures_memory = measures_memory
+        self._measures_memory, self._pickled_argv = measures_memory, pickle.dumps(sys.argv)
         self._outcomes = Outcomes(lanes.max_retries, lanes.retry_on, store)
         self.counts = self._outcomes.counts
         self.may_start: Callable[[Call], bool] | None = None
@@ -302,6 +303,7 @@ class Runner:
             [ref.hex() for ref in refs],
             work.pickled_checks,
             self._measures_memory or self.lanes.learns_memory,
+            self._pickled_argv,
         )
         try:
             self.lanes.start(batch, order, refs)

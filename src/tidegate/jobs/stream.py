@@ -23,6 +23,9 @@ MAX_ITEMS = 50_000
 _BATCHES_AHEAD = 4
 """For each worker: one that runs, one in the engine's queue, and two to top those up from."""
 _READ_FOR_S = 0.005
+_BLOCKING_READ_S = 0.1
+_RESULT_TIMEOUT_S = 0.02
+"""After a read that blocked, results get this long to come before we risk another."""
 
 
 class Stream:
@@ -45,6 +48,7 @@ class Stream:
         self._ready: deque[Call] = deque()
         self._early: dict[int, Call] = {}
         self._report: Report | None = None
+        self._has_blocked = False
         # Each count has one writer: the reader's thread,
         self._read = self._next = self._given = self._answered = 0
         self._read_bytes = self._answered_bytes = self._given_bytes = 0
@@ -98,16 +102,23 @@ class Stream:
     def _advance(self, runner: Runner) -> None:
         """Read inputs while there is room. With nothing to hand out or to read, wait."""
         report = self._report
-        self._arrived.clear()
-        while self._arrivals:
-            self._sort(self._arrivals.popleft())
-        has_read = self._read_inputs(runner)
+        self._take_arrivals()
+        if self._has_blocked and not self._ready and self._given < self._read:
+            self._arrived.wait(_RESULT_TIMEOUT_S)
+            self._take_arrivals()
+        # Behind inputs that trickle in, as from a camera, a finished result must not wait.
+        has_read = not (self._has_blocked and self._ready) and self._read_inputs(runner)
         if report is not None and time.monotonic() >= report.show_at:
             report.show()
         if self._is_held:
             runner.wake()
         if not self._ready and not has_read and self._given < self._read:
             runner.wait(self._arrived, None if report is None else SHOW_EVERY_S)
+
+    def _take_arrivals(self) -> None:
+        self._arrived.clear()
+        while self._arrivals:
+            self._sort(self._arrivals.popleft())
 
     def _sort(self, calls: list[Call]) -> None:
         if not self._ordered:
@@ -173,6 +184,7 @@ class Stream:
             size_bytes += call.size_bytes + call.result_bytes
             if size_bytes > MIB or now() > stop_at:
                 break
+        self._has_blocked = now() > stop_at + _BLOCKING_READ_S
         return True
 
     def _take_answered(self, call: Call) -> None:

@@ -159,10 +159,12 @@ def run_batch(order: Order, *arguments: Any) -> Reply:
     timeouts.pause()
     run = _run_of(order)
     run.arguments = dict(zip(order.ref_ids, arguments, strict=True))
+    # As in the standard pools. A module may parse it as it is imported.
+    own_argv, sys.argv = sys.argv, pickle.loads(order.pickled_argv)
     try:
         return _run_batch(order, run)
     finally:
-        run.arguments = {}
+        run.arguments, sys.argv = {}, own_argv
 
 
 def _run_batch(order: Order, run: _Run) -> Reply:
@@ -262,8 +264,19 @@ class PoolProcess:
     """A process of a pool, or of an executor that has an initializer."""
 
     def __init__(
-        self, name: str, initializer: Shipment | None, ref_ids: list[str], *values: Any
+        self,
+        number: int,
+        argv: list[str],
+        name: str,
+        initializer: Shipment | None,
+        ref_ids: list[str],
+        *values: Any,
     ) -> None:
+        import multiprocessing
+
+        # Programs pick a device, or a line for a progress bar, by these.
+        process: Any = multiprocessing.current_process()
+        process.name, process._identity, sys.argv = f"PoolWorker-{number}", (number,), argv
         self._error: bytes | None = None
         if initializer is not None:
             run = _Run()

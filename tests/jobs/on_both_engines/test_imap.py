@@ -6,6 +6,7 @@ import itertools
 import os
 import signal
 import sqlite3
+import sys
 import threading
 import time
 
@@ -122,6 +123,27 @@ def test_what_cannot_be_sent_costs_only_its_item():
     assert (found[0], found[3]) == (0, 3)
     assert "input[0] is a _thread.lock" in str(found[1])
     assert "result['guard'] is a _thread.lock" in str(found[2])
+
+
+@pytest.mark.not_on_ray
+def test_finished_results_do_not_wait_behind_inputs_that_block():
+    given = []
+
+    def camera():
+        yield from range(MANY)
+        for read in range(MANY, MANY + 200):
+            if read > MANY and len(given) == read:
+                return
+            time.sleep(0.15)
+            yield 0
+        raise AssertionError("each read began with a result left over")
+
+    given.extend(tg.imap(abs, camera()))
+    assert given[:MANY] == list(range(MANY))
+
+
+def test_calls_see_the_callers_command_line():
+    assert next(tg.imap(lambda _: sys.argv, [0])) == sys.argv
 
 
 def test_error_of_the_inputs_comes_after_their_results():

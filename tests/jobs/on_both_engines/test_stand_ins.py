@@ -154,6 +154,8 @@ def test_initializer_has_run_when_the_pool_is_made_or_its_error_is_raised(flag):
         assert len(prepared.lines()) == 2
     with pytest.raises(ZeroDivisionError):
         Pool(1, divmod, (1, 0))
+    with pytest.raises(TypeError, match=r"print\.args\[1\] is a _thread\.lock"):
+        Pool(1, print, (1, threading.Lock()))
 
 
 def test_terminate_kills_the_processes_and_ends_pending_results(flag):

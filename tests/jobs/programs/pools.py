@@ -46,6 +46,10 @@ def use(number):
     return number + offset + table["key"], loaded
 
 
+def whereabouts():
+    return sys.argv, multiprocessing.current_process()._identity in [(1,), (2,)]
+
+
 def remember(number):
     seen.append(number)
 
@@ -144,6 +148,7 @@ def main(folder):
     with Pool(2, prepare, (100, prepared)) as pool:
         show("globals", lambda: pool.map(use, [1, 2]))
         show("in methods", lambda: pool.map(Point.shifted, [Point(1)]) == [Point(101)])
+        show("command line", lambda: pool.apply(whereabouts) == (sys.argv, True))
         show("the caller's own", lambda: (offset, table, Point(1).shifted()))
         maps(pool)
         waiting(pool, folder)
