@@ -12,6 +12,7 @@ import pytest
 import tidegate as tg
 from tests.support import MIB, eventually, is_running
 from tidegate._os.meminfo import anonymous_bytes
+from tidegate.engine import current
 from tidegate.exceptions import ActorDiedError, OutOfMemoryError
 from tidegate.memory import RetryingAllocator
 
@@ -108,12 +109,23 @@ def test_waiting_allocator_serves_an_actors_threads_in_turn():
     assert sorted(tg.get([pool.use.remote(number) for number in range(20)])) == [*range(1, 21)]
 
 
+def row_of(actor):
+    rows = tg.state.snapshot("actors", "usage").actors
+    (row,) = (row for row in rows if row.actor_id == actor._actor_id.hex())
+    return row
+
+
+def inherited_bytes(actor):
+    """Return what a warm worker was born with, which its limit does not count."""
+    pid = tg.get(actor.run.remote(os.getpid))
+    return anonymous_bytes(pid) - row_of(actor).memory_bytes if current.engine.name != "ray" else 0
+
+
 def looked_at(actor, least_mib):
     """Wait until the guard has measured the actor at this much, or has stopped it."""
 
     def used():
-        rows = tg.state.snapshot("actors", "usage").actors
-        (row,) = (row for row in rows if row.actor_id == actor._actor_id.hex())
+        row = row_of(actor)
         return row.state != "ALIVE" or (row.memory_bytes or 0) >= least_mib * MIB
 
     eventually(used)
@@ -125,12 +137,13 @@ def test_untouched_and_store_pages_do_not_count(flag):
     def read(array):
         untouched = np.zeros(1 << 30, np.uint8)
         total = array.sum()
-        own = b"x" * ((150 * MIB) - anonymous_bytes(os.getpid()))
+        own = b"x" * (150 * MIB + inherited - anonymous_bytes(os.getpid()))
         holding.set(total)
         go_on.wait()
         return take(100), untouched.size, len(own)
 
     limited = Limited.remote()
+    inherited = inherited_bytes(limited)
     result = limited.run.remote(read, tg.put(np.ones(50 * MIB)))
     assert holding.wait() == [str(50.0 * MIB)]
     looked_at(limited, 145)

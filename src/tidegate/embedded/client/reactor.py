@@ -29,6 +29,8 @@ Action = Callable[[], object]
 Handlers = dict[type, Callable[[Any], object]]
 
 _NAP_S = 0.005
+_MAX_SLEEP_S = 0.5
+"""A signal that comes just before a sleep, or goes to another thread, does not end the sleep."""
 
 
 class IdQueue(list[int]):
@@ -169,7 +171,9 @@ class Reactor:
 
     # Waiting
 
-    def wait(self, condition: Condition, deadline: float = math.inf) -> bool:
+    def wait(
+        self, condition: Condition, deadline: float = math.inf, max_sleep_s: float = _MAX_SLEEP_S
+    ) -> bool:
         """Return True once `condition` holds, or False at `deadline` or at the reactor's end."""
         me, lead = get_ident(), self._lead
         is_nested = lead.get(0) == me
@@ -181,6 +185,8 @@ class Reactor:
                     if (before_wait := self.before_wait) is not None:
                         before_wait()
                     timeout_s = deadline - monotonic()
+                    if timeout_s > max_sleep_s:
+                        timeout_s = max_sleep_s
                     if lead.setdefault(0, me) == me:
                         self._turn(timeout_s, condition)
                     else:

@@ -7,6 +7,7 @@ import functools
 import gc
 import inspect
 import itertools
+import math
 import sys
 import threading
 from collections import deque
@@ -71,7 +72,7 @@ class ActorHost(Host):
         def has_news() -> object:
             return inbox or self.retiring
 
-        while (inbox or wait(has_news)) and not self.retiring:
+        while (inbox or wait(has_news, math.inf, math.inf)) and not self.retiring:
             self._run(inbox.popleft())
         self._shut_down()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import math
 import os
 import signal
 import struct
@@ -82,7 +83,7 @@ class TaskHost(Host):
             if inbox:
                 self._work_off_inbox()
             elif not self._leftovers.may_have_garbage:
-                wait(has_news)
+                wait(has_news, math.inf, math.inf)
             elif not wait(has_news, time.monotonic() + _COLLECT_IF_IDLE_S):
                 self._mind_memory(self._leftovers.collect)
         self.exit()
