@@ -26,7 +26,7 @@ from tidegate.jobs.messages import ERROR, UNPACKED, Shipment, ValueOf
 
 Refs = tuple[ObjectRef[Any], ...]
 
-_SMALL_INPUT_BYTES = 16
+SMALL_INPUT_BYTES = 16
 _SHORT_TEXT = 1000
 _MAX_SHIPMENTS = 256
 
@@ -149,9 +149,9 @@ class InputPacker(_CodePacker):
         """Return what a batch carries, the references whose values it needs, and its size."""
         kind = type(value)
         if kind in UNPACKED:
-            return value, (), _SMALL_INPUT_BYTES
+            return value, (), SMALL_INPUT_BYTES
         if kind is str and len(value) < _SHORT_TEXT:
-            return value, (), _SMALL_INPUT_BYTES + len(value)
+            return value, (), SMALL_INPUT_BYTES + len(value)
         return _sendable(self._engine, self.pack(value))
 
 

@@ -16,8 +16,8 @@ from tidegate.engine.unsendable import value_error
 from tidegate.exceptions import RayError
 from tidegate.jobs import packing
 from tidegate.jobs.calls import Call, Work
-from tidegate.jobs.messages import Style, ValueOf, is_stateless
-from tidegate.jobs.packing import InputPacker
+from tidegate.jobs.messages import UNPACKED, Style, ValueOf, is_stateless
+from tidegate.jobs.packing import SMALL_INPUT_BYTES, InputPacker
 
 if TYPE_CHECKING:
     from tidegate.caching.keys import Key
@@ -100,6 +100,8 @@ class Submitter:
     def item(self, work: Work, value: Any, packer: InputPacker) -> tuple[Call, bool]:
         """Return the call for one input, and whether it has its result already."""
         if work.keyer is None:
+            if type(value) in UNPACKED:  # What follows comes to the same, in two more calls.
+                return Call(work, next(self._indexes), value, (), SMALL_INPUT_BYTES), False
             return self._packed(work, value, packer, None), False
         return self._looked_up(work, value, packer, work.keyer.of_item(self._value_of(value)))
 
