@@ -25,7 +25,7 @@ from tidegate.exceptions import RayActorError, RayError
 from tidegate.jobs import packing, ray_memory, worker
 from tidegate.jobs.calls import Batch
 from tidegate.jobs.journal import MAX_CALLS
-from tidegate.jobs.messages import Order, Reply
+from tidegate.jobs.messages import Order, Reply, managers_authkey
 from tidegate.jobs.submitting import name_of
 
 _LOOK_EVERY_S, _MAX_LOOK_GAP_S = 0.25, 5.0
@@ -218,7 +218,8 @@ class ActorLanes:
         shipped = self._initializer
         refs = shipped.refs if shipped else ()
         number, ref_ids = next(self._numbers), [ref.hex() for ref in refs]
-        actor = self._class.remote(number, sys.argv, self._name, shipped, ref_ids, *refs)
+        inherited = sys.argv, managers_authkey()
+        actor = self._class.remote(number, *inherited, self._name, shipped, ref_ids, *refs)
         process = _Process(actor, self._max_calls)
         process.ready.add_done_callback(lambda _: self.on_room())
         return process

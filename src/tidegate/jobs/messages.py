@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -43,6 +44,13 @@ def is_stateless(function: Any) -> bool:
     )
 
 
+def managers_authkey() -> bytes | None:
+    """Return what a worker needs to use the proxies of this process's `multiprocessing.Manager`."""
+    if "multiprocessing.managers" not in sys.modules:
+        return None
+    return bytes(sys.modules["multiprocessing"].current_process().authkey)
+
+
 class Argument(NamedTuple):
     """Stands for the value of a reference, which the engine passes to the batch's task."""
 
@@ -81,6 +89,7 @@ class Order(NamedTuple):
     """With a cache, what must be so in the worker's modules for its results to be kept."""
     measures_memory: bool
     pickled_argv: bytes
+    authkey: bytes | None
 
 
 class Reply(NamedTuple):

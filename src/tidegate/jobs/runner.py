@@ -35,7 +35,7 @@ from tidegate.jobs.calls import Batch, Call
 from tidegate.jobs.hosts import AllJournals
 from tidegate.jobs.journal import Progress, Ticket
 from tidegate.jobs.lanes import Lanes
-from tidegate.jobs.messages import Order, Reply
+from tidegate.jobs.messages import Order, Reply, managers_authkey
 from tidegate.jobs.outcomes import Outcomes
 from tidegate.jobs.worker import SLICE_S
 
@@ -304,6 +304,7 @@ class Runner:
             work.pickled_checks,
             self._measures_memory or self.lanes.learns_memory,
             self._pickled_argv,
+            managers_authkey(),
         )
         try:
             self.lanes.start(batch, order, refs)

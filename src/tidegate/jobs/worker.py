@@ -155,8 +155,16 @@ def _forget_at_the_end(name: str, writer: journal.Writer) -> None:
             cuda.empty_cache()
 
 
+def _adopt(authkey: bytes | None) -> None:
+    if authkey is not None:
+        import multiprocessing
+
+        multiprocessing.current_process().authkey = authkey
+
+
 def run_batch(order: Order, *arguments: Any) -> Reply:
     timeouts.pause()
+    _adopt(order.authkey)
     run = _run_of(order)
     run.arguments = dict(zip(order.ref_ids, arguments, strict=True))
     # As in the standard pools. A module may parse it as it is imported.
@@ -267,6 +275,7 @@ class PoolProcess:
         self,
         number: int,
         argv: list[str],
+        authkey: bytes | None,
         name: str,
         initializer: Shipment | None,
         ref_ids: list[str],
@@ -277,6 +286,7 @@ class PoolProcess:
         # Programs pick a device, or a line for a progress bar, by these.
         process: Any = multiprocessing.current_process()
         process.name, process._identity, sys.argv = f"PoolWorker-{number}", (number,), argv
+        _adopt(authkey)
         self._error: bytes | None = None
         if initializer is not None:
             run = _Run()

@@ -2,7 +2,9 @@ import collections
 import ctypes
 import dataclasses
 import functools
+import importlib
 import itertools
+import multiprocessing
 import os
 import signal
 import sqlite3
@@ -142,8 +144,11 @@ def test_finished_results_do_not_wait_behind_inputs_that_block():
     assert given[:MANY] == list(range(MANY))
 
 
-def test_calls_see_the_callers_command_line():
+def test_calls_have_the_callers_command_line_and_key_to_its_managers():
     assert next(tg.imap(lambda _: sys.argv, [0])) == sys.argv
+    importlib.import_module("multiprocessing.managers")
+    found = tg.imap(lambda _: bytes(multiprocessing.current_process().authkey), [0])
+    assert next(found) == multiprocessing.current_process().authkey
 
 
 def test_error_of_the_inputs_comes_after_their_results():

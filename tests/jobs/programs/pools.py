@@ -161,6 +161,10 @@ def main(folder):
     os.mkdir(meeting := f"{folder}/meeting")
     with Pool(3) as pool:
         show("more than the CPUs", lambda: pool.starmap(meet, [(meeting, 3)] * 3))
+    with multiprocessing.get_context("fork").Manager() as manager:
+        told = manager.list()
+        with Pool(1, told.append, ["prepared"]) as pool:
+            show("a manager's list", lambda: (pool.apply(told.append, ["called"]), list(told)))
     show("no processes", lambda: Pool(0))
 
 
