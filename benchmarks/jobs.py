@@ -1,0 +1,73 @@
+"""`imap` beside a forking pool, and what a kept result costs."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import tidegate as tg
+from benchmarks import measure, programs
+from tidegate._os.processes import adopt_orphans
+
+ROUNDS, HITS, ITEMS = 3, 2000, 100_000
+
+RESUME = f"""
+import sys, tidegate
+
+def describe(path):
+    open(sys.argv[1] + "/ran", "w").close() if path.endswith("000.jpg") else None
+    return {{"path": path, "length": len(path)}}
+
+paths = (f"images/{{number}}.jpg" for number in range({ITEMS}))
+assert sum(1 for _ in tidegate.imap(describe, paths, cache=sys.argv[1] + "/cache")) == {ITEMS}
+"""
+
+
+def short_calls(count, rivals):
+    ways = ["tidegate", *rivals]
+    rounds = [
+        [programs.run_once("short_calls", f"{way}:{count}") for way in ways] for _ in range(ROUNDS)
+    ]
+    assert len({run[0] for runs in rounds for run in runs}) == 1
+    ours_s = statistics.median(runs[0][1] for runs in rounds)
+    for place, rival in enumerate(rivals, 1):
+        ratio = statistics.median(runs[0][1] / runs[place][1] for runs in rounds)
+        what = f"{count:,} calls of 0.1 ms, over Pool.{rival}"
+        yield what, f"{ratio:.2f} ({ours_s:.2f} s)", "1.1", ratio <= 1.1
+
+
+def hits():
+    with tempfile.TemporaryDirectory() as folder, tg.init(num_cpus=2):
+        task = tg.remote(cache=folder)(lambda options: {"score": options["seed"] / 2})
+        inputs = [{"seed": seed, "mode": "fast"} for seed in range(HITS)]
+        made = tg.get([task.remote(each) for each in inputs])
+        began = time.perf_counter()
+        found = [tg.get(task.remote(each)) for each in inputs]
+        hit_ms = (time.perf_counter() - began) / HITS * 1000
+    assert found == made
+    yield "a task's hit, with its get", f"{hit_ms:.3f} ms", "1 ms", hit_ms < 1
+
+
+def resuming():
+    with tempfile.TemporaryDirectory() as folder:
+        ran, times = Path(folder, "ran"), []
+        for is_first in (True, False):
+            began = time.perf_counter()
+            subprocess.run([sys.executable, "-c", RESUME, folder], check=True)
+            times.append(time.perf_counter() - began)
+            assert ran.exists() == is_first
+            ran.unlink(missing_ok=True)
+    shown = f"{times[1]:.2f} s ({times[0]:.2f} s to make them)"
+    yield f"a program that finds {ITEMS:,} items kept", shown, "10 s", times[1] < 10
+
+
+def run():
+    adopt_orphans()
+    rows = [*short_calls(100_000, ["map"]), *short_calls(10_000, ["map", "imap"])]
+    measure.show_targets("Long jobs", [*rows, *hits(), *resuming()])
+
+
+if __name__ == "__main__":
+    run()
