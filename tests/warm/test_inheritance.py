@@ -267,3 +267,14 @@ def test_other_job_and_other_variables_get_nothing_of_the_driver(tmp_path):
         print(tidegate.get(has_numpy.options(runtime_env={"env_vars": {"A": "b"}}).remote()))
         """
     assert run_script(tmp_path, source, cwd=tmp_path).stdout.split() == ["True", "False", "False"]
+
+
+def test_warning_filters_from_the_environment_stay(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONWARNINGS", "error::FutureWarning")
+    source = """
+        import warnings
+        def probe():
+            return [entry[0] for entry in warnings.filters if entry[2] is FutureWarning]
+        """
+    way, found = run(tmp_path, source)
+    assert (COPIED in way, found) == (True, ["error"])

@@ -155,3 +155,22 @@ def test_templates_go_with_their_job(install):
         with tg.init(cluster.address):
             assert [is_born_with("lib_a") for _ in range(2)] == [False, True]
         eventually(lambda: not marked_processes("tidegate-warm"))
+
+
+def test_library_s_own_generators_differ_by_worker_unless_it_seeded_them(install):
+    source = """
+        import random
+        import numpy as np
+        free = random.Random()
+        also_free = np.random.default_rng()
+        fixed = random.Random(7)
+        """
+    install("lib_dice", source)
+    tg.init(num_cpus=1, preload=["lib_dice"])
+
+    def draw():
+        dice = __import__("lib_dice")
+        return dice.importer, dice.free.random(), dice.also_free.random(), dice.fixed.random()
+
+    draws = [in_new_worker(draw) for _ in range(3)]
+    assert [len(set(column)) for column in zip(*draws, strict=True)] == [1, 3, 3, 1]

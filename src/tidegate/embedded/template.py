@@ -20,7 +20,7 @@ from tidegate import _libraries
 from tidegate._os import processes
 from tidegate.embedded import forkserver, sockets, wire
 from tidegate.embedded.link import Link
-from tidegate.embedded.warm import hazards, libraries, worker
+from tidegate.embedded.warm import hazards, libraries, seeds, worker
 from tidegate.embedded.worker import environment
 from tidegate.embedded.worker.main import prepare_worker, run_worker
 
@@ -30,6 +30,7 @@ _decode_start = msgspec.msgpack.Decoder(wire.TemplateStart).decode
 def prepare_child(number: int, payload: bytes) -> Callable[[], object]:
     """For any of a node's fork servers. Templates have negative numbers."""
     if number > 0:
+        seeds.find_generators()
         prepare_worker(payload)
         return lambda: run_worker(payload)
     if _decode_start(payload).job_config:

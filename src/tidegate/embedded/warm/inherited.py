@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import contextlib
 import faulthandler
 import gc
 import os
@@ -75,6 +76,8 @@ def forget_the_driver(own_fds: frozenset[int]) -> None:
         for action, text, category, module, line in filters
         if text or module or category.__module__ != "builtins" or _is_default(action, category)
     ]
+    with contextlib.redirect_stderr(None):  # The driver has said which of them are invalid.
+        warnings._processoptions(sys.warnoptions)  # type: ignore[attr-defined]
     _kept.append(serializers.custom.copy())
     serializers.custom.clear()
     gc.freeze()

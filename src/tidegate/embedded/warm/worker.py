@@ -18,15 +18,6 @@ _VARIABLES = {"openblas": "OPENBLAS", "mkl": "MKL", "blis": "BLIS"}
 _pools_set_for: dict[str, str] = {}
 
 
-def reseed() -> None:
-    """Python's `random` does this by itself after a fork."""
-    if "numpy.random" in sys.modules:
-        # With no seed it gathers its own, which takes a tenth of a worker's whole start.
-        sys.modules["numpy.random"].seed(sys.modules["numpy"].frombuffer(os.urandom(32), "u4"))
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.seed()
-
-
 def _thread_variables(environ: Mapping[str, str]) -> dict[str, str]:
     names = (f"{pool}_NUM_THREADS" for pool in ("OMP", "NUMEXPR", *_VARIABLES.values()))
     return {name: environ[name] for name in names if name in environ}

@@ -10,6 +10,7 @@ import msgspec
 
 from tidegate._os import processes
 from tidegate.embedded import forkserver, wire
+from tidegate.embedded.warm import seeds
 from tidegate.embedded.warm import worker as warm
 from tidegate.embedded.worker import environment, shared_memory
 from tidegate.embedded.worker.actor import ActorHost
@@ -51,7 +52,7 @@ def run_worker(payload: bytes, fresh: bool = False) -> None:
             environment.start_interpreter(__name__, payload, environ)
     environment.set_variables(environ)
     environment.enter_folders(job, kind)
-    warm.reseed()
+    seeds.reseed()
     warm.resize_thread_pools()
     shared_memory.track_only_our_own()
     gc.enable()
