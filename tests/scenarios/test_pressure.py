@@ -105,3 +105,26 @@ def test_explain_names_the_learned_need_and_a_declaration_overrides_it(flag):
     assert tg.get(hold.options(memory=MIB).remote(1, flag(), passed)) == 1
     release.set()
     assert tg.get([first, second]) == [1, 1]
+
+
+def test_task_among_others_gives_way_before_a_larger_actor():
+    tg.init(num_cpus=2, memory="700MiB")
+
+    @tg.remote
+    class Model:
+        def load(self):
+            self.weights = b"x" * (330 * MIB)
+
+        def size(self):
+            return len(self.weights)
+
+    @tg.remote
+    def heavy():
+        held = b"x" * (220 * MIB)
+        time.sleep(0.3)
+        return len(held)
+
+    model = Model.remote()
+    tg.get(model.load.remote())
+    assert tg.get([heavy.remote() for _ in range(3)]) == [220 * MIB] * 3
+    assert tg.get(model.size.remote()) == 330 * MIB

@@ -101,3 +101,32 @@ def test_footprint_forgets_a_need_that_has_passed():
     for _ in range(300):
         footprint.add(0, 20 * MIB, 1.0)
     assert likely_peak_bytes([footprint.estimate(0)]) < 30 * MIB
+
+
+def test_no_parent_starts_while_a_child_waits_for_room():
+    script = with_room(1000, cpus=2)
+    child, parent = taught(script, 600), script.define()
+    parents = [script.submit(parent) for _ in range(4)]
+    assert running(script) == parents[:2]
+    children = []
+    for task in script.running():
+        children.append(next(script.ids))
+        submit = wire.Submit(children[-1], child, b"", [], [], task.id)
+        script.say(task.worker.number, submit, wire.Blocked(True))
+    assert running(script) == [*parents[:2], children[0]]
+
+
+def test_waiting_task_gives_way_to_the_only_running_one_unless_that_is_its_child():
+    script = with_room(1000, cpus=2)
+    definition = script.define(max_retries=1)
+    script.submit(definition), script.submit(definition)
+    script.wait(0.05)
+    stranger, parent = sorted(script.running(), key=lambda task: task.order)
+    script.say(stranger.worker.number, wire.Blocked(True))
+    submit = wire.Submit(next(script.ids), definition, b"", [], [], parent.id)
+    script.say(parent.worker.number, submit, wire.Blocked(True))
+    script.wait(0.05)
+    usage = {task.worker.number: 200 * MIB for task in script.running()}
+    usage[script.parts.tasks.unfinished[submit.id].worker.number] = 500 * MIB
+    script.say(script.node, wire.Pressure(True, usage, 1, 1))
+    assert [kill.number for _, kill in script.take(wire.Kill)] == [stranger.worker.number]

@@ -6,7 +6,7 @@ from tidegate._sizes import format_size
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.members.nodes import Nodes
-from tidegate.embedded.ledger.model import KillReason, Node, Worker
+from tidegate.embedded.ledger.model import KillReason, Node, Task, Worker
 from tidegate.embedded.ledger.resources import memory_of
 from tidegate.embedded.ledger.scheduling import memory
 from tidegate.embedded.ledger.scheduling.queues import Queues
@@ -36,8 +36,30 @@ class Pressure:
             return  # One is on its way out already, and that may be enough.
         unused = [w for w, used in usage.items() if w.lease is None and used > _SMALL_BYTES]
         if suspects := unused or [worker for worker in usage if worker.lease is not None]:
-            victim = max(suspects, key=lambda worker: usage[worker] - _declared_bytes(worker))
+            excess = {worker: usage[worker] - _declared_bytes(worker) for worker in suspects}
+            victim = max(suspects, key=excess.__getitem__)
+            if victim.actor is not None and node.active_tasks > 1:
+                # A task can run again among fewer, where an actor's state would be lost.
+                cheap = [w for w in suspects if excess[w] > _SMALL_BYTES and _can_run_again(w)]
+                victim = max(cheap, key=excess.__getitem__, default=victim)
+            elif node.active_tasks == 1 and victim.lease is not None and not victim.lease.blocked:
+                victim = self._waiting_stranger(victim, excess) or victim
             self._stop(victim, usage[victim], pressure)
+
+    def _waiting_stranger(self, alone: Worker, excess: dict[Worker, int]) -> Worker | None:
+        """Return the youngest task that holds memory while it waits, and is no ancestor of the one
+        that runs. Each gives way only once, so that stops end."""
+        line, task = set(), _running_in(alone)
+        while task is not None:
+            line.add(task)
+            task = self._tasks.unfinished.get(task.parent)
+        waiting = {
+            task.order: worker
+            for worker, size_bytes in excess.items()
+            if size_bytes > _SMALL_BYTES and _can_run_again(worker)
+            if (task := _running_in(worker)) and task not in line and not task.stopped_at_bytes
+        }
+        return waiting[max(waiting)] if waiting and line else None
 
     def _stop(self, victim: Worker, used_bytes: int, pressure: wire.Pressure) -> None:
         text = (
@@ -48,13 +70,15 @@ class Pressure:
         )
         self._history.record("kill", text)
         beside = victim.node.active_tasks - (victim.lease is not None and not victim.lease.blocked)
-        if running := next(iter(victim.tasks.values()), None):
+        if running := _running_in(victim):
             # What we learn from a first stop is mostly enough. This makes sure that stops end.
             if beside > 0 and (running.stopped_at_bytes or memory_of(running.demand)):
                 among = min(running.max_colocated_tasks or beside + 1, beside + 1)
                 self._tasks.limit_colocation(running, max(1, among // 2))
             memory.note_stopped(running, max(1, used_bytes))
         advice = " Hold less, or declare its need with memory= so that fewer run beside it."
+        if waiting := victim.node.blocked_tasks:
+            advice += f" Tasks that wait in get() keep their memory too: its node has {waiting}."
         failure = wire.Failure("OutOfMemoryError", text + advice)
         # With no other task beside it, a later try would find no more room than this one did.
         alone = beside <= 0
@@ -62,7 +86,16 @@ class Pressure:
         self._workers.kill(victim, reason)
 
 
+def _running_in(worker: Worker) -> Task | None:
+    return next(iter(worker.tasks.values()), None)
+
+
+def _can_run_again(worker: Worker) -> bool:
+    running = _running_in(worker)
+    return running is not None and running.retries_left != 0
+
+
 def _declared_bytes(worker: Worker) -> int:
-    work = worker.actor or next(iter(worker.tasks.values()), None)
+    work = worker.actor or _running_in(worker)
     reserved = memory_of(work.demand) if work else 0
     return reserved or worker.worker_pool.kind.max_memory_bytes or 0

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from tidegate._sizes import MIB
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.footprint import Estimate, Footprint, likely_peak_bytes
-from tidegate.embedded.ledger.model import Lease, Node, Task, Work
+from tidegate.embedded.ledger.model import Lease, Node, SchedulingClass, Task, Work
 from tidegate.embedded.ledger.objects.inline import inline_bytes
 from tidegate.embedded.ledger.resources import memory_of
 
@@ -54,6 +54,16 @@ def lacks_room(work: Work, node: Node) -> bool:
         # One that is blocked may be waiting for this very task.
         can_wait |= not lease.blocked and (is_heavy(task, node) or memory_of(task.demand) > 0)
     return can_wait and likely_peak_bytes(estimates) > node.task_room_bytes
+
+
+def would_crowd_out_children(sched_class: SchedulingClass, node: Node) -> bool:
+    """Say whether deeper tasks wait for room. More parents would take it, and then wait too."""
+    return not sched_class.for_actor and any(
+        other.depth > sched_class.depth
+        and other.scope is sched_class.scope
+        and lacks_room(next(iter(other.queue.values())), node)
+        for other in sched_class.domain.waiting
+    )
 
 
 def _running(node: Node) -> Iterator[tuple[Lease, Task]]:

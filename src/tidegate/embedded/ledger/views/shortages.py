@@ -9,14 +9,23 @@ from tidegate._sizes import format_size
 from tidegate.embedded.ledger.autoscaler.planning import Planner
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.members.nodes import Nodes
-from tidegate.embedded.ledger.model import Group, Lease, ResourcePool, SchedulingClass, Work
+from tidegate.embedded.ledger.model import Group, Lease, Node, ResourcePool, SchedulingClass, Work
 from tidegate.embedded.ledger.resources import describe
 from tidegate.embedded.ledger.scheduling.groups import Groups
-from tidegate.embedded.ledger.scheduling.memory import lacks_room, learned_bytes
+from tidegate.embedded.ledger.scheduling.memory import (
+    lacks_room,
+    learned_bytes,
+    would_crowd_out_children,
+)
 from tidegate.embedded.ledger.scheduling.placement import Placer, may_start
 from tidegate.embedded.ledger.states import GroupState, NodeState
 from tidegate.embedded.ledger.views.names import name_of, needs_of
 from tidegate.engine.wording import listed
+
+
+def _is_tight(node: Node, sched_class: SchedulingClass) -> bool:
+    is_limited = node.short_of_memory or bool(node.colocation_limits)
+    return is_limited or would_crowd_out_children(sched_class, node)
 
 
 class Shortages:
@@ -39,7 +48,7 @@ class Shortages:
         if not pools:
             yield self._no_such_node()
         elif roomy := [pool for pool in pools if pool.resources.fits(demand)]:
-            if any(pool.node.short_of_memory or pool.node.colocation_limits for pool in roomy):
+            if any(_is_tight(pool.node, sched_class) for pool in roomy):
                 yield "That is free, but memory is short, so running tasks must end first."
             elif all(lacks_room(work, pool.node) for pool in roomy):
                 need = format_size(learned_bytes(work))
