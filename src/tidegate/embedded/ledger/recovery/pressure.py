@@ -48,16 +48,18 @@ class Pressure:
 
     def _waiting_stranger(self, alone: Worker, excess: dict[Worker, int]) -> Worker | None:
         """Return the youngest task that holds memory while it waits, and is no ancestor of the one
-        that runs. Each gives way only once, so that stops end."""
+        that runs. One that is older than those gives way only once, so that stops end."""
         line, task = set(), _running_in(alone)
         while task is not None:
             line.add(task)
             task = self._tasks.unfinished.get(task.parent)
+        oldest = min((each.order for each in line), default=0)
         waiting = {
             task.order: worker
             for worker, size_bytes in excess.items()
             if size_bytes > _SMALL_BYTES and _can_run_again(worker)
-            if (task := _running_in(worker)) and task not in line and not task.stopped_at_bytes
+            if (task := _running_in(worker)) and task not in line
+            if task.order > oldest or not task.stopped_at_bytes
         }
         return waiting[max(waiting)] if waiting and line else None
 
