@@ -128,6 +128,7 @@ class Actors:
         state = "RESTARTING" if actor.restarts else "PENDING_CREATION"
         if actor.state in (_ALIVE, _DEAD):
             state = actor.state.name
+        node = worker.node if worker else actor.lease.pool.node if actor.lease else None
         return ActorRecord(
             actor_id=to_hex(actor.id),
             class_name=spec.class_name,
@@ -136,7 +137,7 @@ class Actors:
             name=spec.name,
             namespace=actor.namespace,
             resources=to_amounts(spec.needs.demand),
-            node_id=to_hex(worker.node.number) if worker else None,
+            node_id=to_hex(node.number) if node else None,
             pid=worker.pid if worker else None,
             restarts=actor.restarts,
             death_cause=actor.death.text if actor.death else None,
