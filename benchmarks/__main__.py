@@ -5,7 +5,7 @@ import sys
 
 from benchmarks import measure
 
-SUITES = ["core", "memory", "clusters", "training", "on_ray", "watching", "programs"]
+SUITES = ["core", "memory", "clusters", "training", "quality", "on_ray", "watching", "programs"]
 SUITES += ["steady", "scale", "bounds", "learning", "jobs"]
 ON_REQUEST = ["profile", "soak"]
 

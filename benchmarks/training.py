@@ -145,47 +145,15 @@ def worker_bytes(folder):
     return max(peaks)
 
 
-def quality_rows():
-    """Where a death changes the trees: is the loss within what other seeds give?"""
-    x = np.random.default_rng(0).normal(size=(40_000, 10))
-    y = x[:, 0] * x[:, 1] + np.sin(3 * x[:, 2]) + x[:, 9] > 0
-    data, valid = (train.Dataset(x[part, :9], y[part]) for part in np.split(np.arange(40_000), 2))
-    sampling = {"subsample": 0.7, "colsample_bytree": 0.7, "subsample_freq": 1}
-    cases = {"xgboost": PARAMS | sampling, "lightgbm": {"objective": "binary", **sampling}}
-    del cases["xgboost"]["subsample_freq"]
-
-    def loss(library, seed, workers):
-        def strike(news):
-            if workers > 1 and isinstance(news, train.Round) and news.round == 20:
-                next(p for p in measure.family() if p.name() == "tidegate-keeper").kill()
-
-        options = {"library": library, "workers": workers, "on_progress": strike}
-        result = train.fit(
-            cases[library] | {"seed": seed}, data, 100, evals={"v": valid}, **options
-        )
-        assert ("death" in [event.kind for event in result.events]) == (workers > 1)
-        return next(iter(result.history[-1].metrics.values()))
-
-    with tg.init(num_cpus=2):
-        for library in cases:
-            calm = [loss(library, seed, 1) for seed in range(8)]
-            struck = statistics.mean(loss(library, seed, 3) for seed in range(3))
-            spread = f"{min(calm):.4f} to {max(calm):.4f}"
-            yield (
-                f"{library} with sampling and a death: loss",
-                f"{struck:.4f}",
-                spread,
-                struck <= max(calm),
-            )
-
-
 def rows(scratch):
     tiny, small, large = (write_data(scratch / str(n), n) for n in (10_000, ROWS, 10 * ROWS))
-    deaths = [recovery_s("four", small) for _ in range(3)]
-    found = f"{statistics.median(deaths):.2f} s, worst of 3 {max(deaths):.2f} s"
-    yield "death to next round, 4 workers", found, "1.5 s (goal 0.5 s)", max(deaths) < 1.5
-    mine, theirs = recovery_s("tidegate", small), recovery_s("ray", small)
-    yield "the same, 2 workers", f"{mine:.2f} s; Ray Train {theirs:.1f} s", "1.5 s", mine < 1.5
+    for runner, count in (("four", 4), ("tidegate", WORKERS)):
+        deaths = [recovery_s(runner, small) for _ in range(5)]
+        median = statistics.median(deaths)
+        found = f"{median:.2f} s, worst of 5 {max(deaths):.2f} s"
+        yield f"death to next round, {count} workers", found, "0.5 s", median <= 0.5
+    theirs = recovery_s("ray", small)
+    yield "the same in Ray Train, 2 workers", f"{theirs:.1f} s", "slower", median < theirs
 
     seconds = {name: job(name, small, ROUNDS) for name in ("tidegate", "ray", "dask")}
     found = "; ".join(f"{name} {each:.1f} s" for name, each in seconds.items())
@@ -208,7 +176,7 @@ def run():
         measure.console.print("Training is left out: it needs scripts/offline.")
         return
     with tempfile.TemporaryDirectory() as scratch:
-        measure.show_targets("Training", [*rows(Path(scratch)), *quality_rows()])
+        measure.show_targets("Training", [*rows(Path(scratch))])
 
 
 if __name__ == "__main__":

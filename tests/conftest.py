@@ -20,6 +20,9 @@ settings.load_profile("seeded")
 # Ray lowers its workers' priority, and on a busy machine they would hardly run.
 os.environ.setdefault("RAY_worker_niceness", "0")
 
+# Tests run side by side, so a spinning OpenMP thread takes the core of the one it waits for.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 # A shell has its background jobs ignore SIGINT, and the programs that we interrupt would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

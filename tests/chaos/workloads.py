@@ -88,7 +88,7 @@ def training(folder):
     options = {"workers": 2, "cpus_per_worker": 0.5, "max_restarts": -1, "freeze_timeout_s": 2}
     try:
         found = trained_model(folder, **options)
-    except (*DOCUMENTED, exceptions.WorkerCrashedError) as error:  # Its survey has three retries.
+    except (*DOCUMENTED, exceptions.WorkerCrashedError) as error:  # Its tasks have three retries.
         print(type(error).__name__, flush=True)
     else:
         with open(f"{folder}/model.txt") as file:

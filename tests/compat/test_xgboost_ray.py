@@ -70,8 +70,14 @@ def test_limits_on_failures_mean_what_they_mean_there(run):
             xr.train(PARAMS, data, 30, ray_params=elastic, callbacks=[Dies({20: [0], 22: [1]}, 3)])
         with pytest.raises(ValueError, match="num_actors"):
             xr.train(PARAMS, data)
-        with pytest.raises(ValueError, match="label_lower_bound"):
-            xr.RayDMatrix("data", label_lower_bound="y")
+        with pytest.raises(ValueError, match="does not take skiprows"):
+            xr.RayDMatrix("data", skiprows=2)
+        with pytest.raises(RuntimeError, match="Unknown objective") as caught:
+            xr.train({"objective": "no:such"}, data, ray_params={"num_actors": 1})
+        assert isinstance(caught.value, xgb.core.XGBoostError)
+        with pytest.raises(xr.main.RayXGBoostTrainingError, match="division by zero") as caught:
+            xr.train({}, data, ray_params={"num_actors": 1}, obj=lambda *_: 1 / 0)
+        assert isinstance(caught.value, ZeroDivisionError)
     """
     run(PRELUDE + program)
 
@@ -107,6 +113,39 @@ def test_callbacks_see_each_stage_and_can_call_actors(run):
         lines = ray.get(diary.read.remote())
         assert [stage for rank, stage, _ in lines if rank == 1] == [*STAGES, "on_init", "after_predict"]
         assert {tag for *_, tag in lines} == {"set"}
+    """
+    run(PRELUDE + program)
+
+
+def test_matrix_takes_what_it_takes_there(run):
+    program = """
+        ray.init(num_cpus=2)
+        x, two = np.random.default_rng(0).random((300, 3), np.float32), xr.RayParams(2)
+        frame = pd.DataFrame(x, columns=list("abc"))
+        bounds = dict(label_lower_bound=x[:, 0] + 1, label_upper_bound=np.where(x[:, 1] > 0.8, np.inf, x[:, 0] + 2))
+        model = xr.train({"objective": "survival:aft"}, xr.RayDMatrix(x, **bounds), 3, ray_params=two)
+        plain = xgb.train({"objective": "survival:aft"}, xgb.DMatrix(x, **bounds), 3)
+        shuffled_queries = xr.RayDMatrix(x, qid=np.arange(300) % 7)
+        assert np.array_equal(xr.predict(model, shuffled_queries, two), plain.inplace_predict(x))
+
+        frame.assign(y=x[:, 0] > 0.5, z=x[:, 1] > 0.5).to_csv("bare.csv", header=False, index=False)
+        data = xr.RayDMatrix("bare.csv", ["y", "z"], names=list("abcyz"), feature_weights=[0, 1, 0])
+        model = xr.train({"objective": "binary:logistic", "colsample_bytree": 0.34}, data, 5, ray_params=two)
+        assert list(model.get_score()) == ["b"] and model.inplace_predict(frame).shape == (300, 2)
+
+        share = xr.RayDMatrix(frame, "c", weight=x[:, 0]).get_data(1, 2)
+        assert np.array_equal(share["data"], frame[["a", "b"]][1::2]) and list(share["data"]) == ["a", "b"]
+        assert np.array_equal(share["label"], x[1::2, 2]) and np.array_equal(share["weight"], x[1::2, 0])
+        assert share["qid"] is share["base_margin"] is share["label_lower_bound"] is None
+        batches = xr.RayDMatrix(x, num_actors=3, sharding=xr.RayShardingMode.BATCH)
+        assert np.array_equal(batches.get_data(2)["data"], x[200:])
+
+        def logistic(labels, margins):
+            p = 1 / (1 + np.exp(-margins))
+            return p - labels, p * (1 - p)
+
+        ours, theirs = (kind(n_estimators=3, objective=logistic).fit(x, x[:, 0] > 0.5) for kind in (xr.RayXGBClassifier, xgb.XGBClassifier))
+        assert np.allclose(ours.predict_proba(x), theirs.predict_proba(x))
     """
     run(PRELUDE + program)
 

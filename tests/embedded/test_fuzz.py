@@ -82,18 +82,19 @@ def test_checkpoints_give_their_first_rounds_unchanged_or_are_refused(tmp_path):
     rng, path = random.Random(0), tmp_path / "rounds.log"
     rounds = [{"round": number, "trees": "x" * 50} for number in range(5)]
     with contextlib.closing(Checkpoint(tmp_path)) as checkpoint:
-        checkpoint.resume({"parameters": 1})
+        checkpoint.claim({"parameters": 1})
         for record in rounds:
             checkpoint.append(record)
     sample, lengths = Path(shutil.copy(path, tmp_path / "sample")).read_bytes(), set()
     for _ in range(ROUNDS):
         path.write_bytes(damaged := mutated(rng, sample))
-        with contextlib.closing(Checkpoint(tmp_path)) as checkpoint:
-            try:
-                found = checkpoint.resume({"parameters": 1})
-            except ValueError:
-                assert path.read_bytes() == damaged
-                continue
+        try:
+            with contextlib.closing(Checkpoint(tmp_path)) as checkpoint:
+                checkpoint.claim({"parameters": 1})
+        except ValueError:
+            assert path.read_bytes() == damaged
+            continue
+        found = checkpoint.rounds
         assert found == rounds[: len(found)]
         lengths.add(len(found))
     assert len(lengths) > 1

@@ -194,7 +194,8 @@ def training(folder, program):
     files = write_files(folder / "data", make_table(8000), 20)
     return f"""{PRELUDE}
         import itertools, numpy as np
-        from tests.train.helpers import BINARY, Faults, kinds, make_table
+        from tests.train.faults import Faults
+        from tests.train.helpers import BINARY, kinds, make_table
         from tidegate import train
 
         tg.init(runtime_env={{"py_modules": ["tests"]}})

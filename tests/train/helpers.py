@@ -1,13 +1,10 @@
-import os
-import signal
-import time
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import xgboost
 
 from tidegate import train
+from tidegate.train._schema import join
+from tidegate.train._tables.discovery import discover
 
 BINARY = {"objective": "binary:logistic", "max_depth": 4}
 
@@ -30,26 +27,12 @@ def write_files(folder, table, count):
     return str(folder / "*.parquet")
 
 
-class Faults(xgboost.callback.TrainingCallback):
-    """Strikes `{round: rank}` once each, and slows a short-handed job until it is whole again."""
-
-    def __init__(self, folder, plan, full_size, strike=None):
-        self.folder, self.plan, self.full_size = str(folder), plan, full_size
-        self.strike = strike or (lambda: os.kill(os.getpid(), signal.SIGKILL))
-
-    def before_iteration(self, model, epoch, evals_log):
-        mark = f"{self.folder}/struck-{epoch}"
-        if self.plan.get(epoch) == train.rank() and not os.path.exists(mark):
-            open(mark, "w").close()
-            self.strike()
-        if train.world_size() < self.full_size:
-            time.sleep(0.5)
-        train.report(train.world_size())
-        return False
-
-    def __call__(self, env):
-        """The same, for LightGBM."""
-        Faults.before_iteration(self, None, env.iteration, None)
+def coded(source, label="y", **options):
+    """Return the rows as a worker would hold them, by column, and the categories."""
+    layout = discover(train.Dataset(source, label, **options), 1)
+    block = join([block for _, block in layout.load(layout.shards(5))])
+    columns = zip([*layout.schema.features, "y"], [*block.x.T, block.label], strict=True)
+    return {n.lower(): str(c.tolist()) for n, c in columns}, list(layout.schema.categories.values())
 
 
 def kinds(result):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,12 +14,42 @@ import click
 
 import tidegate
 from tidegate import train as training
+from tidegate.observe.text import plain
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _address = click.option("--address", help="Run on this cluster. [a new one on this machine]")
 _workers = click.option("--workers", type=click.IntRange(1), default=1, show_default=True)
-_decimal = click.option("--decimal", type=click.Choice([".", ","]), help="If a CSV leaves doubt.")
+_READING = {
+    "names": click.option(
+        "--names",
+        metavar="A,B,...",
+        callback=lambda _, __, text: text and [name.strip() for name in text.split(",")],
+        help="The columns of a CSV file that has no header.",
+    ),
+    "encoding": click.option("--encoding", help="Of text that is not UTF-8, such as shift_jis."),
+    "decimal": click.option(
+        "--decimal", type=click.Choice([".", ","]), help="If a CSV leaves doubt."
+    ),
+    "dayfirst": click.option(
+        "--dayfirst/--monthfirst", default=None, help="If a CSV's dates leave doubt."
+    ),
+}
+
+
+def _reading(command: _F) -> _F:
+    for option in reversed(_READING.values()):
+        command = option(command)
+    return command
+
+
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda text, *_, **__: click.echo(
+            f"Warning: {plain(str(text))}", err=True
+        )
+        yield
 
 
 def _parameters(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
@@ -56,7 +88,7 @@ def _save(model: Any, library: str, out: Path) -> None:
 
 @click.command()
 @click.argument("data", nargs=-1, required=True)
-@click.option("--label", required=True, help="The column to predict.")
+@click.option("--label", help="The column to predict. LibSVM files need none.")
 @_out("--out", "Where to save the model, in the library's own format.")
 @click.option("--rounds", type=click.IntRange(1), default=100, show_default=True)
 @_workers
@@ -68,12 +100,13 @@ def _save(model: Any, library: str, out: Path) -> None:
 @click.option("--group", help="The column of query ids, for ranking.")
 @click.option("--ignore", multiple=True, help="A column not to use.")
 @click.option("--categorical", multiple=True, help="A column of numbers that are categories.")
-@_decimal
+@_reading
 @click.option("--checkpoint-dir", help="Record each round here. The same command resumes.")
 @click.option("--max-memory", help="Each worker's limit, such as 2GB.")
 @click.option("--max-restarts", type=click.IntRange(-1), default=10, show_default=True)
 @_out("--report", "Write the learning curve and the events to this HTML file.", required=False)
 @_address
+@_plain_warnings()
 def train(
     data: tuple[str, ...],
     out: Path,
@@ -82,7 +115,7 @@ def train(
     valid: str | None,
     **options: Any,
 ) -> None:
-    """Train boosted trees on DATA: Parquet or CSV files, folders or globs."""
+    """Train boosted trees on DATA: Parquet, CSV or LibSVM files, folders or globs."""
     from rich import progress
     from rich.console import Console
 
@@ -90,7 +123,7 @@ def train(
 
     if options["early_stopping_rounds"] and not valid:
         raise click.UsageError("--early-stopping-rounds needs --valid.")
-    names = ("label", "weight", "group", "ignore", "categorical", "decimal")
+    names = ("label", "weight", "group", "ignore", "categorical", *_READING)
     described = {name: options.pop(name) for name in names}
     evals = {"train": training.Dataset(data, **described)}
     if valid is not None:
@@ -127,13 +160,14 @@ def train(
 @click.argument("data", nargs=-1, required=True)
 @_out("--out", "A .csv or .parquet file, with one row for each row of DATA.")
 @_workers
-@_decimal
+@_reading
 @_address
+@_plain_warnings()
 def predict(
-    model: Path, data: tuple[str, ...], out: Path, workers: int, decimal: Any, address: str | None
+    model: Path, data: tuple[str, ...], out: Path, workers: int, address: str | None, **reading: Any
 ) -> None:
-    """Predict with MODEL for DATA: Parquet or CSV files, folders or globs."""
-    dataset = training.Dataset(data, decimal=decimal)
+    """Predict with MODEL for DATA: Parquet, CSV or LibSVM files, folders or globs."""
+    dataset = training.Dataset(data, **reading)
     import pyarrow.csv
     import pyarrow.parquet
 

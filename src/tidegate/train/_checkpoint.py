@@ -6,58 +6,82 @@ version. A record that a crash cut short is dropped, which makes each round atom
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import fcntl
 import json
 import os
 import struct
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-_VERSION = 1
+from tidegate.train._result import TrainingError
+
+VERSION = 2
 _MAGIC = b"tidegate checkpoint\n"
 _FRAME = struct.Struct("<QQ")
 _SYNC_EVERY_S = 1.0
 
 
+class CheckpointError(TrainingError, OSError):
+    """The checkpoint cannot be written."""
+
+
 class Checkpoint:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        Path(folder).mkdir(parents=True, exist_ok=True)
         self._path = Path(folder, "rounds.log")
-        self._file = self._path.open("a+b")
         self._synced_at = 0.0
+        with self._writing():
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            self._file = self._path.open("a+b", buffering=0)
+        try:
+            records, self._end = self._read()
+        except BaseException:
+            self._file.close()
+            raise
+        self.rounds = records[1:]
+        self.job = records[0] if self.rounds else None
+        """What the rounds are of. A run that finished none has no claim to the folder."""
+        self.version: int = self.job["version"] if self.job else VERSION
+
+    def _read(self) -> tuple[list[dict[str, Any]], int]:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            self._file.close()
             raise ValueError(f"Another run is using {self._path}. Give each its own.") from None
-
-    def resume(self, job: dict[str, Any]) -> list[dict[str, Any]]:
-        """Return the rounds so far, or raise ValueError if they are of another job."""
-        job = json.loads(json.dumps({"version": _VERSION, **job}, default=repr))
         self._file.seek(0)
         data = self._file.read()
         if not _MAGIC.startswith(data[: len(_MAGIC)]):
             raise ValueError(f"{self._path} is not a checkpoint. Choose another checkpoint_dir.")
         records, end = self._records(data)
-        if records and records[0] != job:
-            if records[0].get("version") != _VERSION:
-                raise ValueError(
-                    f"{self._path} was written by a later tidegate. Upgrade to use it."
-                )
-            differing = next(name for name in job if records[0].get(name) != job[name])
-            was = f": {records[0]['parameters']}" if differing == "parameters" else ""
+        if records and records[0]["version"] > VERSION:
+            raise ValueError(f"{self._path} was written by a later tidegate. Upgrade to use it.")
+        return records, end
+
+    def claim(self, job: dict[str, Any], may_differ: tuple[str, ...] = ()) -> list[str]:
+        """Make it ready for more rounds of `job`, or raise ValueError if it is of another job.
+
+        Return those of `may_differ` that do.
+        """
+        job = json.loads(json.dumps({"version": self.version, **job}, default=repr))
+        differing = [name for name in job if self.job and self.job.get(name) != job[name]]
+        for name in (name for name in differing if name not in may_differ):
+            was = f": {self.job['parameters']}" if self.job and name == "parameters" else ""
             raise ValueError(
-                f"{self._path} is of a run with other {differing}{was}. To resume it, give the "
+                f"{self._path} is of a run with other {name}{was}. To resume it, give the "
                 "same; to start anew, delete it or choose another checkpoint_dir."
             )
-        self._file.truncate(end if records else 0)
-        if not records:
-            self._file.write(_MAGIC)
+        with self._writing():
+            self._file.truncate(self._end if self.job else 0)
+            if not self.job:
+                self._write(_MAGIC)
+        if not self.job:
             self.append(job)
-        return records[1:]
+        return differing
 
     def _records(self, data: bytes) -> tuple[list[dict[str, Any]], int]:
         records, at = [], len(_MAGIC)
@@ -77,12 +101,36 @@ class Checkpoint:
 
     def append(self, record: dict[str, Any]) -> None:
         body = json.dumps(record).encode()
-        self._file.write(_FRAME.pack(len(body), xxhash.xxh3_64_intdigest(body)) + body)
-        self._file.flush()
-        if time.monotonic() > self._synced_at + _SYNC_EVERY_S:
+        with self._writing():
+            self._write(_FRAME.pack(len(body), xxhash.xxh3_64_intdigest(body)) + body)
+            if time.monotonic() > self._synced_at + _SYNC_EVERY_S:
+                self.sync()
+
+    def sync(self) -> None:
+        with self._writing():
             os.fsync(self._file.fileno())
-            self._synced_at = time.monotonic()
+        self._synced_at = time.monotonic()
+
+    def _write(self, data: bytes) -> None:
+        while data:
+            data = data[self._file.write(data) :]
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except OSError as error:
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            advice = "Make room, and the same call resumes" if is_full else "Choose another folder"
+            failure = CheckpointError(
+                f"The checkpoint cannot be written in {self._path.parent}: {error.strerror}. "
+                f"{advice}."
+            )
+            failure.errno = error.errno
+            raise failure from None
 
     def close(self) -> None:
-        with self._file:
+        with self._file, contextlib.suppress(OSError):  # After an error, which says more.
             os.fsync(self._file.fileno())

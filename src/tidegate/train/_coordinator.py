@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import pickle
 import signal
-import time
 import warnings
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tidegate
 from tidegate.engine.errors import unpack_error
 from tidegate.engine.wording import describe_exit
 from tidegate.exceptions import RayError, TidegateWarning
-from tidegate.train._attempt import TRAIN, Attempt, Score
-from tidegate.train._crew import Crew, Member, Plan, Policy
+from tidegate.train._attempt import TRAIN, Attempt
+from tidegate.train._pool import Member, Plan, Policy, WorkerPool
 from tidegate.train._progress import Progress
 from tidegate.train._result import Report, TrainingError
 
@@ -29,7 +28,6 @@ _WARN_AFTER_S = 15.0
 
 @dataclass
 class Rules:
-    datasets: list[str]
     min_workers: int
     max_restarts: int
     missing_workers: Policy
@@ -58,8 +56,9 @@ class _Run:
 
 
 class Coordinator:
-    def __init__(self, crew: Crew, progress: Progress, rules: Rules) -> None:
-        self._crew, self._progress, self._rules = crew, progress, rules
+    def __init__(self, pool: WorkerPool, progress: Progress, rules: Rules) -> None:
+        self._pool, self._progress, self._rules = pool, progress, rules
+        self._now = pool.clock.now
         self._run: _Run | None = None
         self._attempts = self._restarts = 0
         self._last_members: set[Member] = set()
@@ -77,26 +76,31 @@ class Coordinator:
     # Starting
 
     def _start_if_possible(self) -> None:
-        crew, rules, now = self._crew, self._rules, time.monotonic()
-        ready = crew.ready()
+        pool, now = self._pool, self._now()
+        ready = pool.ready()
         if not self._attempts:
-            crew.start_replacements()  # They are waited for, like the rest.
-            if self._are_due([member for member in crew.members if member not in ready]):
+            pool.start_replacements()  # They are waited for, like the rest.
+            if self._are_due([member for member in pool.members if member not in ready]):
                 return
-        plan = crew.plan(rules.missing_workers) if len(ready) >= rules.min_workers else None
-        if plan is None:
-            crew.start_replacements()
+        if (plan := self._plan()) is None:
+            pool.start_replacements()
             self._note_waiting(len(ready), now)
-        elif crew.is_in_place(plan):
+        elif pool.is_in_place(plan):
             self._start(plan)
+        else:
+            self._progress.model_so_far()  # It is joined while they load.
+
+    def _plan(self) -> Plan | None:
+        has_enough = len(self._pool.ready()) >= self._rules.min_workers
+        return self._pool.plan(self._rules.missing_workers) if has_enough else None
 
     def _are_due(self, missing: list[Member]) -> bool:
         """Say whether the first attempt should wait for any of these."""
         if missing and not self._has_gathered:
-            if time.monotonic() < self._crew.hired_at + _GATHER_S:
+            if self._now() < self._pool.created_at + _GATHER_S:
                 return True
             self._has_gathered = True
-            self._crew.find_placed()
+            self._pool.find_placed()
         return any(member.heard_at for member in missing)
 
     def _note_waiting(self, ready: int, now: float) -> None:
@@ -106,7 +110,7 @@ class Coordinator:
             why = f"min_workers is {rules.min_workers}"
         elif rules.missing_workers == "wait":
             why = "missing_workers is 'wait'"
-        text = f"Training waits, with {ready} of {len(self._crew.members)} workers ready: {why}."
+        text = f"Training waits, with {ready} of {len(self._pool.members)} workers ready: {why}."
         if self._waiting_since is None:
             self._waiting_since = now
             self._progress.event("waiting", text)
@@ -115,53 +119,50 @@ class Coordinator:
             warnings.warn(f"{text} Free resources, or add a node.", TidegateWarning, stacklevel=4)
 
     def _start(self, plan: Plan) -> None:
-        crew, progress = self._crew, self._progress
+        pool, progress = self._pool, self._progress
         for member in plan:
             if self._attempts and member not in self._last_members:
                 verb = "is back" if member.is_replacement else "has joined"
                 progress.event(
                     "return", f"Worker {member.slot} {verb}: {len(plan)} now train.", member.slot
                 )
-        if absent := [str(member.slot) for member in crew.members if member not in plan]:
-            fate = "skip" if self._rules.missing_workers == "skip_rows" else "take over"
-            text = f"The others ({len(plan)}) {fate} the rows of worker {', '.join(absent)}."
+        if absent := [str(member.slot) for member in pool.members if member not in plan]:
+            verb = "skip" if self._rules.missing_workers == "skip_rows" else "take over"
+            text = f"The others ({len(plan)}) {verb} the rows of worker {', '.join(absent)}."
             progress.event("hand-over", text)
         self._attempts += 1
         self._last_members, self._waiting_since = set(plan), None
         run = self._run = _Run(self._attempts, plan, list(plan))
-        if len(plan) == 1:
-            self._launch(run)
-        for rank, member in enumerate(plan if len(plan) > 1 else ()):
-            member.order("meet", run.number, member.host, rank, len(plan))
-
-    def _launch(self, run: _Run) -> None:
-        progress, rendezvous = self._progress, [run.met.get(member) for member in run.plan]
+        holdings = [
+            sum(any(name == TRAIN for name, _ in keys) for keys in member.groups.values())
+            for member in plan
+        ]
         model = progress.model_so_far()
-        for rank, (member, keys) in enumerate(run.plan.items()):
-            shards = {n: sorted(s for of, s in keys if of == n) for n in self._rules.datasets}
-            size = len(run.plan)
-            parts = shards, progress.done, model, rendezvous, member.slot
-            member.order("train", Attempt(run.number, rank, size, *parts))
+        for rank, member in enumerate(plan):
+            place = rank, member.slot, member.host, list(member.groups), holdings
+            member.order(
+                "train", Attempt(run.number, *place, progress.done, model, pool.threads_in(plan))
+            )
 
     # Listening
 
     def _listen(self) -> None:
-        members = list(self._crew.members)
-        tidegate.wait([member.news for member in members], timeout=0.05)
+        if members := self._pool.started():
+            tidegate.wait([member.news for member in members], timeout=0.05)
         for member in members:
-            while member in self._crew.members and member.news.next_ready():
+            while member in self._pool.members and member.news.next_ready():
                 try:
                     batch = tidegate.get(next(member.news))
                 except RayError as error:
                     self._on_death(member, str(error), "max_memory" in str(error))
                     break
                 for kind, *details in batch:
-                    if member in self._crew.members:
+                    if member in self._pool.members:
                         self._hear(member, kind, details)
         limit_s = self._rules.freeze_timeout_s
-        for member in [member for member in self._crew.members if member.asked]:
+        for member in [member for member in self._pool.members if member.groups]:
             # A keeper that is still starting gets far longer: it may be loading from a slow disk.
-            silent_s = time.monotonic() - (member.heard_at or time.monotonic())
+            silent_s = self._now() - (member.heard_at or self._now())
             if (
                 silent_s > (limit_s if member.idle_bytes else 60 + limit_s)
                 and not member.news.next_ready()
@@ -169,20 +170,20 @@ class Coordinator:
                 self._on_death(member, f"It was silent for {limit_s:g} s.")
 
     def _hear(self, member: Member, kind: str, details: list[Any]) -> None:
-        member.heard_at, run = time.monotonic(), self._run
+        member.heard_at, run = self._now(), self._run
         if kind == "hello":
             member.host, member.pid = details
         elif kind == "loaded":
-            self._crew.on_loaded(member, *details)
+            self._pool.on_loaded(member, *details)
         elif kind == "unreadable":
             raise ValueError(details[0])
         elif kind == "reports":
             self._keep_reports(self._progress.done, None, member, details[0])
-        elif kind == "hook raised":
+        elif kind == "failed":
             raise unpack_error(details[0])
         elif kind == "lost":
             self._on_death(member, f"The process with its shards {describe_exit(details[0])}.")
-        elif kind != "pulse" and run is not None and details[0] == run.number:
+        elif kind != "heartbeat" and run is not None and details[0] == run.number:
             self._hear_of_run(run, member, kind, details[1:])
 
     def _hear_of_run(self, run: _Run, member: Member, kind: str, details: list[Any]) -> None:
@@ -192,7 +193,8 @@ class Coordinator:
         elif kind == "met":
             run.met[member] = details[0]
             if len(run.met) == len(run.plan) and not run.aborting:
-                self._launch(run)
+                for each in run.plan:
+                    each.order("introduce", [run.met[other] for other in run.plan])
         elif kind in ("paused", "ended"):
             if kind == "ended":
                 self._keep_reports(self._progress.done - 1, run, member, details[0])
@@ -215,21 +217,19 @@ class Coordinator:
     def _commit(self, run: _Run, everyone: bool) -> None:
         """Take the rounds that all have reported, or at the end of an attempt, that any has."""
         progress = self._progress
-        rows = sum(b - a for keys in run.plan.values() for name, (a, b) in keys if name == TRAIN)
+        rows = sum(b - a for name, (a, b) in set().union(*run.plan.values()) if name == TRAIN)
         while not progress.finished and (by_member := run.rounds.get(progress.done)):
             if everyone and len(by_member) < len(run.plan):
                 return
             del run.rounds[progress.done]
             ordered = sorted(by_member, key=run.rank)
-            scores: list[Score] = []
-            for member in reversed(ordered):  # Rank 0 has every metric, and its last is watched.
-                scores += by_member[member][1]
             for member in ordered:
-                self._keep_reports(progress.done, run, member, by_member[member][2])
-            stop = any(by_member[member][3] for member in ordered)
-            progress.add(by_member[ordered[0]][0], scores, len(run.plan), rows, stop)
+                self._keep_reports(progress.done, run, member, by_member[member][1])
+            steps = [by_member[member][0] for member in ordered]
+            stop, steered = any(s.stop for s in steps), any(s.steered for s in steps)
+            progress.add(replace(steps[0], stop=stop, steered=steered), len(run.plan), rows)
             if everyone and len(run.active) == len(run.plan):
-                self._crew.start_replacements()
+                self._pool.start_replacements()
             if progress.stopped:
                 self._abort_in(run, _PAUSE_S if stop else 0)
 
@@ -244,11 +244,11 @@ class Coordinator:
     # Ending attempts
 
     def _steer(self, run: _Run) -> None:
-        if not run.pausing and not run.aborting and set(self._crew.ready()) - set(run.plan):
+        if not run.pausing and not run.aborting and set(self._pool.ready()) - set(run.plan):
             run.pausing = True
             for member in run.active:
                 member.order("pause")
-        if not run.aborting and run.abort_at is not None and time.monotonic() >= run.abort_at:
+        if not run.aborting and run.abort_at is not None and self._now() >= run.abort_at:
             run.aborting = True
             for member in run.active:
                 member.order("abort", run.number)
@@ -263,11 +263,11 @@ class Coordinator:
             self._count_restart(why)
 
     def _abort_in(self, run: _Run, delay_s: float) -> None:
-        when = time.monotonic() + delay_s
+        when = self._now() + delay_s
         run.abort_at = when if run.abort_at is None else min(run.abort_at, when)
 
     def _on_death(self, member: Member, why: str, out_of_memory: bool = False) -> None:
-        crew, run = self._crew, self._run
+        pool, run = self._pool, self._run
         rank = f", rank {run.rank(member)}" if run is not None and member in run.plan else ""
         text = f"Worker {member.slot} (pid {member.pid}{rank}) died. {why}"
         self._progress.event("death", text, member.slot)
@@ -276,11 +276,14 @@ class Coordinator:
             run.trouble = None
             self._abort_in(run, 0)
             self._steer(run)
-        if out_of_memory and crew.has_extra_shards(member):
-            crew.may_take_over = False
+        if out_of_memory and pool.has_extra_shards(member):
+            pool.may_take_over = False
         elif not self._progress.finished:
             self._count_restart(why)
-        crew.replace(member)
+        pool.remove(member)
+        is_ending = self._run is not None and self._run.aborting and not self._progress.finished
+        if is_ending and (plan := self._plan()):
+            pool.is_in_place(plan)  # The survivors can load while their attempt is being ended.
 
     def _count_restart(self, why: str) -> None:
         self._restarts += 1

@@ -13,7 +13,7 @@ from tidegate.exceptions import RayError
 from tidegate.train._result import Event, Result, Round
 
 _EVERY_S = 0.5
-_MOST_POINTS, _MOST_CURVES, _MOST_EVENTS = 200, 12, 20
+_MAX_POINTS, _MAX_CURVES, _MAX_EVENTS = 200, 12, 20
 
 
 class Curves:
@@ -29,8 +29,8 @@ class Curves:
 
     def tell(self, result: Result, state: Any) -> None:
         history = result.history
-        shown = [*history[: -1 : len(history) // _MOST_POINTS + 1], *history[-1:]]
-        names = list(history[-1].metrics)[:_MOST_CURVES] if history else []
+        shown = [*history[: -1 : len(history) // _MAX_POINTS + 1], *history[-1:]]
+        names = list(history[-1].metrics)[:_MAX_CURVES] if history else []
         record = TrainingRecord(
             *self._identity,
             state=state,
@@ -39,7 +39,7 @@ class Curves:
             curves={
                 n: [(r.round, float(r.metrics[n])) for r in shown if n in r.metrics] for n in names
             },
-            events=[(event.round, event.message[:500]) for event in result.events[-_MOST_EVENTS:]],
+            events=[(event.round, event.message[:500]) for event in result.events[-_MAX_EVENTS:]],
         )
         self._told_at = time.monotonic()
         with contextlib.suppress(RayError):  # If the cluster is gone, training itself will say so.

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
-import xxhash
 
 import tidegate
 from tidegate._names import suggest
@@ -19,16 +18,14 @@ from tidegate.api.lifecycle import engine
 from tidegate.exceptions import RayError
 from tidegate.train import _attempt
 from tidegate.train._attempt import TRAIN, Hook, Recipe
-from tidegate.train._bins import fix_bins
 from tidegate.train._checkpoint import Checkpoint
 from tidegate.train._coordinator import Coordinator, Rules
-from tidegate.train._crew import Crew, Policy
 from tidegate.train._curves import Curves
 from tidegate.train._dataset import Dataset
-from tidegate.train._progress import Progress
+from tidegate.train._pool import Policy, WorkerPool
+from tidegate.train._prepare import NEEDS_LABEL, Job, complete, discover_all
+from tidegate.train._progress import EarlyStopping, Progress
 from tidegate.train._result import Event, Result, Round, TrainingError
-from tidegate.train._schema import Block
-from tidegate.train._survey import survey
 
 
 def fit(
@@ -60,7 +57,8 @@ def fit(
     """Train a model of `rounds` rounds, on workers that may come and go.
 
     Args:
-        params: The library's own parameters.
+        params: The library's own parameters. Constraints may name columns, and `objective` may
+            be a function. One that is misspelt or has no effect is warned about.
         library: "xgboost" or "lightgbm".
         cpus_per_worker: By default, an even share of the cluster's CPUs.
         max_memory: Each worker's limit, as for any actor.
@@ -74,24 +72,29 @@ def fit(
         early_stopping_rounds: Stop when the last metric on the last of `evals` has not improved
             for this long. The model then ends at its best round.
         maximize: Whether higher is better for that metric, if its name does not tell.
-        objective: A custom objective, as the library's own `train` takes it.
-        metric: A custom metric, likewise. The workers' values are averaged by their rows.
+        objective: A custom objective, as the library's own `train` takes it. It is called on
+            parts of the rows, so a row's gradient must not depend on other rows.
+        metric: A custom metric, likewise. It is called on all rows of a dataset at once. With
+            several workers, the matrix that it gets has labels, weights and groups but no features.
         callbacks: The library's own. Each worker runs fresh copies after each change of workers.
-        checkpoint_dir: Where to record each round. The same call resumes from there.
+        checkpoint_dir: Where to record each round. The same call resumes from there, and
+            a call with other data, parameters, evals or functions is refused.
         start_from: A model to which the rounds are added.
         on_progress: Called here, in the driver, with each `Round` and `Event`.
     """
     backend, params, evals = _attempt.library(library), dict(params), evals or {}
-    max_bin = backend.check(params)
-    start = None if start_from is None else backend.dump(start_from)
-    if start is not None:
-        backend.check_start(start)
+    if callable(params.get("objective")):
+        if objective is not None:
+            raise ValueError("There are two objectives: one in params, and objective=. Give one.")
+        objective = params.pop("objective")
+    settings = backend.check(params)
+    given_start = None if start_from is None else backend.dump(start_from)
+    start = None if given_start is None else backend.as_start(given_start)
     _check_counts(rounds=rounds, workers=workers, min_workers=min_workers)
     if not isinstance(evals, Mapping):
         raise TypeError("evals takes datasets by name, such as {'valid': Dataset(...)}.")
-    for dataset in (data, *evals.values()):
-        if not isinstance(dataset, Dataset) or "label" not in dataset._roles:
-            raise ValueError("Data to train or evaluate on must be a train.Dataset with a label.")
+    if not all(isinstance(dataset, Dataset) for dataset in (data, *evals.values())):
+        raise ValueError(NEEDS_LABEL)
     if any(not name or ":" in name or "\t" in name for name in evals):
         raise ValueError("The names in evals must not be empty, or hold a colon or a tab.")
     if min_workers > workers:
@@ -108,11 +111,15 @@ def fit(
         raise ValueError(f"freeze_timeout_s must be 1 or more, not {freeze_timeout_s!r}.")
     if gpus_per_worker:
         params.setdefault("device", "cuda" if library == "xgboost" else "gpu")
+        settings.setdefault("device" if library == "xgboost" else "device_type", params["device"])
+    job = Job(library, params, data, dict(evals), objective, metric, tuple(callbacks), given_start)
+    job.start_schema = None if start_from is None else backend.schema_of(start_from)
     user_code = cloudpickle.dumps((objective, metric, list(callbacks)))
-    cpus = _even_share(workers) if cpus_per_worker is None else cpus_per_worker
+    cpus = even_share(workers) if cpus_per_worker is None else cpus_per_worker
     options = {"num_cpus": cpus, "num_gpus": gpus_per_worker, "resources": resources_per_worker}
-    if max_memory is not None:
-        options["max_memory"] = parse_size(max_memory, "max_memory")
+    limit_bytes = None if max_memory is None else parse_size(max_memory, "max_memory")
+    if limit_bytes is not None:
+        options["max_memory"] = limit_bytes
     curves = Curves(library, rounds)
 
     def listen(news: Round | Event) -> None:
@@ -120,7 +127,12 @@ def fit(
         if on_progress is not None:
             on_progress(news)
 
-    progress = Progress(backend, rounds, start, early_stopping_rounds, maximize, listen)
+    stopping = EarlyStopping(early_stopping_rounds, maximize)
+    if library == "lightgbm":
+        min_delta = float(settings.get("early_stopping_min_delta", 0))
+        first_metric = str(settings.get("first_metric_only")).lower() in ("true", "+")
+        stopping = EarlyStopping(early_stopping_rounds, maximize, min_delta, first_metric)
+    progress = Progress(backend, rounds, start, stopping, listen)
 
     with contextlib.ExitStack() as cleanup:
         cleanup.push(
@@ -129,37 +141,29 @@ def fit(
         checkpoint = None
         if checkpoint_dir is not None:
             checkpoint = cleanup.enter_context(contextlib.closing(Checkpoint(checkpoint_dir)))
-        crew = Crew(workers, library, options, _hook)  # They load their library while we survey.
-        cleanup.callback(_dismiss, crew)
+        # The workers load their library while the data is inspected.
+        pool = WorkerPool(workers, library, options, _hook)
+        cleanup.callback(_stop_workers, pool)
         tasks = max(1, min(workers, int(tidegate.cluster_resources().get("CPU", 1))))
-        layout = survey(data, tasks, None if start_from is None else backend.schema_of(start_from))
-        schema, layouts = layout.schema, {TRAIN: layout}
-        layouts |= {name: survey(d, tasks, schema) for name, d in evals.items() if d is not data}
-        bins = fix_bins(layout, max_bin, tasks)
+        layouts = discover_all(job, tasks, checkpoint)
+        schema, names = layouts[TRAIN].schema, {n: n if n in layouts else TRAIN for n in evals}
+        rest = objective is not None, start, data._feature_weights, _cluster()
+        recipe = Recipe(settings, schema, names, rounds, max(1, int(cpus)), user_code, *rest)
+        recipe.workers, recipe.max_memory = workers, limit_bytes
+        complete(recipe, job, layouts, tasks, checkpoint)
         if checkpoint is not None:
-            job = {
-                "library": library,
-                "parameters": params,
-                "data": bins.fingerprint,
-                "evals": {name: layouts.get(name, layout).rows for name in evals},
-                "objective": getattr(objective, "__qualname__", objective is not None),
-                "start_from": start and xxhash.xxh3_64_hexdigest(start),
-            }
-            progress.resume(checkpoint, job)
-        names = {name: name if name in layouts else TRAIN for name in evals}
-        sample = Block(None, bins.label, bins.weight)
-        rest = rounds, max(1, int(cpus)), user_code, _cluster()
-        crew.prepare(Recipe(params, schema, bins.edges, sample, names, *rest))
-        crew.share_out(layouts)
-        if (hired := len(crew.members)) < workers:
-            progress.event("note", f"The data has rows or queries for only {hired} workers.")
-        rules = Rules(
-            list(layouts), min(min_workers, hired), max_restarts, missing_workers, freeze_timeout_s
-        )
+            progress.resume(checkpoint)
+        pool.prepare(recipe)
+        pool.share_out(layouts)
+        if (started := len(pool.members)) < workers:
+            progress.event("note", f"The data has rows or queries for only {started} workers.")
+        rules = Rules(min(min_workers, started), max_restarts, missing_workers, freeze_timeout_s)
         try:
-            Coordinator(crew, progress, rules).train()
-        except TrainingError:
-            progress.conclude(schema)
+            Coordinator(pool, progress, rules).train()
+            if checkpoint is not None:
+                checkpoint.sync()
+        except TrainingError as error:
+            error.result = progress.conclude(schema)
             raise
         return progress.conclude(schema)
 
@@ -175,12 +179,12 @@ def _check_counts(**counts: Any) -> None:
             raise ValueError(f"{name} must be a whole number of 1 or more, not {value!r}.")
 
 
-def _dismiss(crew: Crew) -> None:
-    with contextlib.suppress(RayError):  # The cluster's end has dismissed them already.
-        crew.dismiss()
+def _stop_workers(pool: WorkerPool) -> None:
+    with contextlib.suppress(RayError):  # The cluster's end has stopped them already.
+        pool.stop_workers()
 
 
-def _even_share(workers: int) -> float:
+def even_share(workers: int) -> float:
     """Return the most CPUs that each worker can have with all of them placed; 1 if none exist."""
     cpus = [node["Resources"].get("CPU", 0) for node in tidegate.nodes() if node["Alive"]]
     shares = sorted(

@@ -1,32 +1,36 @@
 """The process under each worker that holds its shards, and forks a process for each attempt.
 
-A collective can hang when a peer dies, so attempts must be killable; and forking is unsafe once
-OpenMP has run, so this process never trains. Its children share the shards' pages with it.
+A collective can hang when a peer dies, so attempts must be killable. Forking is unsafe in a thread
+that has run OpenMP, so this process never trains, and bins rows only in threads that then end. Its
+children share the binned rows' pages with it.
 """
 
 from __future__ import annotations
 
+import concurrent.futures
+import contextlib
 import mmap
 import os
+import pickle
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections import defaultdict
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
-import tidegate
-from tidegate import _linux
-from tidegate.engine import current
-from tidegate.train import _context
-from tidegate.train._attempt import Attempt, Recipe, library
-from tidegate.train._schema import Block
+from tidegate._os.meminfo import anonymous_bytes, machine_available_bytes
+from tidegate._os.pages import release_free_heap
+from tidegate._os.processes import die_with_parent, set_process_name, usable_cores
+from tidegate.engine.errors import pack_error
+from tidegate.train import _trainer
+from tidegate.train._attempt import TRAIN, Attempt, Holding, Recipe, Use, library
+from tidegate.train._schema import Block, Shard, join
 
-Send = Callable[[tuple[Any, ...]], None]
-
-_PULSE_S = 0.2
+_HEARTBEAT_S = 0.2
 
 
 class _Keeper:
@@ -36,14 +40,18 @@ class _Keeper:
         self._library = library(name)
         del sys.modules["sklearn"]
         self._worker = worker
-        self._blocks: dict[tuple[str, tuple[int, int]], Block] = {}
+        self._arriving: dict[str, dict[Shard, Block]] = defaultdict(dict)
+        self._groups: dict[int, dict[str, Holding]] = {}
+        self._idle_bytes = anonymous_bytes(os.getpid())
         self._children: dict[Connection, tuple[int, int]] = {}
+        self._killed: list[int] = []
+        """Children that are reaped later, since freeing their memory takes a while."""
         self._pausing = mmap.mmap(-1, 1)
 
     def serve(self) -> None:
-        next_pulse = 0.0
+        next_heartbeat = 0.0
         while True:
-            ready: list[Any] = wait([self._worker, *self._children], _PULSE_S)
+            ready: list[Any] = wait([self._worker, *self._children], _HEARTBEAT_S)
             for child in ready:
                 if child is not self._worker:
                     self._relay(child)
@@ -51,11 +59,12 @@ class _Keeper:
                 order, *arguments = self._worker.recv()
                 getattr(self, f"_{order}")(*arguments)
                 del arguments
-            if time.monotonic() >= next_pulse and not any(
+            self._killed = [pid for pid in self._killed if not os.waitpid(pid, os.WNOHANG)[0]]
+            if time.monotonic() >= next_heartbeat and not any(
                 map(_is_stopped, self._children.values())
             ):
-                next_pulse = time.monotonic() + _PULSE_S
-                self._worker.send(("pulse",))
+                next_heartbeat = time.monotonic() + _HEARTBEAT_S
+                self._worker.send(("heartbeat",))
 
     def _relay(self, child: Connection) -> None:
         try:
@@ -70,30 +79,71 @@ class _Keeper:
     def _prepare(self, recipe: Recipe) -> None:
         self._recipe = recipe
 
-    def _hold(self, dataset: str, shard: tuple[int, int], block: Block) -> None:
-        self._blocks[dataset, shard] = self._library.compact(self._recipe, block)
+    def _take(self, dataset: str, shard: Shard, pickled: bytes, sizes: list[int]) -> None:
+        buffers = [np.empty(size, np.uint8) for size in sizes]
+        for rest in (buffer.data for buffer in buffers):
+            while rest:
+                if not (count := os.readv(self._worker.fileno(), [rest])):
+                    raise EOFError
+                rest = rest[count:]
+        self._arriving[dataset][shard] = pickle.loads(pickled, buffers=buffers)
 
-    def _drop(self, keys: list[Any]) -> None:
-        for key in keys:
-            del self._blocks[key]
-        _linux.release_free_heap()
+    def _hold(self, group: int, threads: int, is_own: bool) -> None:
+        """Make one group of the shards that have arrived."""
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            work = thread.submit(self._holdings, min(threads, usable_cores()), is_own)
+            while concurrent.futures.wait([work], _HEARTBEAT_S).not_done:
+                self._worker.send(("heartbeat",))
+        if (error := work.exception()) is not None:
+            self._worker.send(("failed", pack_error(error, "loading", cloudpickle.dumps)[1]))
+            return
+        self._groups[group] = work.result()
+        release_free_heap()  # The buffers in which the shards came.
+        idle_bytes = self._idle_bytes + anonymous_bytes(os.getppid())
+        self._worker.send(("loaded", group, idle_bytes, machine_available_bytes()))
 
-    def _confirm(self, keys: list[Any]) -> None:
-        _linux.release_free_heap()  # The buffers in which the shards came.
-        used = sum(map(_linux.anonymous_bytes, (os.getpid(), os.getppid())))
-        held = sum(getattr(block.x, "nbytes", 0) for block in self._blocks.values())
-        self._worker.send(("loaded", keys, used - held, _linux.machine_available_bytes()))
+    def _holdings(self, threads: int, is_own: bool) -> dict[str, Holding]:
+        holdings = {}
+        for dataset in list(self._arriving):
+            shards = sorted(self._arriving[dataset])
+            blocks = list(map(self._arriving.pop(dataset).__getitem__, shards))
+            use: Use = "evaluated" if dataset != TRAIN else "own" if is_own else "taken over"
+            targets = join([block.targets() for block in blocks])
+            data = self._library.hold(self._recipe, blocks, use, threads)
+            holdings[dataset] = Holding(shards, targets, data)
+        return holdings
 
-    def _meet(self, attempt: int, host: str, rank: int, world_size: int) -> None:
-        def meet(send: Send) -> None:
-            send(("met", attempt, self._library.meeting_point(host, rank, world_size)))
-            signal.pause()
-
-        self._fork(attempt, meet)
+    def _drop(self, group: int) -> None:
+        self._groups.pop(group, None)
+        release_free_heap()
 
     def _train(self, attempt: Attempt) -> None:
         self._pausing[0] = 0
-        self._fork(attempt.number, lambda send: self._boost(attempt, send))
+        data: dict[str, list[Holding]] = {
+            name: [] for name in (TRAIN, *self._recipe.evals.values())
+        }
+        for group in attempt.groups:
+            for dataset, holding in self._groups[group].items():
+                data[dataset].append(holding)
+        ours, theirs = Pipe()
+        keeper, pid = os.getpid(), os.fork()
+        if pid:
+            self._children[ours] = pid, attempt.number
+            return
+        try:
+            die_with_parent(keeper)
+            self._worker.close()
+            _trainer.train(
+                self._library, self._recipe, attempt, data, theirs, lambda: bool(self._pausing[0])
+            )
+            signal.pause()
+        finally:
+            os._exit(1)
+
+    def _introduce(self, points: list[Any]) -> None:
+        for child in self._children:
+            with contextlib.suppress(OSError):  # `_relay` reports it.
+                child.send(points)
 
     def _pause(self) -> None:
         self._pausing[0] = 1
@@ -108,48 +158,8 @@ class _Keeper:
                     self._worker.send_bytes(child.recv_bytes())
             except (EOFError, OSError):
                 pass
-            os.waitpid(pid, 0)
+            self._killed.append(pid)
         self._worker.send(("aborted", attempt))
-
-    # In the children
-
-    def _fork(self, attempt: int, work: Callable[[Send], None]) -> None:
-        ours, theirs = Pipe(duplex=False)
-        keeper, pid = os.getpid(), os.fork()
-        if pid:
-            self._children[ours] = pid, attempt
-            return
-        try:
-            _linux.die_with_parent(keeper)
-            self._worker.close()
-            work(lambda message: theirs.send_bytes(cloudpickle.dumps(message)))
-            signal.pause()  # Our peers may still need the sockets.
-        except BaseException as error:
-            from tidegate.engine.errors import pack_error
-
-            network = self._library.is_network_error(error)
-            text, packed = pack_error(error, "training", cloudpickle.dumps)
-            theirs.send(("broken", attempt, text) if network else ("raised", attempt, packed))
-            signal.pause()
-        finally:
-            os._exit(1)
-
-    def _boost(self, attempt: Attempt, send: Send) -> None:
-        seat = _context.Seat(attempt.rank, attempt.world_size, attempt.worker)
-        cluster: dict[str, Any] = self._recipe.cluster
-        current.join = lambda: tidegate.init(**cluster, ignore_reinit_error=True)
-        _context.seats.append(seat)
-        data = {n: [self._blocks[n, shard] for shard in held] for n, held in attempt.shards.items()}
-        steps = self._library.boost(self._recipe, attempt, data)
-        for done, (piece, scores, stop) in enumerate(steps, attempt.done):
-            if done == attempt.done:
-                _linux.release_free_heap()  # What binning took.
-            reports, seat.outbox = seat.outbox, []
-            send(("round", attempt.number, done, piece, scores, cloudpickle.dumps(reports), stop))
-            if self._pausing[0] and not stop and done + 1 < self._recipe.rounds:
-                send(("paused", attempt.number))
-                signal.pause()
-        send(("ended", attempt.number, cloudpickle.dumps(seat.outbox)))
 
 
 def _is_stopped(child: tuple[int, int]) -> bool:
@@ -158,7 +168,7 @@ def _is_stopped(child: tuple[int, int]) -> bool:
 
 
 def main(fd: int, name: str) -> None:
-    _linux.set_process_name("tidegate-keeper")
+    set_process_name("tidegate-keeper")
     try:
         _Keeper(Connection(fd), name).serve()
     except (EOFError, ConnectionError):  # The worker has gone.

@@ -9,8 +9,9 @@ import numpy as np
 import tidegate
 from tidegate.train._attempt import Hook, library
 from tidegate.train._dataset import Dataset
-from tidegate.train._layout import Layout, Shard
-from tidegate.train._survey import gather, survey
+from tidegate.train._schema import Shard
+from tidegate.train._tables.discovery import discover, gather
+from tidegate.train._tables.layout import Layout
 
 
 def library_of(model: Any) -> str:
@@ -34,13 +35,20 @@ def _predict(
     return found
 
 
-def predict(model: Any, data: Any, *, workers: int = 1, margin: bool = False) -> Any:
+def predict(
+    model: Any, data: Any, *, workers: int = 1, margin: bool = False, contributions: bool = False
+) -> Any:
     """Return the model's predictions for `data`, in the order of its rows.
 
-    `data` is a `Dataset`, or anything that one takes. Columns are found by name, and a category
-    that training never saw counts as missing. With `margin`, the scores are untransformed.
+    `data` is a `Dataset`, or anything that one takes. Columns are found by name.
+
+    Args:
+        margin: Return the scores untransformed.
+        contributions: Return SHAP values: for each row, each feature's share of the untransformed
+            score, and then the bias. With several classes or labels, the shape is (rows, outputs,
+            features + 1).
     """
-    return predict_with(model, data, workers, {}, None, margin=margin)
+    return predict_with(model, data, workers, {}, None, margin=margin, contributions=contributions)
 
 
 def predict_with(
@@ -52,9 +60,7 @@ def predict_with(
     name = library_of(model)
     backend = library(name)
     dataset = data if isinstance(data, Dataset) else Dataset(data)
-    layout = survey(dataset, workers, backend.schema_of(model))
-    for roles in (layout.named, layout.given):
-        roles.pop("label", None)
+    layout = discover(dataset, workers, backend.schema_of(model), to_predict=True)
     shared = tidegate.put(backend.dump(model)), tidegate.put(layout)
     task, shards = _predict.options(**options), enumerate(layout.shards(workers))
     jobs = [task.remote(name, *shared, shard, index, hook, **how) for index, shard in shards]

@@ -5,14 +5,23 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.train._attempt import Library, Score
+from tidegate.train._attempt import Library, Step
 from tidegate.train._checkpoint import Checkpoint
 from tidegate.train._result import Event, Result, Round
 from tidegate.train._schema import Schema
+
+
+@dataclasses.dataclass(frozen=True)
+class EarlyStopping:
+    patience: int | None
+    maximize: bool | None
+    min_delta: float = 0.0
+    """By how much a score must beat the best."""
+    first_metric: bool = False
+    """Whether the first metric on the last dataset is watched, and not the last."""
 
 
 class Progress:
@@ -21,16 +30,16 @@ class Progress:
         library: Library,
         rounds: int,
         start: bytes | None,
-        patience: int | None,
-        maximize: bool | None,
+        stopping: EarlyStopping,
         listener: Callable[[Round | Event], object] | None,
     ) -> None:
         self.result = Result()
         self.stopped = False
         self._library, self._rounds, self._listener = library, rounds, listener
-        self._patience, self._maximize = patience, maximize
+        self._stopping = stopping
         self._start = [start] if start else []
         self._pieces: list[bytes] = []
+        self._merged: tuple[int, bytes | None] = 0, None
         self._best = -math.inf
         self._checkpoint: Checkpoint | None = None
         self._began_at = self._last_at = time.monotonic()
@@ -43,8 +52,8 @@ class Progress:
     def finished(self) -> bool:
         return self.stopped or self.done >= self._rounds
 
-    def resume(self, checkpoint: Checkpoint, job: dict[str, Any]) -> None:
-        for record in checkpoint.resume(job):
+    def resume(self, checkpoint: Checkpoint) -> None:
+        for record in checkpoint.rounds:
             if not self.finished:
                 self._add(record)
         self._checkpoint = checkpoint
@@ -57,20 +66,24 @@ class Progress:
         if self._listener is not None:
             self._listener(event)
 
-    def add(self, piece: bytes, scores: list[Score], workers: int, rows: int, stop: bool) -> None:
+    def add(self, step: Step, workers: int, rows: int) -> None:
         now = time.monotonic()
-        finished = Round(self.done, workers, rows, _combine(scores), now - self._last_at)
+        metrics = {f"{score.dataset}-{score.metric}": score.value for score in step.scores}
+        finished = Round(self.done, workers, rows, metrics, now - self._last_at)
         self._last_at = now
+        last = [score for score in step.scores if score.dataset == step.scores[-1].dataset]
+        watched = last[0 if self._stopping.first_metric else -1] if last else None
         record = {
             "round": dataclasses.asdict(finished),
-            "trees": piece.decode(),
-            "higher_is_better": bool(scores and scores[-1].higher_is_better),
-            "watched": f"{scores[-1].dataset}-{scores[-1].metric}" if scores else None,
-            "stop": stop,
+            "trees": step.trees.decode(),
+            "higher_is_better": bool(watched and watched.higher_is_better),
+            "watched": watched and f"{watched.dataset}-{watched.metric}",
+            "stop": step.stop,
+            "steered": step.steered,
         }
+        self._add(record)
         if self._checkpoint is not None:
             self._checkpoint.append(record)
-        self._add(record)
         if self._listener is not None:
             self._listener(finished)
 
@@ -79,16 +92,20 @@ class Progress:
         self._pieces.append(record["trees"].encode())
         result.history.append(finished)
         self.stopped = record["stop"]
-        if self._patience is not None and record["watched"] is not None:
-            rises = record["higher_is_better"] if self._maximize is None else self._maximize
+        patience, maximize = self._stopping.patience, self._stopping.maximize
+        if patience is not None and record["watched"] is not None:
+            rises = record["higher_is_better"] if maximize is None else maximize
             value = finished.metrics[record["watched"]] * (1 if rises else -1)
-            if result.best_round is None or value > self._best:
-                self._best, result.best_round = value, finished.round
-            self.stopped |= finished.round - result.best_round >= self._patience
+            if result.best_round is None or value > self._best + self._stopping.min_delta:
+                self._best = -math.inf if math.isnan(value) else value
+                result.best_round = finished.round
+            self.stopped |= finished.round - result.best_round >= patience
 
     def model_so_far(self, rounds: int | None = None) -> bytes | None:
         pieces = self._start + self._pieces[:rounds]
-        return self._library.merge(pieces) if pieces else None
+        if len(pieces) != self._merged[0]:
+            self._merged = len(pieces), self._library.merge(pieces) if pieces else None
+        return self._merged[1]
 
     def conclude(self, schema: Schema) -> Result:
         best = self.result.best_round
@@ -96,16 +113,3 @@ class Progress:
         self.result.model = model and self._library.load(model, schema)
         self.result.classes = schema.classes
         return self.result
-
-
-def _combine(scores: list[Score]) -> dict[str, float]:
-    by_name = defaultdict(list)
-    for score in scores:
-        by_name[f"{score.dataset}-{score.metric}"].append(score)
-    combined = {}
-    for name, each in by_name.items():
-        power = 2 if each[0].metric == "rmse" else 1
-        total = sum(score.weight * score.value**power for score in each)
-        mean = (total / (sum(score.weight for score in each) or 1)) ** (1 / power)
-        combined[name] = each[0].value if len({score.value for score in each}) == 1 else mean
-    return combined

@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import json
-import re
-import unicodedata
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-_VERSION = 1
+VERSION = 2
+_FIELDS_OF_VERSION_1 = ("features", "named", "categories", "classes", "missing")
 
-
-def key_of(name: str) -> str:
-    """Return the form in which column names are compared: no case, and no odd spaces or signs."""
-    return safe_name(" ".join(unicodedata.normalize("NFC", name).split())).casefold()
-
-
-def safe_name(name: str) -> str:
-    """Return a name that both libraries accept."""
-    return re.sub(r'[\s\[\]{}<",:]', "_", name)
+Shard = tuple[int, int]
+"""A first row and an end, counted over the whole dataset."""
 
 
 @dataclass(frozen=True)
@@ -28,31 +21,86 @@ class Schema:
     features: list[str]
     named: bool
     categories: dict[str, list[Any]]
-    """By feature, sorted. A value's place is its code."""
+    """By feature, sorted. A value's place is its code, unless the feature is in `uncoded`."""
     classes: list[str] | None = None
     missing: float | None = None
+    version: int = VERSION
+    """Data for a model of version 1 is read as it was then."""
+    float64: bool = False
+    """Whether the library tells apart values that float32 would merge."""
+    uncoded: list[str] = field(default_factory=list)
+    """Categorical features of small whole numbers, each of which is its own code."""
+    category_types: dict[str, str] = field(default_factory=dict)
+    """NumPy's name for the type of each feature's categories, where they are numbers."""
+    dates: list[str] = field(default_factory=list)
+    """Features that hold dates or times, which are coded as days since 1970."""
 
     def dumps(self) -> str:
-        return json.dumps({"version": _VERSION, **asdict(self)})
+        stored = asdict(self)
+        names = _FIELDS_OF_VERSION_1 if self.version == 1 else stored
+        return json.dumps({"version": self.version, **{name: stored[name] for name in names}})
 
     @classmethod
     def loads(cls, text: str) -> Schema:
-        fields = json.loads(text)
-        if fields.pop("version") > _VERSION:
+        stored = json.loads(text)
+        if stored["version"] > VERSION:
             raise ValueError("This model was saved by a later tidegate. Upgrade to use it.")
-        return cls(**fields)
+        return cls(**stored)
 
 
 @dataclass
 class Block:
-    """Consecutive rows, coded: `x` is float32 with NaN for missing, or a CSR matrix."""
+    """Rows, coded. Each array has an entry for each row."""
 
-    x: Any
+    x: Any = None
+    """Floats with NaN for missing, or a CSR matrix."""
     label: Any = None
     weight: Any = None
     margin: Any = None
-    group_sizes: Any = None
+    label_lower_bound: Any = None
+    label_upper_bound: Any = None
+    query: Any = None
+    """The number of each row's query."""
+
+    def arrays(self) -> dict[str, Any]:
+        found = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: array for name, array in found.items() if array is not None}
 
     @property
     def rows(self) -> int:
-        return int(self.x.shape[0])
+        return int(next(iter(self.arrays().values())).shape[0])
+
+    @property
+    def query_starts(self) -> Any:
+        import numpy as np
+
+        return np.flatnonzero(np.diff(self.query, prepend=-1))
+
+    @property
+    def group_sizes(self) -> Any:
+        import numpy as np
+
+        return None if self.query is None else np.diff(self.query_starts, append=self.rows)
+
+    def take(self, rows: Any) -> Block:
+        return Block(**{name: array[rows] for name, array in self.arrays().items()})
+
+    def targets(self) -> Block:
+        """Return all but the features."""
+        return Block(**self.arrays() | {"x": None})
+
+
+def join(blocks: Sequence[Block]) -> Block:
+    import numpy as np
+
+    def stacked(name: str) -> Any:
+        arrays = [getattr(block, name) for block in blocks]
+        if hasattr(arrays[0], "nnz"):
+            import scipy.sparse
+
+            return scipy.sparse.vstack(arrays, "csr")
+        return np.concatenate(arrays)
+
+    if len(blocks) == 1:
+        return blocks[0]
+    return Block(**{name: stacked(name) for name in blocks[0].arrays()})

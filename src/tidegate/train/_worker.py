@@ -2,37 +2,44 @@
 
 from __future__ import annotations
 
+import concurrent.futures
+import contextlib
+import functools
 import importlib
 import os
+import pickle
 import queue
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 
 import tidegate
-from tidegate import _linux
+from tidegate._os.pages import keep_heap_lean, release_free_heap
 from tidegate.engine.errors import pack_error
 from tidegate.train import _context
 from tidegate.train._attempt import Hook
+from tidegate.train._schema import Block, Shard
+
+_MAX_READERS = 4
 
 
 class Worker:
     def __init__(self, index: int, hook: Hook | None) -> None:
-        self._seat, self._hook = _context.Seat(index, 0, index), hook
-        _context.seats.append(self._seat)
+        self._context, self._hook = _context.WorkerContext(index, 0, index), hook
+        _context.current.append(self._context)
         self._sending = threading.Lock()
         self._loads: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._news: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def start(self, library: str) -> None:
         self._reach("start")
-        _linux.keep_heap_lean()
+        keep_heap_lean()
         ours, theirs = socket.socketpair()
         program = (
             f"import sys; sys.path[:] = {sys.path!r}; from tidegate.train._keeper import main; "
@@ -45,8 +52,8 @@ class Worker:
         self._keeper = Connection(ours.detach())
         for target in (self._listen, self._load_for_ever):
             threading.Thread(target=target, daemon=True).start()
-        # While the driver surveys, and not in a thread: NumPy's import is not safe in two.
-        importlib.import_module("tidegate.train._layout")
+        # While the data is inspected, and not in a thread: NumPy's import is not safe in two.
+        importlib.import_module("tidegate.train._tables.discovery")
 
     @tidegate.method(concurrency_group="news")
     def news(self) -> Iterator[list[tuple[Any, ...]]]:
@@ -66,22 +73,51 @@ class Worker:
             except OSError:  # `_listen` reports it.
                 pass
 
+    def _hand_over(self, dataset: str, shard: Shard, block: Block) -> None:
+        """Write the arrays as they are, which saves the four copies of a pickled message."""
+        buffers: list[pickle.PickleBuffer] = []
+        pickled = pickle.dumps(block, 5, buffer_callback=buffers.append)
+        views = [buffer.raw() for buffer in buffers]
+        with self._sending, contextlib.suppress(OSError):  # `_listen` reports it.
+            self._keeper.send(("take", dataset, shard, pickled, [len(view) for view in views]))
+            for view in views:
+                while view:
+                    view = view[os.write(self._keeper.fileno(), view) :]
+
     def prepare(self, recipe: Any) -> None:
         self._loads.put(lambda: self.order("prepare", recipe))
 
-    def load(self, layouts: dict[str, Any], keys: list[tuple[str, tuple[int, int]]]) -> None:
+    def drop(self, group: int) -> None:
+        self._loads.put(lambda: self.order("drop", group))
+
+    def load(
+        self,
+        layouts: dict[str, Any],
+        group: int,
+        keys: list[tuple[str, Shard]],
+        threads: int,
+        is_own: bool,
+    ) -> None:
+        def read(name: str, shards: Sequence[Shard]) -> None:
+            for shard, block in layouts[name].load(shards):
+                self._hand_over(name, shard, block)
+                del block
+
         def load() -> None:
             import pyarrow
 
+            from tidegate.train._tables.discovery import spread
+
             self._reach("before load")
-            for name, layout in layouts.items():
-                for shard, block in layout.load([shard for of, shard in keys if of == name]):
-                    self.order("hold", name, shard, block)
-                    del block
+            with concurrent.futures.ThreadPoolExecutor(min(threads, _MAX_READERS)) as readers:
+                for name in layouts:
+                    shards = sorted(shard for of, shard in keys if of == name)
+                    runs = spread(shards, min(threads, _MAX_READERS)) if shards else ()
+                    list(readers.map(functools.partial(read, name), runs))
             pyarrow.default_memory_pool().release_unused()
-            _linux.release_free_heap()
+            release_free_heap()
             self._reach("after load")
-            self.order("confirm", keys)
+            self.order("hold", group, threads, is_own)
 
         self._loads.put(load)
 
@@ -89,11 +125,11 @@ class Worker:
         if self._hook is None:
             return
         try:
-            self._hook(stage, self._seat.worker, None)
-            reports, self._seat.outbox = self._seat.outbox, []
+            self._hook(stage, self._context.worker, None)
+            reports, self._context.outbox = self._context.outbox, []
             self._news.put(("reports", cloudpickle.dumps(reports)))
         except Exception as error:
-            self._news.put(("hook raised", pack_error(error, stage, cloudpickle.dumps)[1]))
+            self._news.put(("failed", pack_error(error, stage, cloudpickle.dumps)[1]))
 
     def _load_for_ever(self) -> None:
         while True:

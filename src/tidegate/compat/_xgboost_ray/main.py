@@ -14,7 +14,7 @@ import xgboost
 from tidegate.api import checks
 from tidegate.compat._xgboost_ray.callback import Hooks, InTraining
 from tidegate.compat._xgboost_ray.matrix import RayDMatrix
-from tidegate.exceptions import TidegateWarning
+from tidegate.exceptions import RayTaskError, TidegateWarning
 from tidegate.train import Event, Result, Round, TrainingError, fit
 from tidegate.train._predict import predict_with
 
@@ -98,6 +98,7 @@ def train(
         xgb_model = xgboost.Booster(model_file=source)
     datasets = {matrix: matrix.dataset(by_query=True) for matrix in (dtrain, *dict(evals))}
     hooks = Hooks(ray_params.distributed_callbacks or [], count)
+    has_callbacks = bool(callbacks or ray_params.distributed_callbacks)
     try:
         result = fit(
             params,
@@ -117,7 +118,7 @@ def train(
             maximize=maximize,
             objective=obj,
             metric=custom_metric or feval,
-            callbacks=[InTraining(list(callbacks or ()), hooks)],
+            callbacks=[InTraining(list(callbacks or ()), hooks)] * has_callbacks,
             start_from=xgb_model,
             on_progress=_Listener(ray_params, int(verbose_eval or 0)),
             _hook=hooks,
@@ -126,6 +127,8 @@ def train(
         failure = RayXGBoostTrainingError(f"max_actor_restarts is exhausted. {error}")
         failure.model = error.model
         raise failure from error
+    except (RayTaskError, xgboost.core.XGBoostError) as error:
+        raise _as_training_error(error) from error
     if evals_result is not None:
         evals_result.update(_by_dataset(result, [name for _, name in evals]))
     extra = _additional(result, count, time.monotonic() - began_at)
@@ -136,6 +139,26 @@ def train(
         best = result.model.num_boosted_rounds() - 1
         result.model.set_attr(best_iteration=str(best), best_score=str(score))
     return result.model
+
+
+def _as_training_error(error: Exception) -> Exception:
+    """Return it as xgboost_ray's error, which can still be caught by its own class."""
+    text = f"Training failed. {error}"
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    members = {
+        "__init__": Exception.__init__,
+        "__str__": lambda _: text,
+        "__reduce__": lambda _: (RayXGBoostTrainingError, (text,)),
+    }
+    try:
+        both = type(
+            RayXGBoostTrainingError.__name__, (RayXGBoostTrainingError, type(error)), members
+        )
+        failure: Exception = both(*cause.args)
+    except TypeError:  # The two classes cannot be joined.
+        return RayXGBoostTrainingError(text)
+    vars(failure).update(vars(error))
+    return failure
 
 
 class _Listener:
@@ -206,5 +229,5 @@ def predict(
         "max_retries": max(-1, ray_params.max_actor_restarts),
     }
     hooks = Hooks(ray_params.distributed_callbacks or [], ray_params.num_actors)
-    how = {"margin": output_margin, **kwargs}
+    how = {"margin": output_margin, "contributions": False, **kwargs}
     return predict_with(model, data.dataset(), ray_params.num_actors, options, hooks, **how)

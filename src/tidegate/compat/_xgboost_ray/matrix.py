@@ -8,8 +8,14 @@ from typing import Any
 import numpy as np
 
 from tidegate.train import Dataset
+from tidegate.train._dataset import ROLES
+from tidegate.train._schema import Block, Schema, join
+from tidegate.train._tables.discovery import discover
+from tidegate.train._tables.inference import Traits
 
 Data = Any
+
+_READING = ("names", "encoding", "decimal", "dayfirst")
 
 
 class RayFileType(enum.Enum):
@@ -18,7 +24,7 @@ class RayFileType(enum.Enum):
 
 
 class RayShardingMode(enum.Enum):
-    """Accepted. The model and the order of predictions do not depend on who holds which rows."""
+    """For `get_data`. The model and the order of predictions do not depend on it."""
 
     INTERLEAVED = 1
     BATCH = 2
@@ -32,7 +38,8 @@ class _Dataset(Dataset):
 class RayDMatrix:
     """Data for `train` or `predict`. Workers read it, whatever `distributed` and `lazy` say.
 
-    `columns` chooses among a file's columns. Text columns are categories, with or without
+    `columns` or `usecols` chooses among a file's columns, and `names`, `encoding`, `decimal` and
+    `dayfirst` say how to read a CSV file. Text columns are categories, with or without
     `enable_categorical`.
     """
 
@@ -59,18 +66,22 @@ class RayDMatrix:
         columns: list[str] | None = None,
         **kwargs: Any,
     ) -> None:
-        lacking = {"feature_weights": feature_weights, **kwargs}
-        lacking |= {"label_lower_bound": label_lower_bound, "label_upper_bound": label_upper_bound}
-        if given := [name for name, value in lacking.items() if value is not None]:
+        reading = {name: kwargs.pop(name, None) for name in _READING}
+        columns = columns or kwargs.pop("usecols", None)
+        if reading["names"] is not None and kwargs.get("header") == 0:
+            del kwargs["header"]  # A header is found by itself, and `names` replaces it.
+        if given := [name for name, value in kwargs.items() if value is not None]:
             hint = " Give each row's query as qid." if "group" in given else ""
             raise ValueError(f"tidegate's RayDMatrix does not take {', '.join(given)}.{hint}")
         roles = {"label": label, "weight": weight, "margin": base_margin, "group": qid}
+        roles |= {"label_lower_bound": label_lower_bound, "label_upper_bound": label_upper_bound}
         roles = {role: _flat(value) for role, value in roles.items()}
         if feature_names is not None and isinstance(data, np.ndarray):
             import pyarrow
 
             data = pyarrow.table(list(data.T), names=list(feature_names))
-        left_out = [*(ignore or ()), *(name for name in roles.values() if isinstance(name, str))]
+        named = (value if isinstance(value, list) else [value] for value in roles.values())
+        left_out = [*(ignore or ()), *(n for names in named for n in names if isinstance(n, str))]
         features = columns and [name for name in columns if name not in left_out]
         if feature_names is not None and not hasattr(data, "column_names"):
             features = list(feature_names)
@@ -80,6 +91,8 @@ class RayDMatrix:
         self._source = data
         self._options: dict[str, Any] = {
             **roles,
+            **reading,
+            "feature_weights": feature_weights,
             "features": features,
             "ignore": [] if features else ignore or [],
             "categorical": [name for name, kind in kinds if str(kind) == "c"],
@@ -93,11 +106,63 @@ class RayDMatrix:
         group = options["group"]
         if by_query and group is not None and hasattr(source, "shape"):
             order = np.argsort(source[group] if isinstance(group, str) else group, kind="stable")
-            source = source[order] if isinstance(source, np.ndarray) else source.take(order)
-            for role in ("label", "weight", "margin", "group"):
+            is_table = hasattr(source, "iloc") or hasattr(source, "column_names")
+            source = source.take(order) if is_table else _by_rows(source)[order]
+            for role in ROLES:
                 if isinstance(options[role], np.ndarray):
                     options[role] = options[role][order]
         return _Dataset(source, **options)
+
+    def load_data(self, num_actors: int | None = None, rank: int | None = None) -> None:
+        """Note the number of actors. Nothing is read until it is used."""
+        self.num_actors = num_actors or self.num_actors
+
+    def unload_data(self) -> None:
+        """Do nothing, since no rows are kept."""
+
+    def get_data(self, rank: int, num_actors: int | None = None) -> dict[str, Any]:
+        """Read the rows that `sharding` gives to one actor, as pandas objects by their role."""
+        import pandas
+
+        self.load_data(num_actors)
+        if not self.num_actors or not 0 <= rank < self.num_actors:
+            raise ValueError(f"There is no rank {rank} with num_actors={self.num_actors}.")
+        layout = discover(self.dataset(by_query=True), 1, traits=Traits(float64=True))
+        if self.sharding == RayShardingMode.INTERLEAVED and layout.query_starts is None:
+            rows = join(list(layout.pieces(0, layout.rows, []))).take(
+                slice(rank, None, self.num_actors)
+            )
+        else:
+            shard = [*layout.shards(self.num_actors)[rank:], None][0]
+            pieces = list(layout.pieces(*shard or (0, 1), []))
+            rows = join(pieces).take(slice(None if shard else 0))
+        names = {"margin": "base_margin", "query": "qid"}
+        found = {
+            names.get(role, role): None
+            if array is None
+            else (pandas.Series if array.ndim == 1 else pandas.DataFrame)(array)
+            for role, array in vars(rows.targets()).items()
+            if role != "x"
+        }
+        weights = self._options["feature_weights"]
+        return {"data": _frame(rows, layout.schema), "feature_weights": weights, **found}
+
+
+def _frame(rows: Block, schema: Schema) -> Any:
+    import pandas
+
+    if hasattr(rows.x, "nnz"):
+        return rows.x
+    frame = pandas.DataFrame(rows.x, columns=schema.features if schema.named else None)
+    for name, column in zip(schema.features, frame.columns, strict=True):
+        if name in schema.categories and name not in schema.uncoded:
+            codes = frame[column].fillna(-1).astype(int)
+            frame[column] = pandas.Categorical.from_codes(codes, schema.categories[name])
+    return frame
+
+
+def _by_rows(source: Any) -> Any:
+    return source.tocsr() if hasattr(source, "tocsr") else source
 
 
 def _flat(value: Any) -> Any:

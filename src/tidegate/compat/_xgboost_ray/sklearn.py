@@ -46,12 +46,16 @@ class _OnWorkers:
         early_stopping_rounds: int | None = None,
         verbose: bool | int = True,
         xgb_model: Any = None,
+        feature_weights: Any = None,
         callbacks: Sequence[Any] | None = None,
         ray_params: Any = None,
         _remote: bool | None = None,
         ray_dmatrix_params: dict[str, Any] | None = None,
     ) -> Any:
         roles = {"weight": sample_weight, "base_margin": base_margin, "qid": qid}
+        if feature_weights is None:
+            feature_weights = getattr(self, "feature_weights", None)
+        roles["feature_weights"] = feature_weights
         lists = {
             "weight": sample_weight_eval_set,
             "base_margin": base_margin_eval_set,
@@ -63,9 +67,11 @@ class _OnWorkers:
             matrix = self._matrix(rows, ray_dmatrix_params, label=label, **extra)
             evals.append((matrix, label if rows is matrix else f"validation_{index}"))
         params = self.get_xgb_params()
-        for name in ("n_jobs", "eval_metric"):
+        for name in ("n_jobs", "eval_metric", "feature_weights"):
             params.pop(name, None)
-        objective = params.pop("objective") if callable(self.objective) else None
+        objective = self.objective if callable(self.objective) else None
+        if objective is not None:
+            params.pop("objective", None)
         metric = eval_metric or self.eval_metric
         params["eval_metric"] = None if callable(metric) else metric
         self._adapt(params, y)
@@ -117,6 +123,11 @@ class _Classifies(_OnWorkers):
         self.n_classes_ = len(classes)
         if len(classes) > 2:
             params.update(objective="multi:softprob", num_class=len(classes))
+        elif str(params.get("objective")) == "multi:softmax":
+            params.update(objective="multi:softprob", num_class=2)
+        elif callable(self.objective):
+            params["objective"] = "binary:logistic"  # For probabilities, as XGBoost has it.
+        self._has_several_labels = np.ndim(y) == 2 and np.shape(y)[1] > 1
 
     def predict_proba(self, X: Any, **options: Any) -> Any:
         scores = _OnWorkers.predict(self, X, **options)
@@ -125,7 +136,9 @@ class _Classifies(_OnWorkers):
     def predict(self, X: Any, output_margin: bool = False, **options: Any) -> Any:  # type: ignore[override]
         if output_margin:
             return _OnWorkers.predict(self, X, True, **options)
-        return self.predict_proba(X, **options).argmax(1)
+        scores = self.predict_proba(X, **options)
+        is_one_each = not getattr(self, "_has_several_labels", False)
+        return scores.argmax(1) if is_one_each else (scores > 0.5).astype(int)
 
 
 # XGBoost finds an estimator's parameters through its first base, so ours come as members.

@@ -1,4 +1,7 @@
-"""Fixes the bin edges once, from a sample that does not depend on files, shards or workers."""
+"""The bin edges and the data's fingerprint of checkpoint format 1, whose runs go on with them.
+
+The edges are evenly spaced ranks of a sample. Nothing here may change.
+"""
 
 from __future__ import annotations
 
@@ -9,21 +12,12 @@ import numpy as np
 import xxhash
 
 import tidegate
-from tidegate.train._layout import Layout, Shard, join
-from tidegate.train._schema import Block
-from tidegate.train._survey import gather
+from tidegate.train._scan import as_rows
+from tidegate.train._schema import Block, Shard, join
+from tidegate.train._tables.discovery import gather
+from tidegate.train._tables.layout import Layout
 
-_MOST_SAMPLE_ROWS, _LEAST_SAMPLE_ROWS, _SAMPLE_VALUES = 200_000, 20_000, 20_000_000
-
-
-@dataclass
-class Bins:
-    edges: Any
-    """A few rows from which either library derives the same bins on every worker."""
-    label: Any
-    weight: Any
-    """Of the sample, for the score from which boosting starts."""
-    fingerprint: str
+_MAX_SAMPLE_ROWS, _MIN_SAMPLE_ROWS, _SAMPLE_VALUES = 200_000, 20_000, 20_000_000
 
 
 @dataclass
@@ -57,7 +51,7 @@ def _checksum(block: Block, first_row: int) -> int:
 
 def _scan(layout: Layout, shard: Shard) -> _Scan:
     size = int(
-        np.clip(_SAMPLE_VALUES * 4 / layout.bytes_per_row, _LEAST_SAMPLE_ROWS, _MOST_SAMPLE_ROWS)
+        np.clip(_SAMPLE_VALUES * 4 / layout.bytes_per_row, _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS)
     )
     chosen = np.sort(np.random.RandomState(0).randint(0, layout.rows, size))
     chosen = np.arange(layout.rows) if layout.rows <= size else chosen
@@ -66,8 +60,7 @@ def _scan(layout: Layout, shard: Shard) -> _Scan:
     has_missing, checksum, samples = np.zeros(width, bool), 0, []
     for piece in layout.pieces(*shard, []):
         rows = chosen[slice(*np.searchsorted(chosen, [at, at + piece.rows]))] - at
-        arrays = (piece.x, piece.label, piece.weight)
-        samples.append(Block(*(None if array is None else array[rows] for array in arrays)))
+        samples.append(Block(piece.x[rows]))
         if hasattr(piece.x, "nnz"):
             np.fmin.at(lowest, piece.x.indices, piece.x.data)
             np.fmax.at(highest, piece.x.indices, piece.x.data)
@@ -80,7 +73,7 @@ def _scan(layout: Layout, shard: Shard) -> _Scan:
     return _Scan(join(samples), lowest, highest, has_missing, checksum)
 
 
-def _combine(layout: Layout, max_bin: int, *scans: _Scan) -> Bins:
+def _combine(layout: Layout, max_bin: int, *scans: _Scan) -> tuple[Any, str]:
     sample, schema = join([scan.sample for scan in scans]), layout.schema
     lowest = np.fmin.reduce([scan.lowest for scan in scans])
     highest = np.fmax.reduce([scan.highest for scan in scans])
@@ -97,23 +90,14 @@ def _combine(layout: Layout, max_bin: int, *scans: _Scan) -> Bins:
             values = by_column.data[by_column.indptr[index] : by_column.indptr[index + 1]]
         values = np.sort(np.r_[values, lowest[index], highest[index]])
         columns.append(_quantiles(values[~np.isnan(values)], max_bin))
-    height = max(1, *map(len, columns)) + 1
-    if is_sparse:
-        import scipy.sparse
-
-        ends = np.cumsum([0, *map(len, columns)])
-        rows = np.concatenate([np.arange(len(column)) for column in columns])
-        cells = (np.concatenate(columns), rows, ends)
-        edges = scipy.sparse.csc_matrix(cells, (height, len(columns))).tocsr()
-    else:
-        filled = [np.resize(c, height) if len(c) else np.full(height, np.nan) for c in columns]
-        edges = np.column_stack(filled).astype(np.float32)
+    edges = as_rows(columns, is_sparse, extra_rows=1)
+    if not is_sparse:
         # LightGBM gives missing values a bin only if it has seen one.
         edges[-1, np.logical_or.reduce([scan.has_missing for scan in scans])] = np.nan
     checksum = sum(scan.checksum for scan in scans) % (1 << 64)
     queries = b"" if layout.query_starts is None else layout.query_starts.tobytes()
     fingerprint = xxhash.xxh3_64(f"{layout.rows} {checksum} {schema.dumps()}".encode() + queries)
-    return Bins(edges, sample.label, sample.weight, fingerprint.hexdigest())
+    return edges, fingerprint.hexdigest()
 
 
 def _quantiles(ordered: Any, count: int) -> Any:
@@ -124,12 +108,9 @@ def _quantiles(ordered: Any, count: int) -> Any:
 
 
 _scan_remotely = tidegate.remote(num_cpus=0, name="sample")(lambda *args: _scan(*args))
-_combine_remotely = tidegate.remote(num_cpus=0, name="bin")(lambda *args: _combine(*args))
 
 
-def fix_bins(layout: Layout, max_bin: int, tasks: int) -> Bins:
-    """Read every row once, which also refuses bad values before training starts."""
+def edges_and_fingerprint(layout: Layout, max_bin: int, tasks: int) -> tuple[Any, str]:
     shared = tidegate.put(layout)
     scans = [_scan_remotely.remote(shared, shard) for shard in layout.shards(tasks)]
-    bins: Bins = gather(_combine_remotely.remote(shared, max_bin, *scans))
-    return bins
+    return _combine(layout, max_bin, *gather(scans))

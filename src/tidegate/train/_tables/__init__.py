@@ -1,0 +1,1 @@
+"""Reads users' tables: finds their files, checks them, and codes their rows for a library."""

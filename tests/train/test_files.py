@@ -1,0 +1,264 @@
+"""Files as people save them give the clean file's rows, or an error that names the cause."""
+
+import bz2
+import datetime
+import gzip
+import io
+import lzma
+import re
+import tarfile
+import warnings
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import scipy.sparse
+from sklearn.datasets import dump_svmlight_file
+
+from tests.support import command
+from tests.train import direct
+from tests.train.helpers import coded
+from tidegate import train
+from tidegate.exceptions import TidegateWarning
+
+pytestmark = pytest.mark.usefixtures("local")
+
+CLEAN = "size,town,y\n1.5,Köln,0\n,Graz,1\n1200.25,Köln,1\n"
+BODY = CLEAN.partition("\n")[2]
+EXPECTED = (
+    {"size": "[1.5, nan, 1200.25]", "town": "[1.0, 0.0, 1.0]", "y": "[0.0, 1.0, 1.0]"},
+    [["Graz", "Köln"]],
+)
+
+
+def zipped(**members):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    return packed.getvalue()
+
+
+def tarred(data):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+        (member := tarfile.TarInfo("./rows.csv")).size = len(data)
+        archive.addfile(member, io.BytesIO(data))
+    return packed.getvalue()
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, name="rows.csv"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return save
+
+
+SAVED = {
+    "as it is": CLEAN,
+    "semicolons and decimal commas": "size;town;y\n1,5;Köln;0\n;Graz;1\n1.200,25;Köln;1\n",
+    "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    **{name: CLEAN.encode(name) for name in ("utf-16-le", "utf-16-be", "utf-32")},
+    "decomposed accents": CLEAN.replace("ö", "o\u0308", 1),
+    "title and blank rows": f"Towns,,\nAs of May\n\n{CLEAN},,\n\n",
+    "a title that is the label's name": f"y,,\n{CLEAN}",
+    "order and case": ' Y ,TOWN,Size\n0, Köln ,1.5\n1,Graz,N/A\n1,Köln,"1,200.25"\n',
+    "a comment as wide as the table": f"# exported, by hand, in May\n{CLEAN}",
+    "row names of R": 'size,town,y\n"1",1.5,"Köln",0\n"2",NA,"Graz",1\n"3",1200.25,"Köln",1\n',
+    "a long index": ",,,size,town,y\na,1,1,1.5,Köln,0\na,1,2,,Graz,1\nb,1,1,1200.25,Köln,1\n",
+    "a delimiter at the end of each row": "size,town,y\n" + BODY.replace("\n", ",\n"),
+    "a delimiter at the end of the header": f"size,town,y,\n{BODY}",
+    "spaces before quotes": 'size, "town", y\n1.5, "Köln", 0\n, "Graz", 1\n"1,200.25", "Köln", 1\n',
+    "aligned with spaces": "   size town y\n    1.5 Köln 0\n     NA Graz 1 \n1200.25 Köln 1\n",
+    **{
+        f"missing as {word}": CLEAN.replace("\n,", f"\n{word},")
+        for word in (r"\N", ".", "NULL", "?")
+    },
+    "gzip under any name": gzip.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    **{codec: pa.compress(CLEAN.encode(), codec, asbytes=True) for codec in ("zstd", "lz4")},
+    "zip from a Mac": zipped(**{"rows.csv": CLEAN, "__MACOSX/._rows.csv": "", "README": "Rows."}),
+    "tar": tarred(CLEAN.encode()),
+}
+
+
+@pytest.mark.filterwarnings("error::tidegate.exceptions.TidegateWarning")
+def test_files_as_people_save_them_read_like_clean_ones(saved):
+    assert [name for name, content in SAVED.items() if coded(saved(content)) != EXPECTED] == []
+    names = ["size", "town", "y"]
+    for content in (BODY, f"# no header\n{BODY}", CLEAN, f"a,b,c\n{BODY}"):
+        assert coded(saved(content), names=names) == EXPECTED
+    assert (
+        coded(saved("# a b y\n1 2 0\n3 4 1\n".replace(" ", ",").replace("#,", "# ")), "y")[0]["b"]
+        == "[2.0, 4.0]"
+    )
+    note = 'note,y\n"one, and\ntwo, three",0\nfour,1\n'
+    assert coded(saved(note))[1] == [["four", "one, and\ntwo, three"]]
+
+
+def test_other_encodings_are_read_with_a_warning_or_when_they_are_given(saved):
+    late = "town,y\n" + "Graz,0\n" * 30_000 + "Köln,1\n"
+    for text in (CLEAN, late):
+        with pytest.warns(TidegateWarning, match="read as Windows-1252"):
+            assert coded(saved(text.encode("cp1252")))[1] == [["Graz", "Köln"]]
+    assert coded(saved(late))[1] == [["Graz", "Köln"]]
+    japanese = saved("town,y\n大阪、北区,0\n京都,1\n".encode("shift_jis"))
+    with pytest.raises(ValueError, match=r"line 2 .* encoding="):
+        coded(japanese)
+    assert coded(japanese, encoding="shift_jis")[1] == [["京都", "大阪、北区"]]
+
+
+def test_bad_data_is_refused_with_its_file_and_cause(saved, tmp_path):
+    clean = saved(CLEAN, "a.csv")
+    amounts = "".join(f"{number}.5,Graz,1\n" for number in range(3))
+    for content, message in [
+        (CLEAN.replace(",y", ",why"), "no column 'y', given as label"),
+        (CLEAN.replace("size", "width"), "lacks column 'size'"),
+        (CLEAN + "big,Graz,1\n", "'size' holds numbers, but also 'big'"),
+        (CLEAN + "#DIV/0!,Graz,1\n" * 5, "but also '#DIV/0!'"),
+        (CLEAN + amounts + "not measured,Graz,1\n" * 9, "but also 'not measured'"),
+        ("size,town,y\nEUR 5,Graz,1\n7 USD,Graz,1\n", "but also 'EUR 5'"),
+        ("size,town,y\n5 m²,Graz,1\n7 m²,Graz,1\n", "with a unit, such as '5 m²'"),
+        (CLEAN + "2,Graz,\n", "label of data row 4 is missing"),
+        (CLEAN + "2,Graz\n", "Expected 3 columns, but line 5 has 2"),
+        (CLEAN + "inf,Graz,1\n", "infinite"),
+        ('size,town,y\n"1,200",Graz,1\n', "two ways. Give decimal="),
+        ("size;town;y\n4.100;Graz;1\n95;Graz;0\n", "two ways. Give decimal="),
+        (CLEAN + '2,"Graz,1\n3,Linz,0\n4,"Wels,1\n', "a quote in line 5"),
+        (CLEAN + '2,"Graz,1\n3,Linz 5",0\n', "a quote in line 5"),
+        ('y,size,town\n1,2,"Graz\n0,3,Linz\n', "a quote in line 2"),
+        (BODY, "give its columns' names="),
+        (CLEAN.encode() + "2,Köln,1\n".encode("cp1252"), "line 5 is not utf-8"),
+        ("size,size,town,y\n1,2,Graz,1\n", "two columns named 'size'"),
+        ("SIZE,Size,town,y\n1,2,Graz,1\n", "'SIZE' or 'Size'"),
+        ("PAR1 and then nothing", "corrupted"),
+        (gzip.compress(CLEAN.encode() * 99)[:-20], "Truncated"),
+        (zipped(**{"a.csv": CLEAN, "b.csv": CLEAN}), "an archive of 2 files"),
+        (zipped(**{"[Content_Types].xml": ""}), "spreadsheet"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\1", "neither Parquet nor text"),
+        ("1 1:5\n0 2:x\n", "line 2, '0 2:x', is not LibSVM"),
+    ]:
+        with pytest.raises(ValueError, match=rf"b\.csv cannot be used: .*{re.escape(message)}"):
+            coded([clean, saved(content, "b.csv")])
+    with pytest.raises(FileNotFoundError, match="No Parquet or CSV"):
+        train.fit({}, train.Dataset(tmp_path / "*.nothing", "y"))
+
+
+def test_one_error_has_all_bad_columns(saved):
+    text = "a,b,c,d,y\n1,$2,inf,1/2/2020,1\n2,$3,1,3/4/2020,\nx,$4,1,5/6/2020,0\n"
+    table = pa.table({"a": [[1]], "b": [b"x"], "c": [np.inf], "d": [{"e": 1}], "y": [None]})
+    for source in (saved(text), table):
+        with pytest.raises(ValueError, match="5 problems") as caught:
+            coded(source)
+        assert all(name in str(caught.value) for name in ("'a'", "'b'", "'c'", "'d'", "label"))
+
+
+def test_names_that_differ_only_in_case_are_two_columns(saved):
+    path = saved("t,T,y\n" + "1,5,0\n2,4,9\n1,4,3\n" * 9)
+    model = direct.fit({"eta": 1}, train.Dataset(path, "y"), 3).model
+    swapped = pd.DataFrame({"T": [5, 4], "t": [1, 2]})
+    np.testing.assert_allclose(train.predict(model, swapped), [0, 9], atol=0.1)
+    with pytest.raises(ValueError, match="one column for 'T' and 't'"):
+        train.predict(model, swapped[["T"]])
+
+
+def test_dates_are_days_however_they_are_written(saved):
+    times = [datetime.datetime(2021, 3, 4), datetime.datetime(1999, 12, 25, 18), None]
+    expected = ({"day": "[18690.0, 10950.75, nan]", "y": "[0.0, 1.0, 1.0]"}, [])
+    for unit in ("s", "ns"):
+        table = pa.table({"day": pa.array(times, pa.timestamp(unit)), "y": [0, 1, 1]})
+        pq.write_table(table, path := saved("", "rows.parquet"))
+        assert coded(path) == expected
+    for first, second in [
+        ("2021-03-04", "1999-12-25T18:00:00"),
+        ("2021-03-04T00:00:00.000Z", "1999-12-25 20:30+02:30"),
+        ("04/03/2021", "25/12/1999 18:00"),
+        ("3/4/21 12:00 AM", "12/25/99 6:00 PM"),
+        ("04.03.2021", "25.12.1999 18:00:00"),
+        ("4-Mar-21", '"December 25, 1999 18:00"'),
+    ]:
+        assert coded(saved(f"day,y\n{first},0\n{second},1\n,1\n")) == expected, first
+    unclear = saved("day,y\n04/03/2021,0\n")
+    with pytest.raises(ValueError, match=r"'04/03/2021' in 'day' .* dayfirst="):
+        coded(unclear)
+    assert coded(unclear, dayfirst=True)[0]["day"] == "[18690.0]"
+    with pytest.raises(ValueError, match="holds dates, but also 'soon'"):
+        coded(saved("day,y\n2021-03-04,0\n2021-03-05,0\nsoon,1\n"))
+    model = direct.fit({}, train.Dataset(table, "y"), 1).model
+    with pytest.raises(ValueError, match="'day' holds numbers, but dates elsewhere"):
+        train.predict(model, saved("day\n44259\n"))
+
+
+@pytest.mark.filterwarnings("ignore:The categories of")
+def test_categories_that_are_numbers_match_by_their_value(saved):
+    for known, asked in [
+        (("1.0", "2.0"), ("1", "2")),
+        (("9007199254740992", "9007199254740993"), ("9007199254740992.0", "9007199254740993")),
+        (("01067", "80331"), ("1067", "80331")),
+        (("1.1", "1.10"), ("1.1", "1.10")),
+    ]:
+        data = train.Dataset(
+            saved("k,y\n" + f"{known[0]},0\n{known[1]},9\n,4\n" * 20), "y", categorical=["k"]
+        )
+        model = direct.fit({"eta": 1}, data, 3).model
+        found = train.predict(model, saved(f'k\n{asked[0]}\n""\n{asked[1]}\n'))
+        np.testing.assert_allclose(found, [0, 4, 9], atol=0.1)
+
+
+def test_file_to_predict_for_loses_no_row_in_silence(saved):
+    model = direct.fit({}, train.Dataset(np.eye(2), [0, 1]), 1).model
+    for content in ("7,0\n1,0\n0,1\n", "0,1\n1,0\n0,1\n", "NA,3\n1,0\n0,1\n"):
+        with pytest.raises(ValueError, match="names="):
+            train.predict(model, saved(content))
+        assert len(train.predict(model, train.Dataset(saved(content), names=["a", "b"]))) == 3
+    with pytest.warns(TidegateWarning, match="data row 2 has only empty cells"):
+        train.predict(model, saved("a,b\n1,0\n,\n0,1\n"))
+
+
+def test_row_of_totals_is_warned_about(saved):
+    rows = "town,area,y\nGraz,10,1\nLinz,25,0\nWels,30,1\n"
+    for last in ("Total,,2", ",65,2"):
+        with pytest.warns(TidegateWarning, match="data row 4 .* looks like a total"):
+            coded(saved(rows + last))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        coded(saved(rows + "Steyr,65,1"))
+
+
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
+def test_libsvm_files_give_the_model_of_their_matrix(saved, tmp_path, library):
+    x = scipy.sparse.random(600, 9, 0.4, "lil", random_state=0)
+    x[:300, 8] = 0
+    x, query = (x.tocsr() * 64).ceil(), np.arange(600) // 20
+    y = np.digitize(x[:, 8].toarray().ravel() + x[:, 1].toarray().ravel(), [20, 50])
+    (tmp_path / "parts").mkdir()
+    for name, rows in (("1.svm", slice(300)), ("2.libsvm.gz", slice(300, None))):
+        dump_svmlight_file(
+            x[rows], y[rows], text := io.BytesIO(), query_id=query[rows], comment="made"
+        )
+        saved(gzip.compress(text.getvalue()) if "gz" in name else text.getvalue(), f"parts/{name}")
+    params = {"objective": "rank:ndcg" if library == "xgboost" else "lambdarank"}
+    from_files = direct.fit(
+        params, train.Dataset(tmp_path / "parts"), 3, library=library, workers=2
+    ).model
+    from_matrix = direct.fit(params, train.Dataset(x, y, group=query), 3, library=library).model
+    expected = train.predict(from_matrix, x)
+    assert np.ptp(expected) > 0
+    np.testing.assert_array_equal(train.predict(from_files, tmp_path / "parts"), expected)
+    np.testing.assert_array_equal(
+        train.predict(from_files, tmp_path / "parts/1.svm"), expected[:300]
+    )
+
+
+def test_commands_take_the_options_for_reading(saved, tmp_path):
+    path = saved("01/02/2020;Кострома;1\n03/04/2020;Тверь;0\n".encode("cp1251"))
+    options = ["--names", "day,town,y", "--encoding", "cp1251", "--dayfirst"]
+    command("train", path, *options, "--label", "y", "--rounds", 1, "--out", tmp_path / "m.json")
+    assert "Wrote 2 predictions" in command(
+        "predict", tmp_path / "m.json", path, *options, "--out", tmp_path / "p.csv"
+    )
