@@ -14,7 +14,7 @@ def shown(text):
     return [line for line in text.splitlines() if line.startswith("=>")]
 
 
-@pytest.mark.parametrize("name", ["ray_core", "ray_joblib", "ray_modin"])
+@pytest.mark.parametrize("name", ["ray_core", "ray_joblib", "ray_modin", "ray_runtime_env"])
 def test_program_prints_what_it_prints_on_ray(run, name):
     if name == "ray_modin" and not importlib.util.find_spec("modin"):
         pytest.skip("Modin needs an older pandas: run `make test-modin`")

@@ -112,7 +112,7 @@ def test_missing_or_old_ray_says_what_to_install(run, before, advice):
     assert advice in run(f"{before}\nimport tidegate\ntidegate.init(engine='ray')", 1).stderr
 
 
-@pytest.mark.parametrize("env", [{"pip": ["six"]}, {"working_dir": "s3://bucket/code.zip"}])
+@pytest.mark.parametrize("env", [{"conda": "base"}, {"working_dir": "s3://bucket/code.zip"}])
 def test_embedded_engine_refuses_what_only_ray_has(embedded, env):
     with pytest.raises(ValueError, match=rf"no runtime_env with {next(iter(env))}.*engine='ray'"):
         tg.remote(runtime_env=env)(abs).remote(1)

@@ -14,8 +14,8 @@ from tidegate._sizes import parse_size
 from tidegate.engine.specs import UNIT, RuntimeEnv
 
 _HAVE_OWN_OPTION = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
-_EVERYWHERE = ("env_vars", "py_modules", "working_dir")
-_ON_RAY = (
+_PLAIN_ENTRIES = ("env_vars", "py_modules", "working_dir")
+_PICKLED_ENTRIES = (
     "conda",
     "config",
     "container",
@@ -27,6 +27,7 @@ _ON_RAY = (
     "uv",
     "worker_process_setup_hook",
 )
+RUNTIME_ENV_KEYS = (*_PLAIN_ENTRIES, *_PICKLED_ENTRIES)
 
 
 def known_names(given: Collection[str], known: Collection[str], where: str) -> None:
@@ -133,8 +134,8 @@ def bundle(value: Any, name: str) -> dict[str, float]:
 
 
 def runtime_env(value: Any) -> RuntimeEnv:
-    known_names(mapping(value, "runtime_env"), (*_EVERYWHERE, *_ON_RAY), "runtime_env")
-    for_ray = {key: value[key] for key in _ON_RAY if value.get(key) is not None}
+    known_names(mapping(value, "runtime_env"), RUNTIME_ENV_KEYS, "runtime_env")
+    for_ray = {key: value[key] for key in _PICKLED_ENTRIES if value.get(key) is not None}
     env_vars = strings(value.get("env_vars") or {}, "runtime_env['env_vars']")
     for key, item in env_vars.items():
         if "=" in key or "\0" in key + item:

@@ -134,7 +134,7 @@ def init(
         memory: A budget for the workers' own memory, all together.
         object_spilling_directory: Where objects go that do not fit the store; by default TMPDIR.
         namespace: Where the names of actors and groups are looked up; by default a new one.
-        runtime_env: `env_vars`, `working_dir` and `py_modules` for all workers of this job.
+        runtime_env: Variables, folders, packages and a set-up hook for all workers of this job.
         ignore_reinit_error: Whether a second call does nothing, rather than raise.
         log_to_driver: Whether workers' output is printed here.
         engine: "embedded", for one machine, or "ray". The default is `TIDEGATE_ENGINE`, or else

@@ -13,8 +13,9 @@ import msgspec
 from tidegate._os import descriptors
 from tidegate._version import __version__
 from tidegate.embedded import folder, sockets, wire
+from tidegate.embedded.client import runtime_envs
 from tidegate.embedded.client.context import ExecutionContext
-from tidegate.embedded.client.engine import EmbeddedEngine, check_environment
+from tidegate.embedded.client.engine import EmbeddedEngine
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.launch import HeadProcess
 from tidegate.embedded.link import Link
@@ -36,7 +37,6 @@ os.register_at_fork(after_in_child=_disown_managers)
 
 def connect(spec: InitSpec) -> EmbeddedEngine:
     """Start a cluster of our own, or join the one at `spec.address`."""
-    check_environment(spec.runtime_env)
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         text = "This Python runs without the GIL, on which tidegate relies. Set PYTHON_GIL=1."
         warnings.warn(text, TidegateWarning, stacklevel=1)
@@ -46,7 +46,7 @@ def connect(spec: InitSpec) -> EmbeddedEngine:
         sys_path=[os.fsencode(os.path.abspath(entry)) for entry in sys.path],
         cwd=os.getcwdb(),
         environ=dict(os.environb),
-        runtime_env=spec.runtime_env,
+        runtime_env=runtime_envs.resolve(spec.runtime_env),
         log_to_driver=spec.log_to_driver,
     )
     start = WarmStarter(spec)

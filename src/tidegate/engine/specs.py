@@ -45,9 +45,13 @@ class RuntimeEnv(Struct, frozen=True, array_like=True):
     working_dir: str | None = None
     py_modules: tuple[str, ...] = ()
     pickled_for_ray: bytes = b""
+    package_folder: str | None = None
+    """Where the embedded engine has installed `pip` or `uv`; "" if nothing was missing."""
+    setup_hook: bytes = b""
+    """For the embedded engine's workers: a pickled function, or its name."""
 
     def for_ray(self) -> dict[str, Any]:
-        """Return the entries that only Ray knows what to do with, such as `pip`."""
+        """Return the entries beyond variables and local paths, such as `pip`."""
         return pickle.loads(self.pickled_for_ray) if self.pickled_for_ray else {}
 
     def under(self, parent: RuntimeEnv) -> RuntimeEnv:
@@ -57,6 +61,8 @@ class RuntimeEnv(Struct, frozen=True, array_like=True):
             self.working_dir or parent.working_dir,
             self.py_modules or parent.py_modules,
             self.pickled_for_ray or parent.pickled_for_ray,
+            parent.package_folder if self.package_folder is None else self.package_folder,
+            self.setup_hook or parent.setup_hook,
         )
 
     def as_dict(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ _HERE = __name__
 _TEST_UTILS = names(
     f"{_HERE}.test_utils", "SignalActor async_wait_for_condition wait_for_condition"
 )
-_RUNTIME_ENV = names(f"{_HERE}.settings", "RuntimeEnv RuntimeEnvConfig")
+_RUNTIME_ENV = names(f"{_HERE}.runtime_env", "RuntimeEnv RuntimeEnvConfig")
 _POOL = names("tidegate.util.multiprocessing", "JoinableQueue Pool TimeoutError")
 _STATE = names(
     "tidegate.util.state",

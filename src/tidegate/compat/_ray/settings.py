@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import enum
-import json
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 from tidegate.engine.ids import BaseID
 
@@ -38,39 +37,6 @@ class ClusterID(UniqueID):
 
 class FunctionID(UniqueID):
     __slots__ = ()
-
-
-class RuntimeEnvConfig(dict[str, Any]):
-    """Tunes the installing of packages, which only Ray does."""
-
-
-class RuntimeEnv(dict[str, Any]):
-    """A `runtime_env`. Its entries are checked where it is used."""
-
-    def __init__(self, **entries: Any) -> None:
-        super().__init__({key: value for key, value in entries.items() if value is not None})
-
-    def set(self, name: str, value: Any) -> None:
-        self[name] = value
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(self)
-
-    def serialize(self) -> str:
-        return json.dumps(self, sort_keys=True)
-
-    @classmethod
-    def deserialize(cls, serialized_runtime_env: str) -> Self:
-        return cls(**json.loads(serialized_runtime_env))
-
-    def env_vars(self) -> dict[str, str]:
-        return dict(self.get("env_vars", {}))
-
-    def working_dir(self) -> str:
-        return str(self.get("working_dir", ""))
-
-    def py_modules(self) -> list[Any]:
-        return list(self.get("py_modules", []))
 
 
 @dataclass

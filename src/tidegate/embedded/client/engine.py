@@ -6,10 +6,12 @@ import math
 import pickle
 import time
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
+
+from msgspec.structs import replace
 
 from tidegate.embedded import folder, wire
-from tidegate.embedded.client import codec, interrupts
+from tidegate.embedded.client import codec, interrupts, runtime_envs
 from tidegate.embedded.client.actors import ActorClient, Actors
 from tidegate.embedded.client.context import ExecutionContext
 from tidegate.embedded.client.futures import Futures
@@ -28,29 +30,22 @@ from tidegate.embedded.link import Link
 from tidegate.engine.protocol import Code, Submit, Waitable
 from tidegate.engine.records import Context, GroupRecord, Section, Snapshot, TrainingRecord
 from tidegate.engine.refs import ObjectRef
-from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, Needs, RetryOn, RuntimeEnv, TaskSpec
+from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, RetryOn, TaskSpec
 from tidegate.engine.wording import unknown_id
 from tidegate.exceptions import GetTimeoutError, RayError, TaskPlacementGroupRemoved
 
 _FAREWELL_S = 2.0
+_Spec = TypeVar("_Spec", TaskSpec, ActorSpec)
 
 
-def check_environment(env: RuntimeEnv) -> None:
-    # `excludes` and `config` only tune the copying and installing, which we do not do.
-    if lacking := sorted(env.for_ray().keys() - {"excludes", "config"}):
-        what = [
-            f"{key} as a URI" if key in ("working_dir", "py_modules") else key for key in lacking
-        ]
-        raise ValueError(
-            f"The embedded engine has no runtime_env with {', '.join(what)}. Install what is "
-            "needed on this machine and leave that out, or use engine='ray'."
-        )
-
-
-def _check_needs(needs: Needs) -> None:
-    check_environment(needs.runtime_env)
+def _resolved(spec: _Spec) -> _Spec:
+    needs = spec.needs
     if needs.max_memory_bytes is not None:
         warn_if_memory_is_unclear("max_memory")
+    env = runtime_envs.resolve(needs.runtime_env)
+    return (
+        spec if env is needs.runtime_env else replace(spec, needs=replace(needs, runtime_env=env))
+    )
 
 
 class EmbeddedEngine:
@@ -182,7 +177,7 @@ class EmbeddedEngine:
         return code.exported  # type: ignore[no-any-return]
 
     def bind(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Submit:
-        _check_needs(spec.needs)
+        spec = _resolved(spec)
         return self._tasks.bind(self._exported(code), spec, retry_on)
 
     def cancel(self, item: Waitable, force: bool, recursive: bool) -> None:
@@ -207,7 +202,7 @@ class EmbeddedEngine:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> tuple[ActorClient, bytes]:
-        _check_needs(spec.needs)
+        spec = _resolved(spec)
         return self.actors.create(self._exported(code), spec, interface, args, kwargs)
 
     def get_actor(self, name: str, namespace: str | None) -> tuple[ActorClient, bytes] | None:

@@ -22,6 +22,7 @@ from tidegate.embedded.client import codec
 from tidegate.embedded.client.failures import to_failure
 from tidegate.embedded.lanes import AsyncLane, ThreadLane
 from tidegate.embedded.link import Link
+from tidegate.embedded.worker import setup_hook
 from tidegate.embedded.worker.callers import Caller, Callers
 from tidegate.embedded.worker.generators import Producer
 from tidegate.embedded.worker.host import Host, Packed, hand_over
@@ -96,6 +97,7 @@ class ActorHost(Host):
     def _construct(self, order: wire.StartActor) -> None:
         failure = None
         try:
+            setup_hook.ensure_run(self.kind.runtime_env.setup_hook)
             cls = codec.load(order.code_value)
             loader = self.engine.loader
             args, kwargs = loader.unpack_arguments(order.args, order.deps, order.values)

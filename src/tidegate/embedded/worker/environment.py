@@ -5,7 +5,9 @@ from __future__ import annotations
 import faulthandler
 import io
 import os
+import site
 import sys
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -14,7 +16,7 @@ from tidegate.embedded import fileio, wire
 from tidegate.embedded.launch import python_command
 
 _THREAD_POOLS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR")
-_READ_AT_START = ("LD_", "PYTHON", "MALLOC_", "GLIBC_")
+_READ_AT_START = ("LD_", "PYTHON", "MALLOC_", "GLIBC_", "LC_")
 
 _variables: dict[bytes, bytes] = {}
 _has_entered = False
@@ -22,8 +24,11 @@ _has_entered = False
 
 def environ_for(job: wire.JobConfig, kind: wire.WorkerKind) -> dict[bytes, bytes]:
     environ = {os.fsdecode(key): os.fsdecode(value) for key, value in job.environ.items()}
-    given = {key: _expand(value, environ) for key, value in kind.runtime_env.env_vars}
-    environ |= given
+    for key, value in kind.runtime_env.env_vars:
+        environ[key] = _expand(value, environ)
+    if packages := kind.runtime_env.package_folder:
+        for key, first in (("PYTHONPATH", packages), ("PATH", os.path.join(packages, "bin"))):
+            environ[key] = os.pathsep.join(filter(None, (first, environ.get(key))))
     environ = with_thread_counts(environ, kind.threads)
     if kind.gpu_devices:
         environ["CUDA_VISIBLE_DEVICES"] = ",".join(kind.gpu_devices)
@@ -38,15 +43,21 @@ def with_thread_counts(environ: dict[str, str], threads: int) -> dict[str, str]:
 
 
 def _expand(value: str, environ: dict[str, str]) -> str:
-    """Replace ${NAME}, as Ray does, so that a path can be added to."""
+    """Replace $NAME and ${NAME}, as Ray does. If it is not set, the first stays as it is."""
     import re
 
-    return re.sub(r"\$\{(\w+)\}", lambda match: environ.get(match[1], ""), value)
+    def value_of(match: re.Match[str]) -> str:
+        return environ.get(match[1], "") if match[1] else environ.get(match[2], match[0])
+
+    return re.sub(r"\$\{(\w+)\}|\$(\w+)", value_of, value, flags=re.ASCII)
 
 
 def needs_fresh_interpreter(kind: wire.WorkerKind) -> bool:
-    """Say whether a variable is set that only a starting process reads."""
-    return any(key.startswith(_READ_AT_START) for key, _ in kind.runtime_env.env_vars)
+    """Say whether it has packages of its own, or a variable that only a starting process reads."""
+    env = kind.runtime_env
+    return bool(env.package_folder) or any(
+        key == "LANG" or key.startswith(_READ_AT_START) for key, _ in env.env_vars
+    )
 
 
 def start_interpreter(
@@ -74,6 +85,10 @@ def set_variables(environ: dict[bytes, bytes]) -> None:
         for key in before.keys() - environ.keys():
             os.environb.pop(key, None)
         os.environb.update(environ.items() - before.items())
+        if before.get(b"TZ") != environ.get(b"TZ"):
+            time.tzset()
+        if before.get(b"TMPDIR") != environ.get(b"TMPDIR") and "tempfile" in sys.modules:
+            vars(sys.modules["tempfile"])["tempdir"] = None
 
 
 def enter_folders(job: wire.JobConfig, kind: wire.WorkerKind) -> None:
@@ -86,8 +101,11 @@ def enter_folders(job: wire.JobConfig, kind: wire.WorkerKind) -> None:
     first += [
         p if p.endswith((".whl", ".zip")) else os.path.dirname(p) for p in runtime_env.py_modules
     ]
-    first += filter(None, dict(runtime_env.env_vars).get("PYTHONPATH", "").split(os.pathsep))
+    if runtime_env.package_folder or "PYTHONPATH" in dict(runtime_env.env_vars):
+        first += filter(None, os.environ["PYTHONPATH"].split(os.pathsep))
     sys.path[:] = [*first, *map(os.fsdecode, job.sys_path)]
+    if runtime_env.package_folder:
+        site.addsitedir(runtime_env.package_folder)  # For its .pth files.
     try:
         os.chdir(runtime_env.working_dir or job.cwd)
     except OSError:

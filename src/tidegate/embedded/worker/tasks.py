@@ -22,7 +22,7 @@ from tidegate.embedded.client import codec
 from tidegate.embedded.client.interrupts import interrupt_main_thread
 from tidegate.embedded.client.loading import ArgumentLost
 from tidegate.embedded.client.refs import Ref
-from tidegate.embedded.worker import deadlines, recursion
+from tidegate.embedded.worker import deadlines, recursion, setup_hook
 from tidegate.embedded.worker.host import Host, Packed, hand_over
 from tidegate.embedded.worker.leftovers import Leftovers
 from tidegate.engine.specs import STREAMING
@@ -197,6 +197,7 @@ class TaskHost(Host):
             raise KeyboardInterrupt
         spec, code = definition.spec, self._code[definition.code]
         if code not in self._functions:
+            setup_hook.ensure_run(self.kind.runtime_env.setup_hook)
             function = codec.load(code)
             self._functions[code] = function, recursion.calls_itself(function)
         function, self._is_recursive = self._functions[code]

@@ -22,6 +22,7 @@ _REACH_TIMEOUT_S = 5.0
 
 def connect(spec: InitSpec) -> RayEngine:
     ray = _import_ray()
+    from tidegate.on_ray.driver import usage_stats
     from tidegate.on_ray.driver.engine import RayEngine
 
     if RayEngine.is_in_a_fork:
@@ -46,7 +47,9 @@ def connect(spec: InitSpec) -> RayEngine:
         # Workers on this machine can use all of our path, as they do on the embedded engine.
         path = [os.path.abspath(entry) for entry in reversed(sys.path)]  # Ray puts each first.
         job = ray.job_config.JobConfig(_py_driver_sys_path=path)
-        ray.init("local", include_dashboard=False, job_config=job, **options, **_node(spec.node))
+        options |= _node(spec.node)
+        with usage_stats.left_out():
+            ray.init("local", include_dashboard=False, job_config=job, **options)
     else:
         _join(ray, spec.address, options)
     return RayEngine(owns_ray=True)
