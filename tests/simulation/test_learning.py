@@ -130,3 +130,18 @@ def test_waiting_task_gives_way_to_the_only_running_one_unless_that_is_its_child
     usage[script.parts.tasks.unfinished[submit.id].worker.number] = 500 * MIB
     script.say(script.node, wire.Pressure(True, usage, 1, 1))
     assert [kill.number for _, kill in script.take(wire.Kill)] == [stranger.worker.number]
+
+
+def test_one_of_two_waiting_tasks_runs_again_though_none_is_active():
+    script = with_room(1000, cpus=2)
+    definition = script.define(max_retries=1)
+    script.submit(definition), script.submit(definition)
+    script.wait(0.05)
+    older, younger = sorted(script.running(), key=lambda task: task.order)
+    usage = {older.worker.number: 500 * MIB, (gives_way := younger.worker.number): 200 * MIB}
+    for number in usage:
+        script.say(number, wire.Blocked(True))
+    script.say(script.node, wire.Pressure(True, usage, 1, 1))
+    assert [kill.number for _, kill in script.take(wire.Kill)] == [gives_way]
+    script.say(script.node, wire.Exited(gives_way, -9))
+    assert script.parts.tasks.unfinished.keys() == {older.id, younger.id}

@@ -580,6 +580,7 @@ class Task(Record, gc=False):
     # Owner: scheduling/memory.py
     stopped_at_bytes: int = 0
     """The most that it had when it was stopped for its node's memory."""
+    times_stopped: int = 0
 
     # Owner: scheduling/queues.py
     sched_class: SchedulingClass | None = None

@@ -15,6 +15,7 @@ from tidegate.embedded.ledger.workers.processes import Workers, title_of
 
 _SMALL_BYTES = 32 << 20
 """A worker with no work is stopped first only if it has kept more than this."""
+_MAX_STOPS_OF_OLDER = 8
 
 
 class Pressure:
@@ -37,18 +38,18 @@ class Pressure:
         unused = [w for w, used in usage.items() if w.lease is None and used > _SMALL_BYTES]
         if suspects := unused or [worker for worker in usage if worker.lease is not None]:
             excess = {worker: usage[worker] - _declared_bytes(worker) for worker in suspects}
-            victim = max(suspects, key=excess.__getitem__)
+            victim, stranger = max(suspects, key=excess.__getitem__), None
             if victim.actor is not None and node.active_tasks > 1:
                 # A task can run again among fewer, where an actor's state would be lost.
                 cheap = [w for w in suspects if excess[w] > _SMALL_BYTES and _can_run_again(w)]
                 victim = max(cheap, key=excess.__getitem__, default=victim)
-            elif node.active_tasks == 1 and victim.lease is not None and not victim.lease.blocked:
-                victim = self._waiting_stranger(victim, excess) or victim
-            self._stop(victim, usage[victim], pressure)
+            elif _active_beside(victim) <= 0:
+                stranger = self._waiting_stranger(victim, excess)
+            self._stop(stranger or victim, usage[stranger or victim], pressure, bool(stranger))
 
     def _waiting_stranger(self, alone: Worker, excess: dict[Worker, int]) -> Worker | None:
         """Return the youngest task that holds memory while it waits, and is no ancestor of the one
-        that runs. One that is older than those gives way only once, so that stops end."""
+        in `alone`. One that is older than those gives way only a few times, so that stops end."""
         line, task = set(), _running_in(alone)
         while task is not None:
             line.add(task)
@@ -59,11 +60,13 @@ class Pressure:
             for worker, size_bytes in excess.items()
             if size_bytes > _SMALL_BYTES and _can_run_again(worker)
             if (task := _running_in(worker)) and task not in line
-            if task.order > oldest or not task.stopped_at_bytes
+            if task.order > oldest or task.times_stopped < _MAX_STOPS_OF_OLDER
         }
         return waiting[max(waiting)] if waiting and line else None
 
-    def _stop(self, victim: Worker, used_bytes: int, pressure: wire.Pressure) -> None:
+    def _stop(
+        self, victim: Worker, used_bytes: int, pressure: wire.Pressure, gives_way: bool
+    ) -> None:
         text = (
             f"{title_of(victim)} (pid {victim.pid}) was stopped: its node was using "
             f"{format_size(pressure.used_bytes)} of {format_size(pressure.limit_bytes)}, and at "
@@ -71,7 +74,7 @@ class Pressure:
             f"{format_size(_declared_bytes(victim))} that it declared."
         )
         self._history.record("kill", text)
-        beside = victim.node.active_tasks - (victim.lease is not None and not victim.lease.blocked)
+        beside = _active_beside(victim)
         if running := _running_in(victim):
             # What we learn from a first stop is mostly enough. This makes sure that stops end.
             if beside > 0 and (running.stopped_at_bytes or memory_of(running.demand)):
@@ -83,9 +86,13 @@ class Pressure:
             advice += f" Tasks that wait in get() keep their memory too: its node has {waiting}."
         failure = wire.Failure("OutOfMemoryError", text + advice)
         # With no other task beside it, a later try would find no more room than this one did.
-        alone = beside <= 0
+        alone = beside <= 0 and not gives_way
         reason = KillReason(failure, may_retry=not alone, is_blameless=True, is_own_memory=alone)
         self._workers.kill(victim, reason)
+
+
+def _active_beside(worker: Worker) -> int:
+    return worker.node.active_tasks - (worker.lease is not None and not worker.lease.blocked)
 
 
 def _running_in(worker: Worker) -> Task | None:

@@ -29,6 +29,7 @@ def learn(task: Task, peak_bytes: int, duration_s: float) -> None:
 
 
 def note_stopped(task: Task, used_bytes: int) -> None:
+    task.times_stopped += 1
     task.stopped_at_bytes = max(task.stopped_at_bytes, used_bytes)
     _footprint_of(task).guess(_input_bytes(task), int(used_bytes * _STILL_GROWING))
 
