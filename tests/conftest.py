@@ -27,6 +27,14 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    items[:] = [
+        item
+        for item in items
+        if not (item.get_closest_marker("not_on_ray") and "[ray" in item.name)
+    ]
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left(monkeypatch):
     with leaving_nothing(monkeypatch):

@@ -12,14 +12,13 @@ from tidegate.api.context import (
     nodes,
     request_resources,
 )
-from tidegate.api.dynamic import DynamicObjectRefGenerator
 from tidegate.api.functions import RemoteFunction
 from tidegate.api.lifecycle import init, is_initialized, shutdown
 from tidegate.api.objects import cancel, get, put, wait
 from tidegate.api.remote import remote
 from tidegate.api.summary import MemorySummary, memory_summary
 from tidegate.engine.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID, WorkerID
-from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
+from tidegate.engine.refs import DynamicObjectRefGenerator, ObjectRef, ObjectRefGenerator
 from tidegate.jobs.mapping import imap
 from tidegate.observe.explain import explain
 from tidegate.observe.progress import progress

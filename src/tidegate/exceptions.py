@@ -53,6 +53,17 @@ class RayError(Exception):
     """The base of every error here."""
 
 
+class _Explained(RayError):
+    """Takes its text by Ray's keyword too."""
+
+    def __init__(self, *args: object, error_message: str | None = None) -> None:
+        super().__init__(*args, *[error_message] if error_message else ())
+
+    @property
+    def error_message(self) -> str:
+        return str(self)
+
+
 class RayTaskError(RayError):
     """A task or actor method raised `cause`.
 
@@ -76,6 +87,9 @@ class RayTaskError(RayError):
         if type(self) is RayTaskError:
             return RayTaskError, plain.args
         return RayTaskError.as_instanceof_cause, (plain,)
+
+    def make_dual_exception_instance(self) -> RayTaskError:
+        return self.as_instanceof_cause()
 
     def as_instanceof_cause(self) -> RayTaskError:
         """Return this error as an instance of both RayTaskError and the cause's class."""
@@ -142,8 +156,14 @@ def _clone_as(error: BaseException, cls: type[BaseException]) -> Any:
     return _build_exception(cls, error.args, _exception_state(error))
 
 
-class TaskCancelledError(RayError):
+class TaskCancelledError(_Explained):
     """The task was cancelled."""
+
+    def __init__(
+        self, *args: object, task_id: object = None, error_message: str | None = None
+    ) -> None:
+        super().__init__(*args, error_message=error_message)
+        self.task_id = task_id
 
 
 class TaskTimeoutError(RayError, TimeoutError):
@@ -161,12 +181,40 @@ class NodeDiedError(WorkerCrashedError):
 class RayActorError(RayError):
     """The actor could not finish the call."""
 
+    BASE_ERROR_MSG = "The actor could not finish the call."
+
+    actor_id: str | None = None
+    actor_init_failed = False
+    """Its constructor raised."""
     preempted = False
-    """Ray sets this for a node that a cloud took back. Here it is always False."""
+    """A cloud took its node back, which only the Ray engine can report."""
+
+    def __init__(
+        self,
+        *args: object,
+        actor_id: str | None = None,
+        error_msg: str | None = None,
+        actor_init_failed: bool = False,
+        preempted: bool = False,
+    ) -> None:
+        super().__init__(*args or [error_msg or self.BASE_ERROR_MSG])
+        self.actor_id = actor_id
+        self.actor_init_failed, self.preempted = actor_init_failed, preempted
+
+    @property
+    def error_msg(self) -> str:
+        return str(self)
 
 
 class ActorDiedError(RayActorError):
     """The actor is dead and will not restart."""
+
+    BASE_ERROR_MSG = "The actor is dead."
+
+    @staticmethod
+    def from_task_error(task_error: RayTaskError) -> ActorDiedError:
+        """Return the error of an actor whose constructor raised."""
+        return ActorDiedError(f"The actor could not start: {task_error}", actor_init_failed=True)
 
 
 class ActorUnavailableError(RayActorError):
@@ -229,7 +277,7 @@ class OutOfMemoryError(RayError):
     """The worker was stopped for the memory that it used."""
 
 
-class RuntimeEnvSetupError(RayError):
+class RuntimeEnvSetupError(_Explained):
     """The worker could not be set up as its `runtime_env` asks."""
 
 
@@ -245,11 +293,11 @@ class ActorPlacementGroupRemoved(ActorDiedError):
     """The actor's placement group was removed."""
 
 
-class TaskUnschedulableError(RayError):
+class TaskUnschedulableError(_Explained):
     """The task is tied to a node that is gone or too small."""
 
 
-class ActorUnschedulableError(RayError):
+class ActorUnschedulableError(_Explained):
     """The actor is tied to a node that is gone or too small."""
 
 

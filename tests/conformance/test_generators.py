@@ -1,6 +1,7 @@
 import asyncio
 import os
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -133,3 +134,83 @@ def test_generator_can_be_cancelled(flag):
 
 def test_generator_with_fixed_num_returns():
     assert tg.get(tg.remote(numbers).options(num_returns=3).remote(3)) == [0, 1, 2]
+
+
+def broken_after(count):
+    yield from range(count)
+    raise KeyError("midway")
+
+
+def outcomes(refs):
+    def outcome(ref):
+        try:
+            return tg.get(ref)
+        except (KeyError, ValueError) as error:
+            return type(error.cause)
+
+    return list(map(outcome, refs))
+
+
+class Broken:
+    def after(self, count):
+        yield from broken_after(count)
+
+
+class AsyncBroken(Broken):
+    async def ping(self):
+        pass
+
+
+@pytest.mark.parametrize("cls", [None, Broken, AsyncBroken])
+def test_items_before_an_error_are_kept_with_any_num_returns(cls):
+    broken = tg.remote(cls).remote().after if cls else tg.remote(broken_after)
+    assert outcomes(broken.options(num_returns=3).remote(1)) == [0, KeyError, KeyError]
+    assert outcomes(broken.options(num_returns=2).remote(2)) == [0, 1]
+    assert outcomes(broken.options(num_returns=2).remote(3)) == [0, 1]
+    assert outcomes([broken.options(num_returns=1).remote(n) for n in (0, 1)]) == [KeyError, 0]
+    whole = broken.options(num_returns="dynamic").remote(2)
+    assert isinstance(tg.get(whole), tg.DynamicObjectRefGenerator)
+    assert outcomes(tg.get(whole)) == tg.get(tg.remote(outcomes).remote(whole)) == [0, 1, KeyError]
+
+
+def test_generator_that_a_function_returns_gives_its_results():
+    indirect = tg.remote(lambda count: numbers(count))
+    assert outcomes(indirect.options(num_returns=3).remote(1)) == [0, ValueError, ValueError]
+    listed = tg.remote(lambda: [4, 5]).options(num_returns="dynamic").remote()
+    assert outcomes(tg.get(listed)) == [4, 5]
+
+
+@pytest.mark.not_on_ray
+@pytest.mark.parametrize("num_returns", [4, "dynamic"])
+def test_items_leave_the_heap_as_they_come_and_a_retry_starts_afresh(flag, num_returns):
+    tries = flag()
+
+    @tg.remote(num_returns=num_returns, retry_exceptions=True)
+    def blocks():
+        tries.set()
+        for index in range(4):
+            block = np.full(100_000, len(tries.lines()))
+            made = weakref.ref(block)
+            yield block
+            del block
+            assert made() is None
+            if index == 2 and len(tries.lines()) == 1:
+                raise KeyError
+
+    refs = blocks.remote() if num_returns == 4 else list(tg.get(blocks.remote()))
+    assert [block[0] for block in tg.get(refs)] == [2] * 4
+    del refs
+    eventually(lambda: not tg.state.snapshot("nodes", "usage").nodes[0].store.objects_in_memory)
+
+
+def test_stream_knows_its_task_and_is_its_own_value():
+    @tg.remote
+    def own_id():
+        yield tg.get_runtime_context().get_task_id()
+
+    stream = own_id.remote()
+    assert tg.get(stream) is stream
+    (item,) = stream
+    assert item.task_id().hex() == tg.get(item)
+    with pytest.raises(NotImplementedError, match="cancel"):
+        stream.close()

@@ -294,3 +294,17 @@ def test_restarting_actor_leaves_its_cpu_to_the_task_that_makes_its_argument_aga
     cluster.add_node(num_cpus=1)
     cluster.remove_node(doomed)
     assert tg.get(holder.total.remote(), timeout=60) == 100_000
+
+
+def test_lost_items_of_a_dynamic_generator_are_made_again(cluster):
+    doomed = cluster.add_node(num_cpus=1)
+
+    @tg.remote(num_returns="dynamic")
+    def blocks():
+        yield from (np.full(100_000, 1), "small", np.full(100_000, 3), np.full(100_000, 4))
+
+    first, small, _, last = tg.get(blocks.remote())
+    del _
+    cluster.remove_node(doomed)
+    cluster.add_node(num_cpus=1)
+    assert (tg.get(last)[0], tg.get(small), tg.get(first)[0]) == (4, "small", 1)

@@ -2,6 +2,8 @@
 
 from typing import get_args
 
+import msgspec
+
 from tests.simulation.peers import Client
 from tidegate.embedded import wire
 from tidegate.engine.records import Section
@@ -58,6 +60,8 @@ class Driver(Client):
             max_calls = random.choice([0, 0, 0, 2])
             run_ahead = random.choice([-1, 1]) if returns == STREAMING else -1
             spec = TaskSpec("task", self.needs(), returns, retries, max_calls, run_ahead)
+            if returns == 1 and random.random() < 0.2:
+                spec = msgspec.structs.replace(spec, is_dynamic=True)
             self.templates[self.define(spec)] = returns
         template = random.choice(list(self.templates))
         returns, chained, deps = self.templates[template], random.random() < 0.3, None

@@ -119,7 +119,12 @@ class Client(Peer):
         self.requests[request] = key
         self.outbox.append(wire.Localize(request, key))
 
+    syncing = None
+    """The `Sync` that the head has still to answer."""
+
     def receive(self, message):
+        if isinstance(message, wire.Reply) and message.request == self.syncing:
+            self.syncing = None
         if isinstance(message, wire.Result | wire.Yielded):
             self.world.observe(self, message.value)
             if message.id in self.held or isinstance(message, wire.Yielded):
@@ -221,11 +226,13 @@ class Worker(Client):
         if chance() < 0.05:
             self.outbox.append(wire.Imported([self.random.choice("abc")]))
         assert spec.max_retries or self.world.started[run.id] == 1, "max_retries=0 ran twice"
-        if not spec.needs.placement and "GPU" not in dict(spec.needs.demand) and chance() < 0.1:
+        # A parent keeps its GPU while it waits, so such a program could deadlock by itself.
+        may_wait = not spec.needs.placement and "GPU" not in dict(spec.needs.demand)
+        if may_wait and chance() < 0.1:
             template = self.define(TaskSpec("child", Needs(to_demand({"CPU": 1}))))
             self.submit(template, 1, run.id)
             self.outbox.append(wire.Release([template]))
-        if not spec.needs.placement and spec.num_returns == 1 and chance() < 0.08:
+        if may_wait and spec.num_returns == 1 and chance() < 0.08:
             yield from self.recurse(run)
         if self.held:
             self.outbox.append(wire.Blocked(True))
@@ -238,6 +245,14 @@ class Worker(Client):
             yield
             self.outbox.append(wire.Yielded(run.id, index, self.new_id(), self.value(), []))
             while 0 < spec.run_ahead <= index + 1 - self.consumed.get(run.id, 0):
+                yield "waiting"
+        for index in range(2 if spec.is_dynamic else 0):
+            self.outbox.append(wire.Yielded(run.id, index, self.new_id(), self.value(), []))
+            yield
+        if spec.is_dynamic:
+            self.syncing = self.new_id()
+            self.outbox.append(wire.Sync(self.syncing))
+            while self.syncing:
                 yield "waiting"
         failed = chance() < 0.05
         values = [RAISED if failed else self.value() for _ in range(abs(spec.num_returns))]

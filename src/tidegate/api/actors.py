@@ -6,18 +6,23 @@ import functools
 import inspect
 import pickle
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
-
-import msgspec
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar, overload
 
 from tidegate._names import suggest
-from tidegate.api import checks, dynamic
+from tidegate.api import checks
 from tidegate.api import options as opts
-from tidegate.api.functions import MAX_BINDINGS, cached_variant
+from tidegate.api.functions import MAX_BINDINGS, cached_variant, decorated
 from tidegate.api.lifecycle import engine
-from tidegate.api.signature import Parameters, Signature, parameters_of
+from tidegate.api.signature import (
+    Parameters,
+    Signature,
+    callers_parameters,
+    invocation_decorator,
+    parameters_of,
+)
 from tidegate.engine.caches import cached
 from tidegate.engine.ids import ActorID
+from tidegate.engine.instances import has_async_constructor
 from tidegate.engine.protocol import ActorClient, Code, Submit
 from tidegate.engine.refs import ActorReference
 from tidegate.engine.unsendable import UnsendableArguments
@@ -36,6 +41,7 @@ class _MethodInfo(NamedTuple):
     parameters: Parameters
     is_generator: bool
     options: dict[str, Any]
+    decorator: Callable[[Any], Any] | None = None
 
 
 class _Interface(NamedTuple):
@@ -56,7 +62,11 @@ _BUILT_IN = {
 }
 
 
-def method(**options: Any) -> Callable[[F], F]:
+@overload
+def method(function: F, /) -> F: ...
+@overload
+def method(**options: Any) -> Callable[[F], F]: ...
+def method(function: Any = None, /, **options: Any) -> Any:
     """Set a method's default options: `num_returns`, `concurrency_group`, `max_task_retries`,
     `retry_exceptions` or `_generator_backpressure_num_objects`."""
     opts.check_names(options, opts.METHOD, "an actor's method")
@@ -65,7 +75,13 @@ def method(**options: Any) -> Callable[[F], F]:
         setattr(getattr(function, "__func__", function), _OPTIONS_ATTRIBUTE, options)
         return function
 
-    return mark
+    return mark if function is None else mark(function)
+
+
+def _options_of(function: Any) -> dict[str, Any]:
+    """Some libraries set the attributes that Ray's `@method` would."""
+    rays = {name: getattr(function, f"__ray_{name.lstrip('_')}__", None) for name in opts.METHOD}
+    return opts.merged(rays, getattr(function, _OPTIONS_ATTRIBUTE, {}))
 
 
 class ActorMethod(ActorReference):
@@ -100,17 +116,9 @@ class ActorMethod(ActorReference):
             raise self._signature.explain(problem, args, kwargs) from problem.cause
 
     def _binding(self) -> Submit:
-        options = {**self._interface.methods[self._name].options, **self._options}
-        is_dynamic = options.get("num_returns") == "dynamic"
-        key = self._spec, self._retry_on, is_dynamic
-        return cached(self._bindings, key, lambda: self._bind(is_dynamic), MAX_BINDINGS)
-
-    def _bind(self, is_dynamic: bool) -> Submit:
-        if not is_dynamic:
-            return self._client.bind(self._spec, self._retry_on)
-        through = msgspec.structs.replace(self._spec, method="__ray_call__")
-        submit, name = self._client.bind(through, self._retry_on), self._name
-        return lambda args, kwargs: submit((dynamic.collect_method, name, *args), kwargs)
+        key = self._spec, self._retry_on
+        submit = cached(self._bindings, key, lambda: self._client.bind(*key), MAX_BINDINGS)
+        return decorated(submit, self._interface.methods[self._name].decorator)
 
     def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
         return self.options(**options).remote(*args or (), **kwargs or {})
@@ -184,7 +192,7 @@ class ActorHandle(ActorReference, Generic[T]):
 
 def _describe(cls: type) -> tuple[dict[str, _MethodInfo], bool]:
     """Return a class's methods, and whether any of them is async."""
-    methods, is_async = dict(_BUILT_IN), False
+    methods, is_async = dict(_BUILT_IN), has_async_constructor(cls)
     for name in dir(cls):
         declared = inspect.getattr_static(cls, name, None)
         is_static = isinstance(declared, staticmethod)
@@ -200,9 +208,10 @@ def _describe(cls: type) -> tuple[dict[str, _MethodInfo], bool]:
             yields_async = any(map(inspect.isasyncgenfunction, (function, inner)))
             is_async |= yields_async or any(map(inspect.iscoroutinefunction, (function, inner)))
             methods[name] = _MethodInfo(
-                parameters_of(function, skip_first=not is_static),
+                callers_parameters(function, skip_first=not is_static),
                 yields_async or inspect.isgeneratorfunction(function),
-                getattr(function, _OPTIONS_ATTRIBUTE, {}),
+                _options_of(function),
+                invocation_decorator(function),
             )
     return methods, is_async
 
@@ -224,6 +233,7 @@ class ActorClass(Generic[T]):
             self._described, self._signature = _describe(cls), Signature(code.name, parameters)
             code.methods = {name: info.is_generator for name, info in self._described[0].items()}
             self.__name__, self.__doc__ = cls.__name__, cls.__doc__
+            self.__qualname__ = cls.__qualname__
         else:
             self._described, self._signature = like._described, like._signature
         self._spec = opts.actor_spec(code.name, self._described[1], self._options)
@@ -272,6 +282,10 @@ class ActorClass(Generic[T]):
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._code.target, name)  # Its constants and static methods.
+
+    def __dir__(self) -> list[str]:
+        public = (name for name in dir(self._code.target) if not name.startswith("_"))
+        return sorted({*super().__dir__(), *public})
 
     def __mro_entries__(self, bases: object) -> NoReturn:
         raise ActorClassInheritanceException(

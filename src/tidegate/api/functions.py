@@ -7,10 +7,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
-from tidegate.api import dynamic
+import msgspec
+
 from tidegate.api import options as opts
 from tidegate.api.lifecycle import engine
-from tidegate.api.signature import Signature, parameters_of
+from tidegate.api.signature import Signature, callers_parameters, invocation_decorator
 from tidegate.engine import current
 from tidegate.engine.caches import cached
 from tidegate.engine.protocol import Code, Engine, Submit
@@ -34,6 +35,12 @@ def cached_variant(
     return make()
 
 
+def decorated(submit: Submit, decorator: Callable[[Any], Submit] | None) -> Submit:
+    if decorator is None:
+        return submit
+    return lambda args, kwargs: decorator(lambda a, k: submit(tuple(a), dict(k)))(args, kwargs)
+
+
 class RemoteFunction(Generic[Returned]):
     """What `@remote` makes of a function. `Returned` is what `.remote()` gives."""
 
@@ -53,7 +60,8 @@ class RemoteFunction(Generic[Returned]):
         self._cache = opts.cache_folder(code.name, is_generator, self._options)
         if self._cache is not None:  # So that variants mean the same folder after a `chdir`.
             self._options["cache"] = self._cache
-        self._signature = signature or Signature(code.name, parameters_of(function))
+        self._signature = signature or Signature(code.name, callers_parameters(function))
+        self._decorator = invocation_decorator(function)
         self._bound: tuple[Engine, Submit] | None = None
         self._variants: dict[object, RemoteFunction[Any]] = {}
         if signature is None:
@@ -66,7 +74,7 @@ class RemoteFunction(Generic[Returned]):
         bound = self._bound
         if bound is None or bound[0] is not current.engine:
             now = engine()
-            bound = self._bound = now, self._binding(now)
+            bound = self._bound = now, decorated(self._binding(now), self._decorator)
         try:
             return bound[1](args, kwargs)  # type: ignore[no-any-return]
         except UnsendableArguments as problem:
@@ -74,24 +82,23 @@ class RemoteFunction(Generic[Returned]):
 
     def _binding(self, now: Engine) -> Submit:
         code, spec, retry_on = self._code, self._spec, self._retry_on
-        is_dynamic = self._options.get("num_returns") == "dynamic"
+        if "max_retries" not in self._options:
+            retries = opts.max_retries_from_environment()
+            spec = spec if retries is None else msgspec.structs.replace(spec, max_retries=retries)
 
         def bind() -> Submit:
             if self._cache is not None:
                 from tidegate.api import cached_tasks
 
                 return cached_tasks.bind(now, code, spec, retry_on, self._cache)
-            if not is_dynamic:
-                return now.bind(code, spec, retry_on)
-            collecting = Code(functools.partial(dynamic.collect, code.target), code.name)
-            return now.bind(collecting, spec, retry_on)
+            return now.bind(code, spec, retry_on)
 
         if spec.needs.runtime_env.working_dir or spec.needs.runtime_env.py_modules:
             return bind()  # It may copy their files, which can have changed since the last.
         owner, table = code.bindings
         if owner is not now:
             _, table = code.bindings = now, {}
-        return cached(table, (spec, retry_on, is_dynamic, self._cache), bind, MAX_BINDINGS)
+        return cached(table, (spec, retry_on, self._cache), bind, MAX_BINDINGS)
 
     def options(self, **options: Any) -> RemoteFunction[Returned]:
         """Return this function with some options changed."""

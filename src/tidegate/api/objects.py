@@ -25,6 +25,10 @@ def put(value: T) -> ObjectRef[T]:
 @overload
 def get(object_refs: ObjectRef[T], *, timeout: float | None = None) -> T: ...
 @overload
+def get(
+    object_refs: ObjectRefGenerator[T], *, timeout: float | None = None
+) -> ObjectRefGenerator[T]: ...
+@overload
 def get(object_refs: Sequence[ObjectRef[T]], *, timeout: float | None = None) -> list[T]: ...
 def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     """Wait for a reference's value, or for a list's. Arrays come back read-only, and uncopied.
@@ -34,6 +38,8 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     if timeout is not None:
         timeout = checks.timeout(timeout)
     single = isinstance(object_refs, ObjectRef)
+    if not single and isinstance(object_refs, ObjectRefGenerator):
+        return object_refs  # So that a program written for num_returns="dynamic" works.
     refs = (object_refs,) if single else _checked_list(object_refs)
     try:
         values = (current.engine or engine()).get(refs, timeout)

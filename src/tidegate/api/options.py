@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from tidegate.api.placement import placement_for
 from tidegate.engine.specs import (
     MAX_RETURNS,
     STREAMING,
+    SYSTEM_GROUP,
     ActorSpec,
     MethodSpec,
     Needs,
@@ -22,7 +24,7 @@ from tidegate.engine.specs import (
     TaskSpec,
     to_demand,
 )
-from tidegate.exceptions import OutOfMemoryError, TaskTimeoutError
+from tidegate.exceptions import OutOfMemoryError, TaskTimeoutError, TidegateWarning
 
 Options = Mapping[str, Any]
 
@@ -66,6 +68,7 @@ ACTOR = (
     "max_restarts",
     "max_task_retries",
     "namespace",
+    "object_store_memory",
 )
 METHOD = (
     *_FOR_RAYS_DASHBOARD,
@@ -83,16 +86,28 @@ _INSTEAD = {
     "cache": "An actor's results depend on its state. Use a task, or give the class to imap.",
 }
 
+_ONLY_AT_DEFAULT = {
+    "_actor_generator_backpressure_num_objects": -1,
+    "_num_objects_per_yield": 1,
+    "enable_tensor_transport": False,
+    "object_store_memory": None,
+    "tensor_transport": None,
+}
+"""Ray's options that are not here. Libraries pass on whole sets of options, with such defaults."""
+
 _LEAST_MAX_MEMORY = 32 * MIB
 
 
 def merged(base: Options, given: Options) -> dict[str, Any]:
-    """Lay `given` over `base`. None stands for the default."""
-    return {name: value for name, value in {**base, **given}.items() if value is not None}
+    """Lay `given` over `base`. None is the default, except that it is no `placement_group`."""
+    both = {**base, **given}.items()
+    return {name: value for name, value in both if value is not None or name == "placement_group"}
 
 
 def check_names(options: Options, known: tuple[str, ...], what: str) -> None:
-    for name in options:
+    for name, value in options.items():
+        if name in _ONLY_AT_DEFAULT and value in (None, _ONLY_AT_DEFAULT[name]):
+            continue
         if name not in known:
             others = [w for w, names in (("tasks", TASK), ("actors", ACTOR)) if name in names]
             belongs = f"It is for {' and '.join(others)}. " if others else ""
@@ -115,17 +130,25 @@ def task_spec(name: str, is_generator: bool, options: Options) -> tuple[TaskSpec
         retry_over_limit=retry_on is True or issubclass(OutOfMemoryError, retry_on or ()),
         timeout_s=_timeout_s(options),
         retry_timeout=retry_on is True or issubclass(TaskTimeoutError, retry_on or ()),
+        is_dynamic=options.get("num_returns") == "dynamic",
     )
     return spec, retry_on
+
+
+def max_retries_from_environment() -> int | None:
+    text = os.environ.get("RAY_TASK_MAX_RETRIES", "").strip()
+    if text and not (text.isdecimal() or text == "-1"):
+        raise ValueError(f"RAY_TASK_MAX_RETRIES must be 0 or more, or -1 for no limit: {text!r}.")
+    return checks.count(int(text), "RAY_TASK_MAX_RETRIES", -1) if text else None
 
 
 def method_spec(
     class_name: str, method: str, is_generator: bool, groups: tuple[str, ...], options: Options
 ) -> tuple[MethodSpec, RetryOn]:
     group = options.get("concurrency_group")
-    if group is not None and group not in groups:
+    if group not in (None, SYSTEM_GROUP, *groups):
         raise ValueError(
-            f"{class_name} has no concurrency group {group!r}. {suggest(group, groups)}"
+            f"{class_name} has no concurrency group {group!r}. {suggest(str(group), groups)}"
         )
     spec = MethodSpec(
         method=method,
@@ -134,6 +157,7 @@ def method_spec(
         max_retries=checks.count(options.get("max_task_retries", 0), "max_task_retries", -1),
         concurrency_group=group,
         run_ahead=_run_ahead(options),
+        is_dynamic=options.get("num_returns") == "dynamic",
     )
     return spec, _retry_on(options)
 
@@ -146,9 +170,13 @@ def actor_spec(class_name: str, is_async: bool, options: Options) -> ActorSpec:
     if get_if_exists and "name" not in options:
         raise ValueError("get_if_exists=True needs a name to look for. Give name= too.")
     checks.count(options.get("max_task_retries", 0), "max_task_retries", -1)
-    width = options.get("max_concurrency", 1000 if is_async else 1)
+    if options.get("object_store_memory"):
+        text = "An actor's object_store_memory reserves nothing, as in Ray. Leave it out."
+        warnings.warn(text, TidegateWarning, stacklevel=4)
+    width = checks.count(options.get("max_concurrency", 0), "max_concurrency")
+    width = width or (1000 if is_async else 1)
     groups = checks.mapping(options.get("concurrency_groups", {}), "concurrency_groups")
-    concurrent = is_async or checks.count(width, "max_concurrency", 1) > 1
+    concurrent = is_async or width > 1
     out_of_order = options.get("allow_out_of_order_execution", concurrent)
     if concurrent and not out_of_order:
         raise ValueError(
@@ -168,7 +196,7 @@ def actor_spec(class_name: str, is_async: bool, options: Options) -> ActorSpec:
         max_pending_calls=checks.count(
             options.get("max_pending_calls", -1), "max_pending_calls", -1
         ),
-        max_concurrency=checks.count(width, "max_concurrency", 1),
+        max_concurrency=width,
         concurrency_groups=tuple(
             (group, checks.count(size, f"concurrency_groups[{group!r}]", 1))
             for group, size in groups.items()

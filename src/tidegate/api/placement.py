@@ -165,11 +165,16 @@ def placement_for(options: Mapping[str, Any], demand: Demand) -> Placement | Non
         selector |= {key: str(rule) for key, rule in strategy.hard.items()}
         strategy = "DEFAULT"
     labels = tuple(sorted(selector.items()))
-    if options.get("placement_group", "default") != "default":
+    group = options.get("placement_group", "default")
+    if group is None or (
+        group == "default" and options.get("placement_group_capture_child_tasks") is False
+    ):
+        strategy = strategy or "DEFAULT"  # Out of the parent's group.
+    elif group != "default":
         if strategy is not None:
             raise ValueError("Give placement_group or scheduling_strategy, not both.")
         strategy = PlacementGroupSchedulingStrategy(
-            options["placement_group"],
+            group,
             options.get("placement_group_bundle_index", -1),
             options.get("placement_group_capture_child_tasks"),
         )

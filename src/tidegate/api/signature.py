@@ -29,6 +29,15 @@ def parameters_of(function: Callable[..., Any], skip_first: bool = False) -> Par
     return tuple((each.name, int(each.kind), each.default is not each.empty) for each in found)
 
 
+def invocation_decorator(function: Callable[..., Any]) -> Callable[[Any], Any] | None:
+    """Return Ray's hook around the making of each call, which runs in the caller."""
+    return getattr(function, "__ray_invocation_decorator__", None)
+
+
+def callers_parameters(function: Callable[..., Any], skip_first: bool = False) -> Parameters:
+    return _ANYTHING if invocation_decorator(function) else parameters_of(function, skip_first)
+
+
 class Signature:
     def __init__(self, name: str, parameters: Parameters) -> None:
         self._name, self._parameters = name, parameters

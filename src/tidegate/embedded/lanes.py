@@ -69,6 +69,12 @@ class AsyncLane(Generic[T]):
             self._told = True
             self.loop.call_soon_threadsafe(self._start_some)
 
+    def run_apart(self, work: Coroutine[Any, Any, None]) -> object:
+        """Start `work` on the loop, where it takes no call's place. Keep what this returns."""
+        import asyncio
+
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
     def _start_some(self) -> None:
         self._told = False
         while self._calls and self._room:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import os
 from typing import Self
 
@@ -54,6 +55,14 @@ class ActorID(BaseID):
 
 class JobID(BaseID):
     __slots__ = ()
+
+    @classmethod
+    def from_int(cls, value: builtins.int) -> Self:
+        """Undo `int`. Ray's ids have 4 bytes, and the embedded engine's 16."""
+        return cls(value.to_bytes(4 if value < 1 << 32 else 16, "little"))
+
+    def int(self) -> builtins.int:
+        return builtins.int.from_bytes(self._bytes, "little")
 
 
 class NodeID(BaseID):

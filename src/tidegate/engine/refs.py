@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
+
+from tidegate.engine.ids import TaskID
 
 if TYPE_CHECKING:
     import asyncio
@@ -34,8 +36,30 @@ class ObjectRef(Generic[T_co]):
 
         return asyncio.wrap_future(self.future())
 
+    def task_id(self) -> TaskID:
+        """Return the id of the task or actor call that makes the value."""
+        raise NotImplementedError
+
     def is_nil(self) -> bool:
         return False
+
+    def size(self) -> int:
+        """Return the length of the id in bytes, not that of the value."""
+        return len(self.binary())
+
+    def call_site(self) -> str:
+        """Return the file and line that made this reference, or "" if they are not known here."""
+        return ""
+
+    @staticmethod
+    def nil() -> ObjectRef[Any]:
+        """Return a placeholder that stands for no object."""
+        return _Placeholder(TaskID.nil())
+
+    @staticmethod
+    def from_random() -> ObjectRef[Any]:
+        """Return a placeholder that is unlike any other."""
+        return _Placeholder(TaskID.from_random())
 
     def __await__(self) -> Generator[Any, None, T_co]:
         return self.as_future().__await__()
@@ -48,6 +72,31 @@ class ObjectRef(Generic[T_co]):
 
     def __repr__(self) -> str:
         return f"ObjectRef({self.hex()})"
+
+
+class _Placeholder(ObjectRef[Any]):
+    def __init__(self, an_id: TaskID) -> None:
+        self._id = an_id
+
+    def hex(self) -> str:
+        return self._id.hex()
+
+    def task_id(self) -> TaskID:
+        return self._id
+
+    def is_nil(self) -> bool:
+        return self._id.is_nil()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Placeholder) and other._id == self._id
+
+    def __hash__(self) -> int:
+        return hash(self._id)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in ("table", "key", "ray_session"):  # What an engine asks of its own references.
+            raise ValueError(f"{self!r} is from nil() or from_random(), and never has a value.")
+        raise AttributeError(name)
 
 
 class ActorReference:
@@ -84,7 +133,42 @@ class ObjectRefGenerator(Generic[T_co]):
         """Say whether the generator has ended and every item has been taken."""
         raise NotImplementedError
 
+    def send(self, value: object) -> NoReturn:
+        """As in Ray, this and the five methods after it only say that they cannot be done."""
+        raise NotImplementedError(
+            "Nothing can be sent or thrown into a remote generator. Give it a Queue to read from."
+        )
+
+    throw = send
+
+    def close(self) -> NoReturn:
+        raise NotImplementedError("A remote generator cannot be closed. Stop it with cancel().")
+
+    async def asend(self, value: object) -> NoReturn:
+        self.send(value)
+
+    athrow = asend
+
+    async def aclose(self) -> NoReturn:
+        self.close()
+
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "An ObjectRefGenerator cannot be sent to another process. Send its references instead."
         )
+
+
+class DynamicObjectRefGenerator:
+    """The references to a finished generator's items. It can be passed on, and read again.
+
+    If the generator raised, the last reference holds the error.
+    """
+
+    def __init__(self, refs: list[ObjectRef[Any]]) -> None:
+        self._refs = refs
+
+    def __iter__(self) -> Iterator[ObjectRef[Any]]:
+        return iter(self._refs)
+
+    def __len__(self) -> int:
+        return len(self._refs)

@@ -15,6 +15,9 @@ STREAMING = -1
 
 MAX_RETURNS = 1_000_000
 
+SYSTEM_GROUP = "_ray_system"
+"""A concurrency group that every actor has, for health checks that must not wait in line."""
+
 # The bounds are checked as a message is decoded.
 Demand = tuple[tuple[str, Annotated[int, Meta(gt=0)]], ...]
 """Amounts by resource name, sorted, without zeros. Memory is in bytes; all else in UNITs."""
@@ -118,6 +121,8 @@ class TaskSpec(Struct, frozen=True, array_like=True):
     retry_over_limit: bool = False
     timeout_s: Annotated[float, Meta(gt=0)] | None = None
     retry_timeout: bool = False
+    is_dynamic: bool = False
+    """Its one result is a `DynamicObjectRefGenerator` of what it yields."""
 
 
 class MethodSpec(Struct, frozen=True, array_like=True):
@@ -127,6 +132,7 @@ class MethodSpec(Struct, frozen=True, array_like=True):
     max_retries: int = 0
     concurrency_group: str | None = None
     run_ahead: int = -1
+    is_dynamic: bool = False
 
 
 class ActorSpec(Struct, frozen=True, array_like=True):

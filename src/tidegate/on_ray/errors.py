@@ -86,6 +86,9 @@ def translated(error: Exception, refs: Sequence[Any] = ()) -> Exception:
         return blamed
     names = (base.__name__ for base in type(cause).__mro__)
     kind: type[Exception] = getattr(ours, next(name for name in names if name in ours.__all__))
+    if issubclass(kind, ours.RayActorError):
+        known = ("actor_id", "actor_init_failed", "preempted")
+        return kind(text, **{name: getattr(cause, name) for name in known if hasattr(cause, name)})
     return kind(text)
 
 
@@ -103,7 +106,9 @@ def _blamed(death: Exception, refs: Sequence[Any]) -> Exception | None:
             return (ours.TaskTimeoutError if is_timeout else ours.OutOfMemoryError)(
                 reasons[task_id]
             )
-    return ours.ActorDiedError(reasons[actor_id]) if actor_id and actor_id in reasons else None
+    if actor_id and actor_id in reasons:
+        return ours.ActorDiedError(reasons[actor_id], actor_id=actor_id)
+    return None
 
 
 def _has_died(ref: Any) -> bool:

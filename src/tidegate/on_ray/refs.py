@@ -12,6 +12,7 @@ import ray.cloudpickle
 
 from tidegate.engine import current
 from tidegate.engine.errors import fit_for_await
+from tidegate.engine.ids import TaskID
 from tidegate.engine.lending import LendingFuture, wait_lending
 from tidegate.engine.refs import ObjectRef
 from tidegate.on_ray.errors import translated
@@ -29,6 +30,9 @@ class RayRef(ObjectRef[Any]):
 
     def hex(self) -> str:
         return self.inner.hex()  # type: ignore[no-any-return]
+
+    def task_id(self) -> TaskID:
+        return TaskID(self.inner.task_id().binary())
 
     def future(self) -> Future[Any]:
         self.ray_session.check()

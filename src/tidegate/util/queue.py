@@ -43,7 +43,7 @@ class Queue:
 
     def size(self) -> int:
         self._calls.catch_up()
-        return get(self.actor.size.remote())  # type: ignore[no-any-return]
+        return get(self._live().size.remote())  # type: ignore[no-any-return]
 
     qsize = __len__ = size
 
@@ -54,22 +54,22 @@ class Queue:
         return 0 < self.maxsize <= self.size()
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
-        if not self._calls.call(self.actor, "put", _timeout_s(block, timeout), item):
+        if not self._calls.call(self._live(), "put", _timeout_s(block, timeout), item):
             raise Full(f"The queue holds its {self.maxsize} items.")
 
     async def put_async(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
-        if not await self._calls.call_async(self.actor, "put", _timeout_s(block, timeout), item):
+        if not await self._calls.call_async(self._live(), "put", _timeout_s(block, timeout), item):
             raise Full(f"The queue holds its {self.maxsize} items.")
 
     # Once a getter has its answer it calls nothing, since Ctrl-C can land in any call.
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        if taken := self._calls.call(self.actor, "get", _timeout_s(block, timeout)):
+        if taken := self._calls.call(self._live(), "get", _timeout_s(block, timeout)):
             return taken.items[0]
         raise Empty("The queue is empty.")
 
     async def get_async(self, block: bool = True, timeout: float | None = None) -> Any:
-        if taken := await self._calls.call_async(self.actor, "get", _timeout_s(block, timeout)):
+        if taken := await self._calls.call_async(self._live(), "get", _timeout_s(block, timeout)):
             return taken.items[0]
         raise Empty("The queue is empty.")
 
@@ -81,30 +81,28 @@ class Queue:
 
     def put_nowait_batch(self, items: Iterable[Any]) -> None:
         """Add all of the items, or none."""
-        if not self._calls.call(self.actor, "put_all", items := list(items)):
+        if not self._calls.call(self._live(), "put_all", items := list(items)):
             raise Full(f"{len(items)} more items do not fit a queue of {self.maxsize}.")
 
     def get_nowait_batch(self, num_items: int) -> list[Any]:
         """Take that many items, or none."""
-        if taken := self._calls.call(self.actor, "get_all", checks.count(num_items, "num_items")):
+        if taken := self._calls.call(self._live(), "get_all", checks.count(num_items, "num_items")):
             return taken.items  # type: ignore[no-any-return]
         raise Empty(f"The queue has fewer than {num_items} items.")
 
     def shutdown(self, force: bool = False, grace_period_s: float = 5) -> None:
         """End the actor: at once with `force`, or else after the calls made so far."""
-        actor, self.actor = self.actor, _Gone()
-        if isinstance(actor, _Gone):
+        actor, self.actor = self.actor, None
+        if actor is None:
             return
         if not force:
             wait([actor.__ray_ready__.remote()], timeout=grace_period_s)
         kill(actor)
 
-
-class _Gone:
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise ActorDiedError("The queue was shut down.")
+    def _live(self) -> Any:
+        if self.actor is None:
+            raise ActorDiedError("The queue was shut down.")
+        return self.actor
 
 
 def _timeout_s(block: bool, timeout: float | None) -> float | None:

@@ -9,14 +9,6 @@ from tests.on_ray.local import use_ray
 from tests.support import eventually
 
 
-def pytest_collection_modifyitems(items):
-    items[:] = [
-        item
-        for item in items
-        if not (item.get_closest_marker("not_on_ray") and "[ray" in item.name)
-    ]
-
-
 @pytest.fixture(scope="module", params=["embedded", "ray"])
 def engine_name(request):
     if request.param == "ray":

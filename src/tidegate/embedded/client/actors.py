@@ -144,7 +144,7 @@ class Actors:
         packed_retry, group = pack_retry(retry_on), spec.concurrency_group
         with lock:
             channel = self._channel_to(client)
-            methods, width = channel.methods, client.widths[group]
+            methods, width = channel.methods, client.widths.get(group, 1)
             method = methods.setdefault(
                 (spec, retry_on), wire.Method(len(methods), spec, packed_retry)
             )
@@ -211,6 +211,8 @@ class Actors:
         # With num_returns=0 there is still one, unseen, whose error is then reported.
         keys = range(first, first + max(count, 1))
         refs = [Ref(self._refs, key, PRIVATE, None, True, site) for key in keys]
+        for ref in refs:
+            ref.task_key = first
         if count == STREAMING:
             return refs, self._streams.create(refs[0], self._acknowledge, spec.run_ahead > 0)
         return refs, refs[:] if count else None

@@ -11,6 +11,7 @@ from typing import Any
 from tidegate._os import descriptors
 from tidegate.embedded import sockets, wire
 from tidegate.embedded.client.calls import Call, Lane
+from tidegate.embedded.client.failures import of_actor
 from tidegate.embedded.client.refs import INLINE_BUDGET_BYTES, PRIVATE, Ref, References
 from tidegate.embedded.link import Link, frames
 from tidegate.embedded.wire import TIGHT_INLINE_BYTES
@@ -219,6 +220,8 @@ class Channel:
             self._advance(lane)
 
     def _fail(self, call: Call, failure: wire.Failure) -> None:
+        if failure.kind.startswith("Actor"):
+            failure = of_actor(failure, wire.to_hex(self._refs.cluster, self.actor))
         self._conclude(call, [failure] * len(call.results))
 
     def _conclude(

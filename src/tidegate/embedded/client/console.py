@@ -16,7 +16,7 @@ _BROUGHT_ABOUT = (
 
 
 def show_unfetched(failure: wire.Failure) -> None:
-    if failure.kind not in _BROUGHT_ABOUT:
+    if failure.kind.partition("@")[0] not in _BROUGHT_ABOUT:
         _show(f"(tidegate) An error was never fetched with get():\n{failure.text.rstrip()}\n")
 
 

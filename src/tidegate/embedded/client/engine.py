@@ -70,6 +70,7 @@ class EmbeddedEngine:
         self._store = StoreClient(refs, cluster_folder)
         self.packer, self.loader = Packer(refs, self._store), Loader(head, self._store)
         waiter, streams = Waiter(refs, self.loader), Streams(refs)
+        self.streams = streams
         Futures(refs, self.loader)
         self._tasks = Tasks(refs, self.packer, streams, sites)
         self.actors = Actors(refs, self.packer, streams, sites, cluster_folder)

@@ -17,13 +17,21 @@ def to_failure(error: BaseException, name: str, dumps: Callable[[Any], bytes]) -
     return wire.Failure("RayTaskError", text.encode(errors="backslashreplace").decode(), packed)
 
 
+def of_actor(failure: wire.Failure, actor_id: str) -> wire.Failure:
+    """Note whose failure it is. A `Failure` may get no new field, so this goes into its kind."""
+    return wire.Failure(f"{failure.kind}@{actor_id}", failure.text, failure.packed)
+
+
 def to_exception(failure: wire.Failure) -> Exception:
     cause = None if failure.packed is None else unpack_error(failure.packed)
     if cause is not None and failure.kind == "RayTaskError":
         return cause
-    name = failure.kind.partition(":")[0]
+    name, _, actor_id = failure.kind.partition("@")
+    name = name.partition(":")[0]
     kind = getattr(exceptions, name, None) or getattr(builtins, name)
     error: Exception = kind(failure.text)
+    if isinstance(error, exceptions.RayActorError):
+        error.actor_id, error.actor_init_failed = actor_id or None, cause is not None
     if cause is not None:
         vars(error)["cause"] = cause
     return error

@@ -14,6 +14,7 @@ from tidegate.embedded.client.head import HeadClient
 from tidegate.embedded.client.reactor import Action, IdQueue
 from tidegate.embedded.client.sites import Site, Sites, describe
 from tidegate.engine import current
+from tidegate.engine.ids import TaskID
 from tidegate.engine.records import ReferenceRecord
 from tidegate.engine.refs import ObjectRef
 
@@ -47,9 +48,12 @@ class Ref(ObjectRef[Any]):
         "ownership",
         "site",
         "table",
+        "task_key",
         "unreported",
         "value",
     )
+    task_key: int
+    """Set only where it differs from `key`: for an item, or a result that is not the first."""
 
     def __init__(
         self,
@@ -76,6 +80,12 @@ class Ref(ObjectRef[Any]):
 
     def hex(self) -> str:
         return wire.to_hex(self.table.cluster, self.key)
+
+    def task_id(self) -> TaskID:
+        return TaskID.from_hex(wire.to_hex(self.table.cluster, getattr(self, "task_key", self.key)))
+
+    def call_site(self) -> str:
+        return describe(self.site)
 
     def future(self) -> Future[Any]:
         return self.table.future_of(self)

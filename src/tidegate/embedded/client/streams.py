@@ -40,6 +40,7 @@ class Stream(ObjectRefGenerator[Any]):
         """Take an item and its hold, and strike out its id, unless a retry made it again."""
         if item.id and item.index == self._received:
             ref = Ref(self.table, item.id, WEAK, item.value, False)
+            ref.task_key = item.stream
             ref.ownership, item.id, self._received = HELD, 0, item.index + 1
             self.table.values_seen += 1
             self._items.append(ref)

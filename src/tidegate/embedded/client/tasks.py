@@ -74,6 +74,8 @@ class Tasks:
         table, head = self._refs, self._refs.head
         keys = range(message.id, message.id + abs(spec.num_returns))
         refs = {key: Ref(table, key, HELD, None, True) for key in keys}
+        for ref in refs.values():
+            ref.task_key = message.id
         result: Any = list(refs.values()) or None
         if spec.num_returns == STREAMING:
             result = self._streams.create(result[0], head.post, spec.run_ahead > 0)

@@ -62,8 +62,9 @@ class Waiter:
         table, head = self._table, self._head
         for ref in refs:
             if not ref.expected or ref.table is not table:
-                if table.expect(refs) and timeout_s is not None:
-                    head.sync(deadline)  # So that even a timeout of 0 finds what is ready.
+                # So that what is ready is found with a timeout of 0, and without lending a CPU.
+                if table.expect(refs) and (timeout_s is not None or head.context.lends_cpu):
+                    head.sync(deadline)
                 break
         if head.context.lends_cpu and timeout_s is None:
             head.context.run_children(refs)
@@ -129,7 +130,7 @@ class Waiter:
         deadline = math.inf if timeout_s is None else monotonic() + timeout_s
         ready = _first_ready(items, count)
         if len(ready) < count:
-            if table.expect(items) and timeout_s is not None:
+            if table.expect(items) and (timeout_s is not None or self._head.context.lends_cpu):
                 self._head.sync(deadline)
             self._await_some(items, count, deadline)
             ready = _first_ready(items, count)
@@ -161,7 +162,8 @@ class Waiter:
             look_at = seen + lacking
             return lacking <= 0
 
-        self._head.wait(enough, deadline)
+        if not enough():
+            self._head.wait(enough, deadline)
 
 
 def _first_ready(items: list[Any], count: int) -> list[int]:

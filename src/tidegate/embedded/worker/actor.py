@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import gc
@@ -11,7 +12,8 @@ import math
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from types import GeneratorType
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -20,13 +22,16 @@ from tidegate._os import processes
 from tidegate.embedded import sockets, wire
 from tidegate.embedded.client import codec
 from tidegate.embedded.client.failures import to_failure
+from tidegate.embedded.client.refs import Ref
 from tidegate.embedded.lanes import AsyncLane, ThreadLane
 from tidegate.embedded.link import Link
 from tidegate.embedded.worker import setup_hook
 from tidegate.embedded.worker.callers import Caller, Callers
 from tidegate.embedded.worker.generators import Producer
 from tidegate.embedded.worker.host import Host, Packed, hand_over
-from tidegate.engine.specs import STREAMING
+from tidegate.embedded.worker.unrolling import Unfinished
+from tidegate.engine import instances
+from tidegate.engine.specs import STREAMING, SYSTEM_GROUP
 from tidegate.exceptions import AsyncioActorExit
 
 
@@ -57,6 +62,9 @@ class ActorHost(Host):
         self._lanes: dict[str | None, Any] = {None: self._inbox}
         self._callers = Callers(self.reactor)
         self._exiting = False
+        self._exits_next = False
+        """`exit_actor()` was called outside any call, so the main thread is to see to it."""
+        self._constructing: object = None
         self.head.handlers[wire.StartActor] = functools.partial(setattr, self, "actor")
         listener = sockets.Listener(
             self.reactor.poller, start.folder, start.identity.number, "The actor", self._accept
@@ -75,6 +83,8 @@ class ActorHost(Host):
 
         while (inbox or wait(has_news, math.inf, math.inf)) and not self.retiring:
             self._run(inbox.popleft())
+        if self._exits_next:
+            self._leave()
         self._shut_down()
 
     # Starting and ending
@@ -85,27 +95,42 @@ class ActorHost(Host):
         processes.set_process_name(f"tg:{spec.class_name}")
         processes.set_process_title(f"tidegate: actor {spec.class_name} {spec.name or ''}".rstrip())
         widths = [(None, spec.max_concurrency), *spec.concurrency_groups]
+        if spec.is_async or widths != [(None, 1)]:
+            self._lanes = {group: self._new_lane(group, width) for group, width in widths}
         if spec.is_async:
-            self._lanes = {g: AsyncLane(g or "actor", n, self._run_async) for g, n in widths}
             # On the loop, so that the constructor can make tasks and locks that belong to it.
-            self._lanes[None].loop.call_soon_threadsafe(self._construct, order)
-            return
-        if widths != [(None, 1)]:
-            self._lanes = {g: ThreadLane(g or "actor", n, self._run) for g, n in widths}
-        self._construct(order)
+            self._constructing = self._lanes[None].run_apart(self._construct_async(order))
+        else:
+            self._construct(order)
+
+    def _new_lane(self, group: str | None, width: int) -> AsyncLane[_Job] | ThreadLane[_Job]:
+        if self.actor and self.actor.spec.is_async:
+            return AsyncLane(group or "actor", width, self._run_async)
+        return ThreadLane(group or "actor", width, self._run)
 
     def _construct(self, order: wire.StartActor) -> None:
+        with self._reporting_start():
+            cls, args, kwargs = self._load(order)
+            self._instance = cls(*args, **kwargs)
+
+    async def _construct_async(self, order: wire.StartActor) -> None:
+        with self._reporting_start():
+            self._instance = await instances.construct_async(*self._load(order))
+
+    def _load(self, order: wire.StartActor) -> tuple[Any, Any, dict[str, Any]]:
+        setup_hook.ensure_run(self.kind.runtime_env.setup_hook)
+        cls = codec.load(order.code_value)
+        args, kwargs = self.engine.loader.unpack_arguments(order.args, order.deps, order.values)
+        order.code_value, order.args, order.values = b"", None, []
+        return cls, args, kwargs
+
+    @contextlib.contextmanager
+    def _reporting_start(self) -> Iterator[None]:
         failure = None
         try:
-            setup_hook.ensure_run(self.kind.runtime_env.setup_hook)
-            cls = codec.load(order.code_value)
-            loader = self.engine.loader
-            args, kwargs = loader.unpack_arguments(order.args, order.deps, order.values)
-            order.code_value, order.args, order.values = b"", None, []
-            self._instance = cls(*args, **kwargs)
+            yield
         except BaseException as error:
-            if self._exiting:
-                self._leave()
+            if self._exits_next:
                 return
             if isinstance(error, SystemExit):
                 self.crash(error)
@@ -115,8 +140,14 @@ class ActorHost(Host):
         self.head.send(wire.ActorStarted(failure))
 
     def exit_actor(self) -> NoReturn:
-        self._exiting = True
-        raise AsyncioActorExit if self.actor and self.actor.spec.is_async else _Exit
+        job, is_async = _job.get(), bool(self.actor and self.actor.spec.is_async)
+        if job is not None and job.call.id in self._jobs:
+            self._exiting = True
+            raise AsyncioActorExit if is_async else _Exit
+        self._exits_next = self.retiring = True
+        self.reactor.ring()
+        is_on_loop = is_async and sys.modules["asyncio"]._get_running_loop() is not None
+        raise AsyncioActorExit if is_on_loop else SystemExit  # Which ends a thread in silence.
 
     def _leave(self) -> None:
         """Hand over the answers that are due, and have the head fail all other calls."""
@@ -142,6 +173,11 @@ class ActorHost(Host):
         caller, jobs = self._callers.add(link), self._jobs
         methods: dict[int, wire.Method] = {}
 
+        def on_method(method: wire.Method) -> None:
+            if method.spec.concurrency_group == SYSTEM_GROUP and SYSTEM_GROUP not in self._lanes:
+                self._lanes[SYSTEM_GROUP] = self._new_lane(SYSTEM_GROUP, 1)
+            methods.setdefault(method.number, method)
+
         def on_call(call: wire.Call) -> None:
             method = methods[call.method]
             job = jobs[call.id] = _Job(caller, call, method)
@@ -154,7 +190,7 @@ class ActorHost(Host):
 
         handlers: Any = {
             wire.Call: on_call,
-            wire.Method: lambda method: methods.setdefault(method.number, method),
+            wire.Method: on_method,
             wire.Cancel: self._on_cancel,
             wire.Consumed: self._on_consumed,
             wire.InlineLimit: caller.on_inline_limit,
@@ -186,7 +222,7 @@ class ActorHost(Host):
 
     def _begin(self, job: _Job) -> bool:
         job.started = True
-        if job.cancelled or self._exiting:
+        if job.cancelled or self._exiting or self._exits_next:
             if job.cancelled:
                 self._answer_cancelled(job)
             return False
@@ -211,7 +247,7 @@ class ActorHost(Host):
             if name == "__ray_terminate__":
                 self.exit_actor()
             return name == "__ray_ready__" or args[0](self._instance, *args[1:], **kwargs)
-        return getattr(self._instance, name)(*args, **kwargs)
+        return instances.method_of(self._instance, name)(*args, **kwargs)
 
     def _run(self, job: _Job) -> None:
         if not self._begin(job):
@@ -221,7 +257,7 @@ class ActorHost(Host):
             result = self._invoke(job)
             if spec.num_returns == STREAMING:
                 self.run_generator(job.call.id, result, spec.name, spec.run_ahead)
-            results = self.pack_results(result, spec.num_returns, spec.name, job.caller.is_behind())
+            results = self._pack(job, result)
             del result
         except BaseException as error:
             self._on_error(job, error)
@@ -242,7 +278,7 @@ class ActorHost(Host):
                 result = await result
             if spec.num_returns == STREAMING:
                 await self._run_async_generator(job, result)
-            results = self.pack_results(result, spec.num_returns, spec.name, job.caller.is_behind())
+            results = self._pack(job, result)
         except BaseException as error:
             self._on_error(job, error)
         else:
@@ -271,19 +307,35 @@ class ActorHost(Host):
 
     # Answers
 
+    def _pack(self, job: _Job, result: Any) -> Packed:
+        spec = job.method.spec
+        if spec.is_dynamic or (type(result) is GeneratorType and spec.num_returns > 0):
+            return self.unroll(result, spec, job.method.retry_on)
+        return self.pack_results(result, spec.num_returns, spec.name, job.caller.is_behind())
+
     def _on_error(self, job: _Job, error: BaseException) -> None:
         spec = job.method.spec
-        if self._exiting:
+        if self._exiting or (self._exits_next and isinstance(error, SystemExit)):
             self._leave()
+        elif isinstance(error, Unfinished):
+            self._answer_unfinished(job, error)
         elif isinstance(error, SystemExit):
             self.crash(error)
         elif job.cancelled and not isinstance(error, Exception):
             self._answer_cancelled(job)
         else:
-            failure, wants_retry = self.pack_error(error, spec.name, job.method.retry_on)
-            if wants_retry:  # The head keeps nothing of it, though it may be the last try.
-                self.engine.refs.kept_for_good.update(failure.contained or ())
-            self._answer(job, [failure] * max(spec.num_returns, 1), wants_retry)
+            self._answer_error(job, *self.pack_error(error, spec.name, job.method.retry_on))
+
+    def _answer_error(self, job: _Job, failure: Ref, wants_retry: bool) -> None:
+        if wants_retry:  # The head keeps nothing of it, though it may be the last try.
+            self.engine.refs.kept_for_good.update(failure.contained or ())
+        self._answer(job, [failure] * max(job.method.spec.num_returns, 1), wants_retry)
+
+    def _answer_unfinished(self, job: _Job, partial: Unfinished) -> None:
+        if partial.wants_retry:  # So the head would keep none of its items.
+            self._answer_error(job, partial.failure, True)
+        else:
+            self._answer(job, partial.results)
 
     def _answer_cancelled(self, job: _Job) -> None:
         spec = job.method.spec

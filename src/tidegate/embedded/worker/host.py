@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import math
 import os
 import pickle
@@ -22,11 +23,11 @@ from tidegate.embedded.client.engine import EmbeddedEngine
 from tidegate.embedded.client.refs import WEAK, Ref
 from tidegate.embedded.link import Link
 from tidegate.embedded.warm.worker import Imports
-from tidegate.embedded.worker import environment
+from tidegate.embedded.worker import environment, unrolling
 from tidegate.embedded.worker.generators import Producer
 from tidegate.engine import current
 from tidegate.engine.errors import earns_retry
-from tidegate.engine.specs import Needs, Placement, to_amounts
+from tidegate.engine.specs import MethodSpec, Needs, Placement, TaskSpec, to_amounts
 
 NONE = pickle.dumps(None, 5)
 
@@ -150,6 +151,15 @@ class Host(ExecutionContext):
             packed.append(last := pack(each, name, f"result[{index}]", tight or room < 0))
             room -= len(last) if isinstance(last, bytes) else 0
         return packed
+
+    def unroll(
+        self, items: Any, spec: TaskSpec | MethodSpec, retry_on: bytes, task: int | None = None
+    ) -> Packed:
+        """Return the results of a generator that does not stream, or raise `Unfinished`."""
+        pack_error = functools.partial(self.pack_error, name=spec.name, retry_on=retry_on)
+        if spec.is_dynamic:
+            return unrolling.dynamic(self.engine, items, task, spec.name, pack_error)
+        return unrolling.fixed(self.engine, items, spec.num_returns, spec.name, pack_error)
 
     def pack_error(self, error: BaseException, name: str, retry_on: bytes) -> tuple[Ref, bool]:
         """Return what the user's code raised, and whether it earns a retry."""

@@ -13,7 +13,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from types import FrameType
+from types import FrameType, GeneratorType
 from typing import Any
 
 from tidegate._os import descriptors, meminfo, processes
@@ -25,6 +25,7 @@ from tidegate.embedded.client.refs import Ref
 from tidegate.embedded.worker import deadlines, recursion, setup_hook
 from tidegate.embedded.worker.host import Host, Packed, hand_over
 from tidegate.embedded.worker.leftovers import Leftovers
+from tidegate.embedded.worker.unrolling import Unfinished
 from tidegate.engine.specs import STREAMING
 
 _COLLECT_IF_IDLE_S = 1.0
@@ -134,7 +135,7 @@ class TaskHost(Host):
         first, results = self._last
         for slot, key in enumerate(run.deps):
             if run.values[slot] is None:
-                if not 0 <= key - first < len(results) or type(results[0]) is wire.Failure:
+                if not 0 <= key - first < len(results) or type(results[-1]) is wire.Failure:
                     return False
                 run.values[slot] = results[key - first]
         return True
@@ -167,6 +168,8 @@ class TaskHost(Host):
             self._running = 0
             self.head.send(wire.GaveBack(run.ticket))
             return
+        except Unfinished as partial:
+            packed, wants_retry = partial.results, partial.wants_retry
         except SystemExit as error:
             self.crash(error)
         except BaseException as error:
@@ -209,6 +212,8 @@ class TaskHost(Host):
         del args, kwargs  # Their room in the store may be what the result needs.
         if spec.num_returns == STREAMING:
             self.run_generator(run.id, result, spec.name, spec.run_ahead)
+        elif spec.is_dynamic or (type(result) is GeneratorType and spec.num_returns):
+            return self.unroll(result, spec, definition.retry_on, run.id)
         return self.pack_results(result, spec.num_returns, spec.name)
 
     def _on_consumed(self, consumed: wire.Consumed) -> None:
@@ -254,7 +259,7 @@ class TaskHost(Host):
         finally:
             self._depth -= 1
         key, values = self._last
-        if values and type(values[0]) is not bytes:
+        if any(type(value) is not bytes for value in values):
             self.head.sync()  # The head says what comes of it. If that is an error, we are done.
             return not any(type(ref.value) is wire.Failure for ref in asked)
         with self.reactor.lock:  # Which saves waiting for the head to send it back.

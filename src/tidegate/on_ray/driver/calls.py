@@ -75,10 +75,13 @@ class RayActorClient:
     def bind(self, spec: MethodSpec, retry_on: RetryOn) -> Submit:
         method = getattr(self.inner, actors.method_name(spec.method))
         chosen = options.for_method(spec, retry_on)
+        first: tuple[object, ...] = ()
+        if spec.is_dynamic or (method._is_generator and spec.num_returns != STREAMING):
+            method, first = getattr(self.inner, actors.UNROLL), (spec.method, spec.is_dynamic)
 
         def remote(*args: Any, **kwargs: Any) -> Any:
             # In older Rays, `.options()` makes a cycle, which would keep the actor past its handle.
-            return method._remote(args, kwargs, **chosen)
+            return method._remote(first + args, kwargs, **chosen)
 
         submit = submitter(self.session, remote, spec)
         if not retry_on:

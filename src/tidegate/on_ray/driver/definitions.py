@@ -26,7 +26,7 @@ class Definitions:
 
     def function(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Any:
         payload, made = self._exported(code)
-        key = spec.max_calls, spec.needs.max_memory_bytes, spec.timeout_s, retry_on
+        key = spec.max_calls, spec.needs.max_memory_bytes, spec.timeout_s, retry_on, spec.is_dynamic
         parts = payload, inspect.isgeneratorfunction(code.target), spec, retry_on, self._attach
         return cached(made, key, lambda: tasks.stand_in(*parts), _MAX_DEFINITIONS)
 

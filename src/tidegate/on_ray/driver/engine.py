@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -170,7 +172,10 @@ class RayEngine:
 
     def bind(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Submit:
         function = self._definitions.function(code, spec, retry_on)
-        remote = function.options(**options.for_task(spec, retry_on, self._base_env)).remote
+        chosen = options.for_task(spec, retry_on, self._base_env)
+        # Ray would warn that "dynamic" is deprecated, at a line of ours.
+        with warnings.catch_warnings(action="ignore") if spec.is_dynamic else nullcontext():
+            remote = function.options(**chosen).remote
         return calls.submitter(self.session, remote, spec)
 
     def cancel(self, item: Waitable, force: bool, recursive: bool) -> None:

@@ -51,9 +51,10 @@ def for_actor(spec: ActorSpec, base_env: RuntimeEnv) -> dict[str, Any]:
 
 
 def _call(spec: TaskSpec | MethodSpec, retry_on: RetryOn) -> dict[str, Any]:
+    count = "streaming" if spec.num_returns == STREAMING else spec.num_returns
     options = {
         "name": spec.name,
-        "num_returns": "streaming" if spec.num_returns == STREAMING else spec.num_returns,
+        "num_returns": "dynamic" if spec.is_dynamic else count,
         "retry_exceptions": [Retryable] if retry_on else False,
     }
     if spec.run_ahead > 0:

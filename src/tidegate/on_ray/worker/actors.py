@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import pickle
 from collections.abc import AsyncIterator, Callable, Iterator
+from types import GeneratorType
 from typing import Any
 
 import ray
 
+from tidegate.engine import instances
 from tidegate.engine.specs import ActorSpec
 from tidegate.on_ray.errors import carried
 from tidegate.on_ray.payloads import Payload, as_result
 from tidegate.on_ray.worker import generators, limits
 
 RETRY_KEYWORD = "_tidegate_retry_on"
+UNROLL = "_tidegate_unroll"
 _INTERFACE = "_tidegate_interface"
 
 
 class _Actor:
     """The user's instance, and the four ways in which Ray may call it."""
 
-    def __init__(self, payload: Payload, limit_bytes: int | None, args: Any, kwargs: Any) -> None:
+    instance: Any
+
+    def __init__(self, payload: Payload, limit_bytes: int | None) -> None:
         self._name = payload.name
         self._guard = limit_bytes and limits.start_actor(payload.name, limit_bytes)
+
+    @contextlib.contextmanager
+    def constructing(self, payload: Payload) -> Iterator[Any]:
+        """Yield the user's class."""
         try:
-            self.instance = pickle.loads(payload.pickled)(*args, **kwargs)
+            yield pickle.loads(payload.pickled)
         except Exception as error:
             raise carried(error, f"{self._name}.__init__", False) from None
 
@@ -34,16 +45,16 @@ class _Actor:
             if method == "__ray_terminate__":
                 ray.actor.exit_actor()
             return method == "__ray_ready__" or args[0](self.instance, *args[1:], **kwargs)
-        return getattr(self.instance, method)(*args, **kwargs)
+        return instances.method_of(self.instance, method)(*args, **kwargs)
 
     def run(self, method: str, name: str, args: Any, kwargs: Any) -> Any:
         if not self._guard and not kwargs:  # The usual call, without the cost of a `with`.
             try:
-                return as_result(self._start(method, args, kwargs), name)
+                return _returned(self._start(method, args, kwargs), name)
             except Exception as error:
                 raise carried(error, name, False) from None
         with _Call(self._guard, method, name, kwargs):
-            return as_result(self._start(method, args, kwargs), name)
+            return _returned(self._start(method, args, kwargs), name)
 
     def stream(self, method: str, name: str, args: Any, kwargs: Any) -> Iterator[Any]:
         with _Call(self._guard, method, name, kwargs):
@@ -52,7 +63,7 @@ class _Actor:
     async def run_async(self, method: str, name: str, args: Any, kwargs: Any) -> Any:
         with _Call(self._guard, method, name, kwargs):
             result = self._start(method, args, kwargs)
-            return as_result(await result if inspect.iscoroutine(result) else result, name)
+            return _returned(await result if inspect.iscoroutine(result) else result, name)
 
     async def stream_async(
         self, method: str, name: str, args: Any, kwargs: Any
@@ -60,6 +71,12 @@ class _Actor:
         with _Call(self._guard, method, name, kwargs):
             async for result in generators.results_async(self._start(method, args, kwargs), name):
                 yield result
+
+
+def _returned(result: Any, name: str) -> Any:
+    if type(result) is not GeneratorType:
+        return as_result(result, name)
+    return generators.carrying(result, name, functools.partial(carried, name=name, retry_on=False))
 
 
 class _Call:
@@ -116,7 +133,21 @@ def stand_in(
 
     def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
         attach()
-        self._tidegate = _Actor(payload, limit_bytes, args, kwargs)
+        actor = self._tidegate = _Actor(payload, limit_bytes)
+        with actor.constructing(payload) as cls:
+            actor.instance = cls(*args, **kwargs)
+
+    async def construct_async(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        attach()
+        actor = self._tidegate = _Actor(payload, limit_bytes)
+        with actor.constructing(payload) as cls:
+            actor.instance = await instances.construct_async(cls, args, kwargs)
+
+    def unroll(self: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """Runs a generator that does not stream. Ray wants a plain one, even of an async actor."""
+        method, is_dynamic, *rest = args
+        with generators.dynamic_result() if is_dynamic else contextlib.nullcontext():
+            yield from self._tidegate.stream(method, f"{payload.name}.{method}", rest, kwargs)
 
     def shut_down(self: Any) -> None:
         instance = getattr(getattr(self, "_tidegate", None), "instance", None)
@@ -126,7 +157,12 @@ def stand_in(
     def describe(self: Any, interface: bytes = interface) -> None:
         """Never called. Ray gives each method's defaults to whoever gets a handle."""
 
-    members = {"__init__": construct, "__ray_shutdown__": shut_down, _INTERFACE: describe}
+    members: dict[str, Callable[..., Any]] = {
+        "__init__": construct_async if spec.is_async else construct,
+        "__ray_shutdown__": shut_down,
+        UNROLL: unroll,
+        _INTERFACE: describe,
+    }
     for name, member in members.items():
         member.__name__ = name
     for method, yields in methods.items():

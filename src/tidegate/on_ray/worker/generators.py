@@ -6,18 +6,24 @@ import contextlib
 import inspect
 import math
 import sys
+import threading
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import msgspec
 import ray
 
+from tidegate.engine import current
+from tidegate.engine.refs import DynamicObjectRefGenerator
 from tidegate.on_ray import dropped
 from tidegate.on_ray.kv import Drop, KeyValueStore
 from tidegate.on_ray.payloads import as_result
+from tidegate.on_ray.refs import RayRef
 
 _WARN_AFTER_S = 5.0
+
+_thread = threading.local()
 
 
 class _Consumer:
@@ -66,6 +72,38 @@ def results(items: Any, name: str) -> Iterator[Any]:
             return
         yield as_result(item, name)
         del item
+
+
+@contextlib.contextmanager
+def dynamic_result() -> Iterator[None]:
+    """Have the list of references that Ray makes next, in this thread, arrive as tidegate's."""
+    ray.util.register_serializer(
+        ray.DynamicObjectRefGenerator, serializer=_dump_dynamic, deserializer=_load_dynamic
+    )
+    try:
+        yield
+    finally:
+        _thread.result_is_ours = True
+
+
+def _dump_dynamic(theirs: Any) -> Any:
+    refs = list(theirs._refs)
+    if not vars(_thread).pop("result_is_ours", False):
+        return refs
+    session = current.engine.session  # type: ignore[union-attr]
+    return DynamicObjectRefGenerator([RayRef(session, ref) for ref in refs])
+
+
+def _load_dynamic(dumped: Any) -> Any:
+    return ray.DynamicObjectRefGenerator(dumped) if isinstance(dumped, list) else dumped
+
+
+def carrying(items: Any, name: str, failure: Callable[[Exception], Exception]) -> Iterator[Any]:
+    """For a generator that a plain function returned. Ray makes results of its items."""
+    try:
+        yield from results(items, name)
+    except Exception as error:
+        raise failure(error) from None
 
 
 async def results_async(items: Any, name: str) -> AsyncIterator[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Iterator
+from types import GeneratorType
 from typing import Any
 
 import ray
@@ -53,7 +54,10 @@ class _Function:
 
     def run(self, args: Any, kwargs: Any) -> Any:
         try:
-            return as_result(self._start(args, kwargs), self._payload.name)
+            result = self._start(args, kwargs)
+            if type(result) is GeneratorType:
+                return generators.carrying(result, self._payload.name, self._failure)
+            return as_result(result, self._payload.name)
         except Exception as error:
             raise self._failure(error) from None
         finally:
@@ -82,6 +86,10 @@ def stand_in(
     def stream(*args: Any, **kwargs: Any) -> Iterator[Any]:
         yield from function.stream(args, kwargs)
 
-    host = stream if yields else run
+    def unroll(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with generators.dynamic_result():
+            yield from function.stream(args, kwargs)
+
+    host = unroll if spec.is_dynamic else stream if yields else run
     host.__name__ = host.__qualname__ = payload.name
     return ray.remote(max_calls=function.max_calls)(host)

@@ -52,6 +52,10 @@ class Results:
             obj.producer, obj.index = task, item.index + 1
             task.outputs[obj.index] = obj
 
+    def disown_item(self, task: Task, obj: Obj) -> None:
+        obj.producer = None
+        del task.outputs[obj.index]
+
     def close(
         self, task: Task, values: Sequence[wire.Value], contained: list[list[int]] | None
     ) -> None:

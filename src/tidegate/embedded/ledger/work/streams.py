@@ -26,6 +26,9 @@ class Streams:
         if worker.actor is not None:
             task, reader = None, self._clients.connected.get(wire.maker_of(item.stream))
         elif task is not None and task.worker is worker:
+            if task.definition.spec.is_dynamic:
+                self._return_item(worker, task, item)
+                return
             in_turn = 0 <= item.index <= task.yielded or task.rerun
             if task.definition.spec.num_returns != STREAMING or not in_turn:
                 raise ProtocolError(f"Task {task.id:x} has no item {item.index} to give.")
@@ -39,6 +42,23 @@ class Streams:
             self._outbox.send(reader.number, item)
             if task is not None:
                 self._results.add_item(task, obj, item)
+        self._objects.supply(obj, item.value, item.contained)
+
+    def _return_item(self, worker: Worker, task: Task, item: wire.Yielded) -> None:
+        """Give a dynamic generator a hold on its item, to put into its one result.
+
+        A task that runs again for a lost item fills in the objects that it made before.
+        """
+        if item.index < 0:
+            raise ProtocolError(f"Task {task.id:x} has no item {item.index} to give.")
+        known = task.outputs.get(item.index + 1)
+        if known is not None and not task.rerun:  # From a try that failed.
+            self._results.disown_item(task, known)
+            known = None
+        obj = self._objects.hold(worker, item.id if known is None else known.id, expected=True)
+        self._outbox.send(worker.number, wire.Yielded(task.id, item.index, obj.id, b"", []))
+        if known is None:
+            self._results.add_item(task, obj, item)
         self._objects.supply(obj, item.value, item.contained)
 
     def on_consumed(self, _: Client, consumed: wire.Consumed) -> None:

@@ -210,7 +210,7 @@ class Tasks:
         task.worker = None
         failed = False
         if definition.code.result_bytes or len(values) != 1 or type(values[0]) is not bytes:
-            failed = bool(values) and type(values[0]) is wire.Failure
+            failed = bool(values) and type(values[-1]) is wire.Failure
             _learn_result_size(definition.code, values)
         if definition.code.footprint is not None or done.peak_bytes >= _NOTABLE_BYTES:
             memory.learn(task, done.peak_bytes, done.duration_s)
@@ -219,6 +219,8 @@ class Tasks:
             (task.id, name, job, node, worker.pid, done.started_at, done.duration_s, failed)
         )
         if done.wants_retry and task.retries_left:
+            for value in values:  # A generator's items from before its error.
+                self._objects.supply(None, value)
             task.retries_left -= task.retries_left > 0
             self._requeue(task)
         else:

@@ -1,0 +1,130 @@
+"""Corners of the API where a program that was written for Ray would notice a difference."""
+
+import asyncio
+import os
+import pickle
+import threading
+
+import pytest
+
+import tidegate as tg
+from tests.support import eventually
+from tidegate.exceptions import ActorDiedError, WorkerCrashedError
+from tidegate.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+
+def twice_over(call):
+    return lambda args, kwargs: call([args[0], args[0]], kwargs)
+
+
+@tg.remote(max_restarts=1)
+class Odd:
+    def __init__(self):
+        self.count = 7
+
+    def count(self):
+        return self.count
+
+    def add(self, left, right):
+        return left + right
+
+    add.__ray_invocation_decorator__ = twice_over
+
+    def pair(self):
+        return [tg.get_runtime_context().get_task_id()] * 2
+
+    pair.__ray_num_returns__ = 2
+
+    @tg.method
+    def wait(self, flag):
+        flag.wait()
+
+    def exit_from_a_thread(self):
+        thread = threading.Thread(target=tg.actor.exit_actor)
+        thread.start()
+        thread.join()
+        return "answered"
+
+
+def test_odd_methods_and_an_exit_from_a_thread(engine, flag):
+    odd, release = Odd.remote(), flag()
+    assert "count" in dir(Odd)
+    assert tg.get([odd.count.remote(), odd.add.remote(4)]) == [7, 8]
+    _, second = odd.pair.remote()
+    assert second.task_id().hex() == tg.get(second)
+    if engine == "embedded":  # On Ray, even this group waits for a plain actor's call.
+        odd.wait.remote(release)
+    assert tg.get(odd.count.options(concurrency_group="_ray_system").remote()) == 7
+    release.set()
+    assert tg.get(odd.exit_from_a_thread.remote()) == "answered"
+    eventually(lambda: tg.util.state.get_actor(odd._actor_id).state == "DEAD")
+    with pytest.raises(ActorDiedError) as caught:
+        tg.get(odd.count.remote())
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert (error.actor_id, error.actor_init_failed) == (odd._actor_id.hex(), False)
+
+
+@tg.remote
+class Awaiting:
+    async def __init__(self, divisor):
+        await asyncio.sleep(0)
+        self.loop, self.share = asyncio.get_running_loop(), 1 / divisor
+
+    def look(self):
+        return self.share, self.loop is asyncio.get_running_loop()
+
+    def exit_when(self, flag):
+        threading.Thread(target=lambda: (flag.wait(), tg.actor.exit_actor())).start()
+
+
+def test_constructor_may_be_async(flag):
+    good, bad, idle = Awaiting.remote(2), Awaiting.remote(0), flag()
+    assert tg.get(good.look.remote()) == (0.5, True)
+    with pytest.raises(ActorDiedError, match="ZeroDivisionError") as caught:
+        tg.get(bad.look.remote())
+    assert (caught.value.actor_id, caught.value.actor_init_failed) == (bad._actor_id.hex(), True)
+    tg.get(good.exit_when.remote(idle))
+    idle.set()
+    eventually(lambda: tg.util.state.get_actor(good._actor_id).state == "DEAD")
+
+
+def test_child_can_leave_the_group_that_captures_it():
+    group = tg.util.placement_group([{"CPU": 1}])
+    where = tg.remote(num_cpus=0)(lambda: tg.util.get_current_placement_group())
+    ways = [{}, {"placement_group": None}, {"placement_group_capture_child_tasks": False}]
+    parent = tg.remote(lambda: tg.get([where.options(**way).remote() for way in ways]))
+    inside = PlacementGroupSchedulingStrategy(group, placement_group_capture_child_tasks=True)
+    assert tg.get(parent.options(scheduling_strategy=inside).remote()) == [group, None, None]
+    tg.util.remove_placement_group(group)
+
+
+def test_environment_sets_the_default_of_max_retries(flag, monkeypatch):
+    tries = flag()
+    dies = tg.remote(lambda: (tries.set(), os._exit(1)))
+    monkeypatch.setenv("RAY_TASK_MAX_RETRIES", "many")
+    with pytest.raises(ValueError, match="RAY_TASK_MAX_RETRIES"):
+        dies.remote()
+    monkeypatch.setenv("RAY_TASK_MAX_RETRIES", "0")
+    with pytest.raises(WorkerCrashedError):
+        tg.get(dies.remote())
+    assert len(tries.lines()) == 1
+
+
+@pytest.mark.not_on_ray
+def test_tasks_that_read_ready_objects_need_no_more_workers():
+    refs = [tg.put(bytes(size)) for size in (10, 1 << 20)]
+    readers = [
+        tg.remote(lambda refs: tg.get(refs) and os.getpid()),
+        tg.remote(lambda refs: tg.wait(refs, num_returns=2) and os.getpid()),
+    ]
+    assert len(set(tg.get([reader.remote(refs) for reader in readers * 100]))) <= 2
+
+
+@pytest.mark.not_on_ray
+def test_placeholder_is_never_taken_for_an_object():
+    nil = tg.ObjectRef.nil()
+    assert nil.is_nil()
+    assert nil == pickle.loads(pickle.dumps(nil)) != tg.ObjectRef.from_random()
+    for use in (lambda: tg.get(nil), lambda: tg.wait([nil])):
+        with pytest.raises(ValueError, match="never has a value"):
+            use()
