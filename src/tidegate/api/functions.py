@@ -14,7 +14,7 @@ from tidegate.api.lifecycle import engine
 from tidegate.api.signature import Signature, callers_parameters, invocation_decorator
 from tidegate.engine import current
 from tidegate.engine.caches import cached
-from tidegate.engine.protocol import Code, Engine, Submit
+from tidegate.engine.protocol import Binding, Code, Engine, Submit
 from tidegate.engine.unsendable import UnsendableArguments
 
 Returned = TypeVar("Returned", covariant=True)
@@ -62,7 +62,7 @@ class RemoteFunction(Generic[Returned]):
             self._options["cache"] = self._cache
         self._signature = signature or Signature(code.name, callers_parameters(function))
         self._decorator = invocation_decorator(function)
-        self._bound: tuple[Engine, Submit] | None = None
+        self._bound: Binding | None = None
         self._variants: dict[object, RemoteFunction[Any]] = {}
         if signature is None:
             functools.update_wrapper(self, function, updated=())
@@ -72,33 +72,36 @@ class RemoteFunction(Generic[Returned]):
         if kwargs or len(args) not in self._signature.accepted:
             self._signature.check(args, kwargs)
         bound = self._bound
-        if bound is None or bound[0] is not current.engine:
-            now = engine()
-            bound = self._bound = now, decorated(self._binding(now), self._decorator)
+        if bound is None or bound[0] is not current.engine or bound[2]():
+            now, submit, is_stale = self._binding(engine())
+            bound = self._bound = now, decorated(submit, self._decorator), is_stale
         try:
             return bound[1](args, kwargs)  # type: ignore[no-any-return]
         except UnsendableArguments as problem:
             raise self._signature.explain(problem, args, kwargs) from problem.cause
 
-    def _binding(self, now: Engine) -> Submit:
+    def _binding(self, now: Engine) -> Binding:
         code, spec, retry_on = self._code, self._spec, self._retry_on
         if "max_retries" not in self._options:
             retries = opts.max_retries_from_environment()
             spec = spec if retries is None else msgspec.structs.replace(spec, max_retries=retries)
 
-        def bind() -> Submit:
-            if self._cache is not None:
+        def bind() -> Binding:
+            if self._cache is not None:  # This follows the code by itself, along with its key.
                 from tidegate.api import cached_tasks
 
-                return cached_tasks.bind(now, code, spec, retry_on, self._cache)
-            return now.bind(code, spec, retry_on)
+                return now, cached_tasks.bind(now, code, spec, retry_on, self._cache), bool
+            submit, captures = now.bind(code, spec, retry_on), code.captures
+            assert captures is not None
+            return now, submit, captures.are_stale
 
         if spec.needs.runtime_env.working_dir or spec.needs.runtime_env.py_modules:
             return bind()  # It may copy their files, which can have changed since the last.
-        owner, table = code.bindings
-        if owner is not now:
-            _, table = code.bindings = now, {}
-        return cached(table, (spec, retry_on, self._cache), bind, MAX_BINDINGS)
+        key = spec, retry_on, self._cache
+        known = code.bindings.get(key)
+        if known is not None and (known[0] is not now or known[2]()):
+            code.bindings = {}
+        return cached(code.bindings, key, bind, MAX_BINDINGS)
 
     def options(self, **options: Any) -> RemoteFunction[Returned]:
         """Return this function with some options changed."""

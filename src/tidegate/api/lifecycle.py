@@ -15,7 +15,7 @@ from tidegate._names import suggest
 from tidegate._sizes import MIB, parse_size
 from tidegate.api import checks
 from tidegate.api.resource_names import likely_meant
-from tidegate.engine import current
+from tidegate.engine import current, following
 from tidegate.engine.protocol import Engine
 from tidegate.engine.specs import InitSpec, NodeSpec
 from tidegate.exceptions import TidegateWarning
@@ -174,6 +174,8 @@ def init(
             engine = "ray"
         connected: Engine = engine_module(engine).connect(spec)
         current.engine = connected
+        if connected.is_driver:
+            following.start()
         atexit.unregister(shutdown)
         atexit.register(shutdown)
         return Connection(connected)
@@ -225,6 +227,7 @@ def shutdown() -> None:
                 ending.shutdown()
             finally:
                 current.engine = None
+                following.stop()
 
 
 def is_initialized() -> bool:

@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import marshal
-from types import CodeType
+import sys
+from collections.abc import Callable
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+from tidegate.engine import by_value, captures, following
 from tidegate.engine.lazy_annotations import tolerating_annotations
 from tidegate.engine.serializers import custom
 
+_Reducer = Callable[[Any, Any], Any]
+_Memoized = type(functools.cache(int))
+
+_GENERATORS = {
+    "Random": (("random", "_inst"), ("sympy.core.random", "rng"), ("faker.generator", "random")),
+    "SystemRandom": (("secrets", "_sysrand"),),
+    "RandomState": (("numpy.random.mtrand", "_rand"),),
+    "Generator": (("torch", "default_generator"),),
+}
+"""By the name of their class, those behind libraries' plain functions, such as `random.randint`."""
+
+by_value.hook_loading(cloudpickle)
 _default_reducer = tolerating_annotations(cloudpickle.Pickler.reducer_override)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """For what may be kept, and read in another session."""
+
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is CodeType:  # cloudpickle drops the file name, and so the lines of tracebacks.
@@ -24,6 +42,54 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             take_apart, make_again = custom[kind]
             return make_again, (take_apart(obj),)
         return _default_reducer(self, obj)
+
+
+def reduce_for_session(pickler: Any, obj: Any, default: _Reducer) -> Any:
+    """An engine's `reducer_override`: `default`, and what has workers act as the driver would."""
+    kind = type(obj)
+    if kind is FunctionType or issubclass(kind, type):
+        reduced = default(pickler, obj)
+        if reduced is NotImplemented:
+            return _by_name(obj) if following.latest() else reduced
+        return _by_value(obj, reduced) if len(reduced) == 6 else reduced
+    if kind is ModuleType:
+        if following.latest() and following.may_have_changed(obj.__name__):
+            make, args = pickler.dispatch_table[kind](obj)
+            return following.after, (following.sent, make, *args)
+    elif kind is BuiltinFunctionType:
+        if following.latest() and type(obj.__self__) is ModuleType:
+            return _by_name(obj)
+    elif kind is _Memoized:
+        return _memoized(obj)
+    elif kind.__name__ in _GENERATORS:
+        for module, name in _GENERATORS[kind.__name__]:
+            if getattr(sys.modules.get(module), name, None) is obj:  # A copy would repeat itself.
+                return following.look_up, (module, name)
+    return default(pickler, obj)
+
+
+def _by_name(obj: Any) -> Any:
+    if not following.may_have_changed(obj.__module__):
+        return NotImplemented
+    return following.after, (following.sent, following.look_up, obj.__module__, obj.__qualname__)
+
+
+def _by_value(obj: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    make, args, state, *rest = reduced
+    if (sent := captures.being_sent.get()) is not None:
+        sent.append(obj)
+    if type(obj) is not FunctionType:
+        state = by_value.labelled(obj, state)
+    elif following.latest():  # It may import as it runs.
+        make = functools.partial(following.after, following.sent, make)
+    return make, args, state, *rest
+
+
+def _memoized(obj: Any) -> Any:
+    """`lru_cache` pickles by name, and a worker cannot import a script's names."""
+    if obj.__module__ != "__main__" and "<locals>" not in obj.__qualname__:
+        return _by_name(obj) if following.latest() else NotImplemented
+    return by_value.memoize, (obj.__wrapped__, obj.cache_parameters())
 
 
 def dumps(value: Any, protocol: int | None = None, buffer_callback: Any = None) -> bytes:

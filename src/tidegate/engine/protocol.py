@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+from tidegate.engine.captures import Captures, capture
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
 from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, MethodSpec, RetryOn, TaskSpec
 
@@ -15,12 +16,14 @@ Submit = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 """Starts one call. Returns a reference, a list of them, a generator or None, by `num_returns`."""
 
 Waitable = ObjectRef[Any] | ObjectRefGenerator[Any]
+Binding = tuple["Engine", Submit, Callable[[], bool]]
+"""With what says whether the code has changed since it was sent."""
 
 
 class Code:
     """A function or class, and the place where an engine keeps what it sent of it."""
 
-    __slots__ = ("bindings", "engine", "exported", "methods", "name", "target")
+    __slots__ = ("bindings", "captures", "engine", "exported", "methods", "name", "target")
 
     def __init__(self, target: Any, name: str, methods: dict[str, bool] | None = None) -> None:
         self.target = target
@@ -29,8 +32,20 @@ class Code:
         """A class's methods that can be called remotely, and whether each is a generator."""
         self.engine: Engine | None = None
         self.exported: Any = None
-        self.bindings: tuple[Engine | None, dict[object, Submit]] = None, {}
+        self.captures: Captures | None = None
+        self.bindings: dict[object, Binding] = {}
         """The API's own note of what an engine's `bind` has returned for this code."""
+
+    def export(self, engine: Engine, export: Callable[[], Any]) -> Any:
+        """Return what `export` makes of the code. It runs again when the code has changed."""
+        if self.engine is not engine or self.captures is None:
+            made = capture(export)
+        elif self.captures.are_stale():
+            made = self.captures.replace(self.name, export, self.exported)
+        else:
+            return self.exported
+        (self.exported, self.captures), self.engine = made, engine
+        return made[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Code, (self.target, self.name, self.methods)

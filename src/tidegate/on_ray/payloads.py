@@ -10,21 +10,33 @@ from typing import Any
 import ray.cloudpickle
 
 from tidegate._version import __version__
+from tidegate.engine import by_value, script
 from tidegate.engine.lazy_annotations import tolerating_annotations
+from tidegate.engine.pickler import reduce_for_session
 from tidegate.engine.protocol import Code
 from tidegate.engine.unsendable import value_error
 from tidegate.on_ray.errors import carried
 
 PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_FOR_RAY = PLAIN | {ray.ObjectRef, ray.ObjectRefGenerator}
+
+
+# On import, since Ray loads a task's arguments before it runs any of our code.
+by_value.hook_loading(ray.cloudpickle)
+if ray._private.worker.global_worker.mode == ray.WORKER_MODE:
+    script.stand_in()
+
+_default_reducer = tolerating_annotations(ray.cloudpickle.Pickler.reducer_override)
 
 
 class CodePickler(ray.cloudpickle.Pickler):  # type: ignore[misc]
-    reducer_override = tolerating_annotations(ray.cloudpickle.Pickler.reducer_override)
+    def reducer_override(self, obj: Any) -> Any:
+        return reduce_for_session(self, obj, _default_reducer)
 
 
-def _dump_code(target: Any) -> bytes:
+def dumps(value: Any, buffer_callback: Any = None) -> bytes:
     file = io.BytesIO()
-    CodePickler(file).dump(target)
+    CodePickler(file, 5, buffer_callback).dump(value)
     return file.getvalue()
 
 
@@ -39,9 +51,9 @@ class Payload:
     @classmethod
     def of(cls, code: Code) -> Payload:
         try:
-            return cls(code.name, _dump_code(code.target), __version__)
+            return cls(code.name, dumps(code.target), __version__)
         except Exception as error:
-            raise value_error(code.name, code.name, code.target, error, _dump_code) from error
+            raise value_error(code.name, code.name, code.target, error, dumps) from error
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Payload, (self.name, self.pickled, __version__)
@@ -68,9 +80,8 @@ class Result:
     def __reduce__(self) -> tuple[Any, ...]:
         # This runs inside Ray's own pickling, so Ray still sees the references in the value.
         buffers: list[pickle.PickleBuffer] = []
-        dumps = ray.cloudpickle.dumps
         try:
-            data = dumps(self._value, protocol=5, buffer_callback=buffers.append)
+            data = dumps(self._value, buffers.append)
         except Exception as error:
             what = f"the result of {self._name}()"
             failure = value_error(what, "result", self._value, error, dumps)
@@ -80,6 +91,25 @@ class Result:
 
 def as_result(value: Any, name: str) -> Any:
     return value if type(value) in PLAIN else Result(value, name)
+
+
+class _Value:
+    """Pickles as its value, by our pickler and not Ray's."""
+
+    __slots__ = ("_value",)
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        buffers: list[pickle.PickleBuffer] = []
+        data = dumps(self._value, buffers.append)
+        return _load, (pickle.PickleBuffer(data), buffers)
+
+
+def as_value(value: Any) -> Any:
+    """Return what to give Ray as an argument, or to `put`."""
+    return value if type(value) in _FOR_RAY else _Value(value)
 
 
 def _load(data: Any, buffers: list[Any]) -> Any:

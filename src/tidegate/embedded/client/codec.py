@@ -15,7 +15,7 @@ from tidegate.embedded.client.refs import Ref, restore
 from tidegate.embedded.client.tensors import reduce_storage
 from tidegate.embedded.warm.libraries import Needs
 from tidegate.embedded.wire import INLINE_BYTES
-from tidegate.engine.pickler import Pickler
+from tidegate.engine.pickler import Pickler, reduce_for_session
 
 PLAIN = frozenset({type(None), bool, int, float})
 NO_REFS: list[Ref] = []
@@ -62,7 +62,7 @@ class ValuePickler(Pickler):
             needs.note_code(obj)
         elif kind.__module__ == "torch.storage":
             return reduce_storage(obj)
-        return Pickler.reducer_override(self, obj)
+        return reduce_for_session(self, obj, Pickler.reducer_override)
 
 
 def dump(value: Any) -> tuple[bytes | Parts, list[Ref]]:

@@ -171,11 +171,8 @@ class EmbeddedEngine:
     # Tasks and actors
 
     def _exported(self, code: Code) -> Ref:
-        if code.engine is not self:
-            exported = self.packer.export(code.target, code.name)
-            code.exported, code.engine = exported, self
-            return exported
-        return code.exported  # type: ignore[no-any-return]
+        exported: Ref = code.export(self, lambda: self.packer.export(code.target, code.name))
+        return exported
 
     def bind(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Submit:
         spec = _resolved(spec)

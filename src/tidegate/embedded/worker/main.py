@@ -15,6 +15,7 @@ from tidegate.embedded.warm import worker as warm
 from tidegate.embedded.worker import environment, shared_memory
 from tidegate.embedded.worker.actor import ActorHost
 from tidegate.embedded.worker.tasks import TaskHost
+from tidegate.engine import by_value
 
 _Settings = tuple[wire.JobConfig, wire.WorkerKind, dict[bytes, bytes]]
 
@@ -55,6 +56,7 @@ def run_worker(payload: bytes, fresh: bool = False) -> None:
     seeds.reseed()
     warm.resize_thread_pools()
     shared_memory.track_only_our_own()
+    by_value.enter_worker()
     gc.enable()
     (ActorHost if kind.for_actor else TaskHost)(start, job, kind).serve()
 

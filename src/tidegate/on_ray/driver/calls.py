@@ -14,6 +14,7 @@ from tidegate.engine.specs import STREAMING, MethodSpec, RetryOn, TaskSpec
 from tidegate.engine.unsendable import UnsendableArguments
 from tidegate.on_ray.driver import options
 from tidegate.on_ray.errors import translated
+from tidegate.on_ray.payloads import PLAIN, as_value, dumps
 from tidegate.on_ray.refs import RayRef, load_by_hand
 from tidegate.on_ray.session import Session
 from tidegate.on_ray.streams import RayStream
@@ -26,25 +27,25 @@ def call(session: Session, remote: Callable[..., Any], args: Any, kwargs: dict[s
         session.check()
     is_dependent = False
     for arg in (*args, *kwargs.values()) if kwargs else args:
-        if type(arg) is RayRef:
-            args = [_unwrapped(each) for each in args]
-            kwargs = {name: _unwrapped(each) for name, each in kwargs.items()} if kwargs else kwargs
-            is_dependent = True
+        if type(arg) not in PLAIN:
+            is_dependent = RayRef in map(type, (*args, *kwargs.values()))
+            args = [_for_ray(each) for each in args]
+            kwargs = {name: _for_ray(each) for name, each in kwargs.items()} if kwargs else kwargs
             break
     try:
         made = remote(*args, **kwargs)
     except ray.exceptions.RayError as error:
         raise translated(error) from None
     except (TypeError, pickle.PicklingError) as error:  # The API has checked the signature.
-        raise UnsendableArguments(error, ray.cloudpickle.dumps) from error
+        raise UnsendableArguments(error, dumps) from error
     if is_dependent:
         session.last_dependent = object()
     return made
 
 
-def _unwrapped(arg: Any) -> Any:
+def _for_ray(arg: Any) -> Any:
     if type(arg) is not RayRef:
-        return arg
+        return as_value(arg)
     arg.ray_session.check()
     return arg.inner
 

@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from tidegate._locks import RLock
 from tidegate.engine.caches import cached
 from tidegate.engine.protocol import Code, Engine
 from tidegate.engine.specs import ActorSpec, RetryOn, TaskSpec
@@ -22,7 +21,6 @@ class Definitions:
 
     def __init__(self, engine: Engine, attach: Callable[[], object]) -> None:
         self._engine, self._attach = engine, attach
-        self._lock = RLock()
 
     def function(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Any:
         payload, made = self._exported(code)
@@ -37,9 +35,4 @@ class Definitions:
         return cached(made, key, lambda: actors.stand_in(*parts), _MAX_DEFINITIONS)
 
     def _exported(self, code: Code) -> tuple[Payload, dict[object, Any]]:
-        if code.engine is not self._engine:
-            payload = Payload.of(code)  # Outside the lock, since this runs the user's code.
-            with self._lock:
-                if code.engine is not self._engine:
-                    code.exported, code.engine = (payload, {}), self._engine
-        return code.exported  # type: ignore[no-any-return]
+        return code.export(self._engine, lambda: (Payload.of(code), {}))  # type: ignore[no-any-return]

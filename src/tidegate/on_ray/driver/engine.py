@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 import msgspec
 import ray
-import ray.cloudpickle
 
 from tidegate._locks import RLock
 from tidegate.engine import current, serializers
@@ -43,7 +42,7 @@ from tidegate.on_ray.introspection.logs import Logs
 from tidegate.on_ray.introspection.snapshot import take_snapshot
 from tidegate.on_ray.introspection.tasks import Counts
 from tidegate.on_ray.kv import KeyValueStore
-from tidegate.on_ray.payloads import CodePickler
+from tidegate.on_ray.payloads import CodePickler, as_value, dumps
 from tidegate.on_ray.refs import RayRef
 from tidegate.on_ray.session import Session
 from tidegate.on_ray.streams import RayStream
@@ -125,11 +124,10 @@ class RayEngine:
 
     def put(self, value: Any) -> RayRef:
         try:
-            return RayRef(self.session, ray.put(value))
+            return RayRef(self.session, ray.put(as_value(value)))
         except _TheirError as error:
             raise translated(error) from None
         except TypeError as error:
-            dumps = ray.cloudpickle.dumps
             raise value_error("the value of put()", "value", value, error, dumps) from error
 
     def get(self, refs: Sequence[Any], timeout_s: float | None) -> list[Any]:

@@ -1,0 +1,147 @@
+"""What a remote function or class took along when it was sent, and whether that still stands.
+
+A script's code is sent by value, with the globals that it reads. Each call compares those by
+identity, which takes tens of nanoseconds a name, and has the code sent again if one is bound anew.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import contextvars
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from tidegate import _libraries
+from tidegate.engine import following
+from tidegate.exceptions import TidegateWarning
+
+_ABSENT = object()
+_Binding = tuple[Callable[[str, object], object], str, Any]
+"""A namespace's `get`, a name, and its value or a weak reference to that."""
+
+being_sent: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("sent", default=None)
+"""While code is exported, the pickler lists here the functions and classes that go by value."""
+
+edition = 0
+"""How often this process has found code changed. Of two copies of a class, it tells the newer."""
+
+
+class Captures:
+    __slots__ = ("_changes", "_classes", "_definitions", "_strong", "_weak")
+
+    def __init__(self) -> None:
+        self._changes = following.sent
+        self._definitions: list[Any] = []
+        self._strong: list[_Binding] = []
+        self._weak: list[_Binding] = []
+        self._classes: list[tuple[Mapping[str, Any], int, set[str]]] = []
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        self._changes = following.latest()
+        token = being_sent.set(self._definitions)
+        try:
+            yield
+        finally:
+            being_sent.reset(token)
+        self._take_stock()
+
+    def _take_stock(self) -> None:
+        if not following.is_driver():  # In a worker, globals are the state of its tasks.
+            self._definitions.clear()
+            return
+        places: dict[tuple[int, str], Mapping[str, Any]] = {}
+        assigned: set[str] = set()
+        classes: list[tuple[Mapping[str, Any], int, set[str]]] = []
+        for each in self._definitions:
+            if isinstance(each, type):
+                members = _members(vars(each))
+                classes.append((vars(each), len(vars(each)), members))
+                places |= {(id(each), name): vars(each) for name in members}
+            elif not _libraries.is_library_file(each.__code__.co_filename):
+                reads, writes = _names_in(each.__code__)
+                namespace = each.__globals__
+                reads = {name for name in reads if name in namespace or name not in vars(builtins)}
+                places |= {(id(namespace), name): namespace for name in reads}
+                assigned |= writes
+        strong: list[_Binding] = []
+        weak: list[_Binding] = []
+        for (_, name), namespace in places.items():
+            value = namespace.get(name, _ABSENT)
+            if isinstance(value, FunctionType | ModuleType | type):
+                strong.append((namespace.get, name, value))
+            elif (name if type(namespace) is dict else f".{name}") not in assigned:
+                # What the code itself assigns is state, of which each process has its own.
+                try:
+                    weak.append((namespace.get, name, weakref.ref(value)))
+                except TypeError:
+                    strong.append((namespace.get, name, value))
+        self._strong, self._weak, self._classes = strong, weak, classes
+
+    def are_stale(self) -> bool:
+        """Every call asks this. A name that was deleted is no change: the sent copy still works."""
+        if following.latest() is not self._changes:
+            return True
+        for get, name, value in self._strong:
+            if get(name, value) is not value:
+                return True
+        for get, name, reference in self._weak:
+            if get(name, value := reference()) is not value:
+                return True
+        for namespace, size, members in self._classes:
+            if len(namespace) != size and _members(namespace) != members:
+                return True
+        return False
+
+    def replace(self, name: str, export: Callable[[], Any], sent: Any) -> tuple[Any, Captures]:
+        """Return a new export and its captures, or the old ones if the code can no longer go."""
+        global edition
+        edition += 1
+        try:
+            return capture(export)
+        except TypeError as error:
+            text = f"Workers go on with {name} as it was sent before, though it has changed."
+            warnings.warn(f"{text} {error}", TidegateWarning, stacklevel=1)
+        self._changes = following.sent
+        self._take_stock()
+        return sent, self
+
+
+def capture(export: Callable[[], Any]) -> tuple[Any, Captures]:
+    captures = Captures()
+    with captures.recording():
+        return export(), captures
+
+
+def _members(namespace: Mapping[str, Any]) -> set[str]:
+    """Python adds special names of its own to a class, as when an instance is first pickled."""
+    return {
+        name
+        for name, value in list(namespace.items())
+        if type(value) is FunctionType or not name.startswith(("__", "_abc_"))
+    }
+
+
+@functools.lru_cache(4096)
+def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
+    """Return the globals that the code reads, and the globals and `.attributes` that it assigns."""
+    import dis
+
+    reads, writes = set(), set()
+    for step in dis.get_instructions(code) if code.co_names else ():
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            reads.add(step.argval)
+        elif step.opname == "STORE_GLOBAL":
+            writes.add(step.argval)
+        elif step.opname == "STORE_ATTR":
+            writes.add(f".{step.argval}")
+    for inner in code.co_consts:
+        if type(inner) is CodeType:
+            reads |= _names_in(inner)[0]
+            writes |= _names_in(inner)[1]
+    return reads, writes
