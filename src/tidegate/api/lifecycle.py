@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -15,7 +17,7 @@ from tidegate._names import suggest
 from tidegate._sizes import MIB, parse_size
 from tidegate.api import checks
 from tidegate.api.resource_names import likely_meant
-from tidegate.engine import current, following
+from tidegate.engine import current, following, read_only
 from tidegate.engine.protocol import Engine
 from tidegate.engine.specs import InitSpec, NodeSpec
 from tidegate.exceptions import TidegateWarning
@@ -176,6 +178,7 @@ def init(
         current.engine = connected
         if connected.is_driver:
             following.start()
+            read_only.explain_when_uncaught()
         atexit.unregister(shutdown)
         atexit.register(shutdown)
         return Connection(connected)
@@ -249,6 +252,25 @@ def _after_fork() -> None:
     inherited, current.engine = current.engine, None
     if inherited is not None:
         inherited.disown()
+        if inherited.name == "embedded":
+            current.join = functools.partial(_join_after_fork, inherited)
 
+
+def _join_after_fork(inherited: Engine) -> None:
+    parent = inherited.context()
+    _join_for_parent(parent.address, parent.namespace, parent.runtime_env)
+
+
+def _join_for_parent(address: str, namespace: str, env: dict[str, Any] | None = None) -> None:
+    """A child that has outlived its parent's cluster is as one that never had any."""
+    with _lock, contextlib.suppress(ConnectionError):
+        try:
+            if current.engine is None:
+                init(address, namespace=namespace, runtime_env=env, engine="embedded")
+        finally:
+            current.join = None
+
+
+current.join_for_parent = _join_for_parent
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -13,6 +13,9 @@ engine: Engine | None = None
 join: Callable[[], object] | None = None
 """Set in a helper process that has a cluster to join, but does so only if its code needs one."""
 
+join_for_parent: Callable[[str, str], object]
+"""Has a child join its parent's cluster, given the address and namespace. The API sets this."""
+
 
 def connected() -> Engine | None:
     if engine is None and join is not None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+from tidegate.engine import read_only
 from tidegate.engine.specs import RetryOn
 from tidegate.exceptions import (
     RayTaskError,
@@ -26,6 +27,7 @@ def pack_error(error: BaseException, name: str, dumps: _Dumps) -> tuple[str, byt
 
     import tblib
 
+    read_only.explain(error)
     frames = _users_frames(error.__traceback__)
     text = "".join(traceback.format_exception(type(error), error, frames))
     cause = error.cause if isinstance(error, RayTaskError) else error

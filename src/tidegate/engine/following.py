@@ -17,6 +17,7 @@ import msgspec
 
 from tidegate import _libraries
 from tidegate._locks import RLock
+from tidegate.engine.late_imports import when_imported
 from tidegate.exceptions import TidegateWarning
 
 
@@ -80,6 +81,21 @@ def start() -> None:
     stop()
     _driver = _Driver()
     sys.meta_path.insert(0, _driver)
+    if "IPython" in sys.modules:
+        when_imported("IPython.extensions.deduperreload.deduperreload", _follow_autoreload)
+
+
+def _follow_autoreload(extension: Any) -> None:
+    """From IPython 9, `%autoreload` patches a module's functions where it can, with no reload."""
+    patch = extension.DeduperReloader.maybe_reload_module
+
+    def patch_and_note(reloader: object, module: Any) -> object:
+        is_patched = patch(reloader, module)
+        if is_patched and _driver is not None:
+            _driver.find_spec(module.__name__, None, module)
+        return is_patched
+
+    extension.DeduperReloader.maybe_reload_module = patch_and_note
 
 
 def stop() -> None:
@@ -108,6 +124,8 @@ class _Driver:
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         if sys.path != self.path:  # A folder may be there for just this import.
             latest()
+        if target is not None:
+            self._known.add(name)
         # A reload that follows a new import counts as one.
         self.imported[name] = self.imported.pop(name, True) and target is not None
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
-_SPAWN = "multiprocessing.spawn"
+from tidegate.engine.late_imports import when_imported
 
 _copies: dict[str, list[weakref.ref[Any]]] = {}
 """By name, with the likeliest last."""
@@ -50,8 +50,7 @@ def publish(definition: Any) -> None:
     if definition.__module__ != "__main__" or not name.isidentifier():
         return
     if type(sys.modules.get("__main__")) is _Script:
-        if not _copies:
-            _hook_spawning()
+        when_imported("multiprocessing.spawn", _send_definitions)
         _put_last(name, definition)
 
 
@@ -87,32 +86,6 @@ def _running() -> Iterator[FrameType]:
 
 
 # Children that are not forked would run the script again. They get its definitions instead.
-
-
-def _hook_spawning() -> None:
-    if _SPAWN in sys.modules:
-        _send_definitions(sys.modules[_SPAWN])
-    else:
-        sys.meta_path.insert(0, _SpawnFinder())
-
-
-class _SpawnFinder:
-    """Waits for the import, which would cost each worker more than its whole start."""
-
-    def find_spec(self, name: str, path: Any, target: object = None) -> Any:
-        if name != _SPAWN:
-            return None
-        from importlib.machinery import PathFinder
-
-        spec: Any = PathFinder.find_spec(name, path)
-        execute = spec.loader.exec_module
-
-        def execute_and_hook(module: ModuleType) -> None:
-            execute(module)
-            _send_definitions(module)
-
-        spec.loader.exec_module = execute_and_hook
-        return spec
 
 
 def _send_definitions(spawn: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import io
 import pickle
 from collections.abc import Iterator
@@ -9,12 +10,14 @@ from typing import Any
 
 import ray.cloudpickle
 
+from tidegate._os import files, orphans
 from tidegate._version import __version__
 from tidegate.engine import by_value, script
 from tidegate.engine.lazy_annotations import tolerating_annotations
 from tidegate.engine.pickler import reduce_for_session
 from tidegate.engine.protocol import Code
 from tidegate.engine.unsendable import value_error
+from tidegate.on_ray.buffers import private_views
 from tidegate.on_ray.errors import carried
 
 PLAIN = frozenset({type(None), bool, int, float, str, bytes})
@@ -25,6 +28,8 @@ _FOR_RAY = PLAIN | {ray.ObjectRef, ray.ObjectRefGenerator}
 by_value.hook_loading(ray.cloudpickle)
 if ray._private.worker.global_worker.mode == ray.WORKER_MODE:
     script.stand_in()
+    orphans.reap_from_now_on()
+    atexit.register(files.flush_all, finish=True)
 
 _default_reducer = tolerating_annotations(ray.cloudpickle.Pickler.reducer_override)
 
@@ -113,4 +118,4 @@ def as_value(value: Any) -> Any:
 
 
 def _load(data: Any, buffers: list[Any]) -> Any:
-    return pickle.loads(data, buffers=buffers)
+    return pickle.loads(data, buffers=buffers and private_views(buffers))

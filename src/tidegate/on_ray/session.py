@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import concurrent.futures
+import os
 
 import ray
 
 from tidegate.exceptions import ENDED_SESSION, RaySystemError
 from tidegate.on_ray.dropped import Notifier
 
+_FORKED = (
+    "Ray cannot be used in a process that was forked from one that uses it. Make the call in the "
+    "parent, or in a thread; for a DataLoader, give num_workers=0."
+)
+
 
 class Session:
-    __slots__ = ("_last_seen", "dropped", "ended", "last_dependent")
+    __slots__ = ("_last_seen", "_pid", "dropped", "ended", "last_dependent")
 
     def __init__(self) -> None:
-        self.ended = False
+        self.ended, self._pid = False, os.getpid()
         self.dropped = Notifier()
         self.last_dependent: object = None
         """A new object after each call that has references as arguments."""
@@ -22,7 +28,7 @@ class Session:
 
     def check(self) -> None:
         if self.ended or not ray.is_initialized():
-            raise RaySystemError(ENDED_SESSION)
+            raise RaySystemError(ENDED_SESSION if os.getpid() == self._pid else _FORKED)
 
     def end(self) -> None:
         self.ended = True

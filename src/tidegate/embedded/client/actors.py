@@ -53,9 +53,11 @@ class ActorClient:
         return self.handle.hex()
 
     def kill(self, no_restart: bool) -> None:
+        current.connected()  # A forked child joins here, and our handle becomes its own.
         self.handle.table.head.request(wire.KillActor(0, self.handle.key, no_restart))
 
     def bind(self, spec: MethodSpec, retry_on: RetryOn) -> Submit:
+        current.connected()
         reactor = self.handle.table.reactor
         if reactor.ended is not None:
             raise reactor.error()
@@ -151,11 +153,13 @@ class Actors:
             lane = channel.lanes.setdefault(group, Lane(handle.key, group is None, width))
         pack, running_id, ids = self._packer.pack_arguments, head.context.running_id, head.ids
         last_site: Site | None = None
+        after_fork: Submit | None = None
 
         def submit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            nonlocal last_site
+            nonlocal last_site, after_fork
             if reactor.ended is not None:
-                raise reactor.error()
+                after_fork = after_fork or client.bind(spec, retry_on)  # Or this says why not.
+                return after_fork(args, kwargs)
             if limit > 0 and channel.count_unfinished() >= limit:
                 self._refuse_if_still_full(channel, limit, spec)
             data, deps, nested = pack(args, kwargs)

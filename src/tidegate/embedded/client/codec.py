@@ -11,6 +11,7 @@ import struct
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from tidegate._os.mappings import Window, aligned_copy
 from tidegate.embedded.client.refs import Ref, restore
 from tidegate.embedded.client.tensors import reduce_storage
 from tidegate.embedded.warm.libraries import Needs
@@ -107,9 +108,19 @@ def load(data: bytes | memoryview) -> Any:
         return pickle.loads(data)
     view = memoryview(data)
     (count,) = struct.unpack_from("<I", view, 4)
+    if count > 1:
+        view = _protected(view)
     parts, end = [], 8 + 8 * count
     for length in struct.unpack_from(f"<{count}Q", view, 8):
         start = end + -end % 64
         end = start + length
         parts.append(view[start:end])
     return pickle.loads(parts[0], buffers=parts[1:])
+
+
+def _protected(view: memoryview) -> memoryview:
+    """What ignores the read-only flag, as PyTorch does, then cannot write to the object itself."""
+    source = view.obj
+    if type(source) is not Window or len(view) <= INLINE_BYTES:
+        return aligned_copy(view).toreadonly()
+    return source.for_reading(view).toreadonly()

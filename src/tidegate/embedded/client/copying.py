@@ -8,21 +8,11 @@ from typing import Any
 
 from tidegate._locks import RLock
 from tidegate._os import pages, processes
+from tidegate._os.mappings import address_of
 
 LARGE_BYTES = 4 << 20
 _LEAST_SHARE_BYTES = 4 << 20
 _MAX_THREADS = 4
-
-_BufferView = ctypes.c_void_p * 16  # Room for a Py_buffer, which begins with the address.
-
-
-def address_of(piece: Any) -> int:
-    """ctypes has no plainer way for a buffer that is read-only."""
-    view = _BufferView()
-    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(piece), view, 0)
-    address = view[0] or 0
-    ctypes.pythonapi.PyBuffer_Release(view)
-    return address
 
 
 def _copy(target: int, source: int, size_bytes: int) -> None:

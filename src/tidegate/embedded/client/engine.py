@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import pickle
 import time
+import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -36,6 +37,8 @@ from tidegate.exceptions import GetTimeoutError, RayError, TaskPlacementGroupRem
 
 _FAREWELL_S = 2.0
 _Spec = TypeVar("_Spec", TaskSpec, ActorSpec)
+
+_from_parent: weakref.WeakSet[References] = weakref.WeakSet()
 
 
 def _resolved(spec: _Spec) -> _Spec:
@@ -80,6 +83,12 @@ class EmbeddedEngine:
         self.wait = waiter.wait
         reactor.before_poll = self._send_what_is_due
         interrupts.protect_finalizers()
+        if context.job is not None:
+            refs.way_in = folder.address_of(cluster_folder), context.job.namespace
+        if not context.is_worker:
+            for inherited in [table for table in _from_parent if table.cluster == refs.cluster]:
+                _from_parent.discard(inherited)
+                refs.adopt(inherited)
 
     def _send_what_is_due(self) -> None:
         if not self.actors.calls and not self.refs.awaited:
@@ -103,6 +112,7 @@ class EmbeddedEngine:
             if self._context.job is not None:
                 if self._process is None and self.reactor.ended is None:
                     self.actors.hand_over_all(_FAREWELL_S)
+                self._flush_workers(of_all_jobs=self._process is not None)
                 self.flush_output()
         except RayError:
             pass
@@ -115,6 +125,11 @@ class EmbeddedEngine:
             if self._process is not None:
                 self._process.stop()
 
+    def _flush_workers(self, of_all_jobs: bool) -> None:
+        flushed = self.head.ask(wire.FlushWorkers(0, of_all_jobs))
+        deadline = time.monotonic() + wire.FLUSH_TIMEOUT_S + _FAREWELL_S
+        self.head.wait(flushed.is_answered, deadline, math.inf)
+
     def flush_output(self) -> None:
         """Return once what workers have printed so far has been passed on."""
         flushed = self.head.ask(wire.FlushLogs(0))
@@ -124,6 +139,7 @@ class EmbeddedEngine:
         self._process = None
         self.reactor.disown()
         self.refs.disown()
+        _from_parent.add(self.refs)
         self._store.disown()
         self._close_links()
 
@@ -272,6 +288,7 @@ class EmbeddedEngine:
 
     def stop_cluster(self) -> None:
         """Stop a cluster that we joined, and return when its processes are gone."""
+        self._flush_workers(of_all_jobs=True)
         self.head.send(wire.StopCluster())
         self.shutdown()
         folder.wait_until_stopped(self.folder)

@@ -36,6 +36,7 @@ from typing import Any
 
 from tidegate.engine import current
 
+_OURS = f"{__package__}.", "tidegate._os.mappings"
 _next_hook: Any = None
 
 
@@ -51,7 +52,7 @@ def protect_finalizers() -> None:
 
 def _on_unraisable(event: Any) -> None:
     frame = event.exc_traceback and event.exc_traceback.tb_frame
-    if frame and frame.f_globals.get("__package__") == __package__:
+    if frame and frame.f_globals.get("__name__", "").startswith(_OURS):
         if frame.f_code.co_name == "__del__":
             frame.f_locals["self"].__del__()
         recover = getattr(current.engine, "recover_from_lost_interrupt", None)

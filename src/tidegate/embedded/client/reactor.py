@@ -28,6 +28,12 @@ Condition = Callable[[], object]
 Action = Callable[[], object]
 Handlers = dict[type, Callable[[Any], object]]
 
+_FORKED = (
+    "This belongs to the process that this one was forked from. A child can use its parent's "
+    "references and handles while it is in the same cluster, but not its generators, nor the "
+    "result of an actor call that had not come at the fork."
+)
+
 _NAP_S = 0.005
 _MAX_SLEEP_S = 0.5
 """A signal that comes just before a sleep, or goes to another thread, does not end the sleep."""
@@ -312,7 +318,7 @@ class Reactor:
 
     def disown(self) -> None:
         """In a forked child, where the thread that had the lock is gone."""
-        self.ended, self._polling = ENDED_SESSION, False
+        self.ended, self._polling = _FORKED, False
         self.lock._at_fork_reinit()  # type: ignore[attr-defined]
         self._let_go()
 

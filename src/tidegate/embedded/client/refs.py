@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import os
+import sys
 from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -108,7 +109,7 @@ class Ref(ObjectRef[Any]):
         # Pickled by hand, so we cannot follow it: keep the object as long as this process lives.
         self.table.pass_nested([self])
         self.table.kept_for_good.add(self)
-        return restore, (self.table.cluster, self.key)
+        return restore, (self.table.cluster, self.key, self.table.way_in)
 
     def __del__(self) -> None:
         try:
@@ -131,7 +132,17 @@ class Ref(ObjectRef[Any]):
             pass
 
 
-def restore(cluster: str, key: int) -> Ref:
+def _is_child_of_multiprocessing() -> bool:
+    """While it loads what its parent has sent, such a child does not know its parent yet."""
+    module = sys.modules.get("multiprocessing.process")
+    return module is not None and bool(
+        module.parent_process() or getattr(module.current_process(), "_inheriting", False)
+    )
+
+
+def restore(cluster: str, key: int, way_in: tuple[str, str] | None = None) -> Ref:
+    if way_in is not None and current.connected() is None and _is_child_of_multiprocessing():
+        current.join_for_parent(*way_in)
     table: References | None = getattr(current.connected(), "refs", None)
     if table is None or table.cluster != cluster:
         raise ValueError(
@@ -145,6 +156,8 @@ class References:
     """What this process has told the head of its references, and which values it waits for."""
 
     future_of: Callable[[Ref], Future[Any]]
+    way_in: tuple[str, str] | None = None
+    """The cluster's address and our namespace, for a spawned child that is handed a reference."""
 
     def __init__(self, head: HeadClient, sites: Sites) -> None:
         self.head, self.reactor, self._sites = head, head.reactor, sites
@@ -292,6 +305,27 @@ class References:
             if getattr(ref, "table", None) is self and ref.ownership == PRIVATE
         ]
         self.head.post(wire.ClientReport(probe.number, rows))
+
+    # After a fork
+
+    def adopt(self, inherited: References) -> None:
+        """Take over the references that this process had from its parent, in the same cluster."""
+        is_frozen = gc.get_freeze_count()
+        gc.unfreeze()
+        holders = gc.get_referrers(inherited)  # This writes to no page, and so copies none.
+        if is_frozen:
+            gc.freeze()
+        with self.reactor.lock:
+            for ref in [holder for holder in holders if type(holder) is Ref]:
+                if ref.ownership != PRIVATE:
+                    self.head.post(wire.Hold(ref.key), setattr, ref, "ownership", HELD)
+                elif isinstance(ref.value, bytes | wire.Failure):
+                    ref.key = next(self.head.ids)  # The parent may yet give the head the old one.
+                else:  # The answer to this actor call goes to the parent alone.
+                    continue
+                ref.table, ref.call, ref.callbacks, ref.charged_bytes = self, None, None, 0
+                ref.expected = ref.unreported = False
+            self.head.relied_on += 1
 
     # The end
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import mmap
 import os
@@ -10,9 +11,10 @@ import weakref
 from typing import Any
 
 from tidegate._os import pages
+from tidegate._os.mappings import MappedFile
 from tidegate.embedded import fileio, sockets, wire
 from tidegate.embedded.client.codec import Parts
-from tidegate.embedded.client.copying import LARGE_BYTES, address_of, copy_large
+from tidegate.embedded.client.copying import LARGE_BYTES, copy_large
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.client.reactor import Action, IdQueue
 from tidegate.embedded.client.refs import PRIVATE, Ref, References
@@ -24,23 +26,8 @@ _AHEAD_UNDER_BYTES = 4 << 20
 _NODE_DIED = "The node that this process belongs to has died, and its store with it."
 
 
-class _Mapping:
-    """Part of a file, mapped copy-on-write for as long as this object lives."""
-
-    address = 0
-
-    def __init__(self, file: wire.Descriptor, offset: int, size_bytes: int) -> None:
-        self._size_bytes = size_bytes
-        with fileio.borrowed(file, os.O_RDONLY) as fd:
-            self.address = pages.map_file(fd, offset, size_bytes)
-
-    def __del__(self, unmap: Any = pages.unmap) -> None:
-        try:
-            if self.address:
-                address, self.address = self.address, 0
-                unmap(address, self._size_bytes)
-        except (AttributeError, TypeError):  # The interpreter is half gone.
-            pass
+def _mapped(file: wire.Descriptor, reuse: bool) -> MappedFile:
+    return MappedFile(functools.partial(fileio.borrowed, file, os.O_RDONLY), reuse)
 
 
 class _Connection:
@@ -49,7 +36,8 @@ class _Connection:
     def __init__(
         self, link: Link, arena: mmap.mmap, arena_file: wire.Descriptor, ring_once: Action
     ) -> None:
-        self.link, self.arena, self.arena_file, self.ring_once = link, arena, arena_file, ring_once
+        self.link, self.arena, self.ring_once = link, arena, ring_once
+        self.arena_file = _mapped(arena_file, reuse=True)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(arena))
         self.unpinned = IdQueue(wire.Unpin)
         self.pins: dict[int, weakref.ref[Pin]] = {}
@@ -66,8 +54,8 @@ class Pin(Pending):
     """A request for a blob's place. Once granted, the blob stays there while this object lives."""
 
     is_held = False
-    mapping: _Mapping | None = None
-    """Of a blob that lies in a file."""
+    file: MappedFile | None = None
+    """Of a blob that lies on disk."""
 
     def __init__(self, connection: _Connection, blob: int, size_bytes: int) -> None:
         self.connection, self.blob, self.size_bytes = connection, blob, size_bytes
@@ -92,27 +80,6 @@ class Pin(Pending):
                 self.connection.ring_once()
         except (AttributeError, TypeError):  # The interpreter is half gone.
             pass
-
-
-class _Window(ctypes.c_char * (1 << 46)):  # type: ignore[misc]
-    """The memory behind one blob. Every array read from it keeps this alive, and so the pin.
-
-    It is declared far too long, to spare ctypes a new type for each size. Views are cut to size.
-    """
-
-    pin: Pin
-    mapping: _Mapping
-
-    def map_privately(self, part: memoryview) -> memoryview:
-        """Return a view of part of the blob that can be written to, and changes nothing else."""
-        pin = self.pin
-        offset = pin.answer.offset + address_of(part) - ctypes.addressof(self)
-        skipped = offset % pages.PAGE_BYTES
-        file = pin.answer.file or pin.connection.arena_file
-        mapping = _Mapping(file, offset - skipped, skipped + len(part))
-        window: Any = _Window.from_address(mapping.address + skipped)
-        window.pin, window.mapping = pin, mapping
-        return memoryview(window).cast("B")[: len(part)]
 
 
 class StoreClient:
@@ -178,18 +145,14 @@ class StoreClient:
         place, connection = pin.place(), pin.connection
         if place is None:
             return None
-        window: Any
         if place.file is None:
-            window = _Window.from_address(connection.address + place.offset)
+            address = connection.address + place.offset
+            view = connection.arena_file.window(address, place.offset, pin.size_bytes, pin)
         else:
-            mapping = pin.mapping = pin.mapping or _Mapping(
-                place.file, place.offset, pin.size_bytes
-            )
-            window = _Window.from_address(mapping.address)
-            window.mapping = mapping
-        window.pin = pin
+            pin.file = pin.file or _mapped(place.file, reuse=False)
+            view = pin.file.view(place.offset, pin.size_bytes, pin)
         connection.pins[pin.blob] = weakref.ref(pin)
-        return memoryview(window).cast("B")[: pin.size_bytes].toreadonly()
+        return view.toreadonly()
 
     # The link
 
@@ -256,6 +219,8 @@ class StoreClient:
 
     def close(self) -> None:
         self._requests.clear()
+        if self._connection is not None:
+            self._connection.arena_file.close()
         self._connection = self._ahead = None
 
     def disown(self) -> None:

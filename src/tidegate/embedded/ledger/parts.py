@@ -50,6 +50,7 @@ from tidegate.embedded.ledger.work.nesting import Nesting
 from tidegate.embedded.ledger.work.prefetch import Prefetcher
 from tidegate.embedded.ledger.work.streams import Streams
 from tidegate.embedded.ledger.work.tasks import Tasks
+from tidegate.embedded.ledger.workers.flushes import Flushes
 from tidegate.embedded.ledger.workers.pools import WorkerPools
 from tidegate.embedded.ledger.workers.preloads import Preloads
 from tidegate.embedded.ledger.workers.processes import Workers
@@ -197,6 +198,7 @@ class Parts:
             shortages,
             holders,
         )
+        self.flushes = Flushes(clock, outbox, history, workers)
         self.surveys = surveys = Surveys(ids, clock, outbox, nodes, clients)
         self.snapshots = snapshots = Snapshots(
             ids,

@@ -51,6 +51,7 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.Inspect: parts.questions.on_inspect,
         wire.Explain: parts.questions.on_explain,
         wire.ExplainWorkers: parts.preloads.on_explain,
+        wire.FlushWorkers: parts.flushes.on_flush,
         wire.FlushLogs: parts.questions.on_flush_logs,
         wire.ClientReport: parts.surveys.on_client_report,
     }
@@ -72,6 +73,7 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.Blocked: parts.dispatcher.on_blocked,
         wire.RunChild: parts.nesting.on_run_child,
         wire.Stuck: on_stuck,
+        wire.Flushed: parts.flushes.on_flushed,
         wire.Leftovers: parts.workers.on_leftovers,
         wire.Yielded: parts.streams.on_yielded,
         wire.ActorStarted: parts.actors.on_started,
@@ -133,6 +135,10 @@ def news_routes(parts: Parts) -> dict[type[agenda.News], Callable[[Any], None]]:
         parts.autoscaler.forget_request(news.scope)
         parts.preloads.end_scope(news.scope)
 
+    def on_peer_gone(news: agenda.PeerGone) -> None:
+        parts.surveys.stop_waiting_for(news.number)
+        parts.flushes.stop_waiting_for(news.number)
+
     def on_detached_actor_died(news: agenda.DetachedActorDied) -> None:
         parts.jobs.end(news.scope, "the detached actor that started it died")
 
@@ -150,5 +156,5 @@ def news_routes(parts: Parts) -> dict[type[agenda.News], Callable[[Any], None]]:
         agenda.LongWait: parts.stalls.on_long_wait,
         agenda.DetachedActorDied: on_detached_actor_died,
         agenda.ScopeEnded: on_scope_ended,
-        agenda.PeerGone: lambda news: parts.surveys.stop_waiting_for(news.number),
+        agenda.PeerGone: on_peer_gone,
     }

@@ -339,3 +339,21 @@ class RemoveGroup(Message):
 class FindGroup(Request):
     id: int
     name: str | None
+
+
+FLUSH_TIMEOUT_S = 5.0
+
+
+class FlushWorkers(Request):
+    """The sender's job is about to end, or with `of_all_jobs`, the cluster."""
+
+    of_all_jobs: bool
+
+
+class Flush(Message):
+    """You are about to be killed. Run your exit handlers and flush your files, if you have any."""
+
+
+class Flushed(Message):
+    is_done: bool
+    """If not, a second one follows."""

@@ -157,8 +157,12 @@ class ActorHost(Host):
             self.retiring = True
         self.reactor.ring()
 
+    def has_last_words(self) -> bool:
+        return hasattr(type(self._instance), "__ray_shutdown__") or super().has_last_words()
+
     def _shut_down(self) -> None:
         try:
+            self.begin_exit()
             if hasattr(self._instance, "__ray_shutdown__"):
                 self._instance.__ray_shutdown__()
             has_finalizer, self._instance = hasattr(self._instance, "__del__"), None

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from tidegate._locks import RLock
-from tidegate._os import processes
+from tidegate._os import files, processes
 from tidegate.embedded import folder, sockets, wire
 from tidegate.embedded.client.codec import PLAIN
 from tidegate.embedded.client.context import ExecutionContext
@@ -30,6 +30,7 @@ from tidegate.engine.errors import earns_retry
 from tidegate.engine.specs import MethodSpec, Needs, Placement, TaskSpec, to_amounts
 
 NONE = pickle.dumps(None, 5)
+_BUSY_AFTER_S = 0.1
 
 Packed = Sequence[bytes | Ref]
 """One for each result, as `Packer.pack` returns them."""
@@ -51,6 +52,9 @@ class Host(ExecutionContext):
         self.engine = current.engine = EmbeddedEngine(link, start.identity, start.folder, self)
         self.head, self.reactor = self.engine.head, self.engine.reactor
         self.head.handlers[wire.Retire] = self._on_retire
+        self.head.handlers[wire.Flush] = self._on_flush
+        self._exit_handlers = atexit._ncallbacks()
+        self._is_dismissed = self._is_flushing = self._has_begun_exit = False
         self.reactor.after_end.append(lambda: os._exit(1))
         environment.label_output(self.label)
         self.imports = Imports()
@@ -68,21 +72,53 @@ class Host(ExecutionContext):
         self.head.send(wire.Attach(self.head.identity.number, os.getpid(), descriptor))
         self.reactor.start()
 
+    # Leaving
+
     def _on_retire(self, _: wire.Retire) -> None:
-        self.retiring = True
+        self.retiring = self._is_dismissed = True
+
+    def has_last_words(self) -> bool:
+        """Say whether anything would be lost if we were killed now."""
+        return atexit._ncallbacks() > self._exit_handlers or files.any_open_for_writing()
+
+    def _on_flush(self, _: wire.Flush) -> None:
+        is_needed = self.retiring or self.has_last_words()
+        self.head.post(wire.Flushed(is_done=not is_needed))
+        if is_needed:
+            self.retiring = self._is_flushing = True
+            self.reactor.after(_BUSY_AFTER_S, self._flush_if_busy)
+
+    def _flush_if_busy(self) -> None:
+        """A call that is cut off gets no exit handlers, but what it has written is kept."""
+        if not self._has_begun_exit:
+            files.flush_all(finish=False)
+            self.head.post(wire.Flushed(is_done=True))
+
+    def begin_exit(self) -> None:
+        self._has_begun_exit = True
 
     def exit(self) -> NoReturn:
         """Leave in good order. Our actor calls go first: nobody else could deliver them."""
         try:
-            self.reactor.wait(lambda: not self.engine.actors.calls)
+            self.begin_exit()
+            self.reactor.wait(lambda: not self.engine.actors.calls or self._is_flushing)
+            if self._is_flushing and (pools := sys.modules.get("multiprocessing.util")):
+                atexit.unregister(pools._exit_function)  # It waits for children that are to die.
+            if atexit._ncallbacks() > self._exit_handlers:
+                files.flush_all(finish=False)  # A handler may never return.
             atexit._run_exitfuncs()
+            files.flush_all(finish=True)
             processes.flush_c_streams()
+            if self._is_flushing:  # To exit unasked would count as a death, and earn a restart.
+                self.head.send(wire.Flushed(is_done=True))
+                self.reactor.wait(lambda: self._is_dismissed)
         finally:
             os._exit(0)
 
     @staticmethod
     def crash(error: SystemExit) -> NoReturn:
         """The user's code called `sys.exit`, which counts as the worker's death."""
+        files.flush_all(finish=True)
         if not isinstance(error.code, int | None):
             print(error.code, file=sys.stderr)
         os._exit(error.code or 0 if isinstance(error.code, int | None) else 1)

@@ -8,7 +8,7 @@ import os
 
 import msgspec
 
-from tidegate._os import processes
+from tidegate._os import orphans, processes
 from tidegate.embedded import forkserver, wire
 from tidegate.embedded.warm import seeds
 from tidegate.embedded.warm import worker as warm
@@ -34,6 +34,7 @@ def prepare_worker(payload: bytes) -> None:
     """In the fork server: do what the next workers have in common. Each would copy pages for it."""
     start = _decode_start(payload)
     _, kind, environ = _settings(start.job_config, start.kind)
+    orphans.wrap_starters()
     if not environment.needs_fresh_interpreter(kind):
         environment.set_variables(environ)
 
@@ -57,6 +58,7 @@ def run_worker(payload: bytes, fresh: bool = False) -> None:
     warm.resize_thread_pools()
     shared_memory.track_only_our_own()
     by_value.enter_worker()
+    orphans.reap_from_now_on()
     gc.enable()
     (ActorHost if kind.for_actor else TaskHost)(start, job, kind).serve()
 

@@ -32,6 +32,7 @@ from tidegate.engine.specs import (
     to_amounts,
 )
 from tidegate.engine.unsendable import value_error
+from tidegate.on_ray.buffers import forget_the_store
 from tidegate.on_ray.driver import calls, groups, options
 from tidegate.on_ray.driver.calls import RayActorClient
 from tidegate.on_ray.driver.context import ContextReader
@@ -76,6 +77,7 @@ class RayEngine:
     def shutdown(self) -> None:
         self.session.end()
         groups.group_of.cache_clear()
+        forget_the_store()
         if self._owns_ray:
             ray.shutdown()
 
