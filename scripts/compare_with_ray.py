@@ -24,6 +24,33 @@ MADE_BY_THE_RUNTIME = (
     "ID",
 )
 
+LEFT_OUT = {
+    "Ray's cluster launcher": """
+        create_or_update_cluster teardown_cluster run_on_cluster rsync get_head_node_ip
+        get_worker_node_ips configure_logging bootstrap_config fillout_defaults
+        register_callback_handler get_docker_host_mount_location
+    """,
+    "Java and C++": "jvm_options code_search_path java_jars",
+    "Ray Client, which is refused": "env namespace connect",
+    "libraries on top of Ray Core": "data workflow widgets iter collective",
+    "debuggers, which listen on a network port": "pdb ray_debugpy",
+    "the layout of Ray's ids, which hold their job's and owner's": """
+        of job_id actor_id owner_address for_fake_task for_driver_task for_actor_creation_task
+        for_actor_task for_normal_task
+    """,
+    "kinds of environment that only Ray sets up, and its cache of them": """
+        conda_uri conda_env_name conda_config virtualenv_name py_container_image nsight rocprof_sys
+        py_container_worker_path py_container_run_options preload_modules plugins plugin_uris
+        extensions_fields get_extension pip_uri uv_uri
+    """,
+    "Ray's messages, agents and other insides": """
+        internal to_bytes from_bytes from_ray_exception REASON_MESSAGES from_proto
+        build_proto_runtime_env_config StandaloneSerializationContext StateApiClient
+        list_runtime_envs submission_id attempt_number parse_and_validate_runtime_env_config
+    """,
+}
+"""Why a name or parameter is missing. Any other is listed as still to do."""
+
 
 def parameters(function):
     """Return the public parameters' names, with "**" if it takes any keyword."""
@@ -79,7 +106,7 @@ def lacking(wanted):
         try:
             value = importlib.import_module(module)
             for part in inner.split("."):
-                value = getattr(value, part)
+                value = (getattr if hasattr(value, part) else inspect.getattr_static)(value, part)
         except (AttributeError, ImportError):
             gone.add(f"{owner}.{last}")
             yield owner, last
@@ -96,11 +123,14 @@ if __name__ == "__main__":
     import tidegate.compat
 
     tidegate.compat.install("embedded")
-    by_owner = {}
-    for owner, name in lacking(wanted):
-        by_owner.setdefault(owner, []).append(name)
-    absent = sum("=" not in name for names in by_owner.values() for name in names)
+    missing, rows = list(lacking(wanted)), {why: {} for why in [*LEFT_OUT, "not done"]}
+    for owner, name in missing:
+        word = name.removesuffix("=)").rpartition("(")[2]
+        why = next((why for why, words in LEFT_OUT.items() if word in words.split()), "not done")
+        rows[why].setdefault(owner, []).append(f"`{name}`")
+    absent = sum("=" not in name for _, name in missing)
     print(f"Of {len(wanted)} public names and members, {absent} are missing.\n")
-    print("| in | missing |\n|---|---|")
-    for owner, names in by_owner.items():
-        print(f"| `{owner}` | {', '.join(f'`{name}`' for name in names)} |")
+    print("| why | in | missing |\n|---|---|---|")
+    for why, by_owner in rows.items():
+        for index, (owner, names) in enumerate(by_owner.items()):
+            print(f"| {'' if index else why} | `{owner}` | {', '.join(names)} |")

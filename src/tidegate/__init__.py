@@ -68,7 +68,7 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """Load a public module on first use, so that `import tidegate` stays quick."""
-    if name in ("cluster_utils", "compat", "memory", "state", "train"):
+    if name in ("cluster_utils", "compat", "dag", "memory", "state", "train"):
         import importlib
 
         return importlib.import_module(f"{__name__}.{name}")

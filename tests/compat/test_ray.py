@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import tidegate
 from tests.support import command, needs_ray, run_script, write_script
+from tidegate._os import gpus
 
 ROOT = Path(__file__).parents[2]
 
@@ -52,6 +54,43 @@ def test_manual_has_the_present_comparison_with_ray():
         [sys.executable, ROOT / "scripts/compare_with_ray.py"], text=True
     )
     assert found in (ROOT / "docs/migration.md").read_text()
+
+
+def test_gpus_are_named_as_ray_names_them(tmp_path):
+    needs_ray()
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager as Theirs
+
+    for model in (
+        *("Tesla V100-SXM2-16GB", "Tesla T4", "NVIDIA A10G", "NVIDIA H100 80GB HBM3"),
+        *("NVIDIA RTX PRO 6000 Blackwell Server Edition", "NVIDIA GeForce RTX 4090"),
+        *("NVIDIA RTX A6000", "NVIDIA TITAN V", "Quadro RTX 8000", "GRID A100D-40C"),
+    ):
+        (tmp_path / "0000:00:04.0").mkdir(exist_ok=True)
+        (tmp_path / "0000:00:04.0/information").write_text(f"Model: \t\t {model}\nIRQ: 34\n")
+        ours = gpus.accelerator_type(gpus.listed_model(tmp_path))
+        assert ours == Theirs._gpu_name_to_accelerator_type(model)
+
+
+def test_node_offers_the_type_of_its_gpus(monkeypatch):
+    monkeypatch.setattr(gpus, "gpu_model", lambda: "NVIDIA A100-SXM4-40GB")
+    tidegate.init(num_cpus=1, num_gpus=1)
+    wants = {"accelerator_type": "A100", "label_selector": {"ray.io/accelerator-type": "A100"}}
+    assert tidegate.get(tidegate.remote(abs).options(**wants).remote(-1), timeout=60) == 1
+
+
+def test_settings_of_a_job_apply(run):
+    run("""
+        import os, ray
+
+        ray.get_runtime_context()
+        os.environ["RAY_NAMESPACE"] = "named"
+        ray.init(num_cpus=1, job_config=ray.job_config.JobConfig(default_actor_lifetime="detached"))
+        Idle = ray.remote(type("Idle", (), {}))
+        ray.get(ray.remote(lambda: Idle.options(name="kept").remote() and None).remote())
+        assert ray.get(ray.get_actor("kept", "named").__ray_ready__.remote())
+        ray.shutdown()
+        assert not ray.is_initialized() and ray.get_runtime_context() and ray.is_initialized()
+    """)
 
 
 def test_memory_summary_has_rays_text_form(run):

@@ -141,3 +141,32 @@ def test_only_the_remote_parts_of_an_installed_parl_are_replaced(run, tmp_path, 
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     program = "import parl.utils; print(parl.utils.WHOSE, parl.remote_class.__module__)"
     assert run(program).stdout.startswith("theirs tidegate.")
+
+
+def test_attribute_hides_a_method_and_a_dead_instance_takes_no_calls(run):
+    run("""
+        import sys, parl, pytest
+        from parl.remote.exceptions import FutureFunctionError
+        from parl.remote.master import Master
+        from parl.remote.worker import Worker
+
+        class Box:
+            def __init__(self):
+                self.size, self.leave = 3, self.leave
+
+            def size(self):
+                return 0
+
+            def leave(self):
+                sys.exit()
+
+        master = Master(port=8011)
+        Worker("localhost:8011", 3)
+        parl.connect("localhost:8011")
+        waiting, eager = (parl.remote_class(wait=wait)(Box)() for wait in (True, False))
+        assert (waiting.size, eager.size, master.cpu_num, master.worker_num) == (3, 3, 1, 1)
+        with pytest.raises(FutureFunctionError):
+            eager.leave().get()
+        with pytest.raises(FutureFunctionError, match="exited"):
+            eager.leave()
+    """)

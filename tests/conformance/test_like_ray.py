@@ -9,8 +9,9 @@ import pytest
 
 import tidegate as tg
 from tests.support import eventually
+from tidegate.dag import InputNode, MultiOutputNode
 from tidegate.exceptions import ActorDiedError, WorkerCrashedError
-from tidegate.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from tidegate.util import scheduling_strategies as rules
 
 
 def twice_over(call):
@@ -93,7 +94,7 @@ def test_child_can_leave_the_group_that_captures_it():
     where = tg.remote(num_cpus=0)(lambda: tg.util.get_current_placement_group())
     ways = [{}, {"placement_group": None}, {"placement_group_capture_child_tasks": False}]
     parent = tg.remote(lambda: tg.get([where.options(**way).remote() for way in ways]))
-    inside = PlacementGroupSchedulingStrategy(group, placement_group_capture_child_tasks=True)
+    inside = rules.PlacementGroupSchedulingStrategy(group, placement_group_capture_child_tasks=True)
     assert tg.get(parent.options(scheduling_strategy=inside).remote()) == [group, None, None]
     tg.util.remove_placement_group(group)
 
@@ -128,3 +129,58 @@ def test_placeholder_is_never_taken_for_an_object():
     for use in (lambda: tg.get(nil), lambda: tg.wait([nil])):
         with pytest.raises(ValueError, match="never has a value"):
             use()
+
+
+def test_context_names_the_function_whatever_the_call_is_named():
+    def whose():
+        return tg.get_runtime_context().get_task_function_name()
+
+    named = tg.remote(whose).options(name="other").remote()
+    actor = tg.remote(type("Asker", (), {"ask": lambda _: whose(), "__module__": "app"})).remote()
+    assert tg.get([named, actor.ask.remote()]) == [f"{__name__}.whose", "app.Asker.ask"]
+    assert whose() is None
+    assert os.path.isdir(tg.get_runtime_context().get_temp_dir())
+
+
+def test_label_rules_and_fallbacks_reach_the_scheduler():
+    here = {"ray.io/node-id": tg.get_runtime_context().get_node_id()}
+    by_rule = rules.NodeLabelSchedulingStrategy(
+        {"ray.io/node-id": rules.Exists(), "zone": rules.DoesNotExist()}, soft={"a": rules.In("b")}
+    )
+    fallback = {"label_selector": {"zone": "a"}, "fallback_strategy": [{"label_selector": here}]}
+    run = tg.remote(abs)
+    refs = [run.options(**way).remote(-1) for way in ({"scheduling_strategy": by_rule}, fallback)]
+    assert tg.get(refs) == [1, 1]
+    nowhere, placed = (
+        tg.util.placement_group([{"CPU": 1}], bundle_label_selector=[labels])
+        for labels in ({"zone": "a"}, here)
+    )
+    assert placed.wait(60)
+    assert not nowhere.wait(0.1)
+    for group in (nowhere, placed):
+        tg.util.remove_placement_group(group)
+
+
+@pytest.mark.not_on_ray
+def test_state_is_summarized_and_output_can_be_fetched():
+    state, odd, kept = tg.util.state, Odd.remote(), tg.put(bytes(1 << 20))
+    tg.get([tg.remote(abs).remote(-1), odd.__ray_call__.remote(lambda _: print("one\ntwo"))])
+    assert state.summarize_tasks()["cluster"]["summary"]["abs"]["state_counts"] == {"FINISHED": 1}
+    assert state.summarize_actors()["cluster"]["summary"]["Odd"]["state_counts"] == {"ALIVE": 1}
+    by_line = state.summarize_objects()["cluster"]["summary"]
+    assert round(by_line[kept.call_site()]["total_size_mb"]) == 1
+    eventually(lambda: list(state.get_log(actor_id=odd._actor_id.hex())) == ["one\ntwo\n"])
+    (name,) = state.list_logs()["worker_out"]
+    assert list(state.get_log(filename=name, tail=1)) == ["two\n"]
+
+
+@pytest.mark.not_on_ray
+def test_long_graph_runs_and_a_step_cannot_be_sent():
+    step, add_one = InputNode(), tg.remote(lambda number: number + 1)
+    for _ in range(1500):
+        step = add_one.bind(step)
+    assert tg.get(step.execute(0)) == 1500
+    with pytest.raises(TypeError, match="step of a graph"):
+        add_one.remote(step)
+    with pytest.raises(ValueError, match="one InputNode"):
+        MultiOutputNode([step, InputNode()]).execute(0)

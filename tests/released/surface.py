@@ -12,7 +12,17 @@ import click
 import tidegate.util
 from tidegate.cli.main import main
 
-MODULES = ["actor", "cluster_utils", "compat", "exceptions", "memory", "state", "train", "util"]
+MODULES = [
+    "actor",
+    "cluster_utils",
+    "compat",
+    "dag",
+    "exceptions",
+    "memory",
+    "state",
+    "train",
+    "util",
+]
 
 
 def arguments(name, function):

@@ -163,3 +163,25 @@ def test_work_that_prefers_a_node_too_small_for_it_gets_a_new_one():
         preferring = NodeAffinitySchedulingStrategy(head, soft=True)
         worker = Worker.options(scheduling_strategy=preferring).remote()
         assert tg.get(worker.node.remote(), timeout=60) != head
+
+
+def test_labels_of_bundles_choose_the_type_of_node():
+    types = {
+        zone: {"resources": {"CPU": 1}, "labels": {"zone": zone}, "max_workers": 1}
+        for zone in "abc"
+    }
+    cluster = AutoscalingCluster({"CPU": 0}, types)
+    cluster.start()
+    try:
+        tg.init(cluster.address)
+
+        def zones():
+            return {node["Labels"].get("zone") for node in tg.nodes()} - {None}
+
+        assert tg.util.placement_group([{"CPU": 1}], bundle_label_selector=[{"zone": "b"}]).wait(30)
+        assert zones() == {"b"}
+        tg.request_resources(bundles=[{"CPU": 1}], bundle_label_selectors=[{"zone": "c"}])
+        eventually(lambda: zones() == {"b", "c"})
+    finally:
+        tg.shutdown()
+        cluster.shutdown()

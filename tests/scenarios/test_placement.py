@@ -73,3 +73,30 @@ def test_removed_group_fails_its_work_and_gives_all_back(cluster, flag, moment):
 @pytest.mark.parametrize("variant", group_stress.VARIANTS)
 def test_stress_leaves_no_trace(variant):
     assert group_stress.run(variant).tasks > 800
+
+
+def test_labels_steer_bundles_fallbacks_and_preferences(cluster):
+    a, b, c = (
+        cluster.add_node(num_cpus=1, labels=labels).node_id
+        for labels in ({"rack": "1"}, {"rack": "2", "disk": "ssd"}, {"rack": "2"})
+    )
+    where = tg.remote(lambda: tg.get_runtime_context().get_node_id())
+    fallbacks = [{"label_selector": {"disk": "ssd"}}, {"label_selector": {}}]
+    for labels, node in (({"rack": "1"}, a), ({"rack": "9"}, b)):
+        chosen = where.options(label_selector=labels, fallback_strategy=fallbacks)
+        assert tg.get([chosen.remote() for _ in range(3)]) == [node] * 3
+    rules = tg.util.scheduling_strategies
+    soft = rules.NodeLabelSchedulingStrategy(
+        {"rack": rules.In("2")}, soft={"disk": rules.DoesNotExist()}
+    )
+    assert tg.get(where.options(scheduling_strategy=soft).remote()) == c
+
+    def homes(**options):
+        group = tg.util.placement_group([{"CPU": 1}] * 2, **options)
+        assert group.wait(30)
+        nodes = list(tg.util.placement_group_table(group)["bundles_to_node_id"].values())
+        tg.util.remove_placement_group(group)
+        return nodes
+
+    assert homes(bundle_label_selector=[{"rack": "2"}, {"disk": "ssd"}]) == [c, b]
+    assert set(homes(topology_strategy={"rack": "STRICT_PACK"})) == {b, c}

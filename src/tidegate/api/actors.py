@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import pickle
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar, overload
 
 from tidegate._names import suggest
 from tidegate.api import checks
@@ -26,6 +27,9 @@ from tidegate.engine.instances import has_async_constructor
 from tidegate.engine.protocol import ActorClient, Code, Submit
 from tidegate.engine.refs import ActorReference
 from tidegate.engine.unsendable import UnsendableArguments
+
+if TYPE_CHECKING:
+    from tidegate.api.graphs import ClassNode
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -114,6 +118,14 @@ class ActorMethod(ActorReference):
             return submit(args, kwargs)
         except UnsendableArguments as problem:
             raise self._signature.explain(problem, args, kwargs) from problem.cause
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Return this call as a step of a graph, or with several results, a step for each."""
+        from tidegate.api.graphs import ClassMethodNode, InputAttributeNode
+
+        self._signature.check(args, kwargs)
+        call, count = ClassMethodNode(self, args, kwargs), self._spec.num_returns
+        return tuple(InputAttributeNode(call, i) for i in range(count)) if count > 1 else call
 
     def _binding(self) -> Submit:
         key = self._spec, self._retry_on
@@ -241,6 +253,8 @@ class ActorClass(Generic[T]):
 
     def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle[T]:
         """Start an actor in a process of its own. The handle can be used at once."""
+        if "lifetime" not in self._options and (lifetime := os.environ.get(opts.DEFAULT_LIFETIME)):
+            return self.options(lifetime=lifetime).remote(*args, **kwargs)
         self._signature.check(args, kwargs)
         if self._interface is None:
             self._interface = self._checked_interface()
@@ -249,6 +263,13 @@ class ActorClass(Generic[T]):
         except UnsendableArguments as problem:
             raise self._signature.explain(problem, args, kwargs) from problem.cause
         return ActorHandle(*made)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> ClassNode:
+        """Return an actor of this class as a step of a graph, without starting it."""
+        from tidegate.api.graphs import ClassNode
+
+        self._signature.check(args, kwargs)
+        return ClassNode(self, args, kwargs)
 
     def options(self, **options: Any) -> ActorClass[T]:
         """Return this class with some options changed."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from tidegate._names import suggest
 from tidegate._sizes import parse_size
-from tidegate.engine.specs import UNIT, RuntimeEnv
+from tidegate.engine.specs import UNIT, RuntimeEnv, Selector
 
 _HAVE_OWN_OPTION = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 _PLAIN_ENTRIES = ("env_vars", "py_modules", "working_dir")
@@ -115,6 +115,20 @@ def strings(value: Any, name: str) -> dict[str, str]:
         if not isinstance(item, str):
             raise TypeError(f"{name}[{key!r}] must be a string, not {item!r}.")
     return dict(value)
+
+
+def selector(value: Any, name: str) -> Selector:
+    return tuple(sorted(strings(value, name).items()))
+
+
+def selectors(value: Any, name: str, bundle_count: int) -> tuple[Selector, ...]:
+    """Check a list with one for each bundle. Return nothing if none of them asks for a label."""
+    if not value:
+        return ()
+    if not isinstance(value, list | tuple) or len(value) != bundle_count:
+        raise ValueError(f"{name} must be a list of {bundle_count} dicts, one for each bundle.")
+    checked = tuple(selector(each, f"{name}[{index}]") for index, each in enumerate(value))
+    return checked if any(checked) else ()
 
 
 def custom_resources(value: Any) -> dict[str, float]:

@@ -31,6 +31,17 @@ class RuntimeContext:
     def get_task_name(self) -> str | None:
         return engine().context().task_name
 
+    def get_task_function_name(self) -> str | None:
+        """Return `module.function` or `module.Class.method`, whatever the call was named."""
+        return engine().context().function_name
+
+    def get_session_name(self) -> str:
+        return engine().context().session_name
+
+    def get_temp_dir(self) -> str:
+        """Return the folder that has the sockets and logs of this node's clusters."""
+        return engine().context().temp_dir
+
     def get_actor_id(self) -> str | None:
         return engine().context().actor_id
 
@@ -164,14 +175,21 @@ def summed(each: Iterable[dict[str, float]]) -> dict[str, float]:
 
 
 def request_resources(
-    num_cpus: int | None = None, bundles: list[dict[str, float]] | None = None
+    num_cpus: int | None = None,
+    bundles: list[dict[str, float]] | None = None,
+    bundle_label_selectors: list[dict[str, str]] | None = None,
 ) -> None:
     """Have the autoscaler keep the cluster at least this large, until the next call replaces it."""
     cpus = 0 if num_cpus is None else checks.count(num_cpus, "num_cpus")
     if bundles is not None and not isinstance(bundles, list):
         raise TypeError(f"bundles must be a list of dicts of resources, not {bundles!r}.")
     shapes = [to_demand(checks.bundle(bundle, "a bundle")) for bundle in bundles or []]
-    engine().request_resources([to_demand({"CPU": 1})] * cpus + [s for s in shapes if s])
+    rules = checks.selectors(bundle_label_selectors, "bundle_label_selectors", len(shapes))
+    kept = [index for index, shape in enumerate(shapes) if shape]
+    engine().request_resources(
+        [shapes[index] for index in kept] + [to_demand({"CPU": 1})] * cpus,
+        {place: rules[index] for place, index in enumerate(kept) if rules},
+    )
 
 
 def drain_node(node_id: str, deadline_s: float | None = None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import msgspec
 
@@ -16,6 +16,9 @@ from tidegate.engine import current
 from tidegate.engine.caches import cached
 from tidegate.engine.protocol import Binding, Code, Engine, Submit
 from tidegate.engine.unsendable import UnsendableArguments
+
+if TYPE_CHECKING:
+    from tidegate.api.graphs import FunctionNode
 
 Returned = TypeVar("Returned", covariant=True)
 Variant = TypeVar("Variant")
@@ -110,6 +113,18 @@ class RemoteFunction(Generic[Returned]):
             options,
             lambda: RemoteFunction(self._code, {**self._options, **options}, self._signature),
         )
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> FunctionNode:
+        """Return this call as a step of a graph, without making it."""
+        from tidegate.api.graphs import FunctionNode
+
+        self._signature.check(args, kwargs)
+        return FunctionNode(self, args, kwargs)
+
+    @property
+    def _function(self) -> Any:
+        """Where Ray keeps the plain function."""
+        return self._code.target
 
     def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> Returned:
         """Ray's older spelling of `.options(...).remote(...)`, which libraries still use."""

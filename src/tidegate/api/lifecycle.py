@@ -9,7 +9,7 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from tidegate._locks import RLock
@@ -48,6 +48,18 @@ class Connection:
 
     def __getitem__(self, key: str) -> str:
         return self.address_info[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.address_info.get(key, default)
+
+    def keys(self) -> Iterable[str]:
+        return self.address_info.keys()
+
+    def values(self) -> Iterable[str]:
+        return self.address_info.values()
+
+    def items(self) -> Iterable[tuple[str, str]]:
+        return self.address_info.items()
 
     def disconnect(self) -> None:
         shutdown()

@@ -36,7 +36,7 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     Raises what the task raised, or GetTimeoutError after `timeout` seconds.
     """
     if timeout is not None:
-        timeout = checks.timeout(timeout)
+        timeout = None if timeout == -1 else checks.timeout(timeout)  # Ray's "for ever".
     single = isinstance(object_refs, ObjectRef)
     if not single and isinstance(object_refs, ObjectRefGenerator):
         return object_refs  # So that a program written for num_returns="dynamic" works.

@@ -28,6 +28,9 @@ from tidegate.exceptions import OutOfMemoryError, TaskTimeoutError, TidegateWarn
 
 Options = Mapping[str, Any]
 
+DEFAULT_LIFETIME = "_TIDEGATE_ACTOR_LIFETIME"
+"""This variable takes a `JobConfig`'s `default_actor_lifetime` to its job's workers."""
+
 _RUN_AHEAD = "_generator_backpressure_num_objects"
 _FOR_RAYS_DASHBOARD = ("enable_task_events", "_labels")
 """Accepted, because they only tune what Ray records about itself."""
@@ -39,6 +42,7 @@ _COMMON = (
     "num_gpus",
     "resources",
     "label_selector",
+    "fallback_strategy",
     "max_memory",
     "name",
     "placement_group",

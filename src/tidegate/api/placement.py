@@ -6,13 +6,24 @@ import typing
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from tidegate._names import suggest
 from tidegate.api import checks
 from tidegate.api.lifecycle import engine
 from tidegate.api.strategies import NodeAffinitySchedulingStrategy, NodeLabelSchedulingStrategy
 from tidegate.engine.ids import PlacementGroupID
 from tidegate.engine.refs import ObjectRef
-from tidegate.engine.specs import Demand, GroupSpec, Placement, Strategy, to_amounts, to_demand
+from tidegate.engine.specs import (
+    NODE_ID_LABEL,
+    Demand,
+    GroupSpec,
+    Placement,
+    Selector,
+    Strategy,
+    to_amounts,
+    to_demand,
+)
 
 if TYPE_CHECKING:
     from tidegate.engine.records import GroupRecord
@@ -46,12 +57,16 @@ class PlacementGroup:
             self._bundles = record.bundles if record else []
         return self._bundles
 
+    bundle_cache = bundle_specs
+
     @property
     def bundle_count(self) -> int:
         return len(self.bundle_specs)
 
     def ready(self) -> ObjectRef[PlacementGroup]:
         """Return a reference that has this group as its value once all bundles are reserved."""
+        if self.is_empty:
+            return engine().put(self)
         return engine().group_ready(self.id.hex(), self)
 
     def wait(self, timeout_seconds: float | None = 30) -> bool:
@@ -74,6 +89,9 @@ def placement_group(
     strategy: str | None = "PACK",
     name: str = "",
     lifetime: str | None = None,
+    *,
+    bundle_label_selector: list[dict[str, str]] | None = None,
+    topology_strategy: dict[str, str] | None = None,
 ) -> PlacementGroup:
     """Ask for `bundles` to be reserved. This returns at once; see `ready` and `wait`.
 
@@ -83,19 +101,35 @@ def placement_group(
             one node, or on one node a bundle.
         name: Makes it findable with `get_placement_group` within the namespace.
         lifetime: "detached" lets it outlive its job.
+        bundle_label_selector: A `label_selector` for each bundle.
+        topology_strategy: `{LABEL: "STRICT_PACK"}` keeps the bundles on nodes with one value of
+            that label. An entry for "ray.io/node-id" takes the place of `strategy`.
     """
     if not isinstance(bundles, list | tuple) or not 0 < len(bundles) <= _MAX_BUNDLES:
         raise ValueError(f"bundles must be a list of 1 to {_MAX_BUNDLES} dicts of resources.")
     demands = tuple(to_demand(checks.bundle(b, f"bundles[{i}]")) for i, b in enumerate(bundles))
     if not all(demands):
         raise ValueError(f"bundles[{demands.index(())}] is empty. Each must hold some resource.")
-    strategy = "PACK" if strategy is None else strategy
+    selectors = checks.selectors(bundle_label_selector, "bundle_label_selector", len(bundles))
+    levels = checks.strings(topology_strategy or {}, "topology_strategy")
+    strategy = levels.pop(NODE_ID_LABEL, "PACK" if strategy is None else strategy)
+    if list(levels.values()) not in ([], ["STRICT_PACK"]):
+        raise ValueError(
+            f"Besides {NODE_ID_LABEL!r}, topology_strategy takes one label, with 'STRICT_PACK'."
+        )
     if strategy not in _STRATEGIES:
         raise ValueError(
             f"{strategy!r} is no strategy. {suggest(str(strategy).upper(), _STRATEGIES)}"
         )
     name = checks.text(name, "name") if name else ""
-    spec = GroupSpec(demands, typing.cast(Strategy, strategy), name, checks.lifetime(lifetime))
+    spec = GroupSpec(
+        demands,
+        typing.cast(Strategy, strategy),
+        name,
+        checks.lifetime(lifetime),
+        selectors,
+        next(iter(levels), ""),
+    )
     group_id = PlacementGroupID.from_hex(engine().create_group(spec))
     return PlacementGroup(group_id, [to_amounts(demand) for demand in demands])
 
@@ -161,10 +195,15 @@ class PlacementGroupSchedulingStrategy:
 def placement_for(options: Mapping[str, Any], demand: Demand) -> Placement | None:
     selector = checks.strings(options.get("label_selector", {}), "label_selector")
     strategy = options.get("scheduling_strategy")
+    preferred: Selector = ()
     if isinstance(strategy, NodeLabelSchedulingStrategy):
         selector |= {key: str(rule) for key, rule in strategy.hard.items()}
+        preferred = tuple((key, str(rule)) for key, rule in (strategy.soft or {}).items())
         strategy = "DEFAULT"
+    elif isinstance(strategy, NodeAffinitySchedulingStrategy) and strategy._spill_on_unavailable:
+        preferred, strategy = ((NODE_ID_LABEL, strategy.node_id),), "DEFAULT"
     labels = tuple(sorted(selector.items()))
+    anywhere = Placement(labels=labels, fallbacks=_fallbacks(options), preferred_labels=preferred)
     group = options.get("placement_group", "default")
     if group is None or (
         group == "default" and options.get("placement_group_capture_child_tasks") is False
@@ -180,18 +219,31 @@ def placement_for(options: Mapping[str, Any], demand: Demand) -> Placement | Non
         )
     if isinstance(strategy, PlacementGroupSchedulingStrategy):
         if strategy.placement_group in (None, PlacementGroup.empty()):
-            return Placement(labels=labels)
+            return anywhere
         if labels:
             raise ValueError("label_selector cannot be used in a placement group. Leave one out.")
         return _in_group(strategy, demand)
     if isinstance(strategy, NodeAffinitySchedulingStrategy):
-        return Placement(node_id=strategy.node_id, soft=bool(strategy.soft), labels=labels)
+        return replace(anywhere, node_id=strategy.node_id, soft=bool(strategy.soft))
     if strategy not in (None, "DEFAULT", "SPREAD"):
         raise ValueError(
             "scheduling_strategy must be 'DEFAULT', 'SPREAD', a PlacementGroupSchedulingStrategy "
             f"or a NodeAffinitySchedulingStrategy, not {strategy!r}."
         )
-    return Placement(spread=strategy == "SPREAD", labels=labels) if strategy or labels else None
+    return replace(anywhere, spread=strategy == "SPREAD") if strategy or labels else None
+
+
+def _fallbacks(options: Mapping[str, Any]) -> tuple[Selector, ...]:
+    given = options.get("fallback_strategy", [])
+    if not isinstance(given, list | tuple) or not all(
+        isinstance(each, Mapping) and list(each) == ["label_selector"] for each in given
+    ):
+        raise ValueError(
+            f"fallback_strategy must be a list of {{'label_selector': {{...}}}}, not {given!r}."
+        )
+    if given and isinstance(options.get("scheduling_strategy"), NodeLabelSchedulingStrategy):
+        raise ValueError("fallback_strategy goes with label_selector, not with label rules.")
+    return tuple(checks.selector(each["label_selector"], "fallback_strategy") for each in given)
 
 
 def _in_group(strategy: PlacementGroupSchedulingStrategy, demand: Demand) -> Placement:

@@ -8,9 +8,23 @@ from tidegate.api import checks
 
 
 class NodeAffinitySchedulingStrategy:
-    """Run on one node. If that is gone or too small: with `soft` elsewhere, otherwise fail."""
+    """Run on one node. If that is gone or too small: with `soft` elsewhere, otherwise fail.
 
-    def __init__(self, node_id: str, soft: bool) -> None:
+    With `_spill_on_unavailable`, soft work also goes elsewhere while that node is busy.
+    """
+
+    def __init__(
+        self,
+        node_id: str,
+        soft: bool,
+        _spill_on_unavailable: bool = False,
+        _fail_on_unavailable: bool = False,
+    ) -> None:
+        if _fail_on_unavailable:
+            raise ValueError("Work waits for a busy node here. Leave _fail_on_unavailable out.")
+        if _spill_on_unavailable and not soft:
+            raise ValueError("_spill_on_unavailable needs soft=True.")
+        self._spill_on_unavailable = _spill_on_unavailable
         self.node_id = node_id if isinstance(node_id, str) else node_id.hex()
         self.soft = soft
 
@@ -35,10 +49,30 @@ class NotIn(In):
     _prefix = "!"
 
 
-class NodeLabelSchedulingStrategy:
-    """The older spelling of `label_selector`."""
+class Exists:
+    """A label must be there, with any value."""
 
-    def __init__(self, hard: Mapping[str, In], *, soft: Mapping[str, In] | None = None) -> None:
-        if soft or not all(isinstance(rule, In) for rule in checks.mapping(hard, "hard").values()):
-            raise ValueError("tidegate takes only hard rules here, each an In() or a NotIn().")
-        self.hard, self.soft = hard, soft
+    def __str__(self) -> str:
+        return "exists()"
+
+
+class DoesNotExist:
+    """A label must not be there."""
+
+    def __str__(self) -> str:
+        return "!exists()"
+
+
+Rules = Mapping[str, In | Exists | DoesNotExist]
+
+
+class NodeLabelSchedulingStrategy:
+    """Run on a node that meets `hard`, and if one of those with room meets `soft`, on that."""
+
+    def __init__(self, hard: Rules | None, *, soft: Rules | None = None) -> None:
+        self.hard, self.soft = checks.mapping(hard or {}, "hard"), soft
+        for key, rule in (*self.hard.items(), *checks.mapping(soft or {}, "soft").items()):
+            if not isinstance(rule, In | Exists | DoesNotExist):
+                raise ValueError(
+                    f"The rule for {key!r} must be an In, NotIn, Exists or DoesNotExist: {rule!r}."
+                )

@@ -38,8 +38,9 @@ def node_config(spec: NodeSpec) -> wire.NodeConfig:
         raise ValueError(
             f"num_gpus is {num_gpus}, but CUDA_VISIBLE_DEVICES allows {len(visible)}. Change one."
         )
+    resources, labels = _with_accelerator_type(spec, gpus.gpu_model() if num_gpus else None)
     total = {
-        **spec.resources,
+        **resources,
         "CPU": cgroups.cpu_count(limits) if spec.num_cpus is None else spec.num_cpus,
         "GPU": num_gpus,
         "memory": spec.memory_bytes or memory_bytes - store_bytes,
@@ -48,8 +49,18 @@ def node_config(spec: NodeSpec) -> wire.NodeConfig:
     devices = tuple(visible or map(str, range(num_gpus)))[:num_gpus]
     spill_folder = _usable_folder(spec.spill_folder or folder.temporary_folder())
     return wire.NodeConfig(
-        to_demand(total), devices, store_bytes, spec.memory_bytes, spec.labels, spill_folder
+        to_demand(total), devices, store_bytes, spec.memory_bytes, labels, spill_folder
     )
+
+
+def _with_accelerator_type(
+    spec: NodeSpec, model: str | None
+) -> tuple[dict[str, float], dict[str, str]]:
+    if model is None:
+        return spec.resources, spec.labels
+    name = gpus.accelerator_type(model)
+    resources = {f"accelerator_type:{name}": 1.0} | spec.resources
+    return resources, {"ray.io/accelerator-type": name} | spec.labels
 
 
 def _store_bytes(spec: NodeSpec, memory_bytes: int) -> int:

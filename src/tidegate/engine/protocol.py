@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from tidegate.engine.captures import Captures, capture
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
-from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, MethodSpec, RetryOn, TaskSpec
+from tidegate.engine.specs import (
+    ActorSpec,
+    Demand,
+    GroupSpec,
+    MethodSpec,
+    RetryOn,
+    Selector,
+    TaskSpec,
+)
 
 if TYPE_CHECKING:
     from tidegate.engine.records import Context, GroupRecord, Section, Snapshot, TrainingRecord
@@ -144,6 +152,7 @@ class Engine(Protocol):
 
     def find_group(self, group_id: str | None, name: str | None) -> GroupRecord | None: ...
 
-    def request_resources(self, bundles: Sequence[Demand]) -> None: ...
+    def request_resources(self, bundles: Sequence[Demand], selectors: dict[int, Selector]) -> None:
+        """`selectors` has those of some bundles, by their index."""
 
     def drain_node(self, node_id: str, deadline_s: float | None) -> None: ...

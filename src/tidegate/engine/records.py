@@ -217,3 +217,6 @@ class Context(Struct, frozen=True):
     captures_children: bool = False
     resources: dict[str, float] = {}
     gpu_ids: list[str] = []
+    function_name: str | None = None
+    session_name: str = ""
+    temp_dir: str = ""

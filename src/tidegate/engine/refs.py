@@ -51,6 +51,9 @@ class ObjectRef(Generic[T_co]):
         """Return the file and line that made this reference, or "" if they are not known here."""
         return ""
 
+    def tensor_transport(self) -> None:
+        """Values always go through the store, and never from one GPU to another."""
+
     @staticmethod
     def nil() -> ObjectRef[Any]:
         """Return a placeholder that stands for no object."""

@@ -22,6 +22,11 @@ SYSTEM_GROUP = "_ray_system"
 Demand = tuple[tuple[str, Annotated[int, Meta(gt=0)]], ...]
 """Amounts by resource name, sorted, without zeros. Memory is in bytes; all else in UNITs."""
 
+Selector = tuple[tuple[str, str], ...]
+"""Labels, each with a condition: `a`, `in(a,b)` or `exists()`, perhaps after a `!`."""
+
+NODE_ID_LABEL = "ray.io/node-id"
+
 Strategy = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 
 
@@ -32,6 +37,14 @@ def to_demand(amounts: dict[str, float]) -> Demand:
 
 def to_amounts(demand: Demand | dict[str, int]) -> dict[str, float]:
     return {name: amount / _scale(name) for name, amount in dict(demand).items()}
+
+
+def parse_condition(condition: str) -> tuple[bool, list[str] | None]:
+    """Return whether it is negated, and the values that it names, or None for any value."""
+    wanted = condition.removeprefix("!")
+    listed = wanted.startswith("in(") and wanted.endswith(")")
+    values = [value.strip() for value in wanted[3:-1].split(",")] if listed else [wanted]
+    return wanted != condition, None if wanted == "exists()" else values
 
 
 def _check_demands(*demands: Demand) -> None:
@@ -80,9 +93,15 @@ class GroupSpec(Struct, frozen=True, array_like=True):
     strategy: Strategy
     name: str = ""
     detached: bool = False
+    selectors: tuple[Selector, ...] = ()
+    """One for each bundle, or none at all."""
+    shared_label: str = ""
+    """All its nodes must have the same value of this label."""
 
     def __post_init__(self) -> None:
         _check_demands(*self.bundles)
+        if len(self.selectors) not in (0, len(self.bundles)):
+            raise ValueError("A group has a selector for each bundle, or for none.")
 
 
 class Placement(Struct, frozen=True, array_like=True):
@@ -91,10 +110,13 @@ class Placement(Struct, frozen=True, array_like=True):
     spread: bool = False
     node_id: str | None = None
     soft: bool = False
-    labels: tuple[tuple[str, str], ...] = ()
+    labels: Selector = ()
     group_id: str | None = None
     bundle_index: int = -1
     capture_children: bool = False
+    fallbacks: tuple[Selector, ...] = ()
+    """Each stands in for `labels` if no node could run the work under those before it."""
+    preferred_labels: Selector = ()
 
 
 class Needs(Struct, frozen=True, array_like=True):

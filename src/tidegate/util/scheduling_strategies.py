@@ -2,6 +2,8 @@
 
 from tidegate.api.placement import PlacementGroupSchedulingStrategy
 from tidegate.api.strategies import (
+    DoesNotExist,
+    Exists,
     In,
     NodeAffinitySchedulingStrategy,
     NodeLabelSchedulingStrategy,
@@ -9,6 +11,8 @@ from tidegate.api.strategies import (
 )
 
 __all__ = [
+    "DoesNotExist",
+    "Exists",
     "In",
     "NodeAffinitySchedulingStrategy",
     "NodeLabelSchedulingStrategy",

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import fnmatch
+import re
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tidegate._names import suggest
 from tidegate.api import checks
 from tidegate.api.watching import snapshot
-from tidegate.engine.records import Section, Snapshot
+from tidegate.engine.records import LogRecord, Section, Snapshot
 
 __all__ = [
     "get_actor",
     "get_job",
+    "get_log",
     "get_node",
     "get_objects",
     "get_placement_group",
@@ -21,15 +26,21 @@ __all__ = [
     "list_actors",
     "list_cluster_events",
     "list_jobs",
+    "list_logs",
     "list_nodes",
     "list_objects",
     "list_placement_groups",
     "list_tasks",
     "list_workers",
+    "summarize_actors",
+    "summarize_objects",
+    "summarize_tasks",
 ]
 
 _Filters = Sequence[tuple[str, str, Any]] | None
 _Rows = Callable[[Snapshot], Iterable[dict[str, Any]]]
+_ALL = 1 << 60
+_FOLLOW_EVERY_S = 0.2
 _TASK_STATES = {"WAITING_FOR_ARGUMENTS": "PENDING_ARGS_AVAIL", "QUEUED": "PENDING_NODE_ASSIGNMENT"}
 
 
@@ -158,6 +169,8 @@ def list_objects(taken: Snapshot) -> Iterator[dict[str, Any]]:
             "call_site": row.made_at or "disabled",
             "type": "DRIVER" if row.holder == "driver" else "WORKER",
             "pid": row.pid,
+            "node_id": row.node_id,
+            "task_status": "PENDING_NODE_ASSIGNMENT" if row.place == "pending" else "FINISHED",
         }
 
 
@@ -203,3 +216,135 @@ get_worker = _getter(list_workers, "worker_id")
 def get_objects(id: str, address: str | None = None, timeout: float = 30) -> list[Row]:
     """Return each holder's row for one object."""
     return list_objects(address, [("object_id", "=", id)])
+
+
+def _grouped(rows: list[Row], key: str) -> Iterable[tuple[str, list[Row]]]:
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(row[key], []).append(row)
+    return groups.items()
+
+
+def _counts(rows: list[Row], key: str) -> dict[str, int]:
+    return dict(Counter(row[key] for row in rows))
+
+
+def summarize_tasks(
+    address: str | None = None, timeout: float = 30, raise_on_missing_output: bool = True
+) -> dict[str, Any]:
+    """Count what `list_tasks` has, by name and state."""
+    rows = list_tasks(address, limit=_ALL)
+    summary = {
+        name: {
+            "func_or_class_name": name,
+            "type": like[0].type,
+            "state_counts": _counts(like, "state"),
+        }
+        for name, like in _grouped(rows, "func_or_class_name")
+    }
+    kinds = Counter(row.type for row in rows)
+    totals = {
+        "total_tasks": kinds["NORMAL_TASK"],
+        "total_actor_tasks": kinds["ACTOR_TASK"],
+        "total_actor_scheduled": len(list_actors(address, limit=_ALL)),
+    }
+    return {"cluster": {"summary": summary, **totals, "summary_by": "func_name"}}
+
+
+def summarize_actors(
+    address: str | None = None, timeout: float = 30, raise_on_missing_output: bool = True
+) -> dict[str, Any]:
+    """Count actors by class and state."""
+    rows = list_actors(address, limit=_ALL)
+    summary = {
+        name: {"class_name": name, "state_counts": _counts(like, "state")}
+        for name, like in _grouped(rows, "class_name")
+    }
+    return {"cluster": {"summary": summary, "total_actors": len(rows), "summary_by": "class"}}
+
+
+def summarize_objects(
+    address: str | None = None, timeout: float = 30, raise_on_missing_output: bool = True
+) -> dict[str, Any]:
+    """Count references, and add up their objects' sizes, by the line that made them."""
+
+    def totals(rows: list[Row]) -> dict[str, float]:
+        sizes = {row.object_id: max(row.object_size, 0) for row in rows}
+        return {"total_objects": len(rows), "total_size_mb": sum(sizes.values()) / (1 << 20)}
+
+    rows = list_objects(address, limit=_ALL)
+    summary = {
+        site: {
+            **totals(like),
+            "total_num_workers": len({row.pid for row in like}),
+            "total_num_nodes": len({row.node_id for row in like}),
+            "task_state_counts": _counts(like, "task_status"),
+            "ref_type_counts": _counts(like, "reference_type"),
+        }
+        for site, like in _grouped(rows, "call_site")
+    }
+    about = {"callsite_enabled": "disabled" not in summary, "summary_by": "callsite"}
+    return {"cluster": {"summary": summary, **totals(rows), **about}}
+
+
+def _log_name(line: LogRecord) -> str:
+    return f"worker-{line.job_id}-{line.pid}.{'err' if line.is_stderr else 'out'}"
+
+
+def list_logs(
+    address: str | None = None,
+    node_id: str | None = None,
+    node_ip: str | None = None,
+    glob_filter: str | None = None,
+    timeout: float = 30,
+) -> dict[str, list[str]]:
+    """Return the names under which `get_log` has workers' output. They are not files."""
+    lines = snapshot("logs", address=address).logs
+    names = {_log_name(line) for line in lines if node_id in (None, line.node_id)}
+    found: dict[str, list[str]] = {}
+    for name in fnmatch.filter(sorted(names), glob_filter or "*"):
+        found.setdefault(f"worker_{name[-3:]}", []).append(name)
+    return found
+
+
+def get_log(
+    address: str | None = None,
+    node_id: str | None = None,
+    node_ip: str | None = None,
+    filename: str | None = None,
+    actor_id: str | None = None,
+    task_id: str | None = None,
+    pid: int | None = None,
+    follow: bool = False,
+    tail: int = -1,
+    timeout: float = 30,
+    suffix: str = "out",
+    encoding: str | None = "utf-8",
+    errors: str = "strict",
+    *,
+    filter_ansi_code: bool = False,
+) -> Iterator[str | bytes]:
+    """Yield the recent output of one worker: that with `pid`, or that of an actor or a task.
+
+    `suffix` is "out" or "err". With no `encoding` it yields bytes.
+    """
+    if actor_id or task_id:
+        row = get_actor(actor_id, address) if actor_id else get_task(task_id, address)
+        pid = (row and (row.get("pid") or row.get("worker_pid"))) or None
+        if pid is None:
+            raise ValueError(f"{actor_id or task_id} is unknown, or has no process.")
+    if (pid is None and filename is None) or suffix not in ("out", "err"):
+        raise ValueError("Give filename, actor_id, task_id or pid, and a suffix 'out' or 'err'.")
+    ending, seen = filename or f"-{pid}.{suffix}", 0
+    while True:
+        lines = snapshot("logs", address=address).logs
+        fresh = [line for line in lines if line.number > seen and node_id in (None, line.node_id)]
+        wanted = [line.text for line in fresh if _log_name(line).endswith(ending)]
+        text = "".join(f"{line}\n" for line in reversed(wanted if tail < 0 else wanted[:tail]))
+        if text:
+            text = re.sub(r"\x1b\[[0-9;]*m", "", text) if filter_ansi_code else text
+            yield text if encoding else text.encode(errors=errors)
+        if not follow:
+            return
+        seen, tail = lines[0].number if lines else seen, -1
+        time.sleep(_FOLLOW_EVERY_S)

@@ -155,6 +155,35 @@ def groups():
     show(ray.get(square.options(scheduling_strategy=labelled).remote(6)))
 
 
+def graphs():
+    from ray.dag import InputNode, MultiOutputNode
+
+    total = ray.remote(lambda parts: sum(ray.get(parts["refs"])))
+    with InputNode() as given:
+        account = Account.bind(square.bind(2))
+        account.add.bind(100)
+        both = [account.add.bind(given[0]), square.bind(given.side)]
+        graph = MultiOutputNode([*both, total.bind({"refs": both})])
+    show(ray.get(graph.execute(1, side=3)))
+    live = Account.remote(42)
+    show(ray.get(square.bind(live.split.bind()[1]).execute()))
+
+
+def corners():
+    @ray.remote
+    def half():
+        yield 1
+        raise KeyError
+
+    for refs in (half.options(num_returns=3), half.options(num_returns="dynamic")):
+        refs = refs.remote()
+        refs = refs if isinstance(refs, list) else ray.get(refs)
+        show([raised(lambda ref=ref: ray.get(ref)) for ref in refs])
+    show(ray.get(half.options(num_returns=1).remote()), raised(half.remote().close))
+    show(ray.JobID.from_int(258).hex(), ray.ObjectRef.nil().is_nil(), ray.get([], timeout=-1))
+    show(ray.util.log_once(1), ray.util.log_once(1), ray.LoggingConfig.from_dict({}).to_dict())
+
+
 def children():
     for method in ("fork", "spawn"):
         with multiprocessing.get_context(method).Pool(1) as pool:
@@ -179,7 +208,7 @@ if __name__ == "__main__":
     show(
         ray.get_runtime_context().runtime_env["env_vars"], ray.get(ray.remote(in_a_child).remote())
     )
-    for part in (tasks_and_objects, serializers, actors, queues_and_pools, groups):
+    for part in (tasks_and_objects, serializers, actors, queues_and_pools, groups, graphs, corners):
         part()
     ray.shutdown()
     show(ray.is_initialized())

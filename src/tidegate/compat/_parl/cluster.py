@@ -34,7 +34,20 @@ class Master:
     def __init__(self, port: int | str, monitor_port: object = None, device: object = None) -> None:
         head = {"num_cpus": 0, "object_store_memory": None}
         self._cluster = Cluster(True, head_node_args=head, port=int(port))
-        self._exited = threading.Event()
+        self._monitor, self._exited = ClusterMonitor(f"localhost:{port}"), threading.Event()
+
+    @property
+    def cpu_num(self) -> int:
+        """The vacant CPUs."""
+        return int(self._monitor.data["total_vacant_cpus"])
+
+    @property
+    def gpu_num(self) -> int:
+        return int(self._monitor.data["total_vacant_gpus"])
+
+    @property
+    def worker_num(self) -> int:
+        return len(self._monitor.data["workers"])
 
     def run(self) -> None:
         self._exited.wait()

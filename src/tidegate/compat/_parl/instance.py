@@ -5,6 +5,7 @@ Arguments and results are pickled whole, because xparl's programs may write to w
 
 from __future__ import annotations
 
+import inspect
 import os
 import pickle
 import traceback
@@ -59,4 +60,12 @@ class Instance:
             return "attribute" if missing else stage, traceback.format_exc()
 
     def read(self, name: str) -> Outcome:
-        return self._attempt(lambda: getattr(self._object, name), pickle.dumps(((), {})))
+        """A method is no value, and nor is a function that the instance has put in its place."""
+
+        def value() -> Any:
+            found = getattr(self._object, name)
+            if callable(found) and inspect.isroutine(getattr(type(self._object), name, None)):
+                raise AttributeError(name)
+            return found
+
+        return self._attempt(value, pickle.dumps(((), {})))

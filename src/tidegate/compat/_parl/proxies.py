@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -17,7 +18,7 @@ from tidegate.compat._deferred import Deferred
 from tidegate.compat._parl import exceptions, utils
 from tidegate.compat._parl.client import get_global_client
 from tidegate.compat._parl.instance import Instance, is_inside
-from tidegate.exceptions import RayError
+from tidegate.exceptions import OutOfMemoryError, RayActorError, RayError
 from tidegate.util import state
 
 _FIRST_NOTICE_S, _NOTICE_EVERY_S = 2.0, 30.0
@@ -116,14 +117,36 @@ def _unpacked(name: str, ref: tidegate.ObjectRef[Any]) -> Any:
     return pickle.loads(body)
 
 
+@functools.lru_cache(maxsize=256)
+def _assigned_names(cls: type, counts_setattr: bool) -> frozenset[str]:
+    """Return the attributes that a class's code may set. Only those can hide one of its methods.
+
+    To ask the instance about every name would have each call wait for the one before it.
+    """
+    members = (member for base in cls.__mro__ for member in vars(base).values())
+    codes = [each.__code__ for each in _functions(members)]
+    steps = [step for code in codes for step in dis.get_instructions(code)]
+    if counts_setattr and any(step.argval in ("setattr", "__dict__", "vars") for step in steps):
+        return frozenset(dir(cls))
+    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
+
+
+def _functions(members: Iterable[Any]) -> Iterator[Any]:
+    """Yield the plain functions, and those that decorators have wrapped."""
+    for member in filter(inspect.isfunction, members):
+        yield from filter(inspect.isfunction, {member, inspect.unwrap(member)})
+
+
 class _Proxy:
     """The instance ends with it."""
 
     _xparl_class: type
     _xparl_actor: Any
+    _xparl_assigned: set[str]
 
     def __init__(self, cls: type, actor: Any) -> None:
-        vars(self).update(_xparl_class=cls, _xparl_actor=actor)
+        assigned = set(_assigned_names(cls, type(self) is _Proxy))
+        vars(self).update(_xparl_class=cls, _xparl_actor=actor, _xparl_assigned=assigned)
 
     def _xparl_start(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._xparl_live(name).call.remote(name, _packed(name, args, kwargs))
@@ -139,7 +162,8 @@ class _Proxy:
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("_xparl", "__")):
             raise AttributeError(name)
-        if not inspect.isroutine(getattr(self._xparl_class, name, None)):
+        is_method = inspect.isroutine(getattr(self._xparl_class, name, None))
+        if not is_method or name in self._xparl_assigned:
             try:
                 return _unpacked(name, self._xparl_live(name).read.remote(name))
             except exceptions.RemoteAttributeError:  # As in xparl, it fails when it is called.
@@ -152,12 +176,26 @@ class _Proxy:
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
+        self._xparl_assigned.add(name)
         _unpacked(name, self._xparl_start("__setattr__", (name, value), {}))
 
 
 class _EagerProxy(_Proxy):
+    _xparl_death: list[str]
+    """What a future has learned of the instance's end, if anything."""
+
+    def __init__(self, cls: type, actor: Any) -> None:
+        super().__init__(cls, actor)
+        vars(self)["_xparl_death"] = []
+
+    def _xparl_live(self, name: str) -> Any:
+        if self._xparl_death:
+            raise exceptions.FutureFunctionError(name, self._xparl_death[0])
+        return super()._xparl_live(name)
+
     def _xparl_finish(self, name: str, ref: tidegate.ObjectRef[Any]) -> FutureObject:
-        return FutureObject(name, ref, self._xparl_actor, self._xparl_class.__name__)
+        class_name = self._xparl_class.__name__
+        return FutureObject(name, ref, self._xparl_actor, class_name, self._xparl_death)
 
     def destroy(self) -> None:
         """End the instance, once the calls made so far are done."""
@@ -168,10 +206,10 @@ class FutureObject:
     """The result of a call with `wait=False`. It can be taken once."""
 
     def __init__(
-        self, name: str, ref: tidegate.ObjectRef[Any], actor: Any, class_name: str
+        self, name: str, ref: tidegate.ObjectRef[Any], actor: Any, class_name: str, death: list[str]
     ) -> None:
         self._name, self._class_name, self._actor_id = name, class_name, actor._actor_id
-        self._refs = [ref]
+        self._refs, self._death = [ref], death
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if not self._refs:
@@ -183,6 +221,8 @@ class FutureObject:
         try:
             result = _unpacked(self._name, self._refs[0])
         except exceptions.RemoteError as error:
+            if isinstance(error.__cause__, RayActorError | OutOfMemoryError):
+                self._death[:] = [str(error)]
             raise exceptions.FutureFunctionError(self._name, str(error)) from error
         self._refs.clear()
         return result

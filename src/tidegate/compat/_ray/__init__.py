@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tidegate import exceptions
 from tidegate.compat._finder import names
+from tidegate.compat._ray import accelerators
 
 _HERE = __name__
 _TEST_UTILS = names(
@@ -14,12 +15,20 @@ _POOL = names("tidegate.util.multiprocessing", "JoinableQueue Pool TimeoutError"
 _STATE = names(
     "tidegate.util.state",
     "get_actor get_job get_node get_placement_group get_task list_actors list_cluster_events",
-    "get_objects get_worker",
+    "get_log get_objects get_worker list_logs summarize_actors summarize_objects summarize_tasks",
     "list_jobs list_nodes list_objects list_placement_groups list_tasks list_workers",
 )
 _GROUPS = (
     "get_current_placement_group get_placement_group placement_group placement_group_table "
     "remove_placement_group"
+)
+_DAG = names(
+    "tidegate.api.graphs",
+    "ClassMethodNode ClassNode DAGInputData DAGNode FunctionNode InputAttributeNode InputNode",
+    "MultiOutputNode",
+)
+_LOG_ONCE = names(
+    f"{_HERE}.log_once", "disable_log_once_globally enable_periodic_logging log_once reset_log_once"
 )
 _CONSTANTS = names(f"{_HERE}.settings", "REDIS_DEFAULT_PASSWORD")
 _MEMORY = names(f"{_HERE}.memory", "memory_summary")
@@ -29,10 +38,10 @@ MODULES: dict[str, dict[str, str]] = {
         "tidegate",
         "ActorID DynamicObjectRefGenerator JobID NodeID ObjectRef ObjectRefGenerator",
         "PlacementGroupID TaskID WorkerID available_resources cancel cluster_resources get",
-        "get_actor get_gpu_ids get_runtime_context is_initialized kill method nodes remote",
+        "get_actor get_gpu_ids kill method nodes remote",
         "timeline wait",
     )
-    | names(f"{_HERE}.lifecycle", "init put shutdown")
+    | names(f"{_HERE}.lifecycle", "get_runtime_context init is_initialized put shutdown")
     | names(
         f"{_HERE}.settings",
         "ActorClassID ClusterID FunctionID Language LoggingConfig SCRIPT_MODE UniqueID WORKER_MODE",
@@ -53,6 +62,8 @@ MODULES: dict[str, dict[str, str]] = {
     "ray.cluster_utils": names(
         f"{_HERE}.clusters", "AutoscalingCluster Cluster cluster_not_supported"
     ),
+    "ray.dag": _DAG,
+    **{f"ray.dag.{part}_node": _DAG for part in ("class", "dag", "function", "input", "output")},
     "ray.data": names(f"{_HERE}.refused", "from_pandas_refs"),
     "ray.exceptions": names("tidegate.exceptions", *exceptions.__all__)
     | names(
@@ -79,18 +90,18 @@ MODULES: dict[str, dict[str, str]] = {
         "ActorPool as_completed deregister_serializer get_node_ip_address inspect_serializability",
         "list_named_actors map_unordered register_serializer",
     )
-    | names(f"{_HERE}.settings", "log_once")
+    | _LOG_ONCE
+    | names(f"{_HERE}.settings", "get_node_instance_id")
     | names(f"{_HERE}.refused", "connect disconnect"),
     "ray.util.accelerators": names(
-        f"{_HERE}.settings",
-        "NVIDIA_A100 NVIDIA_H100 NVIDIA_L4 NVIDIA_TESLA_A10G NVIDIA_TESLA_K80 NVIDIA_TESLA_P100",
-        "NVIDIA_TESLA_P4 NVIDIA_TESLA_T4 NVIDIA_TESLA_V100",
+        f"{_HERE}.accelerators", *filter(str.isupper, vars(accelerators))
     ),
     "ray.util.actor_pool": names("tidegate.util", "ActorPool"),
     "ray.util.annotations": names(f"{_HERE}.settings", "Deprecated DeveloperAPI PublicAPI"),
     "ray.util.check_serialize": names(
         "tidegate.util.serialization", "FailureTuple inspect_serializability"
     ),
+    "ray.util.debug": _LOG_ONCE,
     "ray.util.helpers": names("tidegate.util", "as_completed map_unordered"),
     "ray.util.joblib": names("tidegate.util.joblib", "register_ray"),
     "ray.util.multiprocessing": _POOL,
@@ -100,9 +111,8 @@ MODULES: dict[str, dict[str, str]] = {
     "ray.util.scheduling_strategies": names(
         "tidegate.util.scheduling_strategies",
         "In NodeAffinitySchedulingStrategy NodeLabelSchedulingStrategy NotIn",
-        "PlacementGroupSchedulingStrategy",
+        "DoesNotExist Exists PlacementGroupSchedulingStrategy",
     )
-    | names(f"{_HERE}.refused", "DoesNotExist Exists")
     | names(f"{_HERE}.settings", "SchedulingStrategyT"),
     "ray.util.serialization": names("tidegate.util", "deregister_serializer register_serializer"),
     "ray.util.state": _STATE,
@@ -117,10 +127,7 @@ MODULES: dict[str, dict[str, str]] = {
 }
 
 LACKING = {
-    *(
-        f"ray.{name}"
-        for name in ("air", "dag", "dashboard", "data", "experimental", "job_submission")
-    ),
+    *(f"ray.{name}" for name in ("air", "dashboard", "data", "experimental", "job_submission")),
     *(f"ray.{name}" for name in ("llm", "rllib", "serve", "train", "tune", "widgets", "workflow")),
     *(f"ray.util.{name}" for name in ("client", "collective", "dask", "iter", "metrics", "pdb")),
 }

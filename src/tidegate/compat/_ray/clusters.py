@@ -14,6 +14,12 @@ _NODE_TUNING = (
     *("dashboard_agent_listen_port", "gcs_server_port", "max_worker_port", "metrics_export_port"),
     *("min_worker_port", "node_ip_address", "node_manager_port", "node_name"),
     *("object_manager_port", "plasma_directory", "redis_password", "temp_dir"),
+    *(
+        "enable_object_reconstruction",
+        "include_log_monitor",
+        "no_monitor",
+        "ray_client_server_port",
+    ),
 )
 
 

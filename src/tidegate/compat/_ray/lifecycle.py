@@ -7,7 +7,9 @@ import os
 from typing import Any
 
 import tidegate
+from tidegate.api.context import RuntimeContext
 from tidegate.api.lifecycle import Connection
+from tidegate.api.options import DEFAULT_LIFETIME
 from tidegate.embedded import folder
 
 TUNING = frozenset(
@@ -22,6 +24,10 @@ TUNING = frozenset(
     }
 )
 """These only tune Ray's insides."""
+
+_owes_a_start = False
+"""In Ray, `get_runtime_context` starts a session. We do so once that would show, so that an `init`
+may still follow it."""
 
 
 def without_tuning(arguments: dict[str, Any], more: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -44,10 +50,15 @@ def init(
         raise ValueError(
             "local_mode is not supported. Leave it out: workers start in milliseconds."
         )
-    options = without_tuning(kwargs)
+    global _owes_a_start
+    options, _owes_a_start = without_tuning(kwargs), False
     if job_config is not None:
         options.setdefault("namespace", job_config.ray_namespace)
         options.setdefault("runtime_env", job_config.runtime_env)
+        if job_config.default_actor_lifetime == "detached" and not tidegate.is_initialized():
+            os.environ[DEFAULT_LIFETIME] = "detached"
+    if not options.get("namespace") and os.environ.get("RAY_NAMESPACE"):
+        options["namespace"] = os.environ["RAY_NAMESPACE"]
     if address in (None, "auto"):
         address = os.environ.get("TIDEGATE_ADDRESS") or os.environ.get("RAY_ADDRESS") or address
     for_a_job = {"ignore_reinit_error", "log_to_driver", "namespace", "runtime_env"}
@@ -58,7 +69,23 @@ def init(
 
 def shutdown(_exiting_interpreter: bool = False, *, wait_for_processes: bool = False) -> None:
     """It always waits for the processes."""
+    global _owes_a_start
+    _owes_a_start = False
     tidegate.shutdown()
+    if not tidegate.is_initialized():
+        os.environ.pop(DEFAULT_LIFETIME, None)
+
+
+def get_runtime_context() -> RuntimeContext:
+    global _owes_a_start
+    _owes_a_start = not tidegate.is_initialized()
+    return tidegate.get_runtime_context()
+
+
+def is_initialized() -> bool:
+    if _owes_a_start:
+        init(ignore_reinit_error=True)
+    return tidegate.is_initialized()
 
 
 def put(value: Any, *, _owner: Any = None) -> tidegate.ObjectRef[Any]:

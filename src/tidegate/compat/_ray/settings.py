@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
-from typing import Any
+import os
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Self
 
+from tidegate.api import checks
 from tidegate.engine.ids import BaseID
 
 __version__ = "2.61.0"
@@ -13,9 +15,6 @@ __version__ = "2.61.0"
 
 SCRIPT_MODE, WORKER_MODE = 0, 1
 REDIS_DEFAULT_PASSWORD = ""
-NVIDIA_A100, NVIDIA_H100, NVIDIA_L4, NVIDIA_TESLA_A10G = "A100", "H100", "L4", "A10G"
-NVIDIA_TESLA_K80, NVIDIA_TESLA_P4, NVIDIA_TESLA_P100 = "K80", "P4", "P100"
-NVIDIA_TESLA_T4, NVIDIA_TESLA_V100 = "T4", "V100"
 SchedulingStrategyT = Any
 
 
@@ -44,6 +43,28 @@ class JobConfig:
     runtime_env: dict[str, Any] | None = None
     metadata: dict[str, str] = field(default_factory=dict)
     ray_namespace: str | None = None
+    default_actor_lifetime: str = "non_detached"
+    py_logging_config: LoggingConfig | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.set_default_actor_lifetime(self.default_actor_lifetime)
+
+    @classmethod
+    def from_json(cls, job_config_json: dict[str, Any]) -> Self:
+        known = (each.name for each in fields(cls) if each.init and job_config_json.get(each.name))
+        return cls(**{name: job_config_json[name] for name in known})
+
+    def set_default_actor_lifetime(self, default_actor_lifetime: str) -> None:
+        checks.lifetime(default_actor_lifetime)
+        self.default_actor_lifetime = default_actor_lifetime
+
+    def set_py_logging_config(self, logging_config: LoggingConfig | None = None) -> None:
+        self.py_logging_config = logging_config
+
+    def ensure_logging_config(self, logging_config: Any = None) -> None:
+        if isinstance(logging_config, dict):
+            logging_config = LoggingConfig.from_dict(logging_config)
+        self.py_logging_config = self.py_logging_config or logging_config
 
     def set_runtime_env(self, runtime_env: dict[str, Any] | None, validate: bool = False) -> None:
         self.runtime_env = runtime_env
@@ -63,15 +84,16 @@ class LoggingConfig:
     log_level: str | int = "INFO"
     additional_log_standard_attrs: list[str] = field(default_factory=list)
 
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
 
-_logged: set[object] = set()
+    @classmethod
+    def from_dict(cls, d: dict[str, Any]) -> Self:
+        return cls(**{each.name: d[each.name] for each in fields(cls) if each.name in d})
 
 
-def log_once(key: object) -> bool:
-    """Say whether this is the first call with `key`."""
-    first = key not in _logged
-    _logged.add(key)
-    return first
+def get_node_instance_id() -> str:
+    return os.environ.get("RAY_CLOUD_INSTANCE_ID", "")
 
 
 def _annotation(*args: Any, **kwargs: Any) -> Any:

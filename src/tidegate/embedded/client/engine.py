@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import pickle
 import time
 import weakref
@@ -31,7 +32,7 @@ from tidegate.embedded.link import Link
 from tidegate.engine.protocol import Code, Submit, Waitable
 from tidegate.engine.records import Context, GroupRecord, Section, Snapshot, TrainingRecord
 from tidegate.engine.refs import ObjectRef
-from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, RetryOn, TaskSpec
+from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, RetryOn, Selector, TaskSpec
 from tidegate.engine.wording import unknown_id
 from tidegate.exceptions import GetTimeoutError, RayError, TaskPlacementGroupRemoved
 
@@ -160,6 +161,8 @@ class EmbeddedEngine:
             namespace=context.job.namespace if context.job else "",
             address=folder.address_of(self.folder),
             node_labels=identity.node_labels,
+            session_name=f"session_{identity.cluster}",
+            temp_dir=os.path.dirname(self.folder),
             **context.describe(),
         )
 
@@ -265,8 +268,8 @@ class EmbeddedEngine:
         record: GroupRecord | None = self.head.request(find, GroupRecord | None)
         return record
 
-    def request_resources(self, bundles: Sequence[Demand]) -> None:
-        self.head.request(wire.RequestResources(0, list(bundles)))
+    def request_resources(self, bundles: Sequence[Demand], selectors: dict[int, Selector]) -> None:
+        self.head.request(wire.RequestResources(0, list(bundles), selectors))
 
     def drain_node(self, node_id: str, deadline_s: float | None) -> None:
         self.head.request(wire.DrainNode(0, self._id(node_id), deadline_s))

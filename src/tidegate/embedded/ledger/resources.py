@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tidegate.engine.specs import UNIT, Demand, to_amounts
+from tidegate.engine.specs import UNIT, Demand, Selector, parse_condition, to_amounts
 from tidegate.engine.wording import amounts
 
 GpuShares = tuple[tuple[int, int], ...]
@@ -103,12 +103,9 @@ def describe(demand: Demand) -> str:
     return amounts(to_amounts(demand))
 
 
-def matches(selector: tuple[tuple[str, str], ...], labels: dict[str, str]) -> bool:
-    """Say whether `labels` meet each of `value`, `!value`, `in(a,b)` and `!in(a,b)`."""
+def matches(selector: Selector, labels: dict[str, str]) -> bool:
     for key, condition in selector:
-        wanted = condition.removeprefix("!")
-        listed = wanted.startswith("in(") and wanted.endswith(")")
-        values = [value.strip() for value in wanted[3:-1].split(",")] if listed else [wanted]
-        if (labels.get(key) in values) == condition.startswith("!"):
+        is_negated, values = parse_condition(condition)
+        if (key in labels and (values is None or labels[key] in values)) == is_negated:
             return False
     return True

@@ -22,6 +22,7 @@ from tidegate.embedded.template import prepare_child
 from tidegate.embedded.warm import inherited
 from tidegate.embedded.warm.worker import resize_thread_pools
 from tidegate.embedded.worker import environment
+from tidegate.engine.specs import NODE_ID_LABEL
 from tidegate.engine.timeouts import Watchdog
 from tidegate.memory._guard import MemoryGuard
 
@@ -67,7 +68,7 @@ class _Node:
         self._cluster, self._number, self._server = cluster, number, server
         self._folder = cluster_config.folder
         self._heartbeat_s = cluster_config.silence_limit_s / wire.HEARTBEATS_PER_LIMIT
-        self._labels = {**config.labels, wire.NODE_ID_LABEL: wire.to_hex(cluster, number)}
+        self._labels = {**config.labels, NODE_ID_LABEL: wire.to_hex(cluster, number)}
         self._workers: dict[int, _Worker] = {}
         self._by_pid: dict[int, int] = {}
         self._guard, self._watchdog = MemoryGuard(self._warn), Watchdog()

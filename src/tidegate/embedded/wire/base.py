@@ -39,7 +39,6 @@ ACTOR_ENDED = "ActorDiedError:ended"
 """The kind of failure of an actor that the program itself ended."""
 
 HEARTBEATS_PER_LIMIT = 10
-NODE_ID_LABEL = "ray.io/node-id"
 
 _tags = itertools.count()
 

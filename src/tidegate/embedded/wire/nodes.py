@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, field
 
 from tidegate.embedded.wire.base import Failure, Message, Request, Stored
 from tidegate.embedded.wire.config import ClientIdentity, Descriptor, NodeConfig
-from tidegate.engine.specs import Demand
+from tidegate.engine.specs import Demand, Selector
 
 # Nodes
 
@@ -28,6 +28,8 @@ class DrainNode(Request):
 
 class RequestResources(Request):
     bundles: list[Demand]
+    selectors: dict[int, Selector] = field(default_factory=dict)
+    """By the index of a bundle."""
 
 
 class LaunchNode(Message):

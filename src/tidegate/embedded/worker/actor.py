@@ -31,6 +31,7 @@ from tidegate.embedded.worker.generators import Producer
 from tidegate.embedded.worker.host import Host, Packed, hand_over
 from tidegate.embedded.worker.unrolling import Unfinished
 from tidegate.engine import instances
+from tidegate.engine.function_names import full_name
 from tidegate.engine.specs import STREAMING, SYSTEM_GROUP
 from tidegate.exceptions import AsyncioActorExit
 
@@ -408,6 +409,7 @@ class ActorHost(Host):
         assert actor is not None
         return super().describe() | {
             "task_name": job and job.method.spec.name,
+            "function_name": job and f"{full_name(type(self._instance))}.{job.method.spec.method}",
             "cancelled": job is not None and job.cancelled,
             "actor_id": wire.to_hex(self.head.identity.cluster, actor.id),
             "actor_name": actor.spec.name,

@@ -26,6 +26,7 @@ from tidegate.embedded.worker import deadlines, recursion, setup_hook
 from tidegate.embedded.worker.host import Host, Packed, hand_over
 from tidegate.embedded.worker.leftovers import Leftovers
 from tidegate.embedded.worker.unrolling import Unfinished
+from tidegate.engine.function_names import full_name
 from tidegate.engine.specs import STREAMING
 
 _COLLECT_IF_IDLE_S = 1.0
@@ -305,4 +306,14 @@ class TaskHost(Host):
         return self._name
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"cancelled": self._cancelled == self._running != 0}
+        return super().describe() | {
+            "cancelled": self._cancelled == self._running != 0,
+            "function_name": self._function_name() if self._running else None,
+        }
+
+    def _function_name(self) -> str | None:
+        for definition in list(self._definitions.values()):
+            if definition.spec.needs is self.needs:
+                loaded = self._functions.get(self._code.get(definition.code, b""))
+                return loaded and full_name(loaded[0])
+        return None

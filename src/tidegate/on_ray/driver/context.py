@@ -9,6 +9,7 @@ import ray
 
 from tidegate.engine.records import Context
 from tidegate.engine.specs import RuntimeEnv
+from tidegate.on_ray.worker import names
 
 
 class ContextReader:
@@ -26,6 +27,8 @@ class ContextReader:
             runtime_env=self._base_env.as_dict() | dict(theirs.runtime_env),
             node_labels=self._node_labels,
             host=theirs.worker.node_ip_address,
+            session_name=theirs.worker.node.session_name,
+            temp_dir=theirs.worker.node.get_temp_dir_path(),
             **(_running(theirs) if theirs.worker.mode == ray.WORKER_MODE else {}),
         )
 
@@ -42,6 +45,7 @@ def _running(theirs: Any) -> dict[str, Any]:
     return {
         "task_id": theirs.get_task_id(),
         "task_name": theirs.get_task_name(),
+        "function_name": names.translate(theirs.get_task_function_name()),
         "actor_id": actor_id,
         "actor_name": actor_id and theirs.get_actor_name(),
         "restarted": bool(actor_id) and _has_restarted(actor_id),

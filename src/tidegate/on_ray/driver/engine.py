@@ -28,6 +28,7 @@ from tidegate.engine.specs import (
     Demand,
     RetryOn,
     RuntimeEnv,
+    Selector,
     TaskSpec,
     to_amounts,
 )
@@ -230,11 +231,13 @@ class RayEngine:
     def wait_for_group(self, group_id: str, timeout_s: float | None) -> bool:
         return groups.wait(group_id, _finite(timeout_s))
 
-    def request_resources(self, bundles: Sequence[Demand]) -> None:
+    def request_resources(self, bundles: Sequence[Demand], selectors: dict[int, Selector]) -> None:
         from ray.autoscaler.sdk import request_resources
 
         amounts = [to_amounts(bundle) for bundle in bundles]
-        request_resources(bundles=[{k: math.ceil(v) for k, v in each.items()} for each in amounts])
+        whole = [{name: math.ceil(amount) for name, amount in each.items()} for each in amounts]
+        labels = [dict(selectors.get(index, ())) for index in range(len(bundles))]
+        request_resources(bundles=whole, **{"bundle_label_selectors": labels} if selectors else {})
 
     def drain_node(self, node_id: str, deadline_s: float | None) -> None:
         raise NotImplementedError(

@@ -10,7 +10,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from tidegate.engine.records import GroupRecord
-from tidegate.engine.specs import GroupSpec, to_amounts
+from tidegate.engine.specs import NODE_ID_LABEL, GroupSpec, to_amounts
 from tidegate.on_ray.errors import translated
 from tidegate.on_ray.introspection.rows import group_record
 
@@ -31,8 +31,14 @@ def group_of(group_id: str) -> Any:
 def create(spec: GroupSpec) -> str:
     bundles = [to_amounts(bundle) for bundle in spec.bundles]
     lifetime = "detached" if spec.detached else None
+    rules: dict[str, Any] = {"strategy": spec.strategy}
+    if spec.shared_label:
+        levels = {NODE_ID_LABEL: spec.strategy, spec.shared_label: "STRICT_PACK"}
+        rules = {"topology_strategy": levels}
+    if spec.selectors:
+        rules["bundle_label_selector"] = list(map(dict, spec.selectors))
     try:
-        group = ray.util.placement_group(bundles, spec.strategy, spec.name, lifetime)
+        group = ray.util.placement_group(bundles, name=spec.name, lifetime=lifetime, **rules)
     except ray.exceptions.RayError as error:
         if spec.name and "already exists" in str(error):
             raise ValueError(f"The name {spec.name!r} is taken by another group.") from None

@@ -15,7 +15,9 @@ from tidegate.engine.specs import (
     Placement,
     RetryOn,
     RuntimeEnv,
+    Selector,
     TaskSpec,
+    parse_condition,
     to_amounts,
 )
 from tidegate.on_ray.driver.environments import work_environment
@@ -70,8 +72,7 @@ def _needs(needs: Needs, base_env: RuntimeEnv) -> dict[str, Any]:
         "memory": int(custom.pop("memory", 0)),
         "resources": custom,
         "runtime_env": work_environment(_kept_apart(needs).under(base_env)),
-        "label_selector": needs.placement and dict(needs.placement.labels),
-        "scheduling_strategy": needs.placement and _strategy(needs.placement),
+        **(_placement(needs.placement) if needs.placement else {}),
     }
     return options | {name: value for name, value in given.items() if value}
 
@@ -82,6 +83,29 @@ def _kept_apart(needs: Needs) -> RuntimeEnv:
         return needs.runtime_env
     mark = (_LIMIT_VARIABLE, str(needs.max_memory_bytes or ""))
     return RuntimeEnv((mark,)).under(needs.runtime_env)
+
+
+def _placement(placement: Placement) -> dict[str, Any]:
+    if placement.preferred_labels or any("exists()" in rule for _, rule in placement.labels):
+        hard, soft = _rules(placement.labels), _rules(placement.preferred_labels)
+        return {"scheduling_strategy": strategies.NodeLabelSchedulingStrategy(hard, soft=soft)}
+    return {
+        "label_selector": dict(placement.labels),
+        "fallback_strategy": [{"label_selector": dict(each)} for each in placement.fallbacks],
+        "scheduling_strategy": _strategy(placement),
+    }
+
+
+def _rules(selector: Selector) -> dict[str, Any]:
+    """Return the older form, which alone can say all that a `Selector` can."""
+    rules = {}
+    for key, condition in selector:
+        is_negated, values = parse_condition(condition)
+        if values is None:
+            rules[key] = strategies.DoesNotExist() if is_negated else strategies.Exists()
+        else:
+            rules[key] = (strategies.NotIn if is_negated else strategies.In)(*values)
+    return rules
 
 
 def _strategy(placement: Placement) -> Any:

@@ -16,7 +16,7 @@ from tidegate.engine import instances
 from tidegate.engine.specs import ActorSpec
 from tidegate.on_ray.errors import carried
 from tidegate.on_ray.payloads import Payload, as_result
-from tidegate.on_ray.worker import generators, limits
+from tidegate.on_ray.worker import generators, limits, names
 
 RETRY_KEYWORD = "_tidegate_retry_on"
 UNROLL = "_tidegate_unroll"
@@ -36,7 +36,9 @@ class _Actor:
     def constructing(self, payload: Payload) -> Iterator[Any]:
         """Yield the user's class."""
         try:
-            yield pickle.loads(payload.pickled)
+            cls = pickle.loads(payload.pickled)
+            names.note(payload.name, cls)
+            yield cls
         except Exception as error:
             raise carried(error, f"{self._name}.__init__", False) from None
 

@@ -12,7 +12,7 @@ import ray
 from tidegate.engine.specs import RetryOn, TaskSpec
 from tidegate.on_ray.errors import carried
 from tidegate.on_ray.payloads import Payload, as_result
-from tidegate.on_ray.worker import generators, leftovers, limits
+from tidegate.on_ray.worker import generators, leftovers, limits, names
 
 _NEVER = (1 << 31) - 1
 """A limited task needs some `max_calls`, or Ray would not ask whether its worker is to exit."""
@@ -44,6 +44,7 @@ class _Function:
         if self._target is None:
             self._attach()
             self._target = pickle.loads(self._payload.pickled)
+            names.note(self._payload.name, self._target)
         if self._spec.timeout_s is not None:
             return limits.stopwatch().run(self._spec.timeout_s, self._target, args, kwargs)
         return self._target(*args, **kwargs)

@@ -44,7 +44,7 @@ class Autoscaler:
         self._ids, self._clock, self._outbox, self._history = ids, clock, outbox, history
         self._nodes, self._queues, self._placer, self._drains = nodes, queues, placer, drains
         self._planner, self._config = planner, planner.config
-        self._requested: tuple[Scope, list[Demand]] | None = None
+        self._requested: tuple[Scope, wire.RequestResources] | None = None
         self._failed_at: dict[str, float] = {}
         """By node type, when a node last failed to start."""
         self.reconsider()
@@ -54,7 +54,7 @@ class Autoscaler:
             self._clock.after(_GATHER_S, self._decide)
 
     def on_request(self, client: JobClient, request: wire.RequestResources) -> None:
-        self._requested = client.scope, request.bundles
+        self._requested = client.scope, request
         if self._config is None and request.bundles:
             self._history.warn(
                 client.scope, "request_resources has no effect: this cluster has no autoscaler."
@@ -73,7 +73,7 @@ class Autoscaler:
 
     @property
     def requested(self) -> list[Demand]:
-        return self._requested[1] if self._requested else []
+        return self._requested[1].bundles if self._requested else []
 
     def _decide(self) -> None:
         planner, config, now = self._planner, self._config, self._clock.now
@@ -82,7 +82,9 @@ class Autoscaler:
             for _ in range(node_type.min_workers - planner.census()[name]):
                 self._launch(name, f"min_workers is {node_type.min_workers}")
 
-        requested = by_size([Want(*item) for item in Counter(self.requested).items()])
+        selectors = self._requested[1].selectors if self._requested else {}
+        counts = Counter((each, selectors.get(i, ())) for i, each in enumerate(self.requested))
+        requested = by_size([Want(each, n, selector=rule) for (each, rule), n in counts.items()])
         kept = dict.fromkeys(planner.fill_existing(requested, empty=True), Need.REQUEST)
         for planned in planner.plan(requested):
             self._launch(planned.node_type, "request_resources asks for more")

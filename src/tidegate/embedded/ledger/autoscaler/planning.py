@@ -9,11 +9,11 @@ from msgspec import Struct
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.model import Group, Node, SchedulingClass, Work
-from tidegate.embedded.ledger.resources import Resources, add_up
-from tidegate.embedded.ledger.scheduling.groups import missing_bundles
+from tidegate.embedded.ledger.resources import Resources, add_up, matches
+from tidegate.embedded.ledger.scheduling.groups import missing_bundles, missing_selectors
 from tidegate.embedded.ledger.scheduling.placement import allows
 from tidegate.embedded.ledger.states import NodeState
-from tidegate.engine.specs import Demand
+from tidegate.engine.specs import Demand, Selector
 
 
 class Want(Struct):
@@ -24,6 +24,7 @@ class Want(Struct):
     sched_class: SchedulingClass | None = None
     apart: set[object] | None = None
     group: Group | None = None
+    selector: Selector = ()
 
 
 class Bin(Struct, eq=False):
@@ -40,6 +41,8 @@ class Bin(Struct, eq=False):
         separated: set[int] = set()
         for want in wants:
             if want.sched_class and not allows(want.sched_class, self.labels, self.room.total):
+                continue
+            if not matches(want.selector, self.labels):
                 continue
             most = want.count
             if want.apart is not None:
@@ -137,17 +140,22 @@ class Planner:
 
 
 def group_wants(group: Group) -> list[Want]:
-    spec, missing = group.spec, missing_bundles(group)
+    spec, missing, selectors = group.spec, missing_bundles(group), missing_selectors(group)
     if spec.strategy == "STRICT_PACK":
-        return [Want(add_up(missing), 1, group=group)]
+        every = tuple({rule: None for selector in selectors for rule in selector})
+        return [Want(add_up(missing), 1, group=group, selector=every)]
     apart: set[object] | None = None
     if spec.strategy == "STRICT_SPREAD":
         apart = {pool.node for pool in group.pools if pool}
-    return [Want(bundle, n, None, apart, group) for bundle, n in Counter(missing).items()]
+    counts = Counter(zip(missing, selectors, strict=True))
+    return [Want(bundle, n, None, apart, group, labels) for (bundle, labels), n in counts.items()]
 
 
 def by_size(wants: list[Want]) -> list[Want]:
     """Sort the hardest to place first."""
     return sorted(
-        wants, key=lambda want: (-len(want.demand), -dict(want.demand).get("CPU", 0), want.demand)
+        wants,
+        key=lambda want: (
+            (not want.selector, -len(want.demand), -dict(want.demand).get("CPU", 0), want.demand)
+        ),
     )

@@ -12,7 +12,7 @@ from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.model import Client, Node, ProtocolError, ResourcePool
 from tidegate.embedded.ledger.resources import Resources
 from tidegate.embedded.ledger.states import NodeState
-from tidegate.engine.specs import UNIT
+from tidegate.engine.specs import NODE_ID_LABEL, UNIT
 
 _STARTING, _ALIVE, _DRAINING, _DEAD = NodeState
 
@@ -38,7 +38,7 @@ class Nodes:
 
     def launch(self, config: wire.NodeConfig, node_type: str | None = None, why: str = "") -> Node:
         number = self._ids.new_number()
-        labels = {**config.labels, wire.NODE_ID_LABEL: self._ids.hex(number)}
+        labels = {**config.labels, NODE_ID_LABEL: self._ids.hex(number)}
         cpus = -(-dict(config.total).get("CPU", 0) // UNIT)
         node = Node(number, config, labels, node_type, cpus, reason=why)
         self.all[number] = self.living[number] = node

@@ -29,11 +29,11 @@ from tidegate.embedded.ledger.model import (
 from tidegate.embedded.ledger.objects.references import Objects, check_id
 from tidegate.embedded.ledger.resources import Resources, outline
 from tidegate.embedded.ledger.scheduling.leases import Leases
-from tidegate.embedded.ledger.scheduling.packing import pack, taking_order
+from tidegate.embedded.ledger.scheduling.packing import pack, pack_by_label, taking_order
 from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.states import GroupState
 from tidegate.engine.records import GroupRecord
-from tidegate.engine.specs import Demand, to_amounts
+from tidegate.engine.specs import Demand, Selector, to_amounts
 
 MAX_REMOVED_GROUPS = 1000
 """How many of its removed groups a job can still look up."""
@@ -76,7 +76,8 @@ class Groups:
             self._named[scope.config.namespace, spec.name] = group
         if not spec.detached:
             scope.groups[group.id] = group
-        self._enqueue(group, (tuple(map(outline, spec.bundles)), spec.strategy))
+        rules = spec.strategy, spec.selectors, spec.shared_label
+        self._enqueue(group, (tuple(map(outline, spec.bundles)), rules))
         self._outbox.reply(client.number, create.request)
         if scope.ended and not spec.detached:
             self.close(group)
@@ -172,7 +173,12 @@ class Groups:
         nodes = self._nodes.schedulable
         used = Counter(pool.node for pool in group.pools if pool is not None)
         rooms = [room_in(node.pool) for node in nodes]
-        return pack(bundles, group.spec.strategy, rooms, [used[node] for node in nodes])
+        spec, counts = group.spec, [used[node] for node in nodes]
+        if not (spec.selectors or spec.shared_label):
+            return pack(bundles, spec.strategy, rooms, counts)
+        wanted = list(zip(bundles, missing_selectors(group), strict=True))
+        bins = [(room, node.labels) for room, node in zip(rooms, nodes, strict=True)]
+        return pack_by_label(spec, wanted, bins, counts)
 
     def is_feasible(self, group: Group) -> bool:
         return self.plan(group, lambda pool: pool.resources.emptied()) is not None
@@ -257,6 +263,14 @@ class Groups:
 
 def missing_bundles(group: Group) -> list[Demand]:
     return [each for each, pool in zip(group.spec.bundles, group.pools, strict=True) if not pool]
+
+
+def missing_selectors(group: Group) -> list[Selector]:
+    """Return one for each of `missing_bundles`."""
+    spec = group.spec
+    shared = ((spec.shared_label, "exists()"),) if spec.shared_label else ()
+    selectors = zip(spec.selectors or [()] * len(spec.bundles), group.pools, strict=True)
+    return [(*each, *shared) for each, pool in selectors if not pool]
 
 
 def _unreserved_room(reservation: Reservation | None, pool: ResourcePool) -> Resources:

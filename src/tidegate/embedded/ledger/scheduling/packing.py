@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tidegate.embedded.ledger.resources import GpuShares, Resources, add_up
-from tidegate.engine.specs import Demand, Strategy
+from tidegate.embedded.ledger.resources import GpuShares, Resources, add_up, matches
+from tidegate.engine.specs import Demand, GroupSpec, Selector, Strategy
 
 _MAX_BACKTRACKS = 20_000
 """Packing is NP-hard, and the head must not stall. Real groups need a few dozen at most."""
@@ -30,6 +30,30 @@ def pack(
     if strategy == "STRICT_PACK" or not enough:
         return None
     return _search(bundles, [room.copy() for room in bins], list(used), strategy == "SPREAD")
+
+
+def pack_by_label(
+    spec: GroupSpec,
+    wanted: Sequence[tuple[Demand, Selector]],
+    bins: Sequence[tuple[Resources, dict[str, str]]],
+    used: Sequence[int],
+) -> list[int] | None:
+    """`pack`, with each selector as a resource that only the bins which meet it have."""
+    marks = {selector: f"\0{index}" for index, (_, selector) in enumerate(wanted)}
+    bundles = [(*bundle, (marks[selector], 1)) for bundle, selector in wanted]
+    values: list[str | None] = [None]
+    if key := spec.shared_label:
+        homes = [each for each, count in zip(bins, used, strict=True) if count] or bins
+        values = list(dict.fromkeys(labels[key] for _, labels in homes if key in labels))
+    for value in values:
+        rooms = [room.copy() for room, _ in bins]
+        for room, (_, labels) in zip(rooms, bins, strict=True):
+            if value is None or labels.get(key) == value:
+                met = (mark for selector, mark in marks.items() if matches(selector, labels))
+                room.free.update(dict.fromkeys(met, len(bundles)))
+        if (chosen := pack(bundles, spec.strategy, rooms, used)) is not None:
+            return chosen
+    return None
 
 
 def taking_order(bundles: Sequence[Demand]) -> list[int]:

@@ -40,7 +40,8 @@ class Placer:
         nodes: Iterable[Node] = self._nodes.schedulable
         if sched_class.affinity is not None and (chosen := self._affine_node(sched_class)):
             nodes = [chosen] if chosen.state is _ALIVE else []
-        return [n.pool for n in nodes if allows(sched_class, n.labels, n.pool.resources.total)]
+        found = [n.pool for n in nodes if allows(sched_class, n.labels, n.pool.resources.total)]
+        return _of_first_selector(sched_class, found) if sched_class.placement.fallbacks else found
 
     def has_room(self, work: Work, sched_class: SchedulingClass) -> bool:
         return any(_admits(work, sched_class, pool) for pool in self.candidates(sched_class))
@@ -75,6 +76,8 @@ class Placer:
                 if len(living) == 1:
                     return None
         pools = [pool for pool in self.candidates(sched_class) if _admits(work, sched_class, pool)]
+        if preferred := sched_class.placement.preferred_labels:
+            pools = [pool for pool in pools if matches(preferred, pool.node.labels)] or pools
         if len(pools) < 2:
             return pools[0] if pools else None
         if sched_class.placement.spread or sched_class.group is not None or not demand:
@@ -181,4 +184,19 @@ def allows(sched_class: SchedulingClass, labels: dict[str, str], total: dict[str
     """Say whether a node with these labels and resources is of the sort that the class wants."""
     if sched_class.wants_cpu_node and not total.get("CPU"):
         return False
-    return not sched_class.placement.labels or matches(sched_class.placement.labels, labels)
+    placement = sched_class.placement
+    if not placement.labels or matches(placement.labels, labels):
+        return True
+    return any(matches(selector, labels) for selector in placement.fallbacks)
+
+
+def _of_first_selector(
+    sched_class: SchedulingClass, pools: list[ResourcePool]
+) -> list[ResourcePool]:
+    """Keep those under the first selector that could serve the class, busy or not."""
+    demand = first_of(sched_class).demand if sched_class.queue else ()
+    for selector in (sched_class.placement.labels, *sched_class.placement.fallbacks):
+        chosen = [pool for pool in pools if matches(selector, pool.node.labels)]
+        if any(pool.resources.could_fit(demand) for pool in chosen):
+            return chosen
+    return pools
