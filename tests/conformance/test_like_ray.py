@@ -52,7 +52,8 @@ def test_odd_methods_and_an_exit_from_a_thread(engine, flag):
     assert "count" in dir(Odd)
     assert tg.get([odd.count.remote(), odd.add.remote(4)]) == [7, 8]
     _, second = odd.pair.remote()
-    assert second.task_id().hex() == tg.get(second)
+    (passed_on,) = tg.get(tg.put([second]))
+    assert second.task_id().hex() == passed_on.task_id().hex() == tg.get(second)
     if engine == "embedded":  # On Ray, even this group waits for a plain actor's call.
         odd.wait.remote(release)
     assert tg.get(odd.count.options(concurrency_group="_ray_system").remote()) == 7

@@ -19,6 +19,9 @@ class ObjectRef(Generic[T_co]):
 
     __slots__ = ()
 
+    def __init__(self, id_bytes: bytes = b"") -> None:
+        raise TypeError("An ObjectRef cannot be made from its id. Pickle the reference instead.")
+
     def hex(self) -> str:
         """Return the object's id, which is the same in every process."""
         raise NotImplementedError

@@ -53,7 +53,7 @@ class ValuePickler(Pickler):
         kind = type(obj)
         if kind is Ref:
             self.refs.append(obj)
-            return restore, (obj.table.cluster, obj.key)
+            return restore, (obj.table.cluster, obj.key, None, obj.known_task())
         if kind in _NAMED or isinstance(obj, type):
             if (name := getattr(obj, "__module__", None)) not in needs.seen:
                 needs.note_module(name)

@@ -54,7 +54,7 @@ class Ref(ObjectRef[Any]):
         "value",
     )
     task_key: int
-    """Set only where it differs from `key`: for an item, or a result that is not the first."""
+    """Unset or 0, except for an item or one of several results: elsewhere it is `key`."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class Ref(ObjectRef[Any]):
         return wire.to_hex(self.table.cluster, self.key)
 
     def task_id(self) -> TaskID:
-        return TaskID.from_hex(wire.to_hex(self.table.cluster, getattr(self, "task_key", self.key)))
+        return TaskID.from_hex(wire.to_hex(self.table.cluster, self.known_task() or self.key))
 
     def call_site(self) -> str:
         return describe(self.site)
@@ -109,7 +109,10 @@ class Ref(ObjectRef[Any]):
         # Pickled by hand, so we cannot follow it: keep the object as long as this process lives.
         self.table.pass_nested([self])
         self.table.kept_for_good.add(self)
-        return restore, (self.table.cluster, self.key, self.table.way_in)
+        return restore, (self.table.cluster, self.key, self.table.way_in, self.known_task())
+
+    def known_task(self) -> int:
+        return getattr(self, "task_key", 0)
 
     def __del__(self) -> None:
         try:
@@ -140,7 +143,9 @@ def _is_child_of_multiprocessing() -> bool:
     )
 
 
-def restore(cluster: str, key: int, way_in: tuple[str, str] | None = None) -> Ref:
+def restore(
+    cluster: str, key: int, way_in: tuple[str, str] | None = None, task_key: int = 0
+) -> Ref:
     if way_in is not None and current.connected() is None and _is_child_of_multiprocessing():
         current.join_for_parent(*way_in)
     table: References | None = getattr(current.connected(), "refs", None)
@@ -149,7 +154,9 @@ def restore(cluster: str, key: int, way_in: tuple[str, str] | None = None) -> Re
             f"ObjectRef({wire.to_hex(cluster, key)}) belongs to a cluster that this process is "
             "not connected to. Connect with init(address=...) before you load it."
         )
-    return table.hold(key)
+    ref = table.hold(key)
+    ref.task_key = task_key
+    return ref
 
 
 class References:

@@ -127,7 +127,8 @@ class Stream(ObjectRefGenerator[Any]):
     def __del__(self) -> None:
         try:
             reactor, key = self.table.reactor, self.end.key
-            self._streams.open.pop(key, None)
+            if self._streams.find(key) in (None, self):  # Or else its task is on another try.
+                self._streams.open.pop(key, None)
             reactor.urgent.discard(self.key)
             if self.end.value is None and reactor.ended is None:
                 count = wire.UNBOUNDED if self._end_given else wire.ABANDONED
@@ -150,15 +151,15 @@ class Streams:
         return stream
 
     def wake(self, key: int) -> None:
-        if (stream := self._find(key)) is not None:
+        if (stream := self.find(key)) is not None:
             stream.wake()
 
-    def _find(self, key: int) -> Stream | None:
+    def find(self, key: int) -> Stream | None:
         found = self.open.get(key)
         return None if found is None else found()
 
     def _on_yielded(self, item: wire.Yielded) -> None:
-        if (stream := self._find(item.stream)) is not None:
+        if (stream := self.find(item.stream)) is not None:
             stream.receive(item)
         if item.id:
             key, item.id = item.id, 0
