@@ -137,6 +137,9 @@ def test_matrix_takes_what_it_takes_there(run):
         assert np.array_equal(share["data"], frame[["a", "b"]][1::2]) and list(share["data"]) == ["a", "b"]
         assert np.array_equal(share["label"], x[1::2, 2]) and np.array_equal(share["weight"], x[1::2, 0])
         assert share["qid"] is share["base_margin"] is share["label_lower_bound"] is None
+        ranked = xr.RayDMatrix(x[:4], [0, 1, 2, 3], qid=np.array([70, 5, 70, 5])).get_data(0, 1)
+        assert list(ranked["qid"]) == [5, 5, 70, 70] and list(ranked["label"]) == [1, 3, 0, 2]
+        assert np.array_equal(ranked["data"], x[[1, 3, 0, 2]])
         batches = xr.RayDMatrix(x, num_actors=3, sharding=xr.RayShardingMode.BATCH)
         assert np.array_equal(batches.get_data(2)["data"], x[200:])
 

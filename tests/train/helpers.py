@@ -37,3 +37,7 @@ def coded(source, label="y", **options):
 
 def kinds(result):
     return [event.kind for event in result.events]
+
+
+def same_model(first, second):
+    return np.array_equal(*(train.predict(r.model, make_table(500, 1)) for r in (first, second)))

@@ -23,6 +23,8 @@ from tidegate import train
 from tidegate.exceptions import TidegateWarning
 from tidegate.train._identity import digest
 
+pytestmark = pytest.mark.usefixtures("shared")
+
 X = np.random.default_rng(0).normal(size=(300, 3))
 Y = X[:, 0] + X[:, 1]
 SCALE = 1
@@ -46,7 +48,7 @@ class Slows(Logs):
         model.set_param("eta", 0.1)
 
 
-def test_checkpoint_of_another_job_is_refused(local, tmp_path):
+def test_checkpoint_of_another_job_is_refused(tmp_path):
     def evals(label, **others):
         return {"evals": {"v": train.Dataset(X[:50], label[:50]), **others}}
 
@@ -84,7 +86,7 @@ def test_checkpoint_of_another_job_is_refused(local, tmp_path):
         assert kinds(direct.fit(rounds=2, **usual | first)) == ["resume"]
 
 
-def test_other_callbacks_that_only_look_resume_with_a_warning(local, tmp_path):
+def test_other_callbacks_that_only_look_resume_with_a_warning(tmp_path):
     fit = functools.partial(direct.fit, {}, train.Dataset(X, Y), checkpoint_dir=tmp_path)
     fit(2, callbacks=[Logs("monday")])
     with pytest.warns(TidegateWarning, match="other callbacks"):
@@ -95,6 +97,35 @@ def test_digest_follows_the_globals_that_a_function_reads(monkeypatch):
     before = digest(by_global)
     monkeypatch.setitem(globals(), "SCALE", 2)
     assert digest(by_global) != before
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "class W:\n def __init__(self): self.w = WEIGHT\ndef loss(): return W().w",
+        "class W:\n def __getitem__(self, _): return WEIGHT\nw = W()\ndef loss(): return w[0]",
+        "def loss(): return loss.w\nloss.w = WEIGHT",
+        "import types\nw = types.MappingProxyType({0: WEIGHT})\ndef loss(): return w[0]",
+        "import own.losses\ndef loss(): return own.losses.weight()",
+        "def loss():\n from own.losses import weight\n return weight()",
+        "def loss():\n from own import losses\n return losses.weight()",
+    ],
+)
+def test_digest_follows_methods_attributes_and_imports(program, tmp_path, monkeypatch):
+    def digest_with(weight, folder):
+        (folder / "own").mkdir(parents=True)
+        (folder / "own/__init__.py").touch()
+        (folder / "own/losses.py").write_text(f"def weight(): return {weight}")
+        monkeypatch.syspath_prepend(folder)
+        exec(program.replace("WEIGHT", weight), scope := {"__name__": "__main__"})
+        try:
+            return digest(scope["loss"])
+        finally:
+            for name in ("own", "own.losses"):
+                sys.modules.pop(name, None)
+
+    first, again, other = (digest_with(w, tmp_path / str(n)) for n, w in enumerate("112"))
+    assert first == again != other
 
 
 def test_digest_follows_code_and_values_but_not_their_place_or_process(tmp_path):
@@ -128,7 +159,7 @@ def test_digest_follows_code_and_values_but_not_their_place_or_process(tmp_path)
         assert digest_of("a.py", program.replace(old, new)) != first
 
 
-def test_full_disk_names_the_folder_and_loses_no_round(local, tmp_path):
+def test_full_disk_names_the_folder_and_loses_no_round(tmp_path):
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def fill_the_disk(news):
@@ -147,7 +178,7 @@ def test_full_disk_names_the_folder_and_loses_no_round(local, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:The checkpoint is of format 1")
-def test_checkpoints_and_models_of_the_first_release_give_what_they_gave(local, tmp_path):
+def test_checkpoints_and_models_of_the_first_release_give_what_they_gave(tmp_path):
     expected = pd.read_csv(jobs.HERE / "predictions-v1.csv")
     for name in jobs.NAMES:
         (folder := tmp_path / name).mkdir()
@@ -173,7 +204,7 @@ def test_checkpoints_and_models_of_the_first_release_give_what_they_gave(local, 
     assert estimator.get_params()["subsample"] is None
 
 
-def test_checkpoint_of_an_array_from_the_first_release_resumes(local, tmp_path):
+def test_checkpoint_of_an_array_from_the_first_release_resumes(tmp_path):
     shutil.copy(jobs.HERE / "rounds-v1.log", tmp_path / "rounds.log")
     x = np.arange(40.0).reshape(20, 2)
     data, params = train.Dataset(x, x[:, 0] % 3), {"max_depth": 2}

@@ -15,7 +15,7 @@ from tests.train.helpers import BINARY, coded, kinds, make_table, write_files
 from tidegate import train
 from tidegate.train._tables.discovery import discover
 
-pytestmark = pytest.mark.usefixtures("local")
+pytestmark = pytest.mark.usefixtures("shared")
 
 
 def test_every_kind_of_source_gives_the_same_rows(tmp_path):

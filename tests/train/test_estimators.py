@@ -11,7 +11,7 @@ from tests.train import direct
 from tidegate import train
 from tidegate.train import _sklearn
 
-pytestmark = pytest.mark.usefixtures("local")
+pytestmark = pytest.mark.usefixtures("shared")
 IRIS = datasets.load_iris(return_X_y=True, as_frame=True)
 DIABETES = datasets.load_diabetes(return_X_y=True, as_frame=True)
 

@@ -24,7 +24,7 @@ from tests.train.helpers import coded
 from tidegate import train
 from tidegate.exceptions import TidegateWarning
 
-pytestmark = pytest.mark.usefixtures("local")
+pytestmark = pytest.mark.usefixtures("shared")
 
 CLEAN = "size,town,y\n1.5,Köln,0\n,Graz,1\n1200.25,Köln,1\n"
 BODY = CLEAN.partition("\n")[2]
@@ -78,6 +78,9 @@ SAVED = {
         f"missing as {word}": CLEAN.replace("\n,", f"\n{word},")
         for word in (r"\N", ".", "NULL", "?")
     },
+    "utf-32-be with a mark": f"\ufeff{CLEAN}".encode("utf-32-be"),
+    "many comments": "# note\n" * 300 + CLEAN,
+    "files joined end to end": CLEAN.replace("\n,", "\n\ufeffsize,town,y\n,"),
     "gzip under any name": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
@@ -99,6 +102,8 @@ def test_files_as_people_save_them_read_like_clean_ones(saved):
     )
     note = 'note,y\n"one, and\ntwo, three",0\nfour,1\n'
     assert coded(saved(note))[1] == [["four", "one, and\ntwo, three"]]
+    long = 'note,y\n"say, ""when""",0\n' + "z" * 200_000 + ",1\n"
+    assert coded(saved(long))[1] == [['say, "when"', "z" * 200_000]]
 
 
 def test_other_encodings_are_read_with_a_warning_or_when_they_are_given(saved):
@@ -123,7 +128,8 @@ def test_bad_data_is_refused_with_its_file_and_cause(saved, tmp_path):
         (CLEAN + "#DIV/0!,Graz,1\n" * 5, "but also '#DIV/0!'"),
         (CLEAN + amounts + "not measured,Graz,1\n" * 9, "but also 'not measured'"),
         ("size,town,y\nEUR 5,Graz,1\n7 USD,Graz,1\n", "but also 'EUR 5'"),
-        ("size,town,y\n5 m²,Graz,1\n7 m²,Graz,1\n", "with a unit, such as '5 m²'"),
+        ("size,town,y\n" + "".join(f"{n} m²,Graz,1\n" for n in range(9)), "unit, such as '0 m²'"),
+        ("size,town,y\n4,5,Graz,1\n7,25,Graz,1\n", "Expected 3 columns, but line 2 has 4"),
         (CLEAN + "2,Graz,\n", "label of data row 4 is missing"),
         (CLEAN + "2,Graz\n", "Expected 3 columns, but line 5 has 2"),
         (CLEAN + "inf,Graz,1\n", "infinite"),
@@ -147,6 +153,20 @@ def test_bad_data_is_refused_with_its_file_and_cause(saved, tmp_path):
             coded([clean, saved(content, "b.csv")])
     with pytest.raises(FileNotFoundError, match="No Parquet or CSV"):
         train.fit({}, train.Dataset(tmp_path / "*.nothing", "y"))
+
+
+def test_categories_that_may_be_meant_to_have_an_order_are_warned_about(saved):
+    def is_warned_about(cells):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert coded(saved("k,y\n" + "".join(f"{c},1\n" for c in cells)))[1] == [sorted(cells)]
+        return any("'k' is read as categories" in str(each.message) for each in caught)
+
+    doubtful = "36 months/60 months|2020-01/2020-11|Dec-2015/May 2016|06JAN2020/07FEB2020|1.2k/5k"
+    doubtful += "|9:30/23:15:10|Mon Jan 6 10:00:00 2020/2020-01-07 10:00:00 EST|1.0D+03/2.5D-01"
+    plain = "deck 12/market 13|18-24/25-34|1st/2nd|May/June|A1/B2"
+    assert [pair for pair in doubtful.split("|") if not is_warned_about(pair.split("/"))] == []
+    assert [pair for pair in plain.split("|") if is_warned_about(pair.split("/"))] == []
 
 
 def test_one_error_has_all_bad_columns(saved):

@@ -13,7 +13,7 @@ from tests.train import direct
 from tidegate import train
 from tidegate.exceptions import TidegateWarning
 
-pytestmark = pytest.mark.usefixtures("local")
+pytestmark = pytest.mark.usefixtures("shared")
 
 ROUNDS, ROWS = 5, 900
 _rng = np.random.default_rng(0)
@@ -36,9 +36,10 @@ def case(objective, label, since=(3, 1), roles=None, **params):
     return pytest.param({"objective": objective, **params}, roles, marks=marks, id=name)
 
 
-def all_of(*cases):
-    """One cluster does for all of a test's cases: starting it takes longer than they do."""
-    return [(each.id, *each.values) for each in cases if not each.marks[0].args[0]]
+def all_of(*cases, **usual):
+    """Trees are kept small, since the workers meet for each level or leaf."""
+    kept = (each for each in cases if not each.marks[0].args[0])
+    return [(each.id, usual | each.values[0], each.values[1]) for each in kept]
 
 
 @contextlib.contextmanager
@@ -113,6 +114,7 @@ OF_XGBOOST = all_of(
     case("rank:ndcg", GRADE, roles={"group": QUERY}),
     case("rank:pairwise", GRADE, roles={"group": QUERY}),
     case("rank:map", (GRADE > 1) * 1.0, roles={"group": QUERY}),
+    max_depth=3,
 )
 
 
@@ -142,6 +144,7 @@ SAMPLED = all_of(
     case("reg:absoluteerror", AMOUNT, subsample=0.5, colsample_bytree=0.5),
     case("survival:cox", AMOUNT, roles={"weight": WEIGHT}, subsample=0.5),
     case("rank:ndcg", GRADE, roles={"group": QUERY}, colsample_bynode=0.5),
+    max_depth=3,
 )
 
 
@@ -195,6 +198,7 @@ OF_LIGHTGBM = all_of(
     case("quantile", AMOUNT, roles={"weight": WEIGHT}, alpha=0.3, reg_sqrt=True),
     case("l1", AMOUNT, roles={"margin": WEIGHT}),
     case("regression", AMOUNT, reg_sqrt=True),
+    case("regression", AMOUNT, lambda_l1=20, num_leaves=31),
     case("regression", AMOUNT, boost_from_average=False),
     case("cross_entropy", SHARE),
     case("cross_entropy_lambda", SHARE),
@@ -204,6 +208,7 @@ OF_LIGHTGBM = all_of(
     case("multiclassova", CLASSES, num_class=3),
     case("lambdarank", GRADE, roles={"group": QUERY}),
     case("rank_xendcg", GRADE, roles={"group": QUERY}),
+    num_leaves=8,
 )
 
 
@@ -262,6 +267,7 @@ def test_each_metric_is_that_of_the_whole_sorted_and_weighted_set(library):
         valid = train.Dataset(X[ODD], **{role: value[ODD] for role, value in weighted.items()})
         params = {
             "objective": objective,
+            "max_depth": 3,
             "eval_metric" if library == "xgboost" else "metric": names.split(),
         }
         params |= {"num_class": 3} if label is CLASSES else {}

@@ -12,6 +12,8 @@ from tests.train import direct
 from tidegate import train
 from tidegate.exceptions import TidegateWarning
 
+pytestmark = pytest.mark.usefixtures("shared")
+
 X = np.random.default_rng(0).integers(1, 9, (600, 3)).astype(np.float32)
 AMOUNT = X[:, 0] * X[:, 1] + X[:, 2] + np.random.default_rng(1).random(600, np.float32)
 FRAME, ROUNDS = pd.DataFrame(X, columns=["floor area", "rooms [n]", "age"]), 4
@@ -19,7 +21,7 @@ FRAME, ROUNDS = pd.DataFrame(X, columns=["floor area", "rooms [n]", "age"]), 4
 
 @pytest.mark.filterwarnings("ignore:(?s).*(are|does) not use")
 @pytest.mark.parametrize("params", [{"rate_drop": 0.9}, {"one_drop": True}, {"rate_drop": 0.0}])
-def test_dropout_is_refused_just_where_xgboost_would_apply_it(local, params):
+def test_dropout_is_refused_just_where_xgboost_would_apply_it(params):
     plain, dropping = (
         xgboost.train({**each, "nthread": 1}, xgboost.DMatrix(X, AMOUNT), ROUNDS).inplace_predict(X)
         for each in ({}, params)
@@ -47,7 +49,40 @@ def test_model_that_is_no_sum_of_trees_is_refused_as_a_start(name, params):
         train.fit({}, train.Dataset(X, AMOUNT), library=name, start_from=model)
 
 
-def test_constraints_may_name_columns(local):
+def test_start_that_is_no_booster_of_the_library_is_refused():
+    data, model = train.Dataset(X, AMOUNT), xgboost.train({}, xgboost.DMatrix(X, AMOUNT), 1)
+    with pytest.raises(TypeError, match="start_from must be an XGBoost or LightGBM Booster"):
+        train.fit({}, data, start_from="model.json")
+    with pytest.raises(ValueError, match="start_from is no model of lightgbm"):
+        train.fit({}, data, library="lightgbm", start_from=model)
+
+
+def test_further_rounds_keep_the_objective_of_the_model_as_in_xgboost():
+    rows, data, log = xgboost.DMatrix(X, AMOUNT), train.Dataset(X, AMOUNT), {}
+    for params in (
+        {"objective": "reg:quantileerror", "quantile_alpha": [0.2, 0.9]},
+        {"objective": "reg:tweedie", "tweedie_variance_power": 1.1},
+    ):
+        first = xgboost.train(params | {"nthread": 1}, rows, 2)
+        first = xgboost.Booster({"nthread": 1}, model_file=first.save_raw())
+        options = {"evals": [(rows, "own")], "evals_result": log, "verbose_eval": False}
+        plain = xgboost.train({"nthread": 1}, rows, 2, xgb_model=first, **options)
+        ours = direct.fit({}, data, 2, workers=2, start_from=first, evals={"own": data})
+        np.testing.assert_allclose(ours.model.inplace_predict(X), plain.inplace_predict(X), 1e-5)
+        expected = {f"own-{name}": values[-1] for name, values in log["own"].items()}
+        assert ours.history[-1].metrics == pytest.approx(expected, rel=1e-5)
+
+
+def test_old_name_of_squared_error_trains_and_other_updaters_are_refused():
+    data = train.Dataset(X, AMOUNT)
+    old, new = (direct.fit(params, data, 2).model for params in ({"objective": "reg:linear"}, {}))
+    assert old.get_dump() == new.get_dump()
+    for updater in ("grow_colmaker,prune", "grow_quantile_histmaker,prune"):
+        with pytest.raises(ValueError, match=f"updater='{updater}'"):
+            direct.fit({"updater": updater}, data, workers=2)
+
+
+def test_constraints_may_name_columns():
     named = {
         "monotone_constraints": {"rooms [n]": -1},
         "interaction_constraints": [["floor area"], ["rooms [n]", "AGE"]],
@@ -59,13 +94,15 @@ def test_constraints_may_name_columns(local):
     np.testing.assert_array_equal(train.predict(ours, FRAME), plain.inplace_predict(X))
     numbered |= {"interaction_constraints": [[0], [1, 2]], "verbosity": -1, "n_jobs": 1}
     plain = lightgbm.train(numbered, lightgbm.Dataset(X, AMOUNT), ROUNDS)
-    ours = direct.fit(named, data, ROUNDS, library="lightgbm").model
+    ours = direct.fit(named, data, ROUNDS, library="lightgbm", workers=2).model
     np.testing.assert_allclose(train.predict(ours, FRAME), plain.predict(X))
+    with pytest.raises(ValueError, match="fails on interaction_constraints"):
+        direct.fit(named | {"tree_learner": "data"}, data, library="lightgbm", workers=2)
     with pytest.raises(ValueError, match=r"names 'agee', which is no feature\. Did you mean 'age'"):
         direct.fit({"monotone_constraints": {"agee": 1}}, data)
 
 
-def test_misspelt_or_idle_parameter_gets_one_warning(local):
+def test_misspelt_or_idle_parameter_gets_one_warning():
     for library, params, message in [
         (
             "xgboost",
@@ -74,6 +111,10 @@ def test_misspelt_or_idle_parameter_gets_one_warning(local):
         ),
         ("xgboost", {"scale_pos_weight": 2, "objective": "count:poisson"}, "'scale_pos_weight'"),
         ("xgboost", {"n_estimators": 2}, "Give rounds="),
+        ("xgboost", {"eta": 0.5, "learning_rate": 0.2}, "eta has no effect beside learning_rate"),
+        ("xgboost", {"disable_default_eval_metric": 1}, "There is no metric"),
+        ("lightgbm", {"metric": "rsme"}, "There is no metric"),
+        ("lightgbm", {"scale_pos_weight": 3}, "scale_pos_weight has no effect without binary"),
         ("lightgbm", {"max_dpeth": 2}, "'max_dpeth'. Did you mean 'max_depth'?"),
         ("lightgbm", {"subsample": 0.5}, "no effect without bagging_freq"),
         ("lightgbm", {"eta": 0.5, "learning_rate": 0.2}, "eta has no effect beside learning_rate"),
@@ -82,11 +123,12 @@ def test_misspelt_or_idle_parameter_gets_one_warning(local):
         ("lightgbm", {"port": 5}, "sets local_listen_port itself"),
     ]:
         with pytest.warns(TidegateWarning) as caught:
-            direct.fit(params, train.Dataset(X, AMOUNT), 1, library=library)
+            data = train.Dataset(X, AMOUNT)
+            direct.fit(params, data, 1, library=library, evals={"own": data})
         assert [message in str(each.message) for each in caught] == [True]
 
 
-def test_lightgbms_parameters_for_bins_count_under_any_name(local):
+def test_lightgbms_parameters_for_bins_count_under_any_name():
     x = np.where(X == 3, 0, X + np.random.default_rng(2).random(X.shape))
     for params in (
         {"max_bins": 7, "subsample_for_bin": 100, "seed": 3},
@@ -102,7 +144,7 @@ def test_lightgbms_parameters_for_bins_count_under_any_name(local):
         np.testing.assert_allclose(ours.predict(x), plain.predict(x))
 
 
-def test_lightgbms_parameters_for_early_stopping_count(local):
+def test_lightgbms_parameters_for_early_stopping_count():
     params = {"metric": ["l1", "l2"], "first_metric_only": True, "early_stopping_min_delta": 1.5}
     rows, quiet = lightgbm.Dataset(X[:400], AMOUNT[:400]), {"verbosity": -1, "n_jobs": 1}
     valid = [rows.create_valid(X[400:], AMOUNT[400:])]
@@ -114,7 +156,7 @@ def test_lightgbms_parameters_for_early_stopping_count(local):
     assert 1 < result.best_round + 1 == plain.best_iteration < 30
 
 
-def test_objective_may_be_a_function_among_the_parameters(local):
+def test_objective_may_be_a_function_among_the_parameters():
     def halved(scores, rows):
         return (scores - rows.get_label()) / 2, np.ones(len(scores))
 

@@ -8,7 +8,7 @@ from tests.train import direct
 from tidegate import train
 from tidegate.train._xgboost import preparation
 
-pytestmark = pytest.mark.usefixtures("local")
+pytestmark = pytest.mark.usefixtures("shared")
 
 SLICE = [
     "90% zeros",

@@ -8,6 +8,7 @@ import warnings
 import lightgbm
 import numpy as np
 import pandas as pd
+import polars
 import pytest
 import scipy.sparse
 import xgboost
@@ -16,7 +17,7 @@ from tests.train import direct
 from tidegate import train
 from tidegate.exceptions import TidegateWarning
 
-pytestmark = pytest.mark.usefixtures("local")
+pytestmark = pytest.mark.usefixtures("shared")
 both = pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
 
 SERVER = """
@@ -117,6 +118,45 @@ def test_large_ids_stay_apart_and_the_user_hears_how_to_serve_them(library):
     np.testing.assert_allclose(train.predict(model, frame), y, atol=0.01)
     own = model.inplace_predict if library == "xgboost" else model.predict
     np.testing.assert_allclose(own(frame[1:3].astype("category")), y[1:3], atol=0.01)
+
+
+def test_lightgbm_splits_ordered_categories_as_numbers():
+    rng = np.random.default_rng(0)
+    level = rng.integers(0, 40, 400)
+    names = [f"level {number}" for number in range(40)]
+    frame = pd.DataFrame({"level": pd.Categorical.from_codes(level, names, ordered=True)})
+    y = level + rng.normal(size=400)
+    plain = lightgbm.train({"verbosity": -1, "n_jobs": 1}, lightgbm.Dataset(frame, y), 5)
+    parts = [frame[:9].apply(lambda column: column.cat.remove_unused_categories()), frame[9:]]
+    model = direct.fit({}, train.Dataset(parts, y), 5, library="lightgbm").model
+    np.testing.assert_allclose(train.predict(model, frame.astype(str)), plain.predict(frame))
+    np.testing.assert_allclose(model.predict(parts[0]), plain.predict(parts[0]))
+    unordered = [
+        train.Dataset(frame, y, categorical=["level"]),
+        train.Dataset(polars.from_pandas(frame).cast(polars.Enum(names)), y),
+    ]
+    for data in unordered:
+        model = direct.fit({"min_data_per_group": 5}, data, 1, library="lightgbm").model
+        assert set(model.trees_to_dataframe()["decision_type"].dropna()) == {"=="}
+
+
+@pytest.mark.filterwarnings("ignore:The categories of")
+def test_unsigned_ids_and_sparse_types_give_the_model_of_plain_ones():
+    y = 10.0 * (np.arange(90) % 3)
+    for source, options in [
+        (pd.DataFrame({"id": np.uint64(y) + np.uint64(2**40)}), {"categorical": ["id"]}),
+        (pd.DataFrame({"id": np.uint64(y) + np.uint64(2**63)}), {"categorical": ["id"]}),
+        (pd.DataFrame({"x": pd.arrays.SparseArray(y, fill_value=0.0)}), {}),
+        (scipy.sparse.coo_array(y[:, None]), {}),
+    ]:
+        model = direct.fit({"eta": 1}, train.Dataset(source, y, **options), 3).model
+        np.testing.assert_allclose(train.predict(model, source), y, atol=0.01)
+
+
+def test_categories_that_are_dates_are_warned_about():
+    frame = pd.DataFrame({"day": pd.Categorical(pd.date_range("2020", periods=3).repeat(30))})
+    with pytest.warns(TidegateWarning, match="'day' are dates or times"):
+        direct.fit({}, train.Dataset(frame, np.arange(90)), 1, library="lightgbm")
 
 
 def test_categories_that_are_not_ascii_are_served_or_warned_about():

@@ -123,6 +123,8 @@ class Library(Protocol):
     """The package for XGBoost or for LightGBM."""
 
     KEEPS_FLOAT64: bool
+    KEEPS_ORDER: bool
+    """Whether ordered categories are split as numbers."""
     MAX_OWN_CODE: int
     """Categories that are whole numbers up to this are handed over as they are."""
     STEERING_CALLBACKS: tuple[type, ...]

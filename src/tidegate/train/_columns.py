@@ -42,7 +42,7 @@ def spelt_for_library(names: Sequence[str], refused: str = _AWKWARD) -> list[str
     """Return the names with each refused character as an underscore, and no two the same."""
     spelt: dict[str, None] = {}
     for name in names:
-        safe = re.sub(refused, "_", name)
+        safe = re.sub(refused, "_", name) or "_"
         while safe in spelt:
             safe += "_"
         spelt[safe] = None

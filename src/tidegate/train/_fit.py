@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import typing
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ import tidegate
 from tidegate._names import suggest
 from tidegate._sizes import parse_size
 from tidegate.api.lifecycle import engine
-from tidegate.exceptions import RayError
+from tidegate.exceptions import RayError, TidegateWarning
 from tidegate.train import _attempt
 from tidegate.train._attempt import TRAIN, Hook, Recipe
 from tidegate.train._checkpoint import Checkpoint
@@ -23,9 +24,15 @@ from tidegate.train._coordinator import Coordinator, Rules
 from tidegate.train._curves import Curves
 from tidegate.train._dataset import Dataset
 from tidegate.train._pool import Policy, WorkerPool
+from tidegate.train._predict import library_of
 from tidegate.train._prepare import NEEDS_LABEL, Job, complete, discover_all
 from tidegate.train._progress import EarlyStopping, Progress
 from tidegate.train._result import Event, Result, Round, TrainingError
+
+_NO_METRIC = (
+    "There is no metric, so evals and early stopping have no effect. Name one that the library "
+    "knows, or give metric=."
+)
 
 
 def fit(
@@ -88,6 +95,8 @@ def fit(
             raise ValueError("There are two objectives: one in params, and objective=. Give one.")
         objective = params.pop("objective")
     settings = backend.check(params)
+    if start_from is not None and library_of(start_from, "start_from") != library:
+        raise ValueError(f"start_from is no model of {library}. Give the library= that made it.")
     given_start = None if start_from is None else backend.dump(start_from)
     start = None if given_start is None else backend.as_start(given_start)
     _check_counts(rounds=rounds, workers=workers, min_workers=min_workers)
@@ -124,6 +133,8 @@ def fit(
 
     def listen(news: Round | Event) -> None:
         curves.update(progress.result, news)
+        if isinstance(news, Round) and evals and not news.round and not news.metrics:
+            warnings.warn(_NO_METRIC, TidegateWarning, stacklevel=2)
         if on_progress is not None:
             on_progress(news)
 

@@ -7,12 +7,15 @@ paths and the order of sets, which change while the job does not.
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
+import importlib.util
+import os
 import site
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, MappingView
 from typing import Any
 
 import numpy as np
@@ -22,6 +25,7 @@ import tidegate
 from tidegate.actor import ActorHandle
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...))
+_METHODS = (types.FunctionType, staticmethod, classmethod)
 
 
 def digest(value: Any) -> str:
@@ -59,9 +63,42 @@ def _is_installed(module: str | None) -> bool:
     return module != "__main__" and bool(path) and str(path).startswith(_installed_below())
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return set(code.co_names).union(*map(_names_in, inner))
+def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            yield from _with_inner(each)
+
+
+def _imported_by(function: types.FunctionType) -> Iterator[types.ModuleType]:
+    """Yield the user's own modules that it imports when it runs."""
+    for code in _with_inner(function.__code__):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname != "IMPORT_NAME":
+                continue
+            with contextlib.suppress(Exception):  # It may load only where the workers are.
+                if level.argval or _is_users(step.argval.partition(".")[0]):
+                    place = function.__globals__, None, members.argval, level.argval
+                    yield __import__(step.argval, *place)
+
+
+def _is_users(package: str) -> bool:
+    """Tell without importing it, which for a library may take long."""
+    spec = None if package == "__main__" else importlib.util.find_spec(package)
+    paths = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    return any(p and os.path.isabs(p) and not p.startswith(_installed_below()) for p in paths)
+
+
+def _members(module: types.ModuleType, names: list[str], seen: set[str]) -> Iterator[Any]:
+    """Yield what the names may stand for in a module of the user's, and in its submodules."""
+    if module.__name__ in seen or _is_installed(module.__name__):
+        return
+    seen.add(module.__name__)
+    for value in (vars(module)[name] for name in names if name in vars(module)):
+        yield value
+        if isinstance(value, types.ModuleType):
+            yield from _members(value, names, seen)
 
 
 class _Walk:
@@ -82,9 +119,9 @@ class _Walk:
             self._open.pop()
 
     def _parts(self, value: Any) -> Iterator[Any]:
-        if type(value) in (list, tuple):
+        if type(value) in (list, tuple) or isinstance(value, MappingView):
             yield from value
-        elif type(value) is dict:
+        elif type(value) in (dict, types.MappingProxyType):
             yield from value.items()
         elif type(value) in (set, frozenset):
             yield from sorted("".join(map(str, self.tokens(each))) for each in value)
@@ -100,10 +137,11 @@ class _Walk:
             yield value.__qualname__
             if not _is_installed(value.__module__):
                 yield value.__bases__
-                kept = (
-                    n for n in vars(value) if not n.startswith(("__", "_abc")) or n == "__call__"
+                yield from (
+                    (name, member)
+                    for name, member in vars(value).items()
+                    if not name.startswith(("__", "_abc")) or isinstance(member, _METHODS)
                 )
-                yield from ((name, vars(value)[name]) for name in kept)
         elif isinstance(value, staticmethod | classmethod):
             yield value.__func__
         elif isinstance(value, property):
@@ -121,11 +159,13 @@ class _Walk:
             yield from (function.__module__, function.__qualname__)
             return
         yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
-        names = sorted(_names_in(function.__code__))
-        for value in (function.__globals__[name] for name in names if name in function.__globals__):
+        yield from vars(function).items()
+        names = sorted({name for code in _with_inner(function.__code__) for name in code.co_names})
+        named = [function.__globals__[name] for name in names if name in function.__globals__]
+        for value in (*named, *_imported_by(function)):
             yield value
-            if isinstance(value, types.ModuleType) and not _is_installed(value.__name__):
-                yield from (vars(value)[name] for name in names if name in vars(value))
+            if isinstance(value, types.ModuleType):
+                yield from _members(value, names, set())
 
     def _state(self, value: Any) -> Iterator[Any]:
         yield getattr(value, "__wrapped__", None) if callable(value) else None

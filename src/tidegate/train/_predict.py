@@ -14,10 +14,10 @@ from tidegate.train._tables.discovery import discover, gather
 from tidegate.train._tables.layout import Layout
 
 
-def library_of(model: Any) -> str:
+def library_of(model: Any, what: str = "The model") -> str:
     name = type(model).__module__.partition(".")[0]
     if type(model).__name__ != "Booster" or name not in ("xgboost", "lightgbm"):
-        raise TypeError(f"The model must be an XGBoost or LightGBM Booster, not {type(model)}.")
+        raise TypeError(f"{what} must be an XGBoost or LightGBM Booster, not {type(model)}.")
     return name
 
 

@@ -44,7 +44,7 @@ class Job:
 def discover_all(job: Job, tasks: int, checkpoint: Checkpoint | None) -> dict[str, Layout]:
     """Return the layouts of the training rows and of each other dataset."""
     backend = library(job.library)
-    traits = Traits(backend.KEEPS_FLOAT64, backend.MAX_OWN_CODE)
+    traits = Traits(backend.KEEPS_FLOAT64, backend.MAX_OWN_CODE, backend.KEEPS_ORDER)
     version, schema = VERSION, job.start_schema
     if checkpoint is not None and checkpoint.version == 1:
         version, schema = 1, schema and replace(schema, version=1, float64=False)
@@ -63,6 +63,12 @@ def discover_all(job: Job, tasks: int, checkpoint: Checkpoint | None) -> dict[st
                 "that column with the type 'category'; train.predict takes it as it is."
             )
             warnings.warn(text, TidegateWarning, stacklevel=3)
+    for name in (name for name in schema.dates if name in schema.categories):
+        text = (
+            f"The categories of {name!r} are dates or times, which the model's own predict cannot "
+            "match. Make them text, or serve the model with train.predict."
+        )
+        warnings.warn(text, TidegateWarning, stacklevel=3)
     return layouts
 
 

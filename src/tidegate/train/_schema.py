@@ -9,6 +9,10 @@ from typing import Any
 
 VERSION = 2
 _FIELDS_OF_VERSION_1 = ("features", "named", "categories", "classes", "missing")
+FOREIGN_CATEGORIES = (
+    "This model's categories were not coded by tidegate. Use the library itself to predict with it "
+    "or to add rounds to it."
+)
 
 Shard = tuple[int, int]
 """A first row and an end, counted over the whole dataset."""
@@ -21,7 +25,7 @@ class Schema:
     features: list[str]
     named: bool
     categories: dict[str, list[Any]]
-    """By feature, sorted. A value's place is its code, unless the feature is in `uncoded`."""
+    """By feature, sorted unless it is `ordered`. A value's place is its code, unless `uncoded`."""
     classes: list[str] | None = None
     missing: float | None = None
     version: int = VERSION
@@ -33,7 +37,9 @@ class Schema:
     category_types: dict[str, str] = field(default_factory=dict)
     """NumPy's name for the type of each feature's categories, where they are numbers."""
     dates: list[str] = field(default_factory=list)
-    """Features that hold dates or times, which are coded as days since 1970."""
+    """Features that hold dates or times, which are days since 1970 unless they are categories."""
+    ordered: list[str] = field(default_factory=list)
+    """Features whose categories have an order, so that their codes are split as numbers."""
 
     def dumps(self) -> str:
         stored = asdict(self)

@@ -136,6 +136,8 @@ class RayDMatrix:
             shard = [*layout.shards(self.num_actors)[rank:], None][0]
             pieces = list(layout.pieces(*shard or (0, 1), []))
             rows = join(pieces).take(slice(None if shard else 0))
+        if rows.query is not None:  # The layout counts queries from 1.
+            rows.query = layout.query_ids[rows.query - 1]
         names = {"margin": "base_margin", "query": "qid"}
         found = {
             names.get(role, role): None
@@ -166,8 +168,11 @@ def _by_rows(source: Any) -> Any:
 
 
 def _flat(value: Any) -> Any:
-    """Return a Series, or a frame of one column, as an array."""
-    if not hasattr(value, "to_numpy") and not isinstance(value, np.ndarray):
+    """Return a Series, a list of numbers or a frame of one column as an array."""
+    is_listed = (
+        isinstance(value, list | tuple | range) and np.asarray(value[:1]).dtype.kind in "biuf"
+    )
+    if not is_listed and not hasattr(value, "to_numpy") and not isinstance(value, np.ndarray):
         return value
     array = np.asarray(value)
     return array[:, 0] if array.shape[1:] == (1,) else array

@@ -22,7 +22,7 @@ __all__ = [
     "schema_of",
 ]
 
-KEEPS_FLOAT64 = True
+KEEPS_FLOAT64 = KEEPS_ORDER = True
 MAX_OWN_CODE = 100_000
 STEERING_CALLBACKS = (
     type(lightgbm.reset_parameter()),

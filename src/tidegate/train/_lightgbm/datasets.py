@@ -36,6 +36,7 @@ def of(
     else:
         kind = np.result_type(*{block.x.dtype for block in blocks})
         x = [np.asarray(block.x, kind) for block in blocks]
+    unordered = schema.categories.keys() - schema.ordered
     return lightgbm.Dataset(
         x,
         targets.label,
@@ -44,7 +45,7 @@ def of(
         targets.group_sizes,
         scores,
         spelt_for_library(schema.features) if schema.named else "auto",
-        [index for index, name in enumerate(schema.features) if name in schema.categories],
+        [index for index, name in enumerate(schema.features) if name in unordered],
         params,
     ).construct()
 

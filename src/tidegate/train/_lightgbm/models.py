@@ -9,7 +9,7 @@ from typing import Any
 import lightgbm
 import numpy as np
 
-from tidegate.train._schema import Block, Schema
+from tidegate.train._schema import FOREIGN_CATEGORIES, Block, Schema
 
 # LightGBM saves no attributes, but it does keep the text of this parameter, which it never uses.
 _SCHEMA_LINE = re.compile(r"^\[data: (?:tidegate-([0-9a-f]+))?.*\]$", re.MULTILINE)
@@ -66,7 +66,7 @@ def schema_of(model: Any) -> Schema:
     if line and line[1]:
         return Schema.loads(bytes.fromhex(line[1]).decode())
     if model.pandas_categorical:
-        raise ValueError("This model's categories were not coded by tidegate. Use its own predict.")
+        raise ValueError(FOREIGN_CATEGORIES)
     names = model.feature_name()
     return Schema(names, names[0] != "Column_0", {}, float64=True)
 

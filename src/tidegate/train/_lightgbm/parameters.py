@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from typing import Any
 
@@ -52,6 +53,32 @@ _OF_ITS_COMMAND = (
     "refit_decay_rate",
 )
 _OF_DART = ("drop_rate", "max_drop", "skip_drop", "xgboost_dart_mode", "uniform_drop", "drop_seed")
+_OF_SOME = {
+    "alpha": ("huber", "quantile"),
+    "fair_c": ("fair",),
+    "poisson_max_delta_step": ("poisson",),
+    "tweedie_variance_power": ("tweedie",),
+    "scale_pos_weight": ("binary", "multiclassova"),
+    "is_unbalance": ("binary", "multiclassova"),
+    "sigmoid": ("binary", "multiclassova", "lambdarank"),
+    "lambdarank_truncation_level": ("lambdarank",),
+    "label_gain": ("lambdarank", "ndcg"),
+    "eval_at": ("ndcg", "map"),
+    "top_rate": ("goss",),
+    "other_rate": ("goss",),
+}
+"""Parameters that only these objectives, metrics or ways of sampling read."""
+_LOWER_GAINS = (
+    "lambda_l1",
+    "lambda_l2",
+    "max_delta_step",
+    "min_gain_to_split",
+    "path_smooth",
+    "monotone_constraints",
+    "cegb_penalty_split",
+    "cegb_penalty_feature_lazy",
+    "cegb_penalty_feature_coupled",
+)
 
 
 def is_on(switch: Any) -> bool:
@@ -107,6 +134,22 @@ def check(params: dict[str, Any]) -> dict[str, Any]:
     for text in texts:
         warnings.warn(text, TidegateWarning, stacklevel=3)
     return {"verbosity": -1} | canonical | {"enable_bundle": False}
+
+
+def unused(params: dict[str, Any], objective: str, metrics: list[str]) -> list[str]:
+    """Return a warning for each parameter that belongs to something that is not in use."""
+    used = {objective.partition(" ")[0], *(name.partition("@")[0] for name in metrics)}
+    used |= {params.get("boosting", ""), params.get("data_sample_strategy", "")}
+    return [
+        f"{name} has no effect without {' or '.join(users)}. Leave it out."
+        for name, users in _OF_SOME.items()
+        if is_on(params.get(name)) and used.isdisjoint(users)
+    ]
+
+
+def penalties(params: dict[str, Any]) -> list[str]:
+    """Return the parameters by which a split's gain may be too small."""
+    return [name for name in _LOWER_GAINS if re.search("[1-9]", str(params.get(name, 0)))]
 
 
 def samples(params: dict[str, Any]) -> bool:

@@ -70,7 +70,8 @@ def prepare(recipe: Recipe, summary: Summary, edges: Any) -> list[str]:
         texts.append("LightGBM does not use feature_weights or label bounds. Leave them out.")
     params, asked = recipe.params, str(recipe.params.pop("tree_learner", ""))
     params |= {"objective": "none"} if recipe.has_objective else {}
-    _try_objective(recipe, targets)
+    metrics = _try_objective(recipe, targets)
+    texts += parameters.unused(params, recipe.objective, metrics)
     sample = Block(summary.sample.x if edges is None else edges)
     if edges is not None:
         params |= {"min_data_in_bin": 1, "feature_pre_filter": False}
@@ -87,8 +88,11 @@ def prepare(recipe: Recipe, summary: Summary, edges: Any) -> list[str]:
     return texts + (_share_out(recipe, summary, asked) if recipe.workers > 1 else [])
 
 
-def _try_objective(recipe: Recipe, targets: Block) -> None:
-    """Train a round on the labels alone: a tree that cannot split is just the initial score."""
+def _try_objective(recipe: Recipe, targets: Block) -> list[str]:
+    """Train a round on the labels alone: a tree that cannot split is just the initial score.
+
+    Return the names of the metrics.
+    """
     params = recipe.params
     recipe.initial_score = np.zeros(int(params.get("num_class", 1)))
     dataset, own = datasets.without_features(params, targets, 1)
@@ -103,6 +107,7 @@ def _try_objective(recipe: Recipe, targets: Block) -> None:
     if is_averaged and not recipe.has_objective and "rank" not in recipe.objective:
         booster.update()
         recipe.initial_score = np.ravel(booster.predict([[0]], raw_score=True, num_threads=1))
+    return names
 
 
 def _share_out(recipe: Recipe, summary: Summary, asked: str) -> list[str]:
@@ -110,6 +115,9 @@ def _share_out(recipe: Recipe, summary: Summary, asked: str) -> list[str]:
 
     Among shards of rows, LightGBM estimates how many rows a leaf has from their Hessians. That is
     exact only if all have the same. Otherwise `min_data_in_leaf` is not kept to.
+
+    Alone, it also gives up a feature below a node in which that had no gain. Among shards it does
+    not, which shows where penalties take gains away.
     """
     params, name, weight = recipe.params, recipe.objective.partition(" ")[0], summary.targets.weight
     is_random = parameters.samples(params) or name == "rank_xendcg"
@@ -118,10 +126,19 @@ def _share_out(recipe: Recipe, summary: Summary, asked: str) -> list[str]:
     row_bytes = (12 * x.nnz if hasattr(x, "nnz") else x.nbytes) / x.shape[0]
     fits = row_bytes * (summary.rows + recipe.evaluated_rows) <= room_bytes
     needs_all = params.get("monotone_constraints_method", "basic") != "basic"
-    is_better = is_random or is_estimated or needs_all or "forcedsplits_filename" in params
+    penalised = parameters.penalties(params)
+    penalised += ["categories"] * bool(recipe.schema.categories.keys() - recipe.schema.ordered)
+    is_constrained = bool(params.get("interaction_constraints"))
+    is_forced = "forcedsplits_filename" in params
+    is_better = any((is_random, is_estimated, needs_all, penalised, is_constrained, is_forced))
     recipe.replicates_rows = asked == "serial" if asked else is_better and fits
     if recipe.replicates_rows:
         return []
+    if is_constrained:
+        raise ValueError(
+            "LightGBM fails on interaction_constraints once the rows are in shards. Use one "
+            "worker, or tree_learner='serial', with which each holds all rows."
+        )
     causes = []
     if needs_all:
         causes.append("among shards, LightGBM has only the 'basic' monotone_constraints_method")
@@ -136,4 +153,6 @@ def _share_out(recipe: Recipe, summary: Summary, asked: str) -> list[str]:
             params.setdefault("min_sum_hessian_in_leaf", max(1e-3, smallest * mean))
     elif is_random:
         causes.append("each worker draws its own random numbers")
+    elif penalised:
+        causes.append(f"with {penalised[0]}, LightGBM tries other splits among shards than alone")
     return [f"The trees will depend on the number of workers: {cause}." for cause in causes]

@@ -38,6 +38,16 @@ _DRESSED_UP = {
 }
 """Cells that are meant as numbers, but are none. A spreadsheet's errors are among them."""
 _WITH_UNIT = re.compile(r"[+-]?\d[\d.,]*(\s\D{1,8}|[kmc]?m|[km]g|[kmgt]b|ms|°[cf])")
+_MONTH = (
+    "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
+    "|oct(ober)?|(nov|dec)(ember)?)"
+)
+_WITH_ORDER = re.compile(
+    rf".*\b\d\d?:\d\d(:\d\d\b.*| ?[ap]m)?|(19|20)\d\d[-/](0[1-9]|1[0-2])|\d\d?/(19|20)\d\d"
+    rf"|(\w+,? )?(\d\d?[- ]?)?{_MONTH}[-, ]*(\d\d?,? )?\d\d(\d\d)?"
+    r"|[+-]?(\d+(_\d{3})*(\.\d+)?[kmb]?|\d\.\d+d[+-]\d+)"
+)
+"""Dates, times and numbers in spellings that may also be names, and so are left as they are."""
 _FEW = 8
 _WAY_OUT = "Mend that, or list the column in categorical= or ignore="
 
@@ -114,10 +124,18 @@ class _Tally:
         varied = len(self.some_numbers) >= (3 if has_fractions else _FEW)
         if varied and len(self.some_words) < 3:  # Their own word for a missing value.
             return f"holds numbers, but also {odd!r}"
-        units = {(found := _WITH_UNIT.fullmatch(w.lower())) and found[1] for w in self.some_words}
-        if len(units) == 1 and None not in units:
+        if self._has_a_unit() and len(self.some_words) >= _FEW:
             return f"holds numbers with a unit, such as {odd!r}"
         return None
+
+    def _has_a_unit(self) -> bool:
+        units = {(found := _WITH_UNIT.fullmatch(w.lower())) and found[1] for w in self.some_words}
+        return len(units) == 1 and None not in units
+
+    def may_have_an_order(self) -> bool:
+        """Say whether its categories may be meant as numbers, dates or times."""
+        spelt = [_WITH_ORDER.fullmatch(word.lower()[:60]) for word in self.some_words]
+        return len(spelt) > 1 and (all(spelt) or self._has_a_unit())
 
 
 def _some(cells: Any, seen: set[Any]) -> list[Any]:
@@ -166,6 +184,12 @@ def classify(
         warnings.append(f"data row {blank + 1} has only empty cells. Such rows get no prediction")
     found = {name: tally.problem(request.version) for name, tally in tallies.items()}
     problems = {name: f"column {name!r} {why}. {_WAY_OUT}" for name, why in found.items() if why}
+    warnings += [
+        f"column {name!r} is read as categories, with no order, though {min(tally.some_words)!r} "
+        "looks like a number, date or time. Write it plainly, or list the column in categorical="
+        for name, tally in tallies.items()
+        if request.version > 1 and name not in problems and tally.may_have_an_order()
+    ]
     clean = {n: t for n, t in tallies.items() if n not in problems and "odd" not in t.examples}
     numeric = {name: tally for name, tally in clean.items() if not tally.dates}
     dated = {name: tally for name, tally in clean.items() if tally.dates and not tally.numbers}

@@ -22,12 +22,23 @@ def columns(file: File, dialect: Dialect) -> Iterator[list[Any]]:
     """Yield batches of all columns, as trimmed text."""
     try:
         for batch in (_by_python if dialect.is_padded else _by_arrow)(file, dialect):
-            yield [pc.utf8_trim_whitespace(column) for column in batch]
+            batch = [pc.utf8_trim_whitespace(column) for column in batch]
+            yield _without_headers(batch, dialect.names) if dialect.may_repeat_header else batch
     except (ValueError, csv.Error) as error:
         if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
             raise ValueError(file.describe_undecodable(dialect.encoding)) from None
         check_rows(file, dialect)
         raise ValueError(str(error)) from None
+
+
+def _without_headers(batch: list[Any], names: list[str]) -> list[Any]:
+    is_header = pa.scalar(True)
+    for cells, name in zip(batch[::-1], names[::-1], strict=True):
+        if name:
+            is_header = pc.and_(is_header, pc.equal(pc.utf8_ltrim(cells, "\ufeff"), name))
+            if not is_header.true_count:
+                return batch
+    return [cells.filter(pc.invert(is_header)) for cells in batch]
 
 
 def is_filled(batch: list[Any]) -> Any:

@@ -17,7 +17,7 @@ Row = tuple[int, list[str]]
 """The number of a record's last line, and its cells."""
 
 ASK_FOR_NAMES = "If the file has no header, give its columns' names="
-_HEAD_ROWS = 200
+_HEAD_ROWS, _MAX_COMMENTS = 200, 5000
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
@@ -35,6 +35,8 @@ class Dialect:
     dayfirst: bool = False
     numeric: set[str] = field(default_factory=set)
     dates: set[str] = field(default_factory=set)
+    may_repeat_header: bool = False
+    """As where files were joined end to end."""
 
 
 def records(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[Row]:
@@ -53,12 +55,14 @@ def _is_comment(cells: list[str]) -> bool:
 
 
 def _head(text: str, delimiter: str) -> list[Row]:
-    rows = []
+    rows: list[Row] = []
+    comments = 0
     try:
         for line, cells in records(io.StringIO(text, newline=""), delimiter):
             if any(map(str.strip, cells)) and not re.fullmatch(r"sep=.?", delimiter.join(cells)):
                 rows.append((line, cells))
-            if len(rows) == _HEAD_ROWS:
+                comments += comments == len(rows) - 1 < _MAX_COMMENTS and _is_comment(cells)
+            if len(rows) == _HEAD_ROWS + comments:
                 break
     except csv.Error:  # Reading the rows will say where.
         pass
@@ -135,7 +139,9 @@ def _choose_delimiter(text: str, request: Request) -> str:
 def sniff(text: str, encoding: str, request: Request, warnings: list[str]) -> Dialect:
     delimiter = _choose_delimiter(text, request)
     rows = _head(text, delimiter)
-    is_padded = delimiter == " " or bool(re.search(f'{re.escape(delimiter)} +"', text))
+    mark = re.escape(delimiter)
+    unquoted = re.sub(f'(?<![^{mark}\\r\\n])"[^"]*(""[^"]*)*"?', "", text)
+    is_padded = delimiter == " " or bool(re.search(f'{mark} +"', unquoted))
     skipped, names = 0, []
     if rows and request.names is not None:
         skipped, names = _lines_above_data(rows, request.names), request.names
@@ -144,12 +150,23 @@ def sniff(text: str, encoding: str, request: Request, warnings: list[str]) -> Di
         if place is None:
             place = _likely_header(rows) or 0
             _check_is_header(rows[place][1], rows[place + 1 :], warnings)
-        skipped, names = rows[place][0], _aligned(rows[place][1], rows[place + 1 :])
+        skipped, below = rows[place][0], rows[place + 1 :]
+        names = _aligned(rows[place][1], below, _may_be_row_names(text, skipped, below, delimiter))
         names = [" ".join(name.split()) for name in names]
-    return Dialect(encoding, delimiter, skipped, names, is_padded)
+    may_repeat = request.version > 1 and len([n for n in names if n and not is_number(n)]) > 1
+    return Dialect(encoding, delimiter, skipped, names, is_padded, may_repeat_header=may_repeat)
 
 
-def _aligned(header: list[str], rows: list[Row]) -> list[str]:
+def _may_be_row_names(text: str, skipped: int, rows: list[Row], delimiter: str) -> bool:
+    """Tell R's row names from the first half of a cell, as of 1,5 or New York without quotes."""
+    firsts = [cells[0] for _, cells in rows if not _is_comment(cells)]
+    lines = itertools.islice(io.StringIO(text, newline=""), skipped, None)
+    is_quoted = next(filter(str.strip, lines), "").startswith('"')
+    are_counted = firsts == [str(number + 1) for number in range(len(firsts))]
+    return len(set(firsts)) == len(firsts) > 1 and (is_quoted or are_counted or delimiter == "\t")
+
+
+def _aligned(header: list[str], rows: list[Row], has_row_names: bool) -> list[str]:
     """Return a name for each cell of the rows, where the header is one longer or shorter."""
     body = [cells for _, cells in rows if not _is_comment(cells)]
     widths = {len(cells) for cells in body[:-1] or body}  # The last may have been cut off.
@@ -159,7 +176,6 @@ def _aligned(header: list[str], rows: list[Row]) -> list[str]:
         return header
     if not any(cells[-1].strip() for cells in body):
         return [*header, ""]
-    has_row_names = len({cells[0] for cells in body}) == len(body) > 1  # As R writes them.
     return ["", *header] if has_row_names else header
 
 

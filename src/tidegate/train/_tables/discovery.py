@@ -95,13 +95,13 @@ def discover(
         schema = replace(schema, classes=inference.classes(label, given.get("label")))
     if dataset._missing is not None:
         schema = replace(schema, missing=dataset._missing)
-    query_starts = None if to_predict else _query_starts(findings, starts, given.pop("group", None))
+    queries = () if to_predict else _queries(findings, starts, given.pop("group", None))
     sources = [
         Source(f.part, own, {r: names for r, names in f.choice.roles.items() if r != "group"})
         for f, own in zip(findings, columns, strict=True)
     ]
     stored = {role: tidegate.put(array) for role, array in given.items()}
-    return Layout(schema, sources, starts, stored, query_starts)
+    return Layout(schema, sources, starts, stored, *queries)
 
 
 def _names(value: Any) -> list[str]:
@@ -221,7 +221,8 @@ def _given(role: str, value: Any, rows: int) -> Any:
     return array
 
 
-def _query_starts(findings: list[Finding], starts: Any, given: Any) -> Any:
+def _queries(findings: list[Finding], starts: Any, given: Any) -> tuple[Any, ...]:
+    """Return the queries' first rows and their ids, if there are any."""
     found = [
         (ids, rows + start)
         for finding, start in zip(findings, starts, strict=False)
@@ -232,7 +233,7 @@ def _query_starts(findings: list[Finding], starts: Any, given: Any) -> Any:
     elif found and (without := [f.part.name for f in findings if not f.queries]):
         raise ValueError(f"{without[0]} has no queries, but other files have.")
     if not found:
-        return None
+        return ()
     all_ids, all_rows = (np.concatenate(column) for column in zip(*found, strict=True))
     ids, firsts = runs(all_ids, 0)  # A query may go on from one batch or file to the next.
     distinct, counts = np.unique(ids.astype(str), return_counts=True)
@@ -240,4 +241,4 @@ def _query_starts(findings: list[Finding], starts: Any, given: Any) -> Any:
         raise ValueError(
             f"The rows of query {distinct[counts.argmax()]} are not adjacent. Sort by the group."
         )
-    return np.r_[all_rows[firsts], starts[-1]]
+    return np.r_[all_rows[firsts], starts[-1]], ids

@@ -29,7 +29,7 @@ _CODECS = {
     rb"\x28\xb5\x2f\xfd": "zstd",
     rb"\x04\x22\x4d\x18": "lz4",
 }
-_NOT_ASCII = re.compile(rb"[\x80-\xff]((?s:.*)\0)?[^\n]*")  # With UTF-16, all that follows.
+_NOT_ASCII = re.compile(rb"[\x80-\xff]((?s:.*)\0)?[^\n]*\n?")  # With UTF-16, all that follows.
 _CHUNK_BYTES = 1 << 16
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 UNPACKING_ERRORS = (EOFError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
@@ -93,7 +93,9 @@ class File:
                 sample = chunk[: found.end()]
         encoding = chardet.detect(sample.rstrip(b"\x1a"), include_encodings=_ENCODINGS)["encoding"]
         if encoding is None:
-            raise ValueError("it is neither Parquet nor text. Save it as CSV")
+            raise ValueError(
+                "it is neither Parquet nor text. Save it as CSV, or give its encoding="
+            )
         return encoding
 
     def describe_undecodable(self, encoding: str) -> str:

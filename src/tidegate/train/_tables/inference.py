@@ -23,6 +23,7 @@ class Traits:
     float64: bool = False
     max_own_code: int = 0
     """Whole numbers up to this can stand for their own category."""
+    keeps_order: bool = False
 
 
 def classes(label: Found, given: Any) -> list[str] | None:
@@ -35,7 +36,7 @@ def classes(label: Found, given: Any) -> list[str] | None:
 
 
 def infer(columns: dict[str, Found], named: bool, traits: Traits, version: int) -> Schema:
-    categories, uncoded, types = {}, [], {}
+    categories, uncoded, types, ordered = {}, [], {}, []
     for name, found in columns.items():
         values = set().union(*(finding.values.get(own, ()) for finding, own in found))
         declared = [finding.declared[own] for finding, own in found if own in finding.declared]
@@ -47,19 +48,34 @@ def infer(columns: dict[str, Found], named: bool, traits: Traits, version: int) 
                 values = _as_numbers(values)
         if not values:
             continue
-        categories[name] = ordered = _sorted(values, f"Column {name!r}")
-        if version == 1 or isinstance(ordered[0], str):
+        categories[name] = known = _sorted(values, f"Column {name!r}")
+        if version > 1 and traits.keeps_order and (order := _order(found, values)):
+            categories[name] = order
+            ordered.append(name)
+        if version == 1 or isinstance(known[0], str):
             continue
         kinds = [finding.types[own] for finding, own in found if own in finding.types]
-        types[name] = np.result_type(*kinds or [np.array(ordered).dtype.name]).name
-        is_small = ordered[0] >= 0 and ordered[-1] <= traits.max_own_code
-        if not declared and is_small and all(value == int(value) for value in ordered):
+        types[name] = np.result_type(*kinds or [np.array(known).dtype.name]).name
+        is_small = known[0] >= 0 and known[-1] <= traits.max_own_code
+        if not declared and is_small and all(value == int(value) for value in known):
             uncoded.append(name)
     if version == 1:
         return Schema(list(columns), named, categories, version=1)
-    dates = [n for n, found in columns.items() if any(f.kinds.get(o) == DATES for f, o in found)]
-    rest = traits.float64, uncoded, types, dates
+    dates = [
+        name
+        for name, found in columns.items()
+        if any(f.kinds.get(own) == DATES or own in f.timed for f, own in found)
+    ]
+    rest = traits.float64, uncoded, types, dates, ordered
     return Schema(list(columns), named, categories, None, None, version, *rest)
+
+
+def _order(found: Found, values: set[Any]) -> list[Any] | None:
+    """Return the order of all of a column's categories, if the parts agree on one."""
+    orders = {order for finding, own in found for order in finding.orders.get(own, ())}
+    longest = max(orders, key=len, default=())
+    agree = all(list(o) == [*filter(set(o).__contains__, longest)] for o in orders)
+    return list(longest) if agree and set(longest) == values else None
 
 
 def _as_numbers(values: set[Any]) -> set[Any]:

@@ -35,6 +35,10 @@ class Finding:
     """Of each column of categories."""
     declared: dict[str, set[Any]] = field(default_factory=dict)
     """The categories that a column's type lists, whether or not a row has them."""
+    orders: dict[str, set[tuple[Any, ...]]] = field(default_factory=dict)
+    """Where a column's type orders its categories: each such order."""
+    timed: set[str] = field(default_factory=set)
+    """The columns whose categories are dates or times."""
     types: dict[str, str] = field(default_factory=dict)
     """Of categories that are numbers."""
     queries: list[tuple[Any, Any]] = field(default_factory=list)
@@ -166,7 +170,12 @@ def _note_categories(finding: Finding, name: str, array: Any, kind: Any) -> str 
         for chunk in array.chunks:
             if len(chunk.dictionary) <= MAX_CATEGORIES:
                 declared |= distinct(chunk.dictionary)
+                if array.type.ordered and name not in finding.choice.categorical:
+                    order = tuple(chunk.dictionary.cast(stored).to_pylist())
+                    finding.orders.setdefault(name, set()).add(order)
         array = pa.chunked_array([c.dictionary.cast(stored).take(c.indices) for c in array.chunks])
+    if is_time(kind):
+        finding.timed.add(name)
     if stored != pa.string():
         finding.types[name] = np.dtype(stored.to_pandas_dtype()).name
     values = finding.values.setdefault(name, set())

@@ -33,6 +33,7 @@ class Layout:
     given: dict[str, Any]
     """References to the arrays of the roles that no column holds."""
     query_starts: Any = None
+    query_ids: Any = None
 
     @property
     def rows(self) -> int:

@@ -189,13 +189,19 @@ def as_table_or_matrix(data: Any) -> Any:
     if isinstance(data, pa.Table):
         return data
     if hasattr(data, "iloc") and hasattr(data, "columns"):
-        return pa.Table.from_pandas(data.rename(columns=str), preserve_index=False, nthreads=1)
+        frame = data.rename(columns=str)
+        sparse = [name for name, kind in frame.dtypes.items() if kind.name.startswith("Sparse")]
+        for name in sparse:  # `rename` has made a frame of our own.
+            frame[name] = frame[name].sparse.to_dense()
+        return pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
     if type(data).__module__.startswith("polars.") and hasattr(data, "lazy"):
-        return data.lazy().collect().to_arrow()
+        return _unordered(data.lazy().collect().to_arrow())
     if isinstance(data, pa.RecordBatch):
         return pa.Table.from_batches([data])
     if hasattr(data, "tocsr"):
-        return data.tocsr()
+        import scipy.sparse
+
+        return scipy.sparse.csr_matrix(data)  # The libraries lack SciPy's newer arrays in places.
     if isinstance(data, np.ndarray) and data.ndim == 2 and data.dtype.kind in "biuf":
         return np.asarray(data)
     shape = f" of {data.dtype} with shape {data.shape}" if isinstance(data, np.ndarray) else ""
@@ -203,6 +209,15 @@ def as_table_or_matrix(data: Any) -> Any:
         "data must be files, a 2-D array of numbers, a DataFrame, an Arrow table or a sparse "
         f"matrix, not a {type(data).__name__}{shape}"
     )
+
+
+def _unordered(table: Any) -> Any:
+    """Polars gives every `Enum` an order, whether or not that means anything."""
+    kinds = (
+        pa.dictionary(kind.index_type, kind.value_type) if pa.types.is_dictionary(kind) else kind
+        for kind in table.schema.types
+    )
+    return table.cast(pa.schema(zip(table.column_names, kinds, strict=True)))
 
 
 def parts_of(dataset: Dataset) -> list[Part]:

@@ -23,6 +23,6 @@ __all__ = [
     "schema_of",
 ]
 
-KEEPS_FLOAT64 = False
+KEEPS_FLOAT64 = KEEPS_ORDER = False
 MAX_OWN_CODE = 10_000
 STEERING_CALLBACKS = (xgboost.callback.LearningRateScheduler, xgboost.callback.EarlyStopping)

@@ -12,7 +12,7 @@ import xgboost
 
 from tidegate._names import import_extra
 from tidegate.exceptions import TidegateWarning
-from tidegate.train._schema import Block, Schema
+from tidegate.train._schema import FOREIGN_CATEGORIES, Block, Schema
 from tidegate.train._xgboost.matrices import described
 
 _ATTRIBUTE = "tidegate_schema"
@@ -94,10 +94,8 @@ def _recoder(schema: Schema) -> Any:
 
 def _as_index(known: list[Any], kind: str) -> Any:
     """XGBoost takes whole numbers and text. Any other category is known to it by its spelling."""
-    if "int" in kind or all(
-        type(v) in (int, float) and v % 1 == 0 and abs(v) < 2**63 for v in known
-    ):
-        return np.array(known, kind if "int" in kind else "int64")
+    if all(type(v) in (int, float) and v % 1 == 0 and -(2**63) <= v < 2**63 for v in known):
+        return np.array(known, kind if "int" in kind and kind != "uint64" else "int64")
     return [str(value).replace("\0", "\\0") for value in known]
 
 
@@ -105,7 +103,7 @@ def schema_of(model: Any) -> Schema:
     if text := model.attr(_ATTRIBUTE):
         return Schema.loads(text)
     if "c" in (model.feature_types or ()):
-        raise ValueError("This model's categories were not coded by tidegate. Use its own predict.")
+        raise ValueError(FOREIGN_CATEGORIES)
     names = model.feature_names
     return Schema(list(names or (f"f{i}" for i in range(model.num_features()))), bool(names), {})
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import warnings
 from typing import Any
 
 import xgboost
 
+from tidegate.exceptions import TidegateWarning
 from tidegate.train._schema import Block
 
 _VERSION = tuple(map(int, xgboost.__version__.split(".")[:2]))
@@ -13,6 +16,15 @@ _DROPOUT = ("rate_drop", "one_drop") if _VERSION >= (3, 3) else ()
 """Until 3.3, XGBoost heeds these only with booster="dart"."""
 QUANTILE_LEAVES = ("reg:absoluteerror", "reg:quantileerror") if _VERSION < (3, 4) else ()
 """The objectives whose leaves XGBoost sets to quantiles. Later versions smooth them instead."""
+_ALIASES = {
+    "random_state": "seed",
+    "n_jobs": "nthread",
+    "learning_rate": "eta",
+    "min_split_loss": "gamma",
+    "reg_lambda": "lambda",
+    "reg_alpha": "alpha",
+}
+"""Where both are given, XGBoost heeds the first."""
 
 
 def check(params: dict[str, Any]) -> dict[str, Any]:
@@ -34,10 +46,29 @@ def check(params: dict[str, Any]) -> dict[str, Any]:
                 f"{name}={params[name]!r} cannot be trained elastically, since dropout changes "
                 "earlier trees. Leave it out."
             )
-    for alias, name in {"random_state": "seed", "n_jobs": "nthread"}.items():
-        if alias in params:
+    if str(params.get("updater")).partition(",")[0] in ("grow_colmaker", "grow_histmaker"):
+        raise ValueError(
+            f"updater={params['updater']!r} cannot be trained elastically, which needs fixed "
+            "bins. Leave it out."
+        )
+    for alias, name in _ALIASES.items():
+        if alias in params and str(params.pop(name, params[alias])) != str(params[alias]):
+            warnings.warn(f"{name} has no effect beside {alias}.", TidegateWarning, stacklevel=3)
+        if alias in params and name in ("seed", "nthread"):  # We read these ourselves.
             params[name] = params.pop(alias)
+    if params.get("objective") == "reg:linear":  # XGBoost cannot reload a model under its old name.
+        params["objective"] = "reg:squarederror"
     return params
+
+
+def of_objective(model: bytes) -> dict[str, Any]:
+    """Return a model's objective and its parameters, which XGBoost keeps for further rounds."""
+    learner = json.loads(model)["learner"]
+    found = {"objective": learner["objective"]["name"]}
+    for group in learner["objective"].values():
+        found |= group if isinstance(group, dict) else {}
+    classes = learner["learner_model_param"]["num_class"]
+    return found | ({"num_class": classes} if int(classes) else {})
 
 
 def is_on(switch: Any) -> bool:

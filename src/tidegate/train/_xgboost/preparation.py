@@ -45,6 +45,9 @@ def prepare(recipe: Recipe, summary: Summary, edges: Any) -> list[str]:
     from tidegate.train._scan import as_rows
 
     route_log()
+    inherited = parameters.of_objective(recipe.start) if recipe.start else {}
+    if inherited and recipe.params.get("objective") in (None, inherited["objective"]):
+        recipe.params = inherited | recipe.params
     recipe.objective = str(recipe.params.get("objective", "reg:squarederror"))
     texts = _differences(recipe, summary.targets) if recipe.workers > 1 else []
     texts += _try_parameters(recipe, summary.targets)
@@ -170,6 +173,11 @@ def _no_gradients(margins: Any, _: Any) -> tuple[Any, Any]:
 def _differences(recipe: Recipe, targets: Block) -> list[str]:
     """Refuse what several workers would get wrong, and say what they would make differ."""
     params, causes = recipe.params, []
+    if "," in str(params.get("updater")):
+        raise ValueError(
+            f"XGBoost cannot run updater={params['updater']!r} on several workers. Leave it out, "
+            "or use one worker."
+        )
     if parameters.samples_rows(params) and (
         why := parameters.why_rows_cannot_be_drawn(params, targets)
     ):
