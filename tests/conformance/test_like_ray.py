@@ -1,6 +1,7 @@
 """Corners of the API where a program that was written for Ray would notice a difference."""
 
 import asyncio
+import functools
 import os
 import pickle
 import sys
@@ -23,6 +24,15 @@ def twice_over(call):
 class Odd:
     def __init__(self):
         self.count = 7
+        self.started_in = tg.get_runtime_context().get_task_function_name()
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+    def attribute(self, name):
+        return vars(self)[name]
+
+    constructor = functools.partialmethod(attribute, "started_in")
 
     def count(self):
         return self.count
@@ -52,6 +62,8 @@ def test_odd_methods_and_an_exit_from_a_thread(engine, flag):
     odd, release = Odd.remote(), flag()
     assert "count" in dir(Odd)
     assert tg.get([odd.count.remote(), odd.add.remote(4)]) == [7, 8]
+    assert tg.get(odd.__ray_ready__.remote())
+    assert tg.get(odd.constructor.remote()) == f"{__name__}.Odd.__init__"
     _, second = odd.pair.remote()
     (passed_on,) = tg.get(tg.put([second]))
     assert second.task_id().hex() == passed_on.task_id().hex() == tg.get(second)

@@ -7,6 +7,7 @@ import inspect
 import os
 import pickle
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar, overload
 
 from tidegate._names import suggest
@@ -173,6 +174,8 @@ class ActorHandle(ActorReference, Generic[T]):
     def _actor_id(self) -> ActorID:
         return ActorID.from_hex(self._tidegate_client.actor_id)
 
+    _ray_actor_id = _actor_id
+
     def __getattr__(self, name: str) -> ActorMethod:
         if name.startswith("_tidegate_"):
             raise AttributeError(name)
@@ -211,6 +214,8 @@ def _describe(cls: type) -> tuple[dict[str, _MethodInfo], bool]:
         function = (
             declared.__func__ if isinstance(declared, staticmethod | classmethod) else declared
         )
+        if isinstance(declared, functools.partialmethod | functools.singledispatchmethod):
+            function = getattr(cls, name)
         binds = hasattr(type(function), "__get__") and callable(function)
         built_in = inspect.ismethoddescriptor(function) and name.startswith("__")
         if name in ("__init__", "__new__", "__init_subclass__", "__class_getitem__", "__del__"):
@@ -298,6 +303,11 @@ class ActorClass(Generic[T]):
     def __ray_actor_class__(self) -> type[T]:
         """The plain class, for inheriting from or for use in this process."""
         return self._code.target  # type: ignore[no-any-return]
+
+    @property
+    def __ray_metadata__(self) -> SimpleNamespace:
+        """Where older programs look for the plain class."""
+        return SimpleNamespace(class_name=self._code.name, modified_class=self._code.target)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -117,6 +117,7 @@ MODULES: dict[str, dict[str, str]] = {
     "ray.util.serialization": names("tidegate.util", "deregister_serializer register_serializer"),
     "ray.util.state": _STATE,
     "ray.util.state.api": _STATE,
+    "ray._raylet": names("tidegate", "DynamicObjectRefGenerator ObjectRef ObjectRefGenerator"),
     "ray._common": {},
     "ray._common.test_utils": _TEST_UTILS,
     "ray._private": {},

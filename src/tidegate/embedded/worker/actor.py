@@ -57,7 +57,7 @@ class ActorHost(Host):
     def __init__(self, start: wire.WorkerStart, job: wire.JobConfig, kind: wire.WorkerKind) -> None:
         super().__init__(start, job, kind)
         self._instance: Any = None
-        self._name = ""
+        self._name = self._full_name = ""
         self._jobs: dict[int, _Job] = {}
         self._inbox: deque[_Job] = deque()
         self._lanes: dict[str | None, Any] = {None: self._inbox}
@@ -122,6 +122,7 @@ class ActorHost(Host):
         setup_hook.ensure_run(self.kind.runtime_env.setup_hook)
         cls = codec.load(order.code_value)
         args, kwargs = self.engine.loader.unpack_arguments(order.args, order.deps, order.values)
+        self._full_name = full_name(cls)
         order.code_value, order.args, order.values = b"", None, []
         return cls, args, kwargs
 
@@ -164,9 +165,9 @@ class ActorHost(Host):
     def _shut_down(self) -> None:
         try:
             self.begin_exit()
-            if hasattr(self._instance, "__ray_shutdown__"):
+            if hasattr(type(self._instance), "__ray_shutdown__"):
                 self._instance.__ray_shutdown__()
-            has_finalizer, self._instance = hasattr(self._instance, "__del__"), None
+            has_finalizer, self._instance = hasattr(type(self._instance), "__del__"), None
             if has_finalizer:
                 gc.collect()
         finally:
@@ -248,7 +249,7 @@ class ActorHost(Host):
         call, name = job.call, job.method.spec.method
         args, kwargs = self.engine.loader.unpack_arguments(call.args, call.deps, call.values)
         call.args, call.values = None, []
-        if name.startswith("__ray_") and not hasattr(self._instance, name):
+        if name.startswith("__ray_") and not hasattr(type(self._instance), name):
             if name == "__ray_terminate__":
                 self.exit_actor()
             return name == "__ray_ready__" or args[0](self._instance, *args[1:], **kwargs)
@@ -407,11 +408,19 @@ class ActorHost(Host):
     def describe(self) -> dict[str, Any]:
         actor, job = self.actor, _job.get()
         assert actor is not None
-        return super().describe() | {
-            "task_name": job and job.method.spec.name,
-            "function_name": job and f"{full_name(type(self._instance))}.{job.method.spec.method}",
+        described, actor_id = super().describe(), wire.to_hex(self.head.identity.cluster, actor.id)
+        if job is not None:
+            described["task_name"] = job.method.spec.name
+            described["function_name"] = f"{self._full_name}.{job.method.spec.method}"
+        elif self._instance is None:
+            names = {"task_name": self._name, "function_name": self._full_name}
+            described |= {key: f"{name}.__init__" for key, name in names.items()}
+            described["task_id"] = actor_id
+        else:
+            described["task_name"] = None
+        return described | {
             "cancelled": job is not None and job.cancelled,
-            "actor_id": wire.to_hex(self.head.identity.cluster, actor.id),
+            "actor_id": actor_id,
             "actor_name": actor.spec.name,
             "restarted": actor.restarted,
         }

@@ -43,7 +43,7 @@ class _Actor:
             raise carried(error, f"{self._name}.__init__", False) from None
 
     def _start(self, method: str, args: Any, kwargs: Any) -> Any:
-        if method.startswith("__ray_") and not hasattr(self.instance, method):
+        if method.startswith("__ray_") and not hasattr(type(self.instance), method):
             if method == "__ray_terminate__":
                 ray.actor.exit_actor()
             return method == "__ray_ready__" or args[0](self.instance, *args[1:], **kwargs)
@@ -153,7 +153,7 @@ def stand_in(
 
     def shut_down(self: Any) -> None:
         instance = getattr(getattr(self, "_tidegate", None), "instance", None)
-        if hasattr(instance, "__ray_shutdown__"):
+        if hasattr(type(instance), "__ray_shutdown__"):
             instance.__ray_shutdown__()  # type: ignore[union-attr]
 
     def describe(self: Any, interface: bytes = interface) -> None:
