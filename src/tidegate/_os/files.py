@@ -6,37 +6,41 @@ import fcntl
 import gc
 import io
 import os
+import resource
 import stat
 import sys
+from collections.abc import Set
 from typing import Any
 
 _OWN_FORMATS = (("zipfile", "ZipFile"), ("tarfile", "TarFile"), ("shelve", "Shelf"))
 """Those that write an ending, and are no `io` objects."""
 
 
-def any_open_for_writing() -> bool:
-    """This takes microseconds, where finding them takes a walk of the heap."""
+def open_for_writing() -> set[tuple[int, int]]:
+    """Return descriptors and their inodes. To find Python's objects takes a walk of the heap."""
     try:
-        numbers = [fd for fd in map(int, os.listdir("/proc/self/fd")) if fd > 2]
-    except OSError:  # All descriptors are taken, surely some by files.
-        return True
+        numbers = list(map(int, os.listdir("/proc/self/fd")))
+    except OSError:  # All descriptors are taken.
+        numbers = list(range(resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
+    found = set()
     for fd in numbers:
         try:
             access = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+            if fd <= 2 or access == os.O_RDONLY:
+                continue
             status = os.fstat(fd)
         except OSError:
             continue
-        # The engine's own files have no names, and its pipes go both ways.
-        if stat.S_ISREG(status.st_mode) and status.st_nlink and access != os.O_RDONLY:
-            return True
-        if stat.S_ISFIFO(status.st_mode) and access == os.O_WRONLY:
-            return True
-    return False
+        # The embedded engine's own files have no names, and its pipes go both ways.
+        is_named = stat.S_ISREG(status.st_mode) and status.st_nlink
+        if is_named or (stat.S_ISFIFO(status.st_mode) and access == os.O_WRONLY):
+            found.add((fd, status.st_ino))
+    return found
 
 
-def flush_all(finish: bool) -> None:
+def flush_all(finish: bool, ignored: Set[tuple[int, int]] = frozenset()) -> None:
     """Write out what is buffered. With `finish`, also close what needs an ending, as gzip does."""
-    if not any_open_for_writing():
+    if open_for_writing() <= ignored:
         return
     formats = [
         getattr(sys.modules[home], name) for home, name in _OWN_FORMATS if home in sys.modules

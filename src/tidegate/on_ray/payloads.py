@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import io
 import pickle
 from collections.abc import Iterator
@@ -10,13 +9,14 @@ from typing import Any
 
 import ray.cloudpickle
 
-from tidegate._os import files, orphans
+from tidegate._os import orphans
 from tidegate._version import __version__
 from tidegate.engine import by_value, script
 from tidegate.engine.lazy_annotations import tolerating_annotations
 from tidegate.engine.pickler import reduce_for_session
 from tidegate.engine.protocol import Code
 from tidegate.engine.unsendable import value_error
+from tidegate.on_ray import flushing
 from tidegate.on_ray.buffers import private_views
 from tidegate.on_ray.errors import carried
 
@@ -29,7 +29,7 @@ by_value.hook_loading(ray.cloudpickle)
 if ray._private.worker.global_worker.mode == ray.WORKER_MODE:
     script.stand_in()
     orphans.reap_from_now_on()
-    atexit.register(files.flush_all, finish=True)
+    flushing.enter_worker()
 
 _default_reducer = tolerating_annotations(ray.cloudpickle.Pickler.reducer_override)
 

@@ -1,6 +1,8 @@
 import enum
 import functools
 import multiprocessing
+import os
+import pathlib
 import pickle
 from concurrent.futures import ProcessPoolExecutor
 from random import randint
@@ -101,4 +103,15 @@ whole = tg.remote(num_cpus=tg.cluster_resources()["CPU"])
 first, second = whole(pools), whole(lambda method: pools(method))
 for task, method in ((first, "fork"), (second, "spawn"), (first, "fork"), (first, "forkserver")):
     assert tg.get(task.remote(method)) == (101, True, 2), method
+
+
+def leave_open(path):
+    os.kept = open(path, "w")  # noqa: SIM115
+    os.kept.write("kept")
+
+
+paths = [pathlib.Path(name).absolute() for name in ("actor.txt", "task.txt")]
+tg.get([one.apply.remote(leave_open, paths[0]), whole(leave_open).remote(paths[1])])
+tg.shutdown()
+assert [path.read_text() for path in paths] == ["kept", "kept"]
 print("done")

@@ -79,7 +79,7 @@ class Host(ExecutionContext):
 
     def has_last_words(self) -> bool:
         """Say whether anything would be lost if we were killed now."""
-        return atexit._ncallbacks() > self._exit_handlers or files.any_open_for_writing()
+        return atexit._ncallbacks() > self._exit_handlers or bool(files.open_for_writing())
 
     def _on_flush(self, _: wire.Flush) -> None:
         is_needed = self.retiring or self.has_last_words()

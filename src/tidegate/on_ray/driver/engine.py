@@ -39,6 +39,7 @@ from tidegate.on_ray.driver.calls import RayActorClient
 from tidegate.on_ray.driver.context import ContextReader
 from tidegate.on_ray.driver.definitions import Definitions
 from tidegate.on_ray.errors import translated
+from tidegate.on_ray.flushing import Flusher
 from tidegate.on_ray.introspection.explain import explain
 from tidegate.on_ray.introspection.logs import Logs
 from tidegate.on_ray.introspection.snapshot import take_snapshot
@@ -66,6 +67,7 @@ class RayEngine:
         self._ray_context = ray.get_runtime_context()
         self.is_driver = self._ray_context.worker.mode != ray.WORKER_MODE
         self.only_looks = False
+        self._flusher = Flusher() if owns_ray else None
         self.session = Session()
         self._context = ContextReader(self._base_env)
         self._definitions = Definitions(self, attach)
@@ -79,6 +81,8 @@ class RayEngine:
         self.session.end()
         groups.group_of.cache_clear()
         forget_the_store()
+        if self._flusher is not None:
+            self._flusher.flush_workers()
         if self._owns_ray:
             ray.shutdown()
 
