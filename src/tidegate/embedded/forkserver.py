@@ -25,6 +25,7 @@ PrepareChild = Callable[[int, bytes], Callable[[], object]]
 """Runs in the server with a child's number and payload, and returns what the child runs."""
 
 _CLEANUP_S = 2.0
+_fork = os.fork  # As it is before workers have it wrapped.
 
 
 def start(
@@ -54,11 +55,11 @@ def serve(name: str, link: Link, prepare_child: PrepareChild) -> None:
 def fork_quietly() -> int:
     """From 3.12 Python warns of any other thread, also one that we know to be harmless."""
     if sys.version_info < (3, 12):
-        return os.fork()
+        return _fork()
     filters: Any = warnings.filters
     filters.insert(0, quiet := ("ignore", None, DeprecationWarning, None, 0))
     try:
-        return os.fork()
+        return _fork()
     finally:
         filters.remove(quiet)
 

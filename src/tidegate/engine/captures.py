@@ -32,11 +32,14 @@ edition = 0
 
 
 class Captures:
-    __slots__ = ("_changes", "_classes", "_definitions", "_strong", "_weak")
+    __slots__ = ("_changes", "_classes", "_definitions", "_lacked", "_strong", "_taken", "_weak")
 
     def __init__(self) -> None:
         self._changes = following.sent
         self._definitions: list[Any] = []
+        self._taken: set[tuple[int, str]] = set()
+        """Each name that had a value, with the id of its namespace."""
+        self._lacked: set[tuple[int, str]] = set()
         self._strong: list[_Binding] = []
         self._weak: list[_Binding] = []
         self._classes: list[tuple[Mapping[str, Any], int, set[str]]] = []
@@ -71,8 +74,9 @@ class Captures:
                 assigned |= writes
         strong: list[_Binding] = []
         weak: list[_Binding] = []
-        for (_, name), namespace in places.items():
+        for (owner, name), namespace in places.items():
             value = namespace.get(name, _ABSENT)
+            (self._lacked if value is _ABSENT else self._taken).add((owner, name))
             if isinstance(value, FunctionType | ModuleType | type):
                 strong.append((namespace.get, name, value))
             elif (name if type(namespace) is dict else f".{name}") not in assigned:
@@ -91,7 +95,8 @@ class Captures:
             if get(name, value) is not value:
                 return True
         for get, name, reference in self._weak:
-            if get(name, value := reference()) is not value:
+            value = get(name, _ABSENT)
+            if (value is not reference() or value is None) and value is not _ABSENT:
                 return True
         for namespace, size, members in self._classes:
             if len(namespace) != size and _members(namespace) != members:
@@ -103,10 +108,14 @@ class Captures:
         global edition
         edition += 1
         try:
-            return capture(export)
+            made, captures = capture(export)
+            if not (deleted := captures._lacked & self._taken):
+                return made, captures
+            why = f"It reads the global {min(deleted)[1]}, which was deleted. Define that again."
         except TypeError as error:
-            text = f"Workers go on with {name} as it was sent before, though it has changed."
-            warnings.warn(f"{text} {error}", TidegateWarning, stacklevel=1)
+            why = str(error)
+        text = f"Workers go on with {name} as it was sent before, and miss what has changed since."
+        warnings.warn(f"{text} {why}", TidegateWarning, stacklevel=1)
         self._changes = following.sent
         self._take_stock()
         return sent, self

@@ -42,7 +42,7 @@ def stand_in() -> None:
     if type(sys.modules["__main__"]) is not _Script:
         _kept.append(sys.modules["__main__"])
         sys.modules["__main__"] = _Script("__main__")
-        os.register_at_fork(before=_choose_all)  # The child has no other threads to judge by.
+        when_imported("multiprocessing.spawn", _send_definitions)
 
 
 def publish(definition: Any) -> None:
@@ -50,8 +50,16 @@ def publish(definition: Any) -> None:
     if definition.__module__ != "__main__" or not name.isidentifier():
         return
     if type(sys.modules.get("__main__")) is _Script:
-        when_imported("multiprocessing.spawn", _send_definitions)
-        _put_last(name, definition)
+        if name in _copies:
+            _choose_before_forks()
+            _put_last(name, definition)
+        else:
+            _copies[name] = [weakref.ref(definition)]
+
+
+@functools.cache
+def _choose_before_forks() -> None:
+    os.register_at_fork(before=_choose_all)  # The child has no other threads to judge by.
 
 
 def _put_last(name: str, definition: Any) -> None:
@@ -93,7 +101,7 @@ def _send_definitions(spawn: Any) -> None:
 
     @functools.wraps(prepare)
     def prepare_with_definitions(name: str) -> dict[str, Any]:
-        return {**prepare(name), "tidegate_script": _Definitions()}
+        return prepare(name) | ({"tidegate_script": _Definitions()} if _copies else {})  # type: ignore[no-any-return]
 
     spawn.get_preparation_data = prepare_with_definitions
 

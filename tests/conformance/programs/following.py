@@ -71,12 +71,17 @@ assert tg.get(total.remote()) == "patched"
 # What worked once goes on working.
 del SCALE
 assert tg.get(task.remote(1)) == 202
-SCALE = threading.Lock()
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
+    helper = abs
     assert tg.get([task.remote(1), task.remote(1)]) == [202, 202]
-(warning,) = [str(each.message) for each in caught if "go on with task" in str(each.message)]
-assert "SCALE is a _thread.lock" in warning
+    SCALE = threading.Lock()
+    assert tg.get([task.remote(1), task.remote(1)]) == [202, 202]
+first, second = [str(each.message) for each in caught if "go on with task" in str(each.message)]
+assert "SCALE, which was deleted" in first
+assert "SCALE is a _thread.lock" in second
+SCALE = 3
+assert tg.get(task.remote(-1)) == 3
 
 # A global that the task assigns is the worker's own.
 calls = 0

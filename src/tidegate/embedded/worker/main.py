@@ -30,11 +30,17 @@ def _settings(job_config: bytes, kind: bytes) -> _Settings:
     return *settings, environment.environ_for(*settings)
 
 
+@functools.cache
+def _prepare_interpreter() -> None:
+    by_value.enter_worker()
+    orphans.wrap_starters()
+
+
 def prepare_worker(payload: bytes) -> None:
     """In the fork server: do what the next workers have in common. Each would copy pages for it."""
     start = _decode_start(payload)
     _, kind, environ = _settings(start.job_config, start.kind)
-    orphans.wrap_starters()
+    _prepare_interpreter()
     if not environment.needs_fresh_interpreter(kind):
         environment.set_variables(environ)
 
@@ -57,7 +63,6 @@ def run_worker(payload: bytes, fresh: bool = False) -> None:
     seeds.reseed()
     warm.resize_thread_pools()
     shared_memory.track_only_our_own()
-    by_value.enter_worker()
     orphans.reap_from_now_on()
     gc.enable()
     (ActorHost if kind.for_actor else TaskHost)(start, job, kind).serve()
@@ -66,4 +71,5 @@ def run_worker(payload: bytes, fresh: bool = False) -> None:
 def main() -> None:
     """Go on as a worker in a new interpreter."""
     payload = environment.read_payload()
+    _prepare_interpreter()
     forkserver.run_and_exit(lambda: run_worker(payload, fresh=True))
