@@ -5,9 +5,12 @@ BIN := $(VENV)/bin
 
 # Tests wait much of the time, so three keep two cores busy.
 IN_PARALLEL := --numprocesses 3 --dist loadfile
+# Most modules of most packages are never imported. Python compiles the others at their first import.
+unexport PYTHONDONTWRITEBYTECODE
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 OLD_RAY := $(VENV)/ray-2.52.0
 
-.PHONY: demo test test-oldest-ray test-modin chaos lint bench
+.PHONY: demo test test-oldest-ray test-modin test-ray-libraries chaos lint bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -22,6 +25,10 @@ test-oldest-ray: $(VENV)/.has-dev $(OLD_RAY)
 
 test-modin: $(VENV)/.has-dev $(VENV)/modin
 	PYTHONPATH=$(abspath $(VENV)/modin) scripts/offline $(BIN)/python -m pytest tests/compat -k modin
+
+test-ray-libraries: $(VENV)/.has-dev $(VENV)/.has-ray-libraries
+	$(PIP) optuna
+	scripts/offline $(BIN)/python -m pytest --numprocesses 2 tests/compat/test_ray_libraries.py $(ARGS)
 
 chaos: $(VENV)/.has-dev
 	SEED=$(or $(SEED),1) FAULTS=$(or $(FAULTS),1000) scripts/offline $(BIN)/python -m pytest -s tests/chaos
@@ -41,12 +48,12 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(OLD_RAY): | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ ray==$(subst ray-,,$(notdir $@))
+	$(PIP) --no-deps --target $@ ray==$(subst ray-,,$(notdir $@))
 
 $(VENV)/modin: | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ modin==0.37.1 'pandas<2.4' fsspec pytz
+	$(PIP) --no-deps --target $@ modin==0.37.1 'pandas<2.4' fsspec pytz
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.$(if $(filter core,$*),,[$*])'
+	$(PIP) --editable '.$(if $(filter core,$*),,[$*])'
 	$(BIN)/python -m compileall -q src
 	@touch $@

@@ -6,9 +6,11 @@
 import contextlib
 import os
 import resource
+import shlex
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -32,7 +34,7 @@ PROGRAMS = [
 MEMORY_FLOORS = {"models": 1.5}
 CLOSE, OTHERS, OFFLINE_ONLY = ["tidegate", "pool", "joblib"], ["loop"], ["dask", "frisky", "ray"]
 NO_BACKEND = {("search", "frisky")}
-ROUNDS, TIMEOUT_S = 5, 300
+ROUNDS, TIMEOUT_S = 3, 300
 
 
 def children_cpu_s():
@@ -41,18 +43,24 @@ def children_cpu_s():
 
 
 def run_once(script, runtime, sample=False):
-    """Return the output, the seconds, the CPU seconds and, with `sample`, the peak PSS."""
     path = Path(__file__).with_name("scripts") / f"{script}.py"
+    lines, *figures = run_command([sys.executable, path, runtime], 0.03 * sample)
+    return lines[-1], *figures
+
+
+def run_command(command, sample_every_s):
+    """Return the output's lines, the seconds, the CPU seconds and, if sampled, the peak PSS."""
     cpu_before, began, peak, cpu_by_pid = children_cpu_s(), time.perf_counter(), 0, {}
-    command = [sys.executable, path, runtime]
-    program = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    while sample and program.poll() is None and time.perf_counter() < began + TIMEOUT_S:
+    output = tempfile.TemporaryFile("w+")  # noqa: SIM115
+    program = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL)
+    while sample_every_s and program.poll() is None and time.perf_counter() < began + TIMEOUT_S:
         family = measure.family()[1:]
         peak = max(peak, measure.pss_bytes(family))
         for process in family:
             with contextlib.suppress(psutil.Error):
                 cpu_by_pid[process.pid] = sum(process.cpu_times()[:2])
-        time.sleep(0.03)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            program.wait(sample_every_s)
     status = program.wait()
     seconds = time.perf_counter() - began
     _, lingering = psutil.wait_procs(measure.family()[1:], timeout=10)
@@ -61,12 +69,13 @@ def run_once(script, runtime, sample=False):
     with contextlib.suppress(ChildProcessError):
         while os.wait():
             pass
-    with program.stdout:
-        lines = program.stdout.read().decode().splitlines()
+    with output:
+        output.seek(0)
+        lines = output.read().splitlines()
     if status or not lines:
-        raise RuntimeError(f"{script} failed on {runtime}. Run `python {path} {runtime}`.")
+        raise RuntimeError(f"This failed: {shlex.join(map(str, command))}")
     # Ray leaves some of its processes unreaped, so that only the samples have their time.
-    return lines[-1], seconds, max(children_cpu_s() - cpu_before, sum(cpu_by_pid.values())), peak
+    return lines, seconds, max(children_cpu_s() - cpu_before, sum(cpu_by_pid.values())), peak
 
 
 def measure_program(script, runtimes):

@@ -31,7 +31,7 @@ def test_program_prints_what_it_prints_on_ray(run, name):
 
 def test_every_name_is_reached_by_attribute_and_by_import(run):
     run("""
-        import importlib, functools, pytest, ray
+        import importlib, sys, pytest, ray
         from tidegate.compat._ray import LACKING, MODULES
 
         for module, names in MODULES.items():
@@ -40,11 +40,12 @@ def test_every_name_is_reached_by_attribute_and_by_import(run):
         assert ray.util.placement_group.__name__ == "placement_group"
         assert ray._private.test_utils.SignalActor is ray._common.test_utils.SignalActor
         assert ray.autoscaler.sdk.request_resources and not hasattr(ray, "no_such_name")
-        for part in ("data", "serve", "tune", "rllib.algorithms"):
+        for part in ("serve", "serve.handle", "util.collective"):
             with pytest.raises(ImportError, match="tidegate lacks.*--engine ray"):
                 importlib.import_module(f"ray.{part}")
-        with pytest.raises(ImportError, match="ray.data is a part"):
-            ray.data
+        with pytest.raises(ImportError, match="ray.serve is a part"):
+            ray.serve
+        assert "ray._raylet" not in sys.modules
     """)
 
 

@@ -110,7 +110,7 @@ def test_gets_cancelled_at_random_moments_see_every_item_once_and_in_order():
         got, cancelled = [], 0
         while len(got) < 300:
             task = asyncio.ensure_future(queue.get_async())
-            await asyncio.sleep(rng.choice([0, 0, 0.001, 0.002, 0.02]))
+            await asyncio.wait([task], timeout=rng.choice([0, 0, 0.001, 0.002, None]))
             task.cancel()
             if task.done():
                 got.append(task.result())

@@ -27,6 +27,7 @@ _ENGINES = {"embedded": "tidegate.embedded.connect", "ray": "tidegate.on_ray.dri
 
 _lock = RLock()
 
+after_init: list[Callable[[], object]] = []
 before_shutdown: set[Callable[[], object]] = set()
 """Each stops a thread that uses the engine."""
 
@@ -193,6 +194,8 @@ def init(
             read_only.explain_when_uncaught()
         atexit.unregister(shutdown)
         atexit.register(shutdown)
+        for hook in after_init:
+            hook()
         return Connection(connected)
 
 

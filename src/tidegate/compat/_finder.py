@@ -15,11 +15,14 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from tidegate._locks import RLock
 from tidegate.api.lifecycle import engine_name
+from tidegate.engine import current
 
 _FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_path")
 _IMPORTED_BUT_NOT_NEEDED_BY = {"ray.data": "modin"}
-"""Beside that library, the import passes, and only a use raises."""
+"""Beside that library, the import does nothing, and only a use loads the real one."""
+_RAY_LIBRARIES = ("ray.air", "ray.data", "ray.rllib", "ray.train", "ray.tune")
 
 
 def packages(engine: str) -> list[str]:
@@ -53,6 +56,14 @@ class _Facade(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         table, full = _table(self.__name__.partition(".")[0]), f"{self.__name__}.{name}"
+        if (
+            self.__name__ in _RAY_LIBRARIES
+            and not name.startswith("_")
+            and name not in self._names()
+        ):
+            _finder.load_real_ray()
+        if _finder.real_ray is not None and full.startswith("ray."):
+            return getattr(importlib.import_module(self.__name__), name)
         if name == "__all__":
             return [each for each in self._names() if not each.startswith("_")]
         if name in self._names():
@@ -60,10 +71,8 @@ class _Facade(ModuleType):
             found = importlib.import_module(module)
             value = vars(self)[name] = getattr(found, attribute) if attribute else found
             return value
-        if full in table.MODULES or full in table.LACKING:
+        if full in table.MODULES or full in table.LACKING or full in _RAY_LIBRARIES:
             return importlib.import_module(full)
-        if self.__name__ in table.LACKING and not name.startswith("_"):
-            raise ImportError(table.missing(self.__name__))
         raise AttributeError(f"tidegate answers for {self.__name__}, and has no {full}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -86,6 +95,19 @@ class _Finder:
     def __init__(self) -> None:
         self.packages: set[str] = set()
         self._has_real_parl = False
+        self.real_ray: Any = None
+        """The finder of the installed Ray's modules, once one of its libraries is imported."""
+
+    def load_real_ray(self) -> None:
+        with _loading_lock:
+            if self.real_ray is None:
+                loading = importlib.import_module(f"{__package__}._ray.libraries.loading")
+                self.real_ray = loading.Loader(_other_paths())
+                try:
+                    self.real_ray.load_core()
+                except BaseException:
+                    self.real_ray = None
+                    raise
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
@@ -94,16 +116,19 @@ class _Finder:
         if package not in self.packages:
             return None
         if name == "parl":
-            elsewhere = [entry for entry in sys.path if not entry.startswith(_FOLDER)]
-            real = importlib.machinery.PathFinder.find_spec(name, elsewhere)
+            real = importlib.machinery.PathFinder.find_spec(name, _other_paths())
             self._has_real_parl = real is not None and real.origin is not None
             if self._has_real_parl:
                 return real
         if package == "parl" and self._has_real_parl and name.split(".")[1] != "remote":
             return None
         table = _table(package)
-        excused = _IMPORTED_BUT_NOT_NEEDED_BY.get(name) in sys.modules
-        if name not in table.MODULES or (name in table.LACKING and not excused):
+        if package == "ray" and name not in table.NEVER_REAL:
+            if self.real_ray is not None:
+                return self.real_ray.find_spec(name, path)  # type: ignore[no-any-return]
+            if _needs_real_ray(name):
+                return importlib.util.spec_from_loader(name, _RealRayLoader())  # type: ignore[arg-type]
+        if name not in table.MODULES:
             raise ModuleNotFoundError(table.missing(name), name=name)
         return importlib.util.spec_from_loader(name, self, origin="tidegate", is_package=True)  # type: ignore[arg-type]
 
@@ -114,7 +139,32 @@ class _Finder:
         pass
 
 
+class _RealRayLoader:
+    """Loads the real `ray`, and imports the module again. Merely finding it must do neither."""
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        del sys.modules[module.__name__]
+        _finder.load_real_ray()
+        importlib.import_module(module.__name__)
+
+
+def _needs_real_ray(name: str) -> bool:
+    if name in _RAY_LIBRARIES:
+        return _IMPORTED_BUT_NOT_NEEDED_BY.get(name) not in sys.modules
+    # What a library sends to a worker may name any of Ray's modules before the library's own.
+    is_worker = current.engine is not None and not current.engine.is_driver
+    return name not in _table("ray").MODULES and (is_worker or name.startswith("ray.data."))
+
+
+def _other_paths() -> list[str]:
+    return [entry for entry in sys.path if not entry.startswith(_FOLDER)]
+
+
 _finder = _Finder()
+_loading_lock = RLock()
 
 
 def answer_for(*names: str) -> None:

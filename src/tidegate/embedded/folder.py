@@ -77,8 +77,13 @@ def _is_live(path: str) -> bool:
 
 def _delete(path: str) -> None:
     with contextlib.suppress(OSError):
-        for name in os.listdir(path):
-            os.unlink(os.path.join(path, name))
+        for entry in list(os.scandir(path)):
+            if entry.is_dir(follow_symlinks=False):  # What Ray's libraries keep for a session.
+                import shutil
+
+                shutil.rmtree(entry)
+            else:
+                os.unlink(entry)
         os.rmdir(path)
 
 

@@ -64,7 +64,7 @@ MODULES: dict[str, dict[str, str]] = {
     ),
     "ray.dag": _DAG,
     **{f"ray.dag.{part}_node": _DAG for part in ("class", "dag", "function", "input", "output")},
-    "ray.data": names(f"{_HERE}.refused", "from_pandas_refs"),
+    "ray.data": names(f"{_HERE}.lifecycle", "from_pandas_refs"),
     "ray.exceptions": names("tidegate.exceptions", *exceptions.__all__)
     | names(
         f"{_HERE}.refused",
@@ -127,15 +127,17 @@ MODULES: dict[str, dict[str, str]] = {
     "ray._private.test_utils": _TEST_UTILS,
 }
 
+NEVER_REAL = {"ray.job_submission", "ray.llm", "ray.serve", "ray.workflow"}
+"""Refused even once one of Ray's libraries has brought in the real package."""
 LACKING = {
-    *(f"ray.{name}" for name in ("air", "dashboard", "data", "experimental", "job_submission")),
-    *(f"ray.{name}" for name in ("llm", "rllib", "serve", "train", "tune", "widgets", "workflow")),
+    *NEVER_REAL,
+    *(f"ray.{name}" for name in ("dashboard", "experimental", "widgets")),
     *(f"ray.util.{name}" for name in ("client", "collective", "dask", "iter", "metrics", "pdb")),
 }
 
 
 def missing(name: str) -> str:
     return (
-        f"{name} is a part of Ray that tidegate lacks: on the embedded engine, `ray` is tidegate's "
-        "Ray Core alone. For the real Ray, use the Ray engine: `tidegate run --engine ray ...`."
+        f"{name} is a part of Ray that tidegate lacks: the embedded engine runs Core, Tune, Train, "
+        "Data and RLlib. For the real Ray, use the Ray engine: `tidegate run --engine ray ...`."
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 from typing import Any
@@ -97,3 +98,8 @@ def dumps(obj: Any, protocol: int | None = None, buffer_callback: Any = None) ->
     from tidegate.engine import pickler
 
     return pickler.dumps(obj, protocol, buffer_callback)
+
+
+def from_pandas_refs(*args: Any, **kwargs: Any) -> Any:
+    """Modin imports this name and seldom calls it, so it loads Ray Data only when called."""
+    return importlib.import_module("ray.data.read_api").from_pandas_refs(*args, **kwargs)

@@ -19,7 +19,6 @@ def _refusal(what: str) -> Callable[..., NoReturn]:
 
 ClientBuilder = client = connect = disconnect = _refusal("Ray Client")
 cpp_function = java_actor_class = java_function = _refusal("calls into Java or C++")
-from_pandas_refs = _refusal("Ray Data")
 
 _ERRORS: dict[str, tuple[type[Exception], ...]] = {
     "ActorHandleNotFoundError": (ValueError, RayError),

@@ -55,6 +55,10 @@ class Channel:
         self._wants_stored_results = False
         self._advancing: Lane | None = None
 
+    @property
+    def has_address(self) -> bool:
+        return self._address is not None
+
     def would_send_now(self, lane: Lane) -> bool:
         """This needs no lock."""
         return self._is_open and not lane.unsent and not lane.is_full(self.window_bytes)

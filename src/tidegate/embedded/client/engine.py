@@ -22,6 +22,7 @@ from tidegate.embedded.client.loading import Loader
 from tidegate.embedded.client.packing import Packer
 from tidegate.embedded.client.reactor import Reactor
 from tidegate.embedded.client.refs import HELD, Ref, References
+from tidegate.embedded.client.services import Services
 from tidegate.embedded.client.sites import Sites
 from tidegate.embedded.client.store import StoreClient
 from tidegate.embedded.client.streams import Stream, Streams
@@ -78,6 +79,7 @@ class EmbeddedEngine:
         Futures(refs, self.loader)
         self._tasks = Tasks(refs, self.packer, streams, sites)
         self.actors = Actors(refs, self.packer, streams, sites, cluster_folder)
+        self.services = Services(refs)
         # Bound here, which saves each of the three a call.
         self.put = self.packer.put
         self.get: Any = waiter.get

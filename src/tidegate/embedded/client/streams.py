@@ -121,6 +121,10 @@ class Stream(ObjectRefGenerator[Any]):
     def is_finished(self) -> bool:
         return self.end.value is not None and not self._items and not self._has_error()
 
+    def is_exhausted(self) -> bool:
+        """Say whether at most its error is still to be taken."""
+        return self.end.value is not None and not self._items
+
     def _has_error(self) -> bool:
         return isinstance(self.end.value, wire.Failure) and not self._error_given
 

@@ -20,6 +20,7 @@ from tidegate.embedded.wire.base import Message as Message
 from tidegate.embedded.wire.config import *
 from tidegate.embedded.wire.introspection import *
 from tidegate.embedded.wire.nodes import *
+from tidegate.embedded.wire.services import *
 from tidegate.embedded.wire.work import *
 from tidegate.embedded.wire.work import TookBack as TookBack
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 import time
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from tidegate.embedded import wire
@@ -12,6 +14,9 @@ from tidegate.embedded.client.engine import EmbeddedEngine
 from tidegate.embedded.client.refs import WEAK
 
 _WARN_AFTER_S = 5.0
+
+replies_by_package: dict[str, Callable[[float], object]] = {}
+"""In these packages' generators, `yield` gives this function of the seconds that storing took."""
 
 
 class Producer:
@@ -23,9 +28,21 @@ class Producer:
         self._name, self._run_ahead = name, ahead
         self._made = 0
         self._warn_at: float | None = None
+        self._storing_s = 0.0
+
+    def items_of(self, source: Generator[Any, Any, Any]) -> Iterator[Any]:
+        frame = getattr(source, "gi_frame", None) if replies_by_package else None
+        module = frame.f_globals.get("__name__", "") if frame else ""
+        for package, reply in replies_by_package.items():
+            if module.startswith(f"{package}."):
+                replies = (reply(self._storing_s) for _ in itertools.count())
+                return map(source.send, itertools.chain([None], replies))
+        return iter(source)
 
     def send(self, item: Any) -> None:
+        began = time.perf_counter()
         head, packed = self._engine.head, self._engine.packer.pack(item, self._name, "item")
+        self._storing_s = time.perf_counter() - began
         message = wire.Yielded(self._stream, self._made, next(head.ids), b"", [])
         if isinstance(packed, bytes):
             message.value = packed

@@ -209,7 +209,7 @@ class Host(ExecutionContext):
             return producer.may_go_on() or self.is_cancelled(stream)
 
         try:
-            for item in items:
+            for item in producer.items_of(items):
                 producer.send(item)
                 del item
                 if not may_go_on():

@@ -51,6 +51,8 @@ class Objects:
         self._outbox, self._agenda, self._clients = outbox, agenda, clients
         self._copies, self._inline, self._lineage = copies, inline, lineage
         self.all: dict[int, Obj] = {}
+        self._awaiting_free: dict[int, list[tuple[int, int]]] = {}
+        """By object, the numbers of clients and their requests."""
 
     # What clients say
 
@@ -101,6 +103,12 @@ class Objects:
                 if is_due_for_pruning(obj.subscribers):
                     obj.subscribers = [each for each in obj.subscribers if each.connected]
                 self.want(obj)
+
+    def on_await_free(self, client: Client, wait: wire.AwaitFree) -> None:
+        if wait.id in self.all and self.all[wait.id].refs:
+            self._awaiting_free.setdefault(wait.id, []).append((client.number, wait.request))
+        else:
+            self._outbox.reply(client.number, wait.request)
 
     def drop_client(self, client: Client) -> None:
         failure = wire.Failure(
@@ -188,6 +196,9 @@ class Objects:
         if obj.role is not None or obj.known_by:
             role, obj.role = obj.role, None
             self._agenda.news.append(Unreferenced(obj, role))
+        if self._awaiting_free:
+            for number, request in self._awaiting_free.pop(obj.id, ()):
+                self._outbox.reply(number, request)
         value = obj.value
         if obj.lineage_refs:
             if obj.is_code and type(value) is bytes:

@@ -1,0 +1,84 @@
+"""Ray's own libraries on the embedded engine.
+
+The expected lines are what the programs print on the real Ray. That takes minutes, so it is
+`make bench ARGS=libraries` that runs both and compares them.
+"""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+from tests.support import needs_namespace, write_script
+
+EXPECTED = {
+    "ray_train": ["{'epoch': 2, 'rows': 50, 'weight': 1.395} None"],
+    "ray_rllib": ["True", "1", "True True", "64.0 True"],
+    "ray_tune": [
+        "[(2, 4, 1, False), (3, 3, 0, True)]",
+        "[(2, 4, 1, False), (3, 6, 2, False)]",
+        "[(0.3905, 4), (1.7215, 1), (0.8221, 4), (0.3591, 1), (-0.6108, 1)]",
+    ],
+    "ray_data": [
+        "500 2500000",
+        "[(0, 836670), (1, 833330), (2, 830000)]",
+        "[995, 997, 999]",
+        "[('id', 1), ('key', 1), ('sum(value)', 833330), ('value', 10)]",
+        "True",
+    ],
+}
+
+
+@pytest.fixture(autouse=True)
+def libraries_are_installed():
+    if not importlib.util.find_spec("gymnasium"):
+        pytest.skip("Ray's libraries need more packages: run `make test-ray-libraries`")
+    needs_namespace()
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_program_prints_what_it_prints_on_ray(run, name):
+    done = run(Path(__file__).parent / f"programs/{name}.py")
+    assert [line[3:] for line in done.stdout.splitlines() if line[:2] == "=>"] == EXPECTED[name]
+    assert "Exception ignored" not in done.stderr
+
+
+def test_data_larger_than_the_stores_of_two_nodes_is_sorted(run):
+    run("""
+        import numpy as np, pytest, ray, psutil
+        from ray.cluster_utils import Cluster
+
+        small = {"num_cpus": 1, "object_store_memory": 20 << 20}
+        cluster = Cluster(initialize_head=True, head_node_args=small)
+        cluster.add_node(**small)
+        ray.init(cluster.address)
+        import ray.data
+
+        def widen(batch):
+            node = ray.get_runtime_context().get_node_id()
+            return batch | {"wide": np.ones((len(batch["id"]), 5000)), "node": [node] * len(batch["id"])}
+
+        rows = ray.data.range(3000, override_num_blocks=24).map_batches(widen).materialize()
+        assert rows.size_bytes() > 100 << 20
+        assert len(rows.unique("node")) == 2
+        ids = [batch["id"] for batch in rows.sort("id", descending=True).iter_batches()]
+        assert np.concatenate(ids).tolist() == list(range(2999, -1, -1))
+        assert "raylet" not in [child.name() for child in psutil.Process().children(True)]
+        with pytest.raises(ImportError, match="tidegate lacks"):
+            import ray.serve
+    """)
+
+
+def test_ray_of_another_version_is_refused_with_the_way_out(run, tmp_path):
+    for folder in ("ray", "ray-2.40.0.dist-info"):
+        (tmp_path / "old" / folder).mkdir(parents=True)
+    write_script(tmp_path / "old/ray", "", "__init__.py")
+    write_script(tmp_path / "old/ray-2.40.0.dist-info", "Version: 2.40.0", "METADATA")
+    run("""
+        import sys, pytest, ray
+
+        sys.path.insert(0, "old")
+        with pytest.raises(ImportError, match="this is Ray 2.40.0.*--engine ray"):
+            import ray.tune
+        assert ray.get(ray.put(1)) == 1
+    """)
