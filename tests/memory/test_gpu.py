@@ -1,10 +1,12 @@
 """The GPU hooks: their logic against a model of a device, and on a real one where there is one."""
 
+import contextlib
 import sys
 import threading
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -98,6 +100,21 @@ def test_torch_step_gives_up_with_the_cause_and_passes_other_errors(device):
         retry_on_oom(device.malloc, timeout_s=0.1)(11)
     with pytest.raises(ZeroDivisionError):
         retry_on_oom(lambda: 1 / 0)()
+
+
+@pytest.mark.parametrize(
+    ("text", "runs_again"),
+    [
+        ("CUDA error: out of memory", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+    ],
+)
+def test_torch_step_runs_again_when_cuda_or_cublas_finds_no_room(device, text, runs_again):
+    step = mock.Mock(side_effect=[RuntimeError(text), None])
+    with contextlib.suppress(RuntimeError):
+        retry_on_oom(lambda: step())()
+    assert step.call_count == 1 + runs_again
 
 
 def test_on_a_gpu_cupy_waits_for_a_free():

@@ -15,6 +15,8 @@ R = TypeVar("R")
 
 # Nothing tells us when another process frees GPU memory, so waiters look this often.
 _POLL_S = 0.05
+_NO_ROOM = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+"""Outside PyTorch's own allocator, only the text of a RuntimeError or AcceleratorError tells."""
 
 
 class _Pooled:
@@ -137,7 +139,10 @@ class _TorchStep:
     def _try(self) -> bool:
         try:
             self._result = self._call()
-        except self._cuda.OutOfMemoryError as error:
+        except Exception as error:
+            says_so = isinstance(error, RuntimeError) and any(t in str(error) for t in _NO_ROOM)
+            if not (says_so or isinstance(error, self._cuda.OutOfMemoryError)):
+                raise
             traceback.clear_frames(error.__traceback__)  # They hold the failed try's tensors.
             self._error = error
         else:
