@@ -17,6 +17,7 @@ from tidegate._os.meminfo import anonymous_bytes
 
 CAP_BYTES = 400 * MIB
 """For the private memory of all of a program's processes. The store's 50 MB come on top."""
+TIMEOUT_S = 180
 PARTS = {"tidegate-head": "head", "tidegate-node": "node", "tidegate-worker": "workers"}
 
 
@@ -181,7 +182,7 @@ def watch_case(case, count):
                 now[part] += anonymous_bytes(process.pid)
         now["all"] = now.total()
         peaks |= now
-        if now["all"] > CAP_BYTES:
+        if now["all"] > CAP_BYTES or time.perf_counter() > began + TIMEOUT_S:
             program.kill()
         with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
             return None if program.wait(0.05) else time.perf_counter() - began, peaks
@@ -195,6 +196,7 @@ def run():
             sizes = (f"{peaks[part] / MIB:.0f}" for part in parts)
             verdict = measure.verdict(f"{count:,} {what}", seconds is not None)
             table.append([f"{count:,} {what}", f"{seconds or 0:.1f}", *sizes, verdict])
+            measure.console.print(*table[-1])  # The whole takes minutes.
     title = f"Bounds: peak private memory in MiB, under a cap of {CAP_BYTES // MIB}"
     measure.show(title, ["load", "seconds", *parts, ""], table)
 

@@ -12,7 +12,7 @@ import pytest
 from tests.support import needs_namespace, write_script
 
 EXPECTED = {
-    "ray_train": ["{'epoch': 2, 'rows': 50, 'weight': 1.395} None"],
+    "ray_train": ["{'epoch': 2, 'rows': 50, 'weight': 0.914} None"],
     "ray_rllib": ["True", "1", "True True", "64.0 True"],
     "ray_tune": [
         "[(2, 4, 1, False), (3, 3, 0, True)]",

@@ -1,5 +1,7 @@
 """RLlib: PPO and DQN with remote runners, a runner's death, and saving and restoring."""
 
+import os
+import signal
 import tempfile
 
 import ray
@@ -15,6 +17,10 @@ def build(config):
     return config.rl_module(model_config={"fcnet_hiddens": [8]}).build_algo()
 
 
+def pids_of(algorithm):
+    return algorithm.env_runner_group.foreach_env_runner(lambda _: os.getpid(), local_env_runner=False)
+
+
 def weights_of(algorithm):
     return [each.tolist() for each in algorithm.get_module().get_state().values()]
 
@@ -23,11 +29,11 @@ ray.init(num_cpus=2, include_dashboard=False)
 ppo = build(PPOConfig().training(train_batch_size_per_learner=128, minibatch_size=64, num_epochs=1))
 print("=>", ppo.train()["env_runners"]["episode_return_mean"] > 8)
 
-(runner,) = ppo.env_runner_group._worker_manager.actors().values()
-ray.kill(runner, no_restart=False)
-while not ppo.train()["fault_tolerance"]["num_remote_worker_restarts"]:
-    pass
-print("=>", ppo.env_runner_group.num_healthy_remote_workers())
+(dead,) = pids_of(ppo)
+os.kill(dead, signal.SIGKILL)
+while pids_of(ppo) in ([], [dead]):
+    ppo.train()
+print("=>", len(pids_of(ppo)))
 
 with tempfile.TemporaryDirectory() as folder:
     ppo.save_to_path(folder)
