@@ -1,6 +1,7 @@
 """Ray's own libraries on the embedded engine.
 
-The expected lines are what the programs print on the real Ray. That takes minutes, so it is
+The expected lines are what the programs print on the real Ray, or for xgboost_ray, what plain
+XGBoost gives. That takes minutes, so it is
 `make bench ARGS=libraries` that runs both and compares them.
 """
 
@@ -19,6 +20,7 @@ EXPECTED = {
         "[(2, 4, 1, False), (3, 6, 2, False)]",
         "[(0.3905, 4), (1.7215, 1), (0.8221, 4), (0.3591, 1), (-0.6108, 1)]",
     ],
+    "xgboost_ray_tune": ["True [4, 4]", "{'max_depth': 6} True"],
     "ray_data": [
         "500 2500000",
         "[(0, 836670), (1, 833330), (2, 830000)]",

@@ -16,6 +16,7 @@ class Dataset:
     Args:
         source: Parquet, CSV or LibSVM as a file, folder, glob, URI or list of them; a NumPy array,
             pandas or Polars DataFrame, Arrow table or SciPy sparse matrix; or references to those.
+            A dataset of Ray Data is computed here and now, and its blocks are used.
         label: A column's name, or the values: an array, or references to arrays. Text labels
             are numbered in sorted order. For several labels, a list of names or a 2-D array.
             LibSVM files bring their own labels, and their own groups.
@@ -83,6 +84,8 @@ class Dataset:
         ):
             if isinstance(columns, str):
                 raise TypeError(f"{option} takes a list of columns. Write [{columns!r}].")
+        if hasattr(type(source), "to_arrow_refs"):
+            source = source.to_arrow_refs()
         sources = list(source) if isinstance(source, list | tuple) else [source]
         self._sources = [os.fspath(s) if isinstance(s, os.PathLike) else s for s in sources]
         if not self._sources:

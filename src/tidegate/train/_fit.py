@@ -60,6 +60,8 @@ def fit(
     start_from: Any = None,
     on_progress: Callable[[Round | Event], object] | None = None,
     _hook: Hook | None = None,
+    _worker_options: Mapping[str, Any] | None = None,
+    _after_round: Callable[[Result, Callable[[], Any]], object] | None = None,
 ) -> Result:
     """Train a model of `rounds` rounds, on workers that may come and go.
 
@@ -126,6 +128,7 @@ def fit(
     user_code = cloudpickle.dumps((objective, metric, list(callbacks)))
     cpus = even_share(workers) if cpus_per_worker is None else cpus_per_worker
     options = {"num_cpus": cpus, "num_gpus": gpus_per_worker, "resources": resources_per_worker}
+    options |= _worker_options or {}
     limit_bytes = None if max_memory is None else parse_size(max_memory, "max_memory")
     if limit_bytes is not None:
         options["max_memory"] = limit_bytes
@@ -137,6 +140,10 @@ def fit(
             warnings.warn(_NO_METRIC, TidegateWarning, stacklevel=2)
         if on_progress is not None:
             on_progress(news)
+        if _after_round is not None and isinstance(news, Round):
+            _after_round(
+                progress.result, lambda: backend.load(progress.model_so_far() or b"", schema)
+            )
 
     stopping = EarlyStopping(early_stopping_rounds, maximize)
     if library == "lightgbm":

@@ -18,7 +18,9 @@ def build(config):
 
 
 def pids_of(algorithm):
-    return algorithm.env_runner_group.foreach_env_runner(lambda _: os.getpid(), local_env_runner=False)
+    return algorithm.env_runner_group.foreach_env_runner(
+        lambda _: os.getpid(), local_env_runner=False
+    )
 
 
 def weights_of(algorithm):

@@ -26,8 +26,9 @@ MODULES: dict[str, dict[str, str]] = {
         "put_queue": "tidegate.train:report",
     },
     "xgboost_ray.sklearn": _SKLEARN,
+    "xgboost_ray.tune": names(f"{_HERE}.tune", "TuneReportCallback TuneReportCheckpointCallback"),
 }
-LACKING = {"xgboost_ray.tune"}
+LACKING: set[str] = set()
 
 
 def missing(name: str) -> str:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xgboost
 
@@ -17,6 +18,9 @@ from tidegate.compat._xgboost_ray.matrix import RayDMatrix
 from tidegate.exceptions import RayTaskError, TidegateWarning
 from tidegate.train import Event, Result, Round, TrainingError, fit
 from tidegate.train._predict import predict_with
+
+if TYPE_CHECKING:
+    from tidegate.compat._xgboost_ray.tune import Trial
 
 __version__ = "0.1.19"
 """The xgboost_ray whose API this is."""
@@ -43,6 +47,25 @@ class RayParams:
     distributed_callbacks: list[Any] | None = None
     verbose: bool | None = None
     placement_options: dict[str, Any] | None = None
+
+    def get_tune_resources(self) -> Any:
+        """Return what a Tune trial must reserve to train with these actors."""
+        from tidegate.compat._xgboost_ray import tune
+
+        if self.num_actors < 1 or self.cpus_per_actor <= 0:
+            raise ValueError("get_tune_resources() needs num_actors and cpus_per_actor above 0.")
+        bundle = {"CPU": self.cpus_per_actor, "GPU": max(0, self.gpus_per_actor)}
+        bundle |= self.resources_per_actor or {}
+        return tune.resources(bundle, self.num_actors, self.placement_options or {})
+
+
+def _trial(callbacks: Sequence[Any]) -> Trial | None:
+    sessions = sys.modules.get("ray.tune.trainable.trainable_fn_utils")
+    if sessions is None or not sessions._in_tune_session():
+        return None
+    from tidegate.compat._xgboost_ray import tune
+
+    return tune.Trial(callbacks)
 
 
 def _checked(given: RayParams | dict[str, Any] | None, *matrices: Any) -> RayParams:
@@ -98,6 +121,14 @@ def train(
         xgb_model = xgboost.Booster(model_file=source)
     datasets = {matrix: matrix.dataset(by_query=True) for matrix in (dtrain, *dict(evals))}
     hooks = Hooks(ray_params.distributed_callbacks or [], count)
+    trial, names = _trial(callbacks or ()), [name for _, name in evals]
+    callbacks = trial.other_callbacks if trial else callbacks
+    reserved_cpus = trial.reserved_cpus() if trial else None
+
+    def tell_trial(so_far: Result, model: Callable[[], Any]) -> None:
+        if trial is not None:
+            trial.after_round(so_far.history[-1].round, _by_dataset(so_far, names), model)
+
     has_callbacks = bool(callbacks or ray_params.distributed_callbacks)
     try:
         result = fit(
@@ -105,7 +136,7 @@ def train(
             datasets[dtrain],
             num_boost_round,
             workers=count,
-            cpus_per_worker=ray_params.cpus_per_actor or None,
+            cpus_per_worker=ray_params.cpus_per_actor or reserved_cpus,
             gpus_per_worker=int(on_gpu)
             if ray_params.gpus_per_actor < 0
             else ray_params.gpus_per_actor,
@@ -122,6 +153,8 @@ def train(
             start_from=xgb_model,
             on_progress=_Listener(ray_params, int(verbose_eval or 0)),
             _hook=hooks,
+            _worker_options={} if reserved_cpus is None else {"scheduling_strategy": None},
+            _after_round=tell_trial,
         )
     except TrainingError as error:
         failure = RayXGBoostTrainingError(f"max_actor_restarts is exhausted. {error}")
@@ -129,8 +162,10 @@ def train(
         raise failure from error
     except (RayTaskError, xgboost.core.XGBoostError) as error:
         raise _as_training_error(error) from error
+    if trial is not None:
+        trial.after_training(result)
     if evals_result is not None:
-        evals_result.update(_by_dataset(result, [name for _, name in evals]))
+        evals_result.update(_by_dataset(result, names))
     extra = _additional(result, count, time.monotonic() - began_at)
     if additional_results is not None:
         additional_results.update(extra)
