@@ -32,10 +32,10 @@ def test_program_prints_what_it_prints_on_ray(run, name):
 def test_every_name_is_reached_by_attribute_and_by_import(run):
     run("""
         import importlib, sys, pytest, ray
-        from tidegate.compat._ray import LACKING, MODULES
+        from tidegate.compat._ray import MODULES
 
         for module, names in MODULES.items():
-            for name in () if module in LACKING else names:
+            for name in () if module == "ray.data" else names:
                 assert hasattr(importlib.import_module(module), name)
         assert ray.util.placement_group.__name__ == "placement_group"
         assert ray._private.test_utils.SignalActor is ray._common.test_utils.SignalActor

@@ -55,6 +55,7 @@ def test_data_larger_than_the_stores_of_two_nodes_is_sorted(run):
         cluster.add_node(**small)
         ray.init(cluster.address)
         import ray.data
+        from ray.ray_constants import REDIS_DEFAULT_PASSWORD  # Only tidegate has this module.
 
         def widen(batch):
             node = ray.get_runtime_context().get_node_id()

@@ -63,7 +63,9 @@ class _Facade(ModuleType):
         ):
             _finder.load_real_ray()
         if _finder.real_ray is not None and full.startswith("ray."):
-            return getattr(importlib.import_module(self.__name__), name)
+            real = importlib.import_module(self.__name__)
+            if not isinstance(real, _Facade):
+                return getattr(real, name)
         if name == "__all__":
             return [each for each in self._names() if not each.startswith("_")]
         if name in self._names():
@@ -125,8 +127,10 @@ class _Finder:
         table = _table(package)
         if package == "ray" and name not in table.NEVER_REAL:
             if self.real_ray is not None:
-                return self.real_ray.find_spec(name, path)  # type: ignore[no-any-return]
-            if _needs_real_ray(name):
+                real = self.real_ray.find_spec(name, path)
+                if real is not None or name not in table.MODULES:
+                    return real
+            elif _needs_real_ray(name):
                 return importlib.util.spec_from_loader(name, _RealRayLoader())  # type: ignore[arg-type]
         if name not in table.MODULES:
             raise ModuleNotFoundError(table.missing(name), name=name)
