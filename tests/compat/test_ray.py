@@ -45,7 +45,7 @@ def test_every_name_is_reached_by_attribute_and_by_import(run):
                 importlib.import_module(f"ray.{part}")
         with pytest.raises(ImportError, match="ray.serve is a part"):
             ray.serve
-        assert "ray._raylet" not in sys.modules
+        assert "ray._private.worker" not in sys.modules
     """)
 
 

@@ -13,11 +13,14 @@ import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tidegate._locks import RLock
 from tidegate.api.lifecycle import engine_name
 from tidegate.engine import current
+
+if TYPE_CHECKING:
+    from importlib.abc import MetaPathFinder
 
 _FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_path")
 _IMPORTED_BUT_NOT_NEEDED_BY = {"ray.data": "modin"}
@@ -97,16 +100,16 @@ class _Finder:
     def __init__(self) -> None:
         self.packages: set[str] = set()
         self._has_real_parl = False
-        self.real_ray: Any = None
+        self.real_ray: MetaPathFinder | None = None
         """The finder of the installed Ray's modules, once one of its libraries is imported."""
 
     def load_real_ray(self) -> None:
         with _loading_lock:
             if self.real_ray is None:
                 loading = importlib.import_module(f"{__package__}._ray.libraries.loading")
-                self.real_ray = loading.Loader(_other_paths())
+                self.real_ray = loader = loading.Loader(_other_paths())
                 try:
-                    self.real_ray.load_core()
+                    loader.load_core()
                 except BaseException:
                     self.real_ray = None
                     raise
