@@ -65,7 +65,7 @@ def watch(address: str) -> RayEngine:
 
 def _import_ray() -> Any:
     ray = import_extra("ray", "ray")
-    if ray.__name__ != "ray" or not hasattr(ray, "_raylet"):
+    if ray.init.__module__.startswith("tidegate."):
         raise RuntimeError(
             "In this process `ray` is answered by tidegate's embedded engine, so the Ray engine "
             "cannot start. Choose it first: `tidegate run --engine ray`, or TIDEGATE_ENGINE=ray."
