@@ -42,9 +42,9 @@ def children_cpu_s():
     return usage.ru_utime + usage.ru_stime
 
 
-def run_once(script, runtime, sample=False):
+def run_once(script, runtime, sample_every_s=0):
     path = Path(__file__).with_name("scripts") / f"{script}.py"
-    lines, *figures = run_command([sys.executable, path, runtime], 0.03 * sample)
+    lines, *figures = run_command([sys.executable, path, runtime], sample_every_s)
     return lines[-1], *figures
 
 
@@ -80,10 +80,10 @@ def run_command(command, sample_every_s):
 
 def measure_program(script, runtimes):
     """Return by runtime its seconds in each round, its CPU seconds and its peak PSS."""
-    sampled = {name: run_once(script, name, sample=True) for name in runtimes}
-    timed = {name: [] for name in runtimes}
-    for number in range(ROUNDS):  # Those that are close take turns, as the machine's speed drifts.
-        for name in (name for name in runtimes if name in CLOSE or not number):
+    sampled = {name: run_once(script, name, 0.03 if name in CLOSE else 0.5) for name in runtimes}
+    timed = {name: [] if name in CLOSE else [sampled[name]] for name in runtimes}
+    for _ in range(ROUNDS):  # Those that are close take turns, as the machine's speed drifts.
+        for name in (name for name in runtimes if name in CLOSE):
             timed[name].append(run_once(script, name))
     outputs = {run[0] for name in runtimes for run in (sampled[name], *timed[name])}
     if len(outputs) > 1:
