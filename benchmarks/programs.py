@@ -45,7 +45,7 @@ def children_cpu_s():
 def run_once(script, runtime, sample_every_s=0):
     path = Path(__file__).with_name("scripts") / f"{script}.py"
     lines, *figures = run_command([sys.executable, path, runtime], sample_every_s)
-    return lines[-1], *figures
+    return [line for line in lines if line[:1].isprintable()][-1], *figures  # Ray's are coloured.
 
 
 def run_command(command, sample_every_s):
