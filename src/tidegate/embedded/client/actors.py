@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from sys import _getframe
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -319,6 +320,11 @@ class Actors:
     # The end
 
     def hand_over_all(self, timeout_s: float) -> None:
+        """An actor that is just starting, or that we have just met, is waited for first."""
+        channels = list(self._channels.values())
+        self._reactor.wait(
+            lambda: not any(map(Channel.lacks_link, channels)), monotonic() + timeout_s
+        )
         with self._reactor.lock:
             for channel in list(self._channels.values()):
                 channel.hand_over_all(timeout_s)

@@ -68,6 +68,10 @@ class Channel:
         unsent = (lane.unsent for lane in list(self.lanes.values()))
         return sum(map(len, (self._sent, self._waiting, *unsent)))
 
+    def lacks_link(self) -> bool:
+        """Say whether calls wait for the actor to be reached. This needs no lock."""
+        return not self._is_open and self.count_unfinished() > 0
+
     # Sending
 
     def submit(self, call: Call) -> None:
