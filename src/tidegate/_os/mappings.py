@@ -74,7 +74,7 @@ class MappedFile:
         self._borrow = borrow
         self._reuse = reuse and pages.address_space_bytes() == math.inf
         self._idle: dict[tuple[int, int], _Mapping] = {}
-        self._in_use: dict[tuple[int, int], weakref.ref[_Lease]] = {}
+        self._in_use: dict[tuple[int, int], weakref.ref[Window]] = {}
 
     def window(self, address: int, offset: int, size_bytes: int, owner: object) -> memoryview:
         """Return a view of the part at `offset`, which is mapped at `address` already."""
@@ -86,20 +86,21 @@ class MappedFile:
         self, offset: int, size_bytes: int, owner: object, to_write: bool = False
     ) -> memoryview:
         """Map a part, copy-on-write, for as long as the view or any made from it lives."""
+        part = offset, size_bytes
+        window: Any = None if to_write else self._window_on(part)
+        if window is not None and window.lease.is_clean():
+            return memoryview(window).cast("B")[:size_bytes]
         skipped = offset % pages.PAGE_BYTES
         extent = offset - skipped, skipped + size_bytes
-        lease = None if to_write else self._lease_of(extent)
-        if lease is None or not lease.is_clean():
-            mapping = self._idle.pop(extent, None)
-            if mapping is None:
-                with self._borrow() as fd:
-                    mapping = _Mapping(fd, extent)
-            lease = _Lease(self, mapping)
-            if not to_write:
-                self._in_use[extent] = weakref.ref(lease)
-        view = self.window(lease.mapping.address + skipped, offset, size_bytes, owner)
-        window: Any = view.obj
-        window.lease = lease
+        mapping = self._idle.pop(extent, None)
+        if mapping is None:
+            with self._borrow() as fd:
+                mapping = _Mapping(fd, extent)
+        view = self.window(mapping.address + skipped, offset, size_bytes, owner)
+        window = view.obj
+        window.lease = _Lease(self, part, mapping)
+        if not to_write:  # Not the lease, which a weak reference still finds while it is finalized.
+            self._in_use[part] = weakref.ref(window)
         return view
 
     def view_or_copy(
@@ -113,14 +114,14 @@ class MappedFile:
                 self._idle.clear()
         return aligned_copy(shared)
 
-    def _lease_of(self, extent: tuple[int, int]) -> _Lease | None:
-        known = self._in_use.get(extent)
+    def _window_on(self, part: tuple[int, int]) -> Window | None:
+        known = self._in_use.get(part)
         return known() if known else None
 
     def take_back(self, lease: _Lease) -> None:
         extent = lease.mapping.extent
-        if self._lease_of(extent) in (None, lease):
-            self._in_use.pop(extent, None)
+        if self._window_on(lease.part) is None:
+            self._in_use.pop(lease.part, None)
         if self._reuse and lease.is_clean():
             self._idle[extent] = lease.mapping
             if len(self._idle) > _MAX_IDLE:
@@ -166,12 +167,13 @@ class _Mapping:
 
 
 class _Lease:
-    """The use of a mapping, by all the windows that share it."""
+    """A window's use of a mapping."""
 
     _file: MappedFile | None = None
 
-    def __init__(self, file: MappedFile, mapping: _Mapping) -> None:
-        self.mapping, self._faults_when_clean, self._file = mapping, _faults(), file
+    def __init__(self, file: MappedFile, part: tuple[int, int], mapping: _Mapping) -> None:
+        self.part, self.mapping = part, mapping
+        self._faults_when_clean, self._file = _faults(), file
 
     def is_clean(self) -> bool:
         faults = _faults()  # The first write to a page is one. Some sandboxes count none.
