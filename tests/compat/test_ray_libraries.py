@@ -85,3 +85,15 @@ def test_ray_of_another_version_is_refused_with_the_way_out(run, tmp_path):
             import ray.tune
         assert ray.get(ray.put(1)) == 1
     """)
+
+
+def test_slice_of_a_table_leaves_a_warm_worker_without_the_rest(run):
+    run("""
+        import pyarrow, ray, ray.data, tidegate
+
+        ray.init(num_cpus=1)
+        assert "copy of its driver" in str(tidegate.explain("workers"))
+        ref = ray.remote(lambda: pyarrow.table({"x": range(100_000)}).slice(5, 2)).remote()
+        assert ray.get(ref)["x"].to_pylist() == [5, 6]
+        assert ray.experimental.get_object_locations([ref])[ref]["object_size"] < 10_000
+    """)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import IO, Any
 
 from tidegate.engine import pickler
-from tidegate.util.serialization import deregister_serializer, register_serializer
 
 
 def dump(
@@ -16,17 +16,14 @@ def dump(
     pickler.Pickler(file, protocol, buffer_callback).dump(obj)
 
 
-def _rebuild(reduced: tuple[Any, ...]) -> Any:
-    make, arguments, *state = reduced
-    made = make(*arguments)
-    if state and state[0]:
-        getattr(made, "__setstate__", vars(made).update)(state[0])
-    return made
+_reducers: dict[type, Callable[[Any], Any]] = {}
+"""They belong to the libraries, so unlike a program's serializers they reach forked workers."""
+pickler.Pickler.dispatch_table = ChainMap(_reducers, *pickler.Pickler.dispatch_table.maps)
 
 
 class SerializationContext:
     def _register_cloudpickle_reducer(self, cls: type, reducer: Callable[[Any], Any]) -> None:
-        register_serializer(cls, serializer=reducer, deserializer=_rebuild)
+        _reducers[cls] = reducer
 
     def _register_cloudpickle_serializer(
         self,
@@ -34,10 +31,10 @@ class SerializationContext:
         custom_serializer: Callable[[Any], Any],
         custom_deserializer: Callable[[Any], Any],
     ) -> None:
-        register_serializer(cls, serializer=custom_serializer, deserializer=custom_deserializer)
+        _reducers[cls] = lambda value: (custom_deserializer, (custom_serializer(value),))
 
     def _unregister_cloudpickle_reducer(self, cls: type) -> None:
-        deregister_serializer(cls)
+        _reducers.pop(cls, None)
 
     def serialize(self, value: Any) -> SimpleNamespace:
         """Ray Data asks this to learn a value's size."""
