@@ -80,7 +80,15 @@ def run_command(command, sample_every_s):
 
 def measure_program(script, runtimes):
     """Return by runtime its seconds in each round, its CPU seconds and its peak PSS."""
-    sampled = {name: run_once(script, name, 0.03 if name in CLOSE else 0.5) for name in runtimes}
+    sampled = {}
+    for name in runtimes:
+        try:
+            sampled[name] = run_once(script, name, 0.03 if name in CLOSE else 0.5)
+        except RuntimeError as error:
+            if name in CLOSE:
+                raise
+            measure.console.print(error)
+    runtimes = list(sampled)
     timed = {name: [] if name in CLOSE else [sampled[name]] for name in runtimes}
     for _ in range(ROUNDS):  # Those that are close take turns, as the machine's speed drifts.
         for name in (name for name in runtimes if name in CLOSE):
@@ -126,6 +134,7 @@ def run(chosen=()):
         }
         shown = (cells.get(name, "") for name in runtimes)
         table.append([targets[0], *shown, *judge(script, *targets, found)])
+        measure.console.print(*(cell.replace("\n", "; ") for cell in table[-1]), sep=" | ")
     header = ["program", *runtimes, "ours over the best of pool and joblib", ""]
     measure.show("Whole programs: time, CPU time and peak memory", header, table)
 
