@@ -1,5 +1,6 @@
 """Packages and set-up hooks on the embedded engine. uv installs from wheels that are made here."""
 
+import hashlib
 import importlib.metadata
 import os
 import subprocess
@@ -70,6 +71,24 @@ def test_each_environment_has_its_own_versions_and_passes_them_on(embedded, tmp_
     assert not list(cache.glob("*/site-packages/numpy"))
     assert "Installing" in capfd.readouterr().err
     assert packages.provide(first) and "Installing" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_requirements_file_names_others_beside_it_and_its_hashes_hold(tmp_path, encoding):
+    (folder := tmp_path / "my needs").mkdir()
+    with open(write_wheel(tmp_path, "gadget", "1.0"), "rb") as wheel:
+        digest = hashlib.file_digest(wheel, "sha256").hexdigest()
+    (folder / "all.txt").write_text("-r ../sources.txt\n--requirement=pins.txt", encoding)
+    (tmp_path / "sources.txt").write_text("--no-index\n-f .", encoding)
+
+    def provide(pin, digest):
+        (folder / "pins.txt").write_text(f"{pin} \\\r\n  --hash=sha256:{digest}\r\n", encoding)
+        return packages.provide({"pip": str(folder / "all.txt")})
+
+    assert "gadget.py" in os.listdir(provide("Gadget==1.0", digest))
+    with pytest.raises(RuntimeEnvSetupError, match="Hash mismatch"):
+        provide("Gadget==1.0", "0" * 64)
+    assert not packages.provide({"pip": [f"pytest=={pytest.__version__} --hash=sha256:{digest}"]})
 
 
 def test_wheel_that_is_built_again_is_installed_again(tmp_path):

@@ -7,6 +7,7 @@ on their path. All else stays the driver's, so that both read each other's pickl
 from __future__ import annotations
 
 import importlib.metadata
+import json
 import os
 import re
 import shutil
@@ -15,11 +16,12 @@ import sys
 import sysconfig
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 from xxhash import xxh3_128_hexdigest
 
 from tidegate._names import suggest
@@ -27,6 +29,8 @@ from tidegate.exceptions import RuntimeEnvSetupError, TidegateWarning
 
 _CACHE = "tidegate/packages-v1"
 _DEFAULT_TIMEOUT_S = 600
+_WORKING_DIR = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
+_PATH_OPTION = re.compile(r"(-[rcf]|--requirement|--constraint|--find-links)[\s=]*(.+)")
 
 
 def provide(env: Mapping[str, Any]) -> str:
@@ -64,18 +68,35 @@ def _read_request(env: Mapping[str, Any]) -> tuple[list[str], list[str]]:
             warnings.warn(text, TidegateWarning, stacklevel=1)
     lines = given.get("packages")
     if isinstance(lines, str | os.PathLike):
-        lines = _read_requirements(Path(lines), tool)
+        lines = [f"-r {os.fspath(lines)}"]
     if not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):
         raise TypeError(
             f"runtime_env's {tool} takes a list of requirements or a file's path, not {lines!r}."
         )
-    bare = (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)
-    return list(filter(None, bare)), list(given.get(options_key) or ())
+    return list(_flatten(lines, env, tool)), list(given.get(options_key) or ())
+
+
+def _flatten(
+    lines: Iterable[str], env: Mapping[str, Any], tool: str, inside: tuple[Path, ...] = ()
+) -> Iterator[str]:
+    """Put each file's lines in the place of its `-r`. `inside` are the files that led here."""
+    for line in filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)):
+        if not (option := _PATH_OPTION.fullmatch(line)) or "://" in line:
+            yield line
+            continue
+        flag, name = option[1], option[2].strip("'\"")
+        name = name.replace(f"${{{_WORKING_DIR}}}", env.get("working_dir", os.getcwd()))
+        path = (inside[-1].parent if inside else Path()) / os.path.expandvars(name)
+        if flag not in ("-r", "--requirement"):
+            yield f"{flag} {path.absolute()}" if path.exists() else line
+        elif path.resolve() not in map(Path.resolve, inside):
+            yield from _flatten(_read_requirements(path, tool), env, tool, (*inside, path))
 
 
 def _read_requirements(path: Path, tool: str) -> list[str]:
     try:
-        return path.read_text("utf-8-sig").replace("\\\n", " ").splitlines()
+        data = path.read_bytes()  # In PowerShell, `pip freeze >` writes UTF-16.
+        return re.sub(r"\\\r?\n", " ", data.decode(json.detect_encoding(data))).splitlines()
     except (OSError, UnicodeError) as error:
         raise ValueError(
             f"runtime_env's {tool} cannot read {str(path)!r}: {error}. Give a requirements file "
@@ -86,7 +107,7 @@ def _read_requirements(path: Path, tool: str) -> list[str]:
 def _is_met(line: str, extra: str = "", seen: frozenset[str] = frozenset()) -> bool:
     """What is no plain requirement, such as a path or an option, is left to uv."""
     try:
-        wanted = Requirement(line)
+        wanted = Requirement(line.partition("--hash")[0].strip())
         if line in seen or (wanted.marker and not wanted.marker.evaluate({"extra": extra})):
             return True
         present = importlib.metadata.distribution(wanted.name)
@@ -116,6 +137,10 @@ def _local_files(words: list[str]) -> Iterator[tuple[str, int]]:
                 yield file, os.lstat(file).st_mtime_ns
 
 
+def _name_in(line: str) -> str:
+    return canonicalize_name(re.split(r"[^\w.-]", line)[0])
+
+
 def _install(lines: list[str], options: list[str], env: Mapping[str, Any], home: Path) -> None:
     uv = shutil.which("uv", path=sysconfig.get_path("scripts")) or shutil.which("uv")
     if uv is None:
@@ -124,7 +149,7 @@ def _install(lines: list[str], options: list[str], env: Mapping[str, Any], home:
             "uv to make one that does. Run `pip install uv`, or install those packages here."
         )
     timeout_s = env.get("config", {}).get("setup_timeout_seconds", _DEFAULT_TIMEOUT_S)
-    variables = {"RAY_RUNTIME_ENV_CREATE_WORKING_DIR": env.get("working_dir", os.getcwd())}
+    variables = {_WORKING_DIR: env.get("working_dir", os.getcwd())}
 
     def run(requirements: list[str], *flags: str) -> str:
         command = [uv, "pip", "install", "--python", sys.executable, "--color=never", *options]
@@ -142,6 +167,8 @@ def _install(lines: list[str], options: list[str], env: Mapping[str, Any], home:
     plan = run(lines, "--dry-run", "--break-system-packages")
     missing = re.findall(r"^ \+ (.+)$", plan, re.MULTILINE)
     missing = [re.sub(r"==\S+ \(from (.+)\)", r" @ \1", line) for line in missing]
+    hashed = {_name_in(line): line for line in lines if "--hash" in line}
+    missing = [hashed.get(_name_in(line), line) for line in missing]
     sources = [line for line in lines if re.match(r"-[if]|--(\S*index|find-links|trusted)", line)]
     home.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=home.parent) as scratch:
