@@ -10,6 +10,7 @@ import builtins
 import contextlib
 import contextvars
 import functools
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +22,7 @@ from tidegate.engine import following
 from tidegate.exceptions import TidegateWarning
 
 _ABSENT = object()
+_WARN_FROM_RESENDS, _WARN_FROM_S = 3, 1.0
 _Binding = tuple[Callable[[str, object], object], str, Any]
 """A namespace's `get`, a name, and its value or a weak reference to that."""
 
@@ -32,7 +34,16 @@ edition = 0
 
 
 class Captures:
-    __slots__ = ("_changes", "_classes", "_definitions", "_lacked", "_strong", "_taken", "_weak")
+    __slots__ = (
+        "_changes",
+        "_classes",
+        "_definitions",
+        "_lacked",
+        "_resends",
+        "_strong",
+        "_taken",
+        "_weak",
+    )
 
     def __init__(self) -> None:
         self._changes = following.sent
@@ -43,6 +54,8 @@ class Captures:
         self._strong: list[_Binding] = []
         self._weak: list[_Binding] = []
         self._classes: list[tuple[Mapping[str, Any], int, set[str]]] = []
+        self._resends = 0, 0.0
+        """How often the code was sent again, and the seconds that took."""
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -92,7 +105,7 @@ class Captures:
         if following.latest() is not self._changes:
             return True
         for get, name, value in self._strong:
-            if get(name, value) is not value:
+            if get(name, value) is not value and not self._takes_for_same(get, name, value):
                 return True
         for get, name, reference in self._weak:
             value = get(name, _ABSENT)
@@ -103,13 +116,25 @@ class Captures:
                 return True
         return False
 
+    def _takes_for_same(self, get: Callable[[str, object], object], name: str, old: Any) -> bool:
+        """To send code again resets what it keeps in its globals, so an equal value is no cause."""
+        if not _are_same_constant(old, new := get(name, old)):
+            return False
+        self._strong = [
+            (get, name, new) if each[0] is get and each[1] == name else each
+            for each in self._strong
+        ]
+        return True
+
     def replace(self, name: str, export: Callable[[], Any], sent: Any) -> tuple[Any, Captures]:
         """Return a new export and its captures, or the old ones if the code can no longer go."""
         global edition
         edition += 1
         try:
+            began = time.perf_counter()
             made, captures = capture(export)
             if not (deleted := captures._lacked & self._taken):
+                captures._resends = self._count_resend(name, time.perf_counter() - began)
                 return made, captures
             why = f"It reads the global {min(deleted)[1]}, which was deleted. Define that again."
         except TypeError as error:
@@ -120,11 +145,37 @@ class Captures:
         self._take_stock()
         return sent, self
 
+    def _count_resend(self, name: str, took_s: float) -> tuple[int, float]:
+        count, total_s = self._resends[0] + 1, self._resends[1] + took_s
+        was_costly = count > _WARN_FROM_RESENDS and self._resends[1] >= _WARN_FROM_S
+        if count >= _WARN_FROM_RESENDS and total_s >= _WARN_FROM_S and not was_costly:
+            bound = [*self._strong, *((get, key, weak()) for get, key, weak in self._weak)]
+            changed = sorted({key for get, key, value in bound if get(key, value) is not value})
+            warnings.warn(
+                f"{name} was sent again {count:,} times with all its globals, which took "
+                f"{total_s:.1f} s, because {', '.join(changed) or 'what it reads'} changed. Pass "
+                "what changes as an argument, and put() what is large.",
+                TidegateWarning,
+                stacklevel=1,
+            )
+        return count, total_s
+
 
 def capture(export: Callable[[], Any]) -> tuple[Any, Captures]:
     captures = Captures()
     with captures.recording():
         return export(), captures
+
+
+def _are_same_constant(old: Any, new: Any) -> bool:
+    kind = type(old)
+    if kind is not type(new):
+        return False
+    if kind is tuple:
+        return len(old) == len(new) and all(map(_are_same_constant, old, new))
+    if kind is float:
+        return repr(old) == repr(new)  # Which tells 0.0 from -0.0.
+    return old is new or (kind in (int, str, bytes) and old == new)
 
 
 def _members(namespace: Mapping[str, Any]) -> set[str]:

@@ -98,6 +98,28 @@ tg.get(count.remote())
 calls = 1000
 assert tg.get(count.remote()) < 1000
 
+# An equal value is no change, and so leaves what the task keeps.
+seen = []
+remember = tg.remote(**whole)(lambda: seen.append(rate) or seen)
+for text, kept in [("0.0", 1), ("0.0", 2), ("-0.0", 1)]:
+    rate = (float(text), "per cent")
+    assert len(tg.get(remember.remote())) == kept
+
+
+class SlowToSend:
+    def __reduce__(self):
+        return str, (threading.Event().wait(0.34),)
+
+
+large = SlowToSend()
+with_large = tg.remote(lambda: (large, step)[1])
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for step in range(4):
+        assert tg.get(with_large.remote()) == step
+(text,) = [str(each.message) for each in caught if "sent again 3 times" in str(each.message)]
+assert "because step changed" in text
+
 # A folder that is added, and a module that is reloaded.
 folder = pathlib.Path("extras")
 folder.mkdir()
