@@ -187,7 +187,7 @@ class RayActorError(RayError):
     actor_init_failed = False
     """Its constructor raised."""
     preempted = False
-    """A cloud took its node back, which only the Ray engine can report."""
+    """On Ray, a cloud took its node back. Otherwise it was a Tune trial that gave way to others."""
 
     def __init__(
         self,

@@ -72,6 +72,32 @@ def test_data_larger_than_the_stores_of_two_nodes_is_sorted(run):
     """)
 
 
+def test_trials_that_do_not_fit_together_take_turns(run):
+    run("""
+        import os, threading, ray, ray.util.state
+        from ray import tune
+        from ray._common.test_utils import wait_for_condition
+        from ray.job_config import JobConfig
+
+        ray.init(num_cpus=2, memory="600MB", job_config=JobConfig())
+        here = os.getcwd()
+
+        def trial(config):
+            held = b"x" * config["size"]
+            if config["size"] > 600e6:
+                threading.Event().wait(30)
+            actors = ray.util.state.list_actors  # Its module was imported before Tune.
+            wait_for_condition(lambda: "preempted" in str(actors()), 10)
+            return {"size": len(held)}
+
+        sizes = {"size": tune.grid_search([300_000_000, 300_000_001, 700_000_000])}
+        results = tune.run(trial, config=sizes, storage_path=here, raise_on_failed_trial=False)
+        assert [each.status for each in sorted(results.trials, key=lambda t: t.config["size"])] == [
+            "TERMINATED", "TERMINATED", "ERROR"
+        ]
+    """)
+
+
 def test_ray_of_another_version_is_refused_with_the_way_out(run, tmp_path):
     for folder in ("ray", "ray-2.40.0.dist-info"):
         (tmp_path / "old" / folder).mkdir(parents=True)

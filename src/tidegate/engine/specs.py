@@ -172,6 +172,8 @@ class ActorSpec(Struct, frozen=True, array_like=True):
     concurrency_groups: tuple[tuple[str, int], ...] = ()
     is_async: bool = False
     out_of_order: bool = False
+    preemptible: bool = False
+    """Its maker replaces it if it is preempted, and does not need its like to run beside it."""
 
 
 RetryOn = bool | tuple[type[BaseException], ...]

@@ -42,6 +42,9 @@ _Spec = TypeVar("_Spec", TaskSpec, ActorSpec)
 
 _from_parent: weakref.WeakSet[References] = weakref.WeakSet()
 
+preemptible_bases: set[str] = set()
+"""The full names of the classes whose actors are `preemptible`."""
+
 
 def _resolved(spec: _Spec) -> _Spec:
     needs = spec.needs
@@ -222,6 +225,9 @@ class EmbeddedEngine:
         kwargs: dict[str, Any],
     ) -> tuple[ActorClient, bytes]:
         spec = _resolved(spec)
+        bases = (f"{base.__module__}.{base.__name__}" for base in code.target.__mro__)
+        if preemptible_bases and not preemptible_bases.isdisjoint(bases):
+            spec = replace(spec, preemptible=True)
         return self.actors.create(self._exported(code), spec, interface, args, kwargs)
 
     def get_actor(self, name: str, namespace: str | None) -> tuple[ActorClient, bytes] | None:

@@ -27,11 +27,12 @@ def to_exception(failure: wire.Failure) -> Exception:
     if cause is not None and failure.kind == "RayTaskError":
         return cause
     name, _, actor_id = failure.kind.partition("@")
-    name = name.partition(":")[0]
+    is_preempted, name = name == wire.ACTOR_PREEMPTED, name.partition(":")[0]
     kind = getattr(exceptions, name, None) or getattr(builtins, name)
     error: Exception = kind(failure.text)
     if isinstance(error, exceptions.RayActorError):
         error.actor_id, error.actor_init_failed = actor_id or None, cause is not None
+        error.preempted = is_preempted
     if cause is not None:
         vars(error)["cause"] = cause
     return error

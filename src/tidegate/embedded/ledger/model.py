@@ -82,6 +82,10 @@ class Scope(Record, weakref=True):
     actors: dict[Actor, None] = {}
     """The living ones."""
 
+    # Owner: scheduling/memory.py
+    max_alike: dict[tuple[str, int], int] = {}
+    """By class name and node, how many actors may run together since one was preempted."""
+
     # Owner: scheduling/groups.py
     groups: dict[int, Group] = {}
     """Those that end with it."""

@@ -37,6 +37,8 @@ MAX_OUTPUT_BACKLOG_BYTES = 4 << 20
 
 ACTOR_ENDED = "ActorDiedError:ended"
 """The kind of failure of an actor that the program itself ended."""
+ACTOR_PREEMPTED = "ActorDiedError:preempted"
+"""That of a `preemptible` actor which gave way to its like."""
 
 HEARTBEATS_PER_LIMIT = 10
 

@@ -55,6 +55,9 @@ class Loader:
         atexit.unregister(sys.modules["ray._private.worker"].shutdown)
         _substitute([sys.modules[name] for name in _loaded()])
         process.attach()
+        for name in made:  # The program may count on these, as in `ray.util.queue.Queue`.
+            if name.startswith(("ray.util.", "ray.autoscaler.", "ray.cluster_utils", "ray.dag")):
+                importlib.import_module(name)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None

@@ -19,6 +19,7 @@ _PICKLING = {
 PRIVATE: dict[str, dict[str, str]] = {
     "ray.cloudpickle": _PICKLING,
     "ray.cloudpickle.cloudpickle": _PICKLING,
+    "ray.job_config": names(f"{_CORE}.settings", "JobConfig"),
     "ray.experimental.internal_kv": {
         "global_gcs_client": f"{_HERE}.key_values:client",
         "_internal_kv_initialized": "tidegate:is_initialized",

@@ -17,6 +17,7 @@ from tidegate.compat._ray.libraries import objects
 from tidegate.compat._ray.libraries.connection import embedded
 from tidegate.compat._ray.libraries.serialization import SerializationContext
 from tidegate.compat._ray.settings import SCRIPT_MODE, WORKER_MODE
+from tidegate.embedded.client.engine import preemptible_bases
 from tidegate.embedded.worker import generators
 from tidegate.engine import current
 
@@ -90,6 +91,7 @@ def attach() -> None:
     worker.__class__ = _WorkerModule
     lifecycle.after_init.append(lambda: [hook() for hook in worker._post_init_hooks])
     generators.replies_by_package["ray.data"] = sys.modules["ray._raylet"].StreamingGeneratorStats
+    preemptible_bases.add("ray.tune.trainable.trainable.Trainable")
     methods = objects.METHODS | {context.RuntimeContext: {"worker": global_worker}}
     for cls, members in methods.items():
         for name, member in members.items():

@@ -16,6 +16,8 @@ from tidegate.embedded.ledger.workers.processes import Workers, title_of
 _SMALL_BYTES = 32 << 20
 """A worker with no work is stopped first only if it has kept more than this."""
 _MAX_STOPS_OF_OLDER = 8
+_CROWDING_SHARE = 0.05
+"""If its like hold less than this share of the memory, an actor is too large by itself."""
 
 
 class Pressure:
@@ -45,7 +47,37 @@ class Pressure:
                 victim = max(cheap, key=excess.__getitem__, default=victim)
             elif _active_beside(victim) <= 0:
                 stranger = self._waiting_stranger(victim, excess)
-            self._stop(stranger or victim, usage[stranger or victim], pressure, bool(stranger))
+            if not self._preempt_like(victim, usage, pressure):
+                self._stop(stranger or victim, usage[stranger or victim], pressure, bool(stranger))
+
+    def _preempt_like(
+        self, largest: Worker, usage: dict[Worker, int], pressure: wire.Pressure
+    ) -> bool:
+        """If preemptible actors of one class crowd each other, have the youngest give way."""
+        if largest.actor is None or not largest.actor.spec.preemptible:
+            return False
+        alike = {
+            worker: actor
+            for worker, used_bytes in usage.items()
+            if (actor := worker.actor) and memory.are_alike(largest.actor, actor)
+            if used_bytes > _SMALL_BYTES
+        }
+        if (
+            sum(usage[w] for w in alike if w is not largest)
+            < pressure.limit_bytes * _CROWDING_SHARE
+        ):
+            return False
+        victim = max(alike, key=lambda worker: alike[worker].order)
+        text = (
+            f"{title_of(victim)} (pid {victim.pid}) was preempted: its node was using "
+            f"{format_size(pressure.used_bytes)} of {format_size(pressure.limit_bytes)}. Fewer "
+            "like it now run together. Declare its need of memory, so that no work is lost."
+        )
+        self._history.record("kill", text)
+        memory.note_preempted(alike[victim], victim.node)
+        failure = wire.Failure(wire.ACTOR_PREEMPTED, text)
+        self._workers.kill(victim, KillReason(failure, is_blameless=True))
+        return True
 
     def _waiting_stranger(self, alone: Worker, excess: dict[Worker, int]) -> Worker | None:
         """Return the youngest task that holds memory while it waits, and is no ancestor of the one

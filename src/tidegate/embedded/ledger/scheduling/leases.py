@@ -56,6 +56,8 @@ class Leases:
                 pool.owed.remove(lease)
         pool.resources.give(lease.held, lease.gpus)
         self.offer_room(pool, sched_class.domain)
+        if sched_class.for_actor and sched_class.scope.max_alike:
+            self._queues.wake_node(node)  # Its like wait in groups of their own.
         if sched_class.max_colocated_tasks:
             node.colocation_limits.pop(lease, None)
         if not node.leases:

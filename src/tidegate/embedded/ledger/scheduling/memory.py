@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from tidegate._sizes import MIB
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.footprint import Estimate, Footprint, likely_peak_bytes
-from tidegate.embedded.ledger.model import Lease, Node, SchedulingClass, Task, Work
+from tidegate.embedded.ledger.model import Actor, Lease, Node, SchedulingClass, Task, Work
 from tidegate.embedded.ledger.objects.inline import inline_bytes
 from tidegate.embedded.ledger.resources import memory_of
 
@@ -55,6 +55,36 @@ def lacks_room(work: Work, node: Node) -> bool:
         # One that is blocked may be waiting for this very task.
         can_wait |= not lease.blocked and (is_heavy(task, node) or memory_of(task.demand) > 0)
     return can_wait and likely_peak_bytes(estimates) > node.task_room_bytes
+
+
+def note_preempted(actor: Actor, node: Node) -> None:
+    """Each time, fewer of its like may run together. So preemptions end."""
+    actor.scope.max_alike[actor.spec.class_name, node.number] = max(1, _count_like(actor, node) - 1)
+
+
+def note_ended(actor: Actor) -> None:
+    """A later experiment may need less, and Tune gives its class the same name."""
+    scope, name = actor.scope, actor.spec.class_name
+    if scope.max_alike and not any(are_alike(actor, other) for other in scope.actors):
+        scope.max_alike = {key: most for key, most in scope.max_alike.items() if key[0] != name}
+
+
+def is_one_too_many(work: Work, node: Node) -> bool:
+    """Say whether this is an actor that should wait for one of its like to end."""
+    if type(work) is not Actor or not work.spec.preemptible:
+        return False
+    most = work.scope.max_alike.get((work.spec.class_name, node.number))
+    return most is not None and _count_like(work, node) >= most
+
+
+def are_alike(one: Actor, other: Actor) -> bool:
+    is_same = one.scope is other.scope and one.spec.class_name == other.spec.class_name
+    return is_same and other.spec.preemptible
+
+
+def _count_like(actor: Actor, node: Node) -> int:
+    holders = (lease.work or (lease.worker and lease.worker.actor) for lease in node.leases)
+    return sum(type(each) is Actor and are_alike(actor, each) for each in holders)
 
 
 def would_crowd_out_children(sched_class: SchedulingClass, node: Node) -> bool:

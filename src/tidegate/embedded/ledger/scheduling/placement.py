@@ -17,7 +17,11 @@ from tidegate.embedded.ledger.model import (
 )
 from tidegate.embedded.ledger.resources import Resources, describe, matches
 from tidegate.embedded.ledger.scheduling.classes import ANYWHERE
-from tidegate.embedded.ledger.scheduling.memory import lacks_room, would_crowd_out_children
+from tidegate.embedded.ledger.scheduling.memory import (
+    is_one_too_many,
+    lacks_room,
+    would_crowd_out_children,
+)
 from tidegate.embedded.ledger.scheduling.queues import first_of
 from tidegate.embedded.ledger.states import GroupState, NodeState
 from tidegate.engine.specs import Demand
@@ -152,6 +156,8 @@ def may_start(work: Work, sched_class: SchedulingClass, pool: ResourcePool, own_
         if others and (node.short_of_memory or others >= min(limits)):
             return False
     if type(work) is Task and work.definition.code.footprint is not None and lacks_room(work, node):
+        return False
+    if sched_class.for_actor and is_one_too_many(work, node):
         return False
     if node.blocked_tasks and would_crowd_out_children(sched_class, node):
         return False

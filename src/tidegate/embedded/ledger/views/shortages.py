@@ -13,6 +13,7 @@ from tidegate.embedded.ledger.model import Group, Lease, Node, ResourcePool, Sch
 from tidegate.embedded.ledger.resources import describe
 from tidegate.embedded.ledger.scheduling.groups import Groups
 from tidegate.embedded.ledger.scheduling.memory import (
+    is_one_too_many,
     lacks_room,
     learned_bytes,
     would_crowd_out_children,
@@ -56,6 +57,8 @@ class Shortages:
                     f"That is free, but tasks like it have taken {need} of memory, so running "
                     "tasks must end first. Declare memory= if it needs less."
                 )
+            elif all(is_one_too_many(work, pool.node) for pool in roomy):
+                yield "That is free, but more like it ran out of memory, so one must end first."
             elif not any(may_start(work, sched_class, pool, 0) for pool in roomy):
                 yield "That is free, but set aside for larger work that has waited longer."
             else:

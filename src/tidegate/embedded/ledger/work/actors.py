@@ -12,6 +12,7 @@ from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.model import Actor, Client, JobClient, KillReason, Scope, Worker
 from tidegate.embedded.ledger.objects.inline import MIN_COUNTED_BYTES, InlineBudget, argument_values
 from tidegate.embedded.ledger.objects.references import Objects
+from tidegate.embedded.ledger.scheduling import memory
 from tidegate.embedded.ledger.scheduling.classes import Classes, worker_kind
 from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.scheduling.queues import Queues
@@ -35,6 +36,7 @@ _DEATHS = (
     "ActorUnschedulableError",
     "RuntimeEnvSetupError",
     wire.ACTOR_ENDED,
+    wire.ACTOR_PREEMPTED,
 )
 """The kinds of failure that a dead actor's callers are given. Any other becomes the first."""
 
@@ -296,6 +298,7 @@ class Actors:
             why = wire.Failure("ActorDiedError", why.text)
         actor.state, actor.death = _DEAD, why
         del self.living[actor.id], actor.scope.actors[actor]
+        memory.note_ended(actor)
         self._named.pop((actor.namespace, actor.spec.name or ""), None)
         self._history.bury(self.record(actor, {}))
         down = down or wire.ActorDown(actor.id, why, final=True)
