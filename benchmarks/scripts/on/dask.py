@@ -14,7 +14,7 @@ def _client(workers):
 
 def each(function, items, shared=(), workers=2):
     client = _client(workers)
-    columns = [client.scatter([value], broadcast=True) * len(items) for value in shared]
+    columns = [client.scatter([value], broadcast=True, hash=False) * len(items) for value in shared]
     return client.gather(client.map(function, *columns, items, pure=False))
 
 

@@ -13,5 +13,5 @@ def _client(workers):
 
 def each(function, items, shared=(), workers=2):
     client = _client(workers)
-    columns = [client.scatter([value], broadcast=True) * len(items) for value in shared]
+    columns = [client.scatter([value]) * len(items) for value in shared]
     return client.gather(client.map(function, *columns, list(items)))
