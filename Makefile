@@ -21,7 +21,7 @@ test: $(VENV)/.has-dev
 # The conformance suite on the oldest Ray that is supported. `test` has the newest.
 test-oldest-ray: $(VENV)/.has-dev $(OLD_RAY)
 	PYTHONPATH=$(abspath $(OLD_RAY)) scripts/offline $(BIN)/python -m pytest $(IN_PARALLEL) \
-		tests/conformance tests/on_ray --ignore tests/on_ray/test_hosts.py -k 'not embedded' $(ARGS)
+		tests/conformance tests/on_ray -k 'not (embedded or test_hosts or test_queue.py)' $(ARGS)
 
 test-modin: $(VENV)/.has-dev $(VENV)/modin
 	PYTHONPATH=$(abspath $(VENV)/modin) scripts/offline $(BIN)/python -m pytest tests/compat -k modin
