@@ -123,3 +123,21 @@ def test_slice_of_a_table_leaves_a_warm_worker_without_the_rest(run):
         assert ray.get(ref)["x"].to_pylist() == [5, 6]
         assert ray.experimental.get_object_locations([ref])[ref]["object_size"] < 10_000
     """)
+
+
+def test_actors_with_variables_of_their_own_are_born_with_a_library_that_one_imported(run):
+    run("""
+        import sys, ray
+
+        @ray.remote(runtime_env={"env_vars": {"AS_TUNE_SETS": "1"}})
+        class Trial:
+            def __init__(self):
+                self.was_warm = "ray.tune" in sys.modules
+                import ray.tune
+
+            def ask(self):
+                return self.was_warm
+
+        ray.init(num_cpus=1)
+        assert [ray.get(Trial.remote().ask.remote()) for _ in range(4)][-1]
+    """)

@@ -101,7 +101,13 @@ class Imports:
         self.count = len(sys.modules)
         if self.count < self._reported + _MIN_NEW_MODULES:
             return []
-        if self._is_altered or sys.path[: len(self._path)] != self._path:
+        path = [entry for entry in sys.path if not self._is_vendored(entry)]
+        if self._is_altered or path[: len(self._path)] != self._path:
             return []
         new, self._reported = list(sys.modules)[self._reported :], self.count
         return libraries.importable(new)
+
+    def _is_vendored(self, entry: str) -> bool:
+        """A library may add a folder of its own, as Ray does. It will in a template too."""
+        folders = tuple(f"{each}{os.sep}" for each in self._path if each.endswith("-packages"))
+        return entry not in self._path and str(entry).startswith(folders)
