@@ -26,6 +26,11 @@ def labelled(cls: type, state: tuple[Any, dict[str, Any]]) -> tuple[Any, dict[st
     return state[0], state[1] | label
 
 
+def was_loaded(definition: Any) -> bool:
+    """Say whether it is a class from a pickle, whose members each further load binds anew."""
+    return isinstance(definition, type) and definition in _editions
+
+
 def memoize(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     memoized = functools.lru_cache(**parameters)(function)
     # The function may not be whole yet, so these cannot be copied from it.

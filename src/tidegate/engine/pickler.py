@@ -76,7 +76,7 @@ def _by_name(obj: Any) -> Any:
 
 def _by_value(obj: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
     make, args, state, *rest = reduced
-    if (sent := captures.being_sent.get()) is not None:
+    if (sent := captures.being_sent.get()) is not None and not by_value.was_loaded(obj):
         sent.append(obj)
     if type(obj) is not FunctionType:
         state = by_value.labelled(obj, state)

@@ -1,9 +1,12 @@
 # ruff: noqa: E402, F811
+import gc
 import importlib
 import pathlib
 import sys
 import threading
 import warnings
+
+import cloudpickle
 
 import tidegate as tg
 
@@ -119,6 +122,15 @@ with warnings.catch_warnings(record=True) as caught:
         assert tg.get(with_large.remote()) == step
 (text,) = [str(each.message) for each in caught if "sent again 3 times" in str(each.message)]
 assert "because step changed" in text
+
+# Nor is it a change to load a class from its pickle again, as Tune does for each trial.
+pickled = cloudpickle.dumps(type("Trial", (), {"run": lambda self: 1}))
+gc.collect()
+Trial = cloudpickle.loads(pickled)
+remember = tg.remote(**whole)(lambda: seen.append(Trial().run()) or seen)
+assert tg.get(remember.remote()) == [1]
+assert cloudpickle.loads(pickled) is Trial
+assert tg.get(remember.remote()) == [1, 1]
 
 # A folder that is added, and a module that is reloaded.
 folder = pathlib.Path("extras")
