@@ -127,13 +127,13 @@ def test_slice_of_a_table_leaves_a_warm_worker_without_the_rest(run):
 
 def test_actors_with_variables_of_their_own_are_born_with_a_library_that_one_imported(run):
     run("""
-        import sys, ray
+        import sys, ray, ray.tune
 
         @ray.remote(runtime_env={"env_vars": {"AS_TUNE_SETS": "1"}})
         class Trial:
             def __init__(self):
                 self.was_warm = "ray.tune" in sys.modules
-                import ray.tune
+                __import__("ray.tune")
 
             def ask(self):
                 return self.was_warm

@@ -101,13 +101,14 @@ class Imports:
         self.count = len(sys.modules)
         if self.count < self._reported + _MIN_NEW_MODULES:
             return []
-        path = [entry for entry in sys.path if not self._is_vendored(entry)]
-        if self._is_altered or path[: len(self._path)] != self._path:
+        before = _without_vendored(self._path)
+        if self._is_altered or _without_vendored(sys.path)[: len(before)] != before:
             return []
         new, self._reported = list(sys.modules)[self._reported :], self.count
         return libraries.importable(new)
 
-    def _is_vendored(self, entry: str) -> bool:
-        """A library may add a folder of its own, as Ray does. It will in a template too."""
-        folders = tuple(f"{each}{os.sep}" for each in self._path if each.endswith("-packages"))
-        return entry not in self._path and str(entry).startswith(folders)
+
+def _without_vendored(path: list[str]) -> list[str]:
+    """A library may add a folder of its own, as Ray does. It will in a template too."""
+    inside = tuple(f"{each}{os.sep}" for each in path if str(each).endswith("-packages"))
+    return [entry for entry in path if not str(entry).startswith(inside)]
