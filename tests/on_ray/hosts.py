@@ -123,6 +123,6 @@ class Network:
 
 
 def finish(driver, status=0):
-    output, _ = driver.communicate(timeout=170)
+    output, _ = driver.communicate(timeout=280)
     assert driver.returncode == status, output
     return output

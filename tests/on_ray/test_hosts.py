@@ -224,6 +224,7 @@ def test_two_deaths_change_nothing_in_the_model(network, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["kill", "cut_link"])
+@pytest.mark.timeout(300)  # Ray may send the replacement to the cut host, until it gives that up.
 def test_training_outlives_a_host_and_asks_for_another(network, tmp_path, flag, fault):
     reached, struck, wanted = flag(), flag(), flag()
     program = f"""
@@ -237,7 +238,7 @@ def test_training_outlives_a_host_and_asks_for_another(network, tmp_path, flag, 
                     Flag({reached.path!r}).set(train.world_size())
                     Flag({struck.path!r}).wait()
                 if epoch == 15:
-                    Flag({wanted.path!r}).wait()
+                    Flag({wanted.path!r}).wait(1, 130)
 
         def demand():
             status = ray.autoscaler.v2.sdk.get_cluster_status({HEAD!r})
@@ -245,7 +246,7 @@ def test_training_outlives_a_host_and_asks_for_another(network, tmp_path, flag, 
 
         def watch(news):
             if isinstance(news, train.Round) and news.round == 12:
-                report = lambda: Flag({wanted.path!r}).set(eventually(demand, 90))
+                report = lambda: Flag({wanted.path!r}).set(eventually(demand, 120))
                 threading.Thread(target=report, daemon=True).start()
 
         options = {{"workers": 3, "min_workers": 2, "cpus_per_worker": 1, "freeze_timeout_s": 5}}

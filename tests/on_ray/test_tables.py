@@ -46,7 +46,8 @@ def test_old_kills_and_reports_are_forgotten_by_whichever_guard_comes_next(monke
     monkeypatch.setattr(reports, "MAX_KILLS", 2)
     store = kv.KeyValueStore()
     for number in range(5):
-        reports.record_kill(store, Status(1, "", "actor", [f"call {number}"]), f"kill {number}")
+        status = Status(1, "", "actor", [f"call {number}"])
+        reports.record_kill(store, status, f"kill {number}", is_timeout=False)
         reports.forget_old_kills(store)
     assert store.keys("kill_reason") == ["actor", "call 3", "call 4"]
     assert [event.message for event in tg.state.snapshot("events").events] == ["kill 4", "kill 3"]

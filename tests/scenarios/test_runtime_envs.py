@@ -52,10 +52,11 @@ def test_requirements_that_are_met_install_nothing(tmp_path, cache):
 
 
 def test_each_environment_has_its_own_versions_and_passes_them_on(embedded, tmp_path, cache, capfd):
+    (wheels := tmp_path / "wheels").mkdir()
     for version in ("0.1", "0.2"):
-        write_wheel(tmp_path, "iniconfig", version)
-    write_wheel(tmp_path, "gadget", "1.0", needs=["numpy", "iniconfig<0.2"])
-    index = ["--no-index", f"--find-links={tmp_path}"]
+        write_wheel(wheels, "iniconfig", version)
+    write_wheel(wheels, "gadget", "1.0", needs=["numpy", "iniconfig<0.2"])
+    index = ["--no-index", f"--find-links={wheels}"]
     first = {"pip": [*index, "gadget"]}
     second = {"uv": {"packages": ["iniconfig==0.2"], "uv_pip_install_options": index}}
 

@@ -46,14 +46,17 @@ class Code:
 
     def export(self, engine: Engine, export: Callable[[], Any]) -> Any:
         """Return what `export` makes of the code. It runs again when the code has changed."""
-        if self.engine is not engine or self.captures is None:
+        before = self.captures
+        if self.engine is not engine or before is None:
             made = capture(export)
-        elif self.captures.are_stale():
-            made = self.captures.replace(self.name, export, self.exported)
+        elif before.are_stale():
+            made = before.replace(self.name, export, self.exported)
         else:
             return self.exported
-        (self.exported, self.captures), self.engine = made, engine
-        return made[0]
+        # Of threads that race, the first wins. There is no call here, so none comes in between.
+        if self.captures is before or self.engine is not engine:
+            (self.exported, self.captures), self.engine = made, engine
+        return self.exported
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Code, (self.target, self.name, self.methods)

@@ -36,7 +36,8 @@ from typing import Any
 
 from tidegate.engine import current
 
-_OURS = f"{__package__}.", "tidegate._os.mappings"
+_OURS = f"{__package__}.", "tidegate._os.mappings", "_weakrefset", "weakref"
+"""With the weak containers, whose callbacks run when a thread or future of ours is dropped."""
 _next_hook: Any = None
 
 
