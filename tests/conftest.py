@@ -35,6 +35,12 @@ def pytest_collection_modifyitems(items):
     ]
 
 
+def pytest_collection_finish():
+    """Many tests collect garbage, which would walk all the libraries that any test imports."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left(monkeypatch):
     with leaving_nothing(monkeypatch):
