@@ -65,7 +65,8 @@ class _Facade(ModuleType):
             and name not in self._names()
         ):
             _finder.load_real_ray()
-        if _finder.real_ray is not None and full.startswith("ray."):
+        # The import system asks a module that it is still making for names like `__path__`.
+        if _finder.real_ray is not None and full.startswith("ray.") and name[:2] != "__":
             real = importlib.import_module(self.__name__)
             if not isinstance(real, _Facade):
                 return getattr(real, name)
