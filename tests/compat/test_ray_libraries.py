@@ -51,19 +51,23 @@ def test_data_larger_than_the_stores_of_two_nodes_is_sorted(run):
         from ray.cluster_utils import Cluster
 
         small = {"num_cpus": 1, "object_store_memory": 20 << 20}
-        cluster = Cluster(initialize_head=True, head_node_args=small)
-        cluster.add_node(**small)
+        head = small | {"resources": {"near": 1}}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        cluster.add_node(resources={"far": 1}, **small)
         ray.init(cluster.address)
         import ray.data
         from ray.ray_constants import REDIS_DEFAULT_PASSWORD  # Only tidegate has this module.
 
         def widen(batch):
-            node = ray.get_runtime_context().get_node_id()
-            return batch | {"wide": np.ones((len(batch["id"]), 5000)), "node": [node] * len(batch["id"])}
+            return batch | {"wide": np.ones((len(batch["id"]), 5000))}
 
-        rows = ray.data.range(3000, override_num_blocks=24).map_batches(widen).materialize()
+        halves = ray.data.range(3000, override_num_blocks=24).split(2)
+        near, far = (
+            half.map_batches(widen, resources={node: 0.01}).materialize()
+            for half, node in zip(halves, ("near", "far"))
+        )
+        rows = near.union(far).materialize()
         assert rows.size_bytes() > 100 << 20
-        assert len(rows.unique("node")) == 2
         ids = [batch["id"] for batch in rows.sort("id", descending=True).iter_batches()]
         assert np.concatenate(ids).tolist() == list(range(2999, -1, -1))
         assert "raylet" not in [child.name() for child in psutil.Process().children(True)]
