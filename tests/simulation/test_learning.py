@@ -116,12 +116,17 @@ def test_no_parent_starts_while_a_child_waits_for_room():
     assert running(script) == [*parents[:2], children[0]]
 
 
-def test_waiting_task_gives_way_to_the_only_running_one_unless_that_is_its_child():
+def two_running_tasks():
+    """Return the script, their definition, and the tasks, the older first."""
     script = with_room(1000, cpus=2)
     definition = script.define(max_retries=1)
     script.submit(definition), script.submit(definition)
     script.wait(0.05)
-    stranger, parent = sorted(script.running(), key=lambda task: task.order)
+    return script, definition, sorted(script.running(), key=lambda task: task.order)
+
+
+def test_waiting_task_gives_way_to_the_only_running_one_unless_that_is_its_child():
+    script, definition, (stranger, parent) = two_running_tasks()
     script.say(stranger.worker.number, wire.Blocked(True))
     submit = wire.Submit(next(script.ids), definition, b"", [], [], parent.id)
     script.say(parent.worker.number, submit, wire.Blocked(True))
@@ -133,11 +138,7 @@ def test_waiting_task_gives_way_to_the_only_running_one_unless_that_is_its_child
 
 
 def test_one_of_two_waiting_tasks_runs_again_though_none_is_active():
-    script = with_room(1000, cpus=2)
-    definition = script.define(max_retries=1)
-    script.submit(definition), script.submit(definition)
-    script.wait(0.05)
-    older, younger = sorted(script.running(), key=lambda task: task.order)
+    script, _, (older, younger) = two_running_tasks()
     usage = {older.worker.number: 500 * MIB, (gives_way := younger.worker.number): 200 * MIB}
     for number in usage:
         script.say(number, wire.Blocked(True))

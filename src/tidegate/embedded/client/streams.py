@@ -119,7 +119,7 @@ class Stream(ObjectRefGenerator[Any]):
         return bool(self.value)
 
     def is_finished(self) -> bool:
-        return self.end.value is not None and not self._items and not self._has_error()
+        return self.is_exhausted() and not self._has_error()
 
     def is_exhausted(self) -> bool:
         """Say whether at most its error is still to be taken."""
