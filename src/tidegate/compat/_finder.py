@@ -59,14 +59,8 @@ class _Facade(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         table, full = _table(self.__name__.partition(".")[0]), f"{self.__name__}.{name}"
-        if (
-            self.__name__ in _RAY_LIBRARIES
-            and not name.startswith("_")
-            and name not in self._names()
-        ):
+        if _is_real(self.__name__, name):
             _finder.load_real_ray()
-        # The import system asks a module that it is still making for names like `__path__`.
-        if _finder.real_ray is not None and full.startswith("ray.") and name[:2] != "__":
             real = importlib.import_module(self.__name__)
             if not isinstance(real, _Facade):
                 return getattr(real, name)
@@ -129,13 +123,12 @@ class _Finder:
         if package == "parl" and self._has_real_parl and name.split(".")[1] != "remote":
             return None
         table = _table(package)
-        if package == "ray" and name not in table.NEVER_REAL:
-            if self.real_ray is not None:
-                real = self.real_ray.find_spec(name, path)
-                if real is not None or name not in table.MODULES:
-                    return real
-            elif _needs_real_ray(name):
+        if _is_real(name):
+            if self.real_ray is None:
                 return importlib.util.spec_from_loader(name, _RealRayLoader())  # type: ignore[arg-type]
+            real = self.real_ray.find_spec(name, path)
+            if real is not None or name not in table.MODULES:
+                return real
         if name not in table.MODULES:
             raise ModuleNotFoundError(table.missing(name), name=name)
         return importlib.util.spec_from_loader(name, self, origin="tidegate", is_package=True)  # type: ignore[arg-type]
@@ -159,12 +152,22 @@ class _RealRayLoader:
         importlib.import_module(module.__name__)
 
 
-def _needs_real_ray(name: str) -> bool:
-    if name in _RAY_LIBRARIES:
-        return _IMPORTED_BUT_NOT_NEEDED_BY.get(name) not in sys.modules
+def _is_real(module: str, attribute: str = "") -> bool:
+    """Return whether the installed Ray is asked first for a module, or for a name in one."""
+    if module.partition(".")[0] != "ray" or module in _table("ray").NEVER_REAL:
+        return False
+    if attribute.startswith("__"):  # The import system asks a module that it is making for these.
+        return False
+    if _finder.real_ray is not None:
+        return True
+    ours = _table("ray").MODULES
+    if attribute:
+        return module in _RAY_LIBRARIES and attribute[0] != "_" and attribute not in ours[module]
+    if module in _RAY_LIBRARIES:
+        return _IMPORTED_BUT_NOT_NEEDED_BY.get(module) not in sys.modules
     # What a library sends to a worker may name any of Ray's modules before the library's own.
     is_worker = current.engine is not None and not current.engine.is_driver
-    return name not in _table("ray").MODULES and (is_worker or name.startswith("ray.data."))
+    return module not in ours and (is_worker or module.startswith("ray.data."))
 
 
 def _other_paths() -> list[str]:
