@@ -1,6 +1,6 @@
 """Seeded mixes of the whole API from many threads and coroutines, under real interrupts.
 
-For more: THREAD_SEEDS=100 make test ARGS=tests/embedded/test_threads.py
+For more: THREAD_SEEDS=100 make test ARGS=tests/embedded/client/test_threads.py
 """
 
 import asyncio

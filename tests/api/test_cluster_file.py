@@ -11,7 +11,7 @@ from tidegate.exceptions import TidegateWarning
 
 pytestmark = pytest.mark.filterwarnings("error::tidegate.exceptions.TidegateWarning")
 
-FIRST_FORMAT = Path(__file__).parent / "formats/cluster-v1.yaml"
+FIRST_FORMAT = Path(__file__).parents[1] / "cli/formats/cluster-v1.yaml"
 TYPE = "worker_node_types:\n  small:\n    resources: {CPU: 1}\n    max_workers: 2\n"
 
 
