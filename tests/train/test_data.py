@@ -183,6 +183,9 @@ def test_commands_train_report_and_predict(tmp_path, library, objective):
     assert metrics.roc_auc_score(frame["y"], pq.read_table(out)["prediction"]) > 0.95
     assert "<polyline" in page.read_text()
     assert "<b>" not in page.read_text()
-    failure = command("train", tmp_path / "d.csv", "--label", "z", "--out", model, status=1)
+    failure = command(
+        "train", tmp_path / "d.csv", "--label", "z", "--out", model, "--report", page, status=1
+    )
+    assert "<b>Failed</b>" in page.read_text()
     assert "has no column 'z'" in failure
     assert "Traceback" not in failure

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ import click
 
 import tidegate
 from tidegate import train as training
+from tidegate.cli.clashes import refuse_clashes
 from tidegate.observe.text import plain
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -76,6 +77,15 @@ def _out(name: str, text: str, required: bool = True) -> Callable[[_F], _F]:
     return click.option(name, required=required, type=kind, callback=_output, help=text)
 
 
+def _local_files(what: str, sources: Iterable[str | None]) -> Iterator[tuple[str, str]]:
+    from tidegate.train._tables.files import find
+
+    for source in sources:
+        if source is not None and ("://" not in source or source.startswith("file://")):
+            with contextlib.suppress(FileNotFoundError):  # Reading the data will say so.
+                yield from ((what, file.path) for file in find(source, None)[1])
+
+
 def _save(model: Any, library: str, out: Path) -> None:
     if library == "lightgbm":
         data = model.model_to_string().encode()
@@ -104,7 +114,7 @@ def _save(model: Any, library: str, out: Path) -> None:
 @click.option("--checkpoint-dir", help="Record each round here. The same command resumes.")
 @click.option("--max-memory", help="Each worker's limit, such as 2GB.")
 @click.option("--max-restarts", type=click.IntRange(-1), default=10, show_default=True)
-@_out("--report", "Write the learning curve and the events to this HTML file.", required=False)
+@_out("--report", "Write the outcome, curves and events to this HTML file.", required=False)
 @_address
 @_plain_warnings()
 def train(
@@ -119,7 +129,7 @@ def train(
     from rich import progress
     from rich.console import Console
 
-    from tidegate.train._html import render
+    from tidegate.train._checkpoint import FILE_NAME
 
     if options["early_stopping_rounds"] and not valid:
         raise click.UsageError("--early-stopping-rounds needs --valid.")
@@ -128,16 +138,23 @@ def train(
     evals = {"train": training.Dataset(data, **described)}
     if valid is not None:
         evals["valid"] = training.Dataset(valid, **described)
+    kept = [*_local_files("the training data", data), *_local_files("the data of --valid", [valid])]
+    if options["checkpoint_dir"] is not None:
+        kept.append(("the checkpoint", os.path.join(options["checkpoint_dir"], FILE_NAME)))
+    refuse_clashes({"--out": out, "--report": report}, kept)
     status = progress.TextColumn("{task.description}", markup=False)
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), status
-    stopped = None
+    stopped: BaseException | None = None
+    result = training.Result(state="failed")  # All that is known, should `fit` return none.
     with tidegate.init(address), progress.Progress(*columns, console=Console(stderr=True)) as bar:
         task = bar.add_task("reading the data", total=options["rounds"])
 
         def show(news: training.Round | training.Event) -> None:
             if isinstance(news, training.Event):
+                result.events.append(news)
                 bar.console.print(news.message, markup=False, highlight=False)
                 return
+            result.history.append(news)
             scores = "".join(f"{name} {value:.4g}, " for name, value in news.metrics.items())
             text = f"{scores}{news.workers} of {options['workers']} workers"
             bar.update(task, completed=news.round + 1, description=text)
@@ -146,11 +163,13 @@ def train(
             result = training.fit(data=evals["train"], evals=evals, on_progress=show, **options)
         except training.TrainingError as error:
             result, stopped = error.result, error
+        except (Exception, KeyboardInterrupt) as error:
+            result.reason, stopped = str(error) or type(error).__name__, error
     if result.model is not None:
         _save(result.model, options["library"], out)
         click.echo(f"Saved the model to {out}, after {len(result.history)} rounds.")
     if report is not None:
-        report.write_text(render(result, f"Training of {out.name}"), "utf-8")
+        result.save_report(report, f"Training of {out.name}")
     if stopped is not None:
         raise stopped
 
@@ -173,6 +192,7 @@ def predict(
 
     from tidegate.train._attempt import library
 
+    refuse_clashes({"--out": out}, [("the model", model), *_local_files("the data", data)])
     saved = model.read_bytes()
     if not saved.startswith((b"{", b"tree")):
         raise ValueError(f"{model} is not a model of XGBoost or LightGBM.")

@@ -22,6 +22,7 @@ import xxhash
 from tidegate.train._result import TrainingError
 
 VERSION = 2
+FILE_NAME = "rounds.log"
 _MAGIC = b"tidegate checkpoint\n"
 _FRAME = struct.Struct("<QQ")
 _SYNC_EVERY_S = 1.0
@@ -33,7 +34,7 @@ class CheckpointError(TrainingError, OSError):
 
 class Checkpoint:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._path = Path(folder, "rounds.log")
+        self._path = Path(folder, FILE_NAME)
         self._synced_at = 0.0
         with self._writing():
             Path(folder).mkdir(parents=True, exist_ok=True)

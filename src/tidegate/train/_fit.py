@@ -151,6 +151,7 @@ def fit(
         first_metric = str(settings.get("first_metric_only")).lower() in ("true", "+")
         stopping = EarlyStopping(early_stopping_rounds, maximize, min_delta, first_metric)
     progress = Progress(backend, rounds, start, stopping, listen)
+    progress.result._evals = tuple(evals)
 
     with contextlib.ExitStack() as cleanup:
         cleanup.push(
@@ -181,7 +182,7 @@ def fit(
             if checkpoint is not None:
                 checkpoint.sync()
         except TrainingError as error:
-            error.result = progress.conclude(schema)
+            error.result = progress.conclude(schema, error)
             raise
         return progress.conclude(schema)
 

@@ -93,8 +93,11 @@ class Progress:
         result.history.append(finished)
         self.stopped = record["stop"]
         patience, maximize = self._stopping.patience, self._stopping.maximize
-        if patience is not None and record["watched"] is not None:
-            rises = record["higher_is_better"] if maximize is None else maximize
+        if record["watched"] is None:
+            return
+        rises = record["higher_is_better"] if maximize is None else maximize
+        result._watched = record["watched"], rises
+        if patience is not None:
             value = finished.metrics[record["watched"]] * (1 if rises else -1)
             if result.best_round is None or value > self._best + self._stopping.min_delta:
                 self._best = -math.inf if math.isnan(value) else value
@@ -107,9 +110,23 @@ class Progress:
             self._merged = len(pieces), self._library.merge(pieces) if pieces else None
         return self._merged[1]
 
-    def conclude(self, schema: Schema) -> Result:
+    def conclude(self, schema: Schema, error: Exception | None = None) -> Result:
         best = self.result.best_round
+        if error is not None:
+            self.result.state, self.result.reason = "failed", str(error)
+        elif self.done < self._rounds:
+            self.result.state, self.result.reason = "stopped early", self._why_stopped()
         model = self.model_so_far(None if best is None else best + 1)
         self.result.model = model and self._library.load(model, schema)
         self.result.classes = schema.classes
         return self.result
+
+    def _why_stopped(self) -> str:
+        best, patience, watched = (
+            self.result.best_round,
+            self._stopping.patience,
+            self.result._watched,
+        )
+        if watched and patience and best is not None and self.done - 1 - best >= patience:
+            return f"{watched[0]} had not improved for {patience} round{'s' * (patience != 1)}."
+        return "A callback stopped it, or the library could grow no further tree."

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from tidegate.exceptions import RayError
+from tidegate.train._html import render
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Report:
 
 @dataclass
 class Result:
+    """What `fit` returns: the model, and the record of how it was trained."""
+
     model: Any = None
     """A plain `xgboost.Booster` or `lightgbm.Booster`."""
     history: list[Round] = field(default_factory=list)
@@ -53,6 +58,17 @@ class Result:
     """With early stopping, the round with the best score, at which `model` ends."""
     classes: list[str] | None = None
     """If the label is text, the text of class 0, 1, and so on."""
+    state: Literal["finished", "stopped early", "failed"] = "finished"
+    """How training ended. A failed run's result is the `result` of its `TrainingError`."""
+    reason: str | None = None
+    """Why it stopped early or failed."""
+    _evals: tuple[str, ...] = field(default=(), init=False, repr=False, compare=False)
+    _watched: tuple[str, bool] | None = field(default=None, init=False, repr=False, compare=False)
+    """The metric that early stopping watches or would watch, and whether higher is better."""
+
+    def save_report(self, path: str | os.PathLike[str], title: str = "Training") -> None:
+        """Write one HTML file: how training ended, its best round, its curves and its events."""
+        Path(path).write_text(render(self, title), "utf-8", "backslashreplace")
 
 
 class TrainingError(RayError):
@@ -60,7 +76,7 @@ class TrainingError(RayError):
 
     def __init__(self, message: str, result: Result | None = None) -> None:
         super().__init__(message)
-        self.result = result or Result()
+        self.result = result or Result(state="failed", reason=message)
 
     @property
     def model(self) -> Any:
