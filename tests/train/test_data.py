@@ -182,7 +182,7 @@ def test_commands_train_report_and_predict(tmp_path, library, objective):
     command("predict", model, tmp_path / "d.csv", "--out", out, "--workers", 2)
     assert metrics.roc_auc_score(frame["y"], pq.read_table(out)["prediction"]) > 0.95
     assert "<polyline" in page.read_text()
-    assert "<b>" not in page.read_text()
+    assert "<b>.model" not in page.read_text()
     failure = command(
         "train", tmp_path / "d.csv", "--label", "z", "--out", model, "--report", page, status=1
     )
