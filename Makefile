@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 OLD_RAY := $(VENV)/ray-2.52.0
 
-.PHONY: demo test test-oldest-ray test-modin test-ray-libraries chaos lint bench
+.PHONY: demo test test-oldest-ray test-modin test-ray-libraries test-gpu chaos lint bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,12 @@ test-modin: $(VENV)/.has-dev $(VENV)/modin
 test-ray-libraries: $(VENV)/.has-dev $(VENV)/.has-ray-libraries
 	$(PIP) optuna
 	scripts/offline $(BIN)/python -m pytest --numprocesses 2 tests/compat/test_ray_libraries.py $(ARGS)
+
+# It needs an NVIDIA GPU. CUPY names the build of CuPy for your CUDA.
+CUPY ?= cupy-cuda13x
+test-gpu: $(VENV)/.has-dev $(VENV)/.has-gpu
+	$(PIP) $(CUPY)
+	TIDEGATE_TEST_GPU=1 scripts/offline $(BIN)/python -m pytest tests/gpu $(ARGS)
 
 chaos: $(VENV)/.has-dev
 	SEED=$(or $(SEED),1) FAULTS=$(or $(FAULTS),1000) scripts/offline $(BIN)/python -m pytest -s tests/chaos

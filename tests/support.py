@@ -108,6 +108,14 @@ def needs_ray():
         pytest.skip("Ray has no build for this Python")
 
 
+def needs_module(name):
+    """Skip without it. Unlike `importorskip`, this keeps it out of the tests' own process."""
+    import pytest
+
+    if importlib.util.find_spec(name) is None:
+        pytest.skip(f"{name} is not installed")
+
+
 def embedded_only(engine, difference):
     """Skip on Ray. Each such difference has a row in the table of docs/ray.md."""
     import pytest

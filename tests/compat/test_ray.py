@@ -57,7 +57,7 @@ def test_manual_has_the_present_comparison_with_ray():
     assert found in (ROOT / "docs/migration.md").read_text()
 
 
-def test_gpus_are_named_as_ray_names_them(tmp_path):
+def test_gpus_are_named_as_ray_names_them():
     needs_ray()
     from ray._private.accelerators import NvidiaGPUAcceleratorManager as Theirs
 
@@ -66,10 +66,7 @@ def test_gpus_are_named_as_ray_names_them(tmp_path):
         *("NVIDIA RTX PRO 6000 Blackwell Server Edition", "NVIDIA GeForce RTX 4090"),
         *("NVIDIA RTX A6000", "NVIDIA TITAN V", "Quadro RTX 8000", "GRID A100D-40C"),
     ):
-        (tmp_path / "0000:00:04.0").mkdir(exist_ok=True)
-        (tmp_path / "0000:00:04.0/information").write_text(f"Model: \t\t {model}\nIRQ: 34\n")
-        ours = gpus.accelerator_type(gpus.listed_model(tmp_path))
-        assert ours == Theirs._gpu_name_to_accelerator_type(model)
+        assert gpus.accelerator_type(model) == Theirs._gpu_name_to_accelerator_type(model)
 
 
 def test_node_offers_the_type_of_its_gpus(monkeypatch):

@@ -1,8 +1,7 @@
-"""The GPU hooks: their logic against a model of a device, and on a real one where there is one."""
+"""The GPU hooks: their logic against a model of a device. tests/gpu has a real one."""
 
 import contextlib
 import sys
-import threading
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from tests.support import eventually
+from tests.support import eventually, needs_module, run_script
 from tidegate.memory import AllocationTimeout, CupyAllocator, retry_on_oom
 
 
@@ -107,6 +106,7 @@ def test_torch_step_gives_up_with_the_cause_and_passes_other_errors(device):
     [
         ("CUDA error: out of memory", True),
         ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("CUDA driver error: out of memory", True),
         ("CUDA error: an illegal memory access was encountered", False),
     ],
 )
@@ -117,26 +117,26 @@ def test_torch_step_runs_again_when_cuda_or_cublas_finds_no_room(device, text, r
     assert step.call_count == 1 + runs_again
 
 
-def test_on_a_gpu_cupy_waits_for_a_free():
-    cupy = pytest.importorskip("cupy", reason="needs CuPy and a GPU")
-    if not cupy.cuda.is_available():
-        pytest.skip("needs a GPU")
-    pool = cupy.cuda.MemoryPool()
-    pool.set_limit(size=96 << 20)
-    with cupy.cuda.using_allocator(CupyAllocator(pool)):
-        held = [cupy.ones(64 << 20, cupy.uint8)]
-        threading.Timer(0.2, held.clear).start()
-        assert int(cupy.ones(64 << 20, cupy.uint8).sum()) == 64 << 20
+def test_torch_step_waits_while_there_is_no_room_even_for_a_context(device):
+    full = RuntimeError("CUDA error: out of memory")
+    sys.modules["torch"].cuda.mem_get_info = mock.Mock(side_effect=[full, full, (5, 10)])
+    step = mock.Mock(side_effect=[full, "done"])
+    assert retry_on_oom(lambda: step(), timeout_s=60)() == "done"
 
 
-def test_on_a_gpu_torch_runs_the_step_again():
-    torch = pytest.importorskip("torch", reason="needs PyTorch and a GPU")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    torch.cuda.set_per_process_memory_fraction((96 << 20) / torch.cuda.mem_get_info()[1])
-    try:
-        held = [torch.ones(64 << 20, dtype=torch.uint8, device="cuda")]
-        threading.Timer(0.2, held.clear).start()
-        assert len(retry_on_oom(torch.ones)(64 << 20, dtype=torch.uint8, device="cuda")) == 64 << 20
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+@pytest.mark.slow
+def test_pytorchs_own_classes_of_error_are_caught(tmp_path):
+    program = """
+        import torch
+        from tidegate.memory import retry_on_oom
+
+        errors = [torch.AcceleratorError("CUDA error: out of memory"), torch.OutOfMemoryError()]
+        def step():
+            if errors:
+                raise errors.pop()
+            return "done"
+        torch.cuda.mem_get_info = lambda _: (10 - len(errors), 10)
+        print(retry_on_oom(step)())
+    """
+    needs_module("torch")
+    assert run_script(tmp_path, program).stdout == "done\n"

@@ -1,9 +1,21 @@
-"""Which GPUs this process may use."""
+"""Which GPUs this process may use. Nothing here starts CUDA."""
 
 from __future__ import annotations
 
 import os
 import re
+from typing import NamedTuple
+
+_DRIVER_FILES = "/dev/nvidiactl", "/dev/dxg"
+"""The second is WSL's, where there is no /proc/driver/nvidia."""
+_PROC_FOLDER = "/proc/driver/nvidia/gpus"
+_WSL_FOLDER = "/usr/lib/wsl/lib"
+_SMI_TIMEOUT_S = 10
+
+
+class Gpu(NamedTuple):
+    uuid: str
+    model: str | None
 
 
 def visible_gpus() -> list[str] | None:
@@ -15,51 +27,86 @@ def visible_gpus() -> list[str] | None:
     for device in map(str.strip, setting.split(",")):
         if not (device.isdigit() or device.startswith(("GPU-", "MIG-"))):
             break  # CUDA, too, stops at the first entry that names no device.
+        if device in devices:
+            return []  # As for CUDA.
         devices.append(device)
     return devices
 
 
 def gpu_count() -> int:
-    """Return how many GPUs we may use, without starting CUDA in this process."""
-    if not has_nvidia_driver():
-        return 0
-    try:
-        import pynvml
-
-        pynvml.nvmlInit()
-        try:
-            present = int(pynvml.nvmlDeviceGetCount())
-        finally:
-            pynvml.nvmlShutdown()
-    except Exception:  # No binding, or a driver that will not answer it.
-        present = nvidia_device_count()
-    visible = visible_gpus()
-    return present if visible is None else min(present, len(visible))
+    return len(_usable())
 
 
 def gpu_model() -> str | None:
-    """Return the name of the first GPU, such as "NVIDIA A100-SXM4-40GB", if there is one."""
-    if not has_nvidia_driver():
-        return None
-    try:
-        import pynvml
+    """Return the name of our first GPU, such as "NVIDIA A100-SXM4-40GB", if there is one."""
+    return next((gpu.model for gpu in _usable()), None)
 
-        pynvml.nvmlInit()
+
+def _usable() -> list[Gpu]:
+    visible = visible_gpus()
+    if visible == [] or not any(map(os.path.exists, _DRIVER_FILES)):
+        return []
+    present = _from_nvml() or _from_proc() or _from_nvidia_smi()
+    if visible is None or not present:
+        return present
+    usable: list[Gpu] = []
+    for device in visible:
+        if device.isdigit():
+            named = present[int(device) :][:1]
+        elif device.startswith("MIG-"):  # A part of a GPU, which is taken on trust.
+            named = [Gpu(device, present[0].model)]
+        else:  # The start of a UUID is enough, if only one starts so.
+            named = [gpu for gpu in present if gpu.uuid.startswith(device)]
+            if not all(gpu.uuid for gpu in present):
+                named = [Gpu(device, present[0].model)]
+        if len(named) != 1:
+            break
+        if named[0].uuid and named[0] in usable:
+            return []
+        usable += named
+    return usable
+
+
+def _from_nvml() -> list[Gpu]:
+    try:
+        import pynvml as nvml
+
+        nvml.nvmlInit()
         try:
-            return os.fsdecode(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)))
+            handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+            texts = ((nvml.nvmlDeviceGetUUID(h), nvml.nvmlDeviceGetName(h)) for h in handles)
+            return [Gpu(os.fsdecode(uuid), os.fsdecode(model)) for uuid, model in texts]
         finally:
-            pynvml.nvmlShutdown()
-    except Exception:
-        return listed_model()
+            nvml.nvmlShutdown()
+    except Exception:  # No binding, or a driver that will not answer it.
+        return []
 
 
-def listed_model(folder: str = "/proc/driver/nvidia/gpus") -> str | None:
+def _from_proc() -> list[Gpu]:
+    """A GPU that nothing has opened yet may have "Unknown" for a model, and "?" in its UUID."""
+    found = []
     try:
-        with open(os.path.join(folder, min(os.listdir(folder)), "information")) as file:
-            found = re.search(r"^Model:[ \t]*(\S.*)", file.read(), re.MULTILINE)
-    except (OSError, ValueError):
-        return None
-    return found[1].strip() if found and found[1] != "Unknown" else None
+        for name in sorted(os.listdir(_PROC_FOLDER)):
+            with open(os.path.join(_PROC_FOLDER, name, "information")) as file:
+                facts = dict(re.findall(r"(?m)^([^:\n]+):[ \t]*(.*?)[ \t]*$", file.read()))
+            uuid, model = facts.get("GPU UUID", ""), facts.get("Model", "")
+            found.append(Gpu("" if "?" in uuid else uuid, model.replace("Unknown", "") or None))
+    except OSError:
+        return []
+    return found
+
+
+def _from_nvidia_smi() -> list[Gpu]:
+    import shutil
+    import subprocess
+
+    program = shutil.which("nvidia-smi") or os.path.join(_WSL_FOLDER, "nvidia-smi")
+    try:
+        done = subprocess.run([program, "-L"], capture_output=True, timeout=_SMI_TIMEOUT_S)
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    lines = re.findall(r"(?m)^GPU \d+: (.+) \(UUID: (GPU-[^)]+)\)", os.fsdecode(done.stdout))
+    return [Gpu(uuid, model) for model, uuid in lines]
 
 
 def accelerator_type(model: str) -> str:
@@ -73,14 +120,3 @@ def accelerator_type(model: str) -> str:
         if capitals != word or not word.isalpha():
             break
     return "-".join(model.removeprefix("NVIDIA ").split())
-
-
-def nvidia_device_count() -> int:
-    try:
-        return len(os.listdir("/proc/driver/nvidia/gpus"))
-    except OSError:
-        return 0
-
-
-def has_nvidia_driver() -> bool:
-    return os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")

@@ -15,7 +15,12 @@ R = TypeVar("R")
 
 # Nothing tells us when another process frees GPU memory, so waiters look this often.
 _POLL_S = 0.05
-_NO_ROOM = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+_NO_ROOM = (
+    "CUDA error: out of memory",
+    "CUDA driver error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUFFT_ALLOC_FAILED",
+)
 """Outside PyTorch's own allocator, only the text of a RuntimeError or AcceleratorError tells."""
 
 
@@ -132,16 +137,24 @@ class _TorchStep:
     def _try_if_roomier(self, size: int, alignment: int) -> bool | None:
         cuda, device = self._cuda, self._device
         cached = cuda.memory_reserved(device) - cuda.memory_allocated(device)
-        room = cuda.mem_get_info(device)[0] + cached
+        try:
+            room = cuda.mem_get_info(device)[0] + cached
+        except RuntimeError as error:  # Asking takes a CUDA context, and that takes room too.
+            if not self._is_for_room(error):
+                raise
+            return None
         roomier, self._room_at_last_try = room > self._room_at_last_try, room
         return (roomier and self._try()) or None
+
+    def _is_for_room(self, error: Exception) -> bool:
+        says_so = isinstance(error, RuntimeError) and any(t in str(error) for t in _NO_ROOM)
+        return says_so or isinstance(error, self._cuda.OutOfMemoryError)
 
     def _try(self) -> bool:
         try:
             self._result = self._call()
         except Exception as error:
-            says_so = isinstance(error, RuntimeError) and any(t in str(error) for t in _NO_ROOM)
-            if not (says_so or isinstance(error, self._cuda.OutOfMemoryError)):
+            if not self._is_for_room(error):
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the failed try's tensors.
             self._error = error

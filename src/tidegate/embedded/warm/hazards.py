@@ -17,6 +17,8 @@ NEVER_FORKED = (
 """Their runtimes, or a display's, do not survive a fork, whether or not they have threads yet."""
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)
 
+_GPU_FILES = "/dev/nvidia", "/dev/dxg"
+
 
 def before_fork(own_fds: frozenset[int] = frozenset()) -> str | None:
     for name in NEVER_FORKED:
@@ -28,7 +30,7 @@ def before_fork(own_fds: frozenset[int] = frozenset()) -> str | None:
         return "it has child processes"
     for fd in map(int, os.listdir("/proc/self/fd")):
         if fd > 2 and fd not in own_fds and (path := _in_use(fd)):
-            return "CUDA has started" if "/dev/nvidia" in path else f"{path} is open"
+            return "CUDA has started" if path.startswith(_GPU_FILES) else f"{path} is open"
     return None
 
 
@@ -37,7 +39,7 @@ def _in_use(fd: int) -> str | None:
     try:
         name, flags = os.readlink(f"/proc/self/fd/{fd}"), fcntl.fcntl(fd, fcntl.F_GETFL)
         is_output = stat.S_ISREG(os.fstat(fd).st_mode) and flags & os.O_ACCMODE == os.O_WRONLY
-        is_inherited = os.get_inheritable(fd) and "/dev/nvidia" not in name
+        is_inherited = os.get_inheritable(fd) and not name.startswith(_GPU_FILES)
     except OSError:  # It was that of the listing.
         return None
     return None if is_output or is_inherited or name == os.devnull else name
