@@ -26,15 +26,19 @@ _NODE_OPTIONS = (
 
 
 class ClusterNode(NamedTuple):
+    """A node that `Cluster.add_node` started: its id, and the pid of its process."""
+
     node_id: str
     pid: int
 
     @property
     def unique_id(self) -> str:
+        """Ray's name for `node_id`."""
         return self.node_id
 
     @property
     def node_ip_address(self) -> str:
+        """Always 127.0.0.1, as all nodes are on this machine."""
         return "127.0.0.1"
 
 
@@ -101,6 +105,7 @@ class Cluster(_Owner):
             self.connect()
 
     def connect(self, namespace: str | None = None) -> None:
+        """Call `tidegate.init` with this cluster's address."""
         self._running()
         lifecycle.init(self.address, namespace=namespace, engine="embedded")
 
@@ -133,6 +138,7 @@ class Cluster(_Owner):
         self.worker_nodes.discard(node)
 
     def list_all_nodes(self) -> list[ClusterNode]:
+        """Return the nodes that were added and not removed."""
         return [self.head_node, *self.worker_nodes] if self.head_node else []
 
     def wait_for_nodes(self, timeout: float = 30) -> None:

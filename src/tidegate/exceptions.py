@@ -61,6 +61,7 @@ class _Explained(RayError):
 
     @property
     def error_message(self) -> str:
+        """The error's text."""
         return str(self)
 
 
@@ -89,6 +90,7 @@ class RayTaskError(RayError):
         return RayTaskError.as_instanceof_cause, (plain,)
 
     def make_dual_exception_instance(self) -> RayTaskError:
+        """Do the same as `as_instanceof_cause`."""
         return self.as_instanceof_cause()
 
     def as_instanceof_cause(self) -> RayTaskError:
@@ -203,6 +205,7 @@ class RayActorError(RayError):
 
     @property
     def error_msg(self) -> str:
+        """The error's text."""
         return str(self)
 
 

@@ -90,6 +90,8 @@ def _options_of(function: Any) -> dict[str, Any]:
 
 
 class ActorMethod(ActorReference):
+    """A method of one actor, as `handle.method` gives it."""
+
     def __init__(
         self, port: ActorClient, interface: _Interface, name: str, options: opts.Options
     ) -> None:

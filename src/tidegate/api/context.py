@@ -17,18 +17,23 @@ class RuntimeContext:
     """Answers for the task or actor call that asks, at the time of asking."""
 
     def get_job_id(self) -> str:
+        """Return this job's id as text."""
         return engine().context().job_id
 
     def get_node_id(self) -> str:
+        """Return this node's id as text."""
         return engine().context().node_id
 
     def get_worker_id(self) -> str:
+        """Return this process's id as text."""
         return engine().context().worker_id
 
     def get_task_id(self) -> str | None:
+        """Return the id of the running task or actor call, or None in a driver."""
         return engine().context().task_id
 
     def get_task_name(self) -> str | None:
+        """Return the name of the running task or actor call, or None in a driver."""
         return engine().context().task_name
 
     def get_task_function_name(self) -> str | None:
@@ -36,6 +41,7 @@ class RuntimeContext:
         return engine().context().function_name
 
     def get_session_name(self) -> str:
+        """Return the name of this run of the cluster."""
         return engine().context().session_name
 
     def get_temp_dir(self) -> str:
@@ -43,25 +49,32 @@ class RuntimeContext:
         return engine().context().temp_dir
 
     def get_actor_id(self) -> str | None:
+        """Return this actor's id as text, or None outside an actor."""
         return engine().context().actor_id
 
     def get_actor_name(self) -> str | None:
+        """Return this actor's name, which is empty if it has none, or None outside an actor."""
         context = engine().context()
         return None if context.actor_id is None else context.actor_name or ""
 
     def get_placement_group_id(self) -> str | None:
+        """Return the id of the placement group that this runs in, or None."""
         return engine().context().group_id
 
     def get_assigned_resources(self) -> dict[str, float]:
+        """Return the resources that are reserved for this task or actor."""
         return engine().context().resources
 
     def get_accelerator_ids(self) -> dict[str, list[str]]:
+        """Return the GPUs of this task or actor, as `{"GPU": ["0"]}`."""
         return {"GPU": engine().context().gpu_ids}
 
     def get_node_labels(self) -> dict[str, str]:
+        """Return this node's labels."""
         return dict(engine().context().node_labels)
 
     def get_runtime_env_string(self) -> str:
+        """Return `runtime_env` as JSON."""
         import json
 
         return json.dumps(self.runtime_env, default=str, sort_keys=True)
@@ -74,32 +87,39 @@ class RuntimeContext:
     get_resource_ids = get_accelerator_ids
 
     def is_canceled(self) -> bool:
+        """Say whether the running call has been asked to stop."""
         return engine().context().cancelled
 
     @property
     def job_id(self) -> JobID:
+        """This job's id."""
         return JobID.from_hex(self.get_job_id())
 
     @property
     def node_id(self) -> NodeID:
+        """This node's id."""
         return NodeID.from_hex(self.get_node_id())
 
     @property
     def task_id(self) -> TaskID | None:
+        """The id of the running task or actor call, or None in a driver."""
         task_id = self.get_task_id()
         return None if task_id is None else TaskID.from_hex(task_id)
 
     @property
     def actor_id(self) -> ActorID | None:
+        """This actor's id, or None outside an actor."""
         actor_id = self.get_actor_id()
         return None if actor_id is None else ActorID.from_hex(actor_id)
 
     @property
     def current_placement_group_id(self) -> PlacementGroupID:
+        """The id of the placement group that this runs in, or the nil id."""
         return PlacementGroupID.from_hex(self.get_placement_group_id() or "")
 
     @property
     def namespace(self) -> str:
+        """Where this job looks up the names of actors and placement groups."""
         return engine().context().namespace
 
     @property
@@ -109,18 +129,22 @@ class RuntimeContext:
 
     @property
     def runtime_env(self) -> dict[str, Any]:
+        """The `runtime_env` that this process runs in."""
         return engine().context().runtime_env
 
     @property
     def was_current_actor_reconstructed(self) -> bool:
+        """Whether this actor has been restarted."""
         return engine().context().restarted
 
     @property
     def should_capture_child_tasks_in_placement_group(self) -> bool:
+        """Whether work that starts from here goes into the same placement group."""
         return engine().context().captures_children
 
     @property
     def current_actor(self) -> ActorHandle[Any]:
+        """A handle to this actor. Outside an actor it raises `RuntimeError`."""
         found = engine().current_actor()
         if found is None:
             raise RuntimeError("current_actor is only there inside an actor.")
@@ -128,6 +152,7 @@ class RuntimeContext:
 
 
 def get_runtime_context() -> RuntimeContext:
+    """Return a `RuntimeContext`, which tells the calling code where and as what it runs."""
     return RuntimeContext()
 
 

@@ -249,6 +249,7 @@ def shutdown() -> None:
 
 
 def is_initialized() -> bool:
+    """Say whether this process is connected to a cluster."""
     return current.engine is not None
 
 

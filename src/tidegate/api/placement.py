@@ -48,10 +48,12 @@ class PlacementGroup:
 
     @property
     def is_empty(self) -> bool:
+        """Whether this stands for no group."""
         return self.id.is_nil()
 
     @property
     def bundle_specs(self) -> list[dict[str, float]]:
+        """The resources of each bundle."""
         if self._bundles is None:
             record = engine().find_group(self.id.hex(), None)
             self._bundles = record.bundles if record else []
@@ -61,6 +63,7 @@ class PlacementGroup:
 
     @property
     def bundle_count(self) -> int:
+        """The number of bundles."""
         return len(self.bundle_specs)
 
     def ready(self) -> ObjectRef[PlacementGroup]:

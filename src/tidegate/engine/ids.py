@@ -17,26 +17,33 @@ class BaseID:
 
     @classmethod
     def from_hex(cls, text: str) -> Self:
+        """Return the id that `hex` gave this text for."""
         return cls(bytes.fromhex(text))
 
     @classmethod
     def nil(cls) -> Self:
+        """Return the id that names nothing."""
         return cls(b"")
 
     @classmethod
     def from_random(cls) -> Self:
+        """Return a new id of random bytes."""
         return cls(os.urandom(12))
 
     def size(self) -> int:
+        """Return the id's length in bytes."""
         return len(self._bytes)
 
     def is_nil(self) -> bool:
+        """Say whether this id names nothing."""
         return not self._bytes
 
     def binary(self) -> bytes:
+        """Return the id's bytes."""
         return self._bytes
 
     def hex(self) -> str:
+        """Return the id as hexadecimal text."""
         return self._bytes.hex()
 
     def __eq__(self, other: object) -> bool:
@@ -50,10 +57,14 @@ class BaseID:
 
 
 class ActorID(BaseID):
+    """An actor's id, which it keeps when it restarts."""
+
     __slots__ = ()
 
 
 class JobID(BaseID):
+    """The id of a job: one driver, and all the work that it starts."""
+
     __slots__ = ()
 
     @classmethod
@@ -62,20 +73,29 @@ class JobID(BaseID):
         return cls(value.to_bytes(4 if value < 1 << 32 else 16, "little"))
 
     def int(self) -> builtins.int:
+        """Return the id as a number."""
         return builtins.int.from_bytes(self._bytes, "little")
 
 
 class NodeID(BaseID):
+    """A node's id."""
+
     __slots__ = ()
 
 
 class PlacementGroupID(BaseID):
+    """A placement group's id."""
+
     __slots__ = ()
 
 
 class TaskID(BaseID):
+    """The id of a task, or of a call to an actor."""
+
     __slots__ = ()
 
 
 class WorkerID(BaseID):
+    """A worker process's id."""
+
     __slots__ = ()

@@ -37,6 +37,8 @@ class StoreRecord(Struct, frozen=True):
 
 
 class NodeRecord(Struct, frozen=True):
+    """One node, alive or dead, with its resources."""
+
     node_id: str
     state: Literal["STARTING", "ALIVE", "DRAINING", "DEAD"]
     total: dict[str, float]
@@ -64,6 +66,8 @@ class ClientRecord(Struct, frozen=True):
 
 
 class TaskRecord(Struct, frozen=True):
+    """One task, as a snapshot shows it."""
+
     task_id: str
     name: str
     state: Literal["WAITING_FOR_ARGUMENTS", "QUEUED", "RUNNING", "FINISHED", "FAILED"]
@@ -78,12 +82,16 @@ class TaskRecord(Struct, frozen=True):
 
 
 class WorkerRecord(Struct, frozen=True):
+    """One worker process."""
+
     worker_id: str
     node_id: str
     pid: int
 
 
 class ActorRecord(Struct, frozen=True):
+    """One actor, alive or dead, as a snapshot shows it."""
+
     actor_id: str
     class_name: str
     state: Literal["PENDING_CREATION", "ALIVE", "RESTARTING", "DEAD"]
@@ -100,6 +108,8 @@ class ActorRecord(Struct, frozen=True):
 
 
 class GroupRecord(Struct, frozen=True):
+    """One placement group, and where its bundles are."""
+
     group_id: str
     name: str
     state: Literal["PENDING", "CREATED", "RESCHEDULING", "REMOVED"]
@@ -133,6 +143,8 @@ class DemandRecord(Struct, frozen=True):
 
 
 class EventRecord(Struct, frozen=True):
+    """Something that happened in the cluster, such as a death, a kill or a warning."""
+
     at: float
     kind: Literal["kill", "death", "scaling", "warning"]
     message: str

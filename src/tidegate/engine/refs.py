@@ -27,6 +27,7 @@ class ObjectRef(Generic[T_co]):
         raise NotImplementedError
 
     def binary(self) -> bytes:
+        """Return the object's id as bytes."""
         return bytes.fromhex(self.hex())
 
     def future(self) -> Future[T_co]:
@@ -44,6 +45,7 @@ class ObjectRef(Generic[T_co]):
         raise NotImplementedError
 
     def is_nil(self) -> bool:
+        """Say whether this reference names no object."""
         return False
 
     def size(self) -> int:
@@ -148,14 +150,17 @@ class ObjectRefGenerator(Generic[T_co]):
     throw = send
 
     def close(self) -> NoReturn:
+        """Raise `NotImplementedError`. Use `tidegate.cancel` to stop a remote generator."""
         raise NotImplementedError("A remote generator cannot be closed. Stop it with cancel().")
 
     async def asend(self, value: object) -> NoReturn:
+        """Raise `NotImplementedError`, as a remote generator takes nothing in."""
         self.send(value)
 
     athrow = asend
 
     async def aclose(self) -> NoReturn:
+        """Raise `NotImplementedError`, as `close` does."""
         self.close()
 
     def __reduce__(self) -> NoReturn:

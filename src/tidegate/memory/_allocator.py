@@ -30,6 +30,8 @@ class AllocatorStatistics(NamedTuple):
     failures: int
 
     def describe(self) -> str:
+        """Return a line that names those who hold memory and those who wait for it."""
+
         def listing(pairs: Sequence[tuple[str, int]]) -> str:
             more = f" and {len(pairs) - 8} more" if len(pairs) > 8 else ""
             return ", ".join(f"{name} ({format_size(size)})" for name, size in pairs[:8]) + more

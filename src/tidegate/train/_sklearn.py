@@ -142,9 +142,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         super().__setstate__(vars(type(self)()) | state)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return all parameters, also those that were given as further keywords."""
         return {**super().get_params(deep), **self._more}
 
     def set_params(self, **params: Any) -> Self:
+        """Set parameters. A name that the estimator does not list goes to the library."""
         own = self._get_param_names()
         self._more = self._more | {n: value for n, value in params.items() if n not in own}
         super().set_params(**{name: value for name, value in params.items() if name in own})
@@ -242,6 +244,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     @property
     def feature_importances_(self) -> Any:
+        """Each feature's share of `importance_type`, which is by default the gain."""
         check_is_fitted(self)
         kind = self.importance_type or "gain"
         if self.library == "lightgbm":

@@ -53,6 +53,7 @@ class ActorPool:
         return results()
 
     def has_next(self) -> bool:
+        """Say whether a call is running, or has a result that was not taken yet."""
         return bool(self._running)
 
     def get_next(self, timeout: float | None = None, ignore_if_timedout: bool = False) -> Any:
@@ -87,6 +88,7 @@ class ActorPool:
             self.submit(*self._queued.popleft())
 
     def has_free(self) -> bool:
+        """Say whether an actor is idle."""
         return bool(self._idle)
 
     def pop_idle(self) -> Any:
@@ -94,6 +96,7 @@ class ActorPool:
         return self._idle.pop() if self._idle else None
 
     def push(self, actor: Any) -> None:
+        """Add an actor to the pool."""
         if actor in self._idle or any(actor == busy for _, busy in self._running.values()):
             raise ValueError(f"{actor!r} is in the pool already.")
         self._free(actor)

@@ -96,6 +96,7 @@ class Executor(concurrent.futures.Executor):
         return lanes.TaskLanes(now, options, limit, is_elastic=True)
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        """Run `fn(*args, **kwargs)` in a worker, and return a future for its result."""
         session = self._current_session()
         future, is_answered = session.prepare(fn, args, kwargs)
         if not is_answered:

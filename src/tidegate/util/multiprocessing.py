@@ -177,6 +177,7 @@ class Pool(multiprocessing.pool.ThreadPool):
         return f"<tidegate Pool state={self._state} pool_size={getattr(self, '_processes', 0)}>"
 
     def apply(self, func: Any, args: Any = None, kwargs: Any = None, *, kwds: Any = None) -> Any:  # type: ignore[override]
+        """Run one call in a worker, and return its result."""
         return self.apply_async(func, args, kwargs, kwds=kwds).get()
 
     def apply_async(  # type: ignore[override]
@@ -201,9 +202,11 @@ class Pool(multiprocessing.pool.ThreadPool):
         return result
 
     def map(self, func: Any, iterable: Iterable[Any], chunksize: int | None = None) -> Any:
+        """Return the list of `func(item)` for each item."""
         return self.map_async(func, iterable, chunksize).get()
 
     def starmap(self, func: Any, iterable: Iterable[Any], chunksize: int | None = None) -> Any:
+        """Return the list of `func(*item)` for each item."""
         return self.starmap_async(func, iterable, chunksize).get()
 
     def map_async(
@@ -214,6 +217,7 @@ class Pool(multiprocessing.pool.ThreadPool):
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> Any:
+        """Start a `map`, and return an `AsyncResult` for it."""
         return self._map(func, Style.OWN_COPY, iterable, chunksize, callback, error_callback)
 
     def starmap_async(
@@ -224,6 +228,7 @@ class Pool(multiprocessing.pool.ThreadPool):
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> Any:
+        """Start a `starmap`, and return an `AsyncResult` for it."""
         style = Style.OWN_COPY | Style.STAR
         return self._map(func, style, iterable, chunksize, callback, error_callback)
 
@@ -253,9 +258,11 @@ class Pool(multiprocessing.pool.ThreadPool):
         return result
 
     def imap(self, func: Any, iterable: Iterable[Any], chunksize: int | None = 1) -> Any:
+        """Return an iterator of `func(item)`, in the order of the items."""
         return self._imap(func, iterable, chunksize, is_ordered=True)
 
     def imap_unordered(self, func: Any, iterable: Iterable[Any], chunksize: int | None = 1) -> Any:
+        """Return an iterator of `func(item)`, in the order in which the calls end."""
         return self._imap(func, iterable, chunksize, is_ordered=False)
 
     def _imap(
@@ -270,6 +277,7 @@ class Pool(multiprocessing.pool.ThreadPool):
         return result
 
     def close(self) -> None:
+        """Take no more calls. The workers end once those made so far are done."""
         if self._state == RUN:
             self._state = CLOSE
             self._jobs.close()
@@ -281,6 +289,7 @@ class Pool(multiprocessing.pool.ThreadPool):
         self._jobs.join()
 
     def join(self) -> None:
+        """Wait for the workers to end. Call `close` or `terminate` first."""
         if self._state == RUN:
             raise ValueError("Pool is still running")
         self._jobs.join()

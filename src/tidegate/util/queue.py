@@ -42,41 +42,50 @@ class Queue:
         self._calls = Calls()
 
     def size(self) -> int:
+        """Return the number of items."""
         self._calls.catch_up()
         return get(self._live().size.remote())  # type: ignore[no-any-return]
 
     qsize = __len__ = size
 
     def empty(self) -> bool:
+        """Say whether there are no items."""
         return not self.size()
 
     def full(self) -> bool:
+        """Say whether there are `maxsize` items."""
         return 0 < self.maxsize <= self.size()
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        """Add an item. Raise `Full` if no room comes within `timeout` seconds."""
         if not self._calls.call(self._live(), "put", _timeout_s(block, timeout), item):
             raise Full(f"The queue holds its {self.maxsize} items.")
 
     async def put_async(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        """Do as `put` does, in a coroutine."""
         if not await self._calls.call_async(self._live(), "put", _timeout_s(block, timeout), item):
             raise Full(f"The queue holds its {self.maxsize} items.")
 
     # Once a getter has its answer it calls nothing, since Ctrl-C can land in any call.
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        """Take the oldest item. Raise `Empty` if none comes within `timeout` seconds."""
         if taken := self._calls.call(self._live(), "get", _timeout_s(block, timeout)):
             return taken.items[0]
         raise Empty("The queue is empty.")
 
     async def get_async(self, block: bool = True, timeout: float | None = None) -> Any:
+        """Do as `get` does, in a coroutine."""
         if taken := await self._calls.call_async(self._live(), "get", _timeout_s(block, timeout)):
             return taken.items[0]
         raise Empty("The queue is empty.")
 
     def put_nowait(self, item: Any) -> None:
+        """Add an item, or raise `Full` at once."""
         self.put(item, block=False)
 
     def get_nowait(self) -> Any:
+        """Take the oldest item, or raise `Empty` at once."""
         return self.get(block=False)
 
     def put_nowait_batch(self, items: Iterable[Any]) -> None:

@@ -28,6 +28,7 @@ def register_serializer(
 
 
 def deregister_serializer(cls: type) -> None:
+    """Undo `register_serializer`, so that `cls` is pickled in the usual way."""
     if serializers.custom.pop(cls, None) and current.engine is not None:
         current.engine.update_serializer(cls)
 
