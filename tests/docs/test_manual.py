@@ -19,7 +19,8 @@ def test_block_runs_without_complaint(tmp_path, name):
     if "train" in BLOCKS[name]:
         needs_namespace()
     complaints = run_script(tmp_path, BLOCKS[name], cwd=tmp_path).stderr.splitlines()
-    assert [line for line in complaints if not line.startswith("Signs ")] == []  # A progress bar.
+    expected = "Signs ", "(tidegate) Task hog "  # A progress bar, and a kill that is shown off.
+    assert [line for line in complaints if not line.startswith(expected)] == []
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,18 @@ def signal_all(pids: list[int], number: signal.Signals) -> None:
             pass
 
 
+def catches(pid: int, number: int) -> bool:
+    """Say whether a process has a handler for a signal. Where the kernel does not say, it has."""
+    words = read_file(f"/proc/{pid}/status").partition(b"\nSigCgt:")[2].split()
+    return not words or bool(int(words[0], 16) >> (number - 1) & 1)
+
+
+def signal_thread(pid: int, thread_id: int, number: int) -> None:
+    """Do nothing if the thread has ended, or if the C library is too old to have the call."""
+    if hasattr(libc, "tgkill"):
+        libc.tgkill(pid, thread_id, number)
+
+
 def newest_pid() -> int:
     """Return the id of the process or thread that started last. Under gVisor it is always 0."""
     return int(read_file("/proc/loadavg").rpartition(b" ")[2] or 0)

@@ -9,7 +9,7 @@ from tidegate.api import checks
 from tidegate.api.lifecycle import engine
 from tidegate.engine import current
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
-from tidegate.exceptions import ENDED_SESSION, RaySystemError
+from tidegate.exceptions import ENDED_SESSION, RayError, RaySystemError
 
 T = TypeVar("T")
 W = TypeVar("W", bound="ObjectRef[Any] | ObjectRefGenerator[Any]")
@@ -43,6 +43,9 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     refs = (object_refs,) if single else _checked_list(object_refs)
     try:
         values = (current.engine or engine()).get(refs, timeout)
+    except RayError as error:
+        error.__traceback__ = None  # It ends at the caller's line. A bare `raise` adds no frame.
+        raise
     except AttributeError as error:
         if any(error.obj is ref for ref in refs):  # It is another engine's.
             raise RaySystemError(ENDED_SESSION) from None

@@ -18,7 +18,7 @@ from tidegate.api.watching import watching
 from tidegate.engine.protocol import Engine
 from tidegate.engine.records import LogRecord, Section
 from tidegate.observe import text
-from tidegate.observe.explain import NOTHING_WAITS
+from tidegate.observe.explain import NOTHING_WAITS, sentences_on
 
 _Command = Callable[..., None]
 _STATUS: list[Section] = ["nodes", "usage", "clients", "demand", "events", "training"]
@@ -168,7 +168,7 @@ def explain(address: str | None, engine: str | None, as_json: bool, subject: str
     With no ID, say why anything waits. An ID that the cluster does not know exits with 1.
     """
     with watching(address, engine) as watcher:
-        sentences = watcher.explain(subject)
+        sentences = sentences_on(watcher, subject)
     said = {"id": subject, "explanation": sentences}
     _print(
         as_json,

@@ -21,6 +21,8 @@ _COMMANDS = {
     "memory": "introspection:memory",
     "logs": "introspection:logs",
     "explain": "introspection:explain",
+    "stack": "debugging:stack",
+    "debug": "debugging:debug",
     "dashboard": "dashboard:dashboard",
     "cache": "cache:cache",
     "train": "training:train",

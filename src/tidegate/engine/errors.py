@@ -8,17 +8,21 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+from tidegate._libraries import is_our_file
 from tidegate.engine import read_only
 from tidegate.engine.specs import RetryOn
 from tidegate.exceptions import (
+    RayError,
     RayTaskError,
     UnserializableException,
     _build_exception,
     _exception_state,
 )
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _Dumps = Callable[[Any], bytes]
+
+before_packing: Callable[[BaseException], None] | None = None
+"""In a worker: the post-mortem debugger, which needs the frames while they are live."""
 
 
 def pack_error(error: BaseException, name: str, dumps: _Dumps) -> tuple[str, bytes]:
@@ -28,7 +32,9 @@ def pack_error(error: BaseException, name: str, dumps: _Dumps) -> tuple[str, byt
     import tblib
 
     read_only.explain(error)
-    frames = _users_frames(error.__traceback__)
+    if before_packing is not None:
+        before_packing(error)
+    frames = _users_frames(error)
     text = "".join(traceback.format_exception(type(error), error, frames))
     cause = error.cause if isinstance(error, RayTaskError) else error
     parts = name, text, os.getpid(), _dump_cause(cause, dumps)
@@ -67,10 +73,21 @@ def fit_for_await(error: BaseException) -> BaseException:
     return RayTaskError("get", "StopIteration was raised while the value was loaded.", error)
 
 
-def _users_frames(frames: TracebackType | None) -> TracebackType | None:
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
-        frames = frames.tb_next
-    return frames
+def _users_frames(error: BaseException) -> TracebackType | None:
+    """Our own frames stay only where they raised something else than one of our errors."""
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    kept: TracebackType | None = None
+    keeps_ours = not isinstance(error, RayError)
+    has_users = False
+    for entry in reversed(entries):
+        is_users = not is_our_file(entry.tb_frame.f_code.co_filename)
+        has_users |= is_users
+        if is_users or (keeps_ours and not has_users):
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return kept if has_users else None
 
 
 class _Rebuilt:

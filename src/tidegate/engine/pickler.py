@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from tidegate.engine import by_value, captures, following
+from tidegate.engine import by_value, captures, cells, following
 from tidegate.engine.lazy_annotations import tolerating_annotations
 from tidegate.engine.serializers import custom
 
@@ -59,6 +59,8 @@ def reduce_for_session(pickler: Any, obj: Any, default: _Reducer) -> Any:
     elif kind is BuiltinFunctionType:
         if following.latest() and type(obj.__self__) is ModuleType:
             return _by_name(obj)
+    elif kind is CodeType:
+        return cells.reduce_with_source(obj) or default(pickler, obj)
     elif kind is _Memoized:
         return _memoized(obj)
     elif kind.__name__ in _GENERATORS:

@@ -86,6 +86,10 @@ class Engine(Protocol):
     def pickler(self) -> type:
         """The cloudpickle that it sends values with. Another would make twins of classes."""
 
+    @property
+    def debug_folder(self) -> str:
+        """Where workers on this host have their sockets while they wait for a debugger."""
+
     def shutdown(self) -> None: ...
 
     def disown(self) -> None:
@@ -103,6 +107,9 @@ class Engine(Protocol):
 
     def tell_of_training(self, record: TrainingRecord) -> None:
         """Keep it for snapshots, in place of the last with its `run_id`."""
+
+    def tell_driver(self, kind: str, line: str) -> None:
+        """Have the job's driver print a line. Repeats of one `kind` are summed up."""
 
     # Objects
 

@@ -6,6 +6,7 @@ The watcher first sends a signal, on which faulthandler writes the stacks behind
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import math
 import mmap
@@ -21,6 +22,7 @@ from typing import Any, TypeVar
 
 from tidegate import _libraries
 from tidegate._os import pages
+from tidegate.engine.frames import parse_dump
 
 T = TypeVar("T")
 
@@ -32,12 +34,12 @@ _LOOK_EVERY_S = 0.05
 _STACK_POLL_S = 0.005
 _STACK_TIMEOUT_S = 1.0
 _MAX_STACK_BYTES = 1 << 20
-_FRAME = re.compile(r'  File "(.*)", line (\d+|\?+) in (.*)')
 _LAST_FRAME = re.compile(r'timeouts\.py", line \S+ in (run|call|_steps)\n|\n  \.\.\.')
 """Our call of the user's function, or the mark of a stack that is too deep to be written whole."""
 
 stopwatch: Stopwatch | None = None
 """This worker's, while it runs a task that has a timeout."""
+_made: list[Stopwatch] = []
 
 
 def new_file() -> int:
@@ -53,6 +55,7 @@ class Stopwatch:
         self._words[_THREAD] = threading.get_ident()
         os.lseek(fd, pages.PAGE_BYTES, os.SEEK_SET)
         faulthandler.register(_SIGNAL, fd, all_threads=True)
+        _made.append(self)
 
     def start(self, timeout_s: float) -> None:
         self._words[_DEADLINE] = time.monotonic() + timeout_s
@@ -63,6 +66,19 @@ class Stopwatch:
         words[_DEADLINE] = 0
         while words[_SUSPECTED]:
             time.sleep(_STACK_POLL_S)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        deadline = self._words[_DEADLINE]
+        if not deadline or self._words[_THREAD] != threading.get_ident():
+            yield
+            return
+        left_s = deadline - time.monotonic()
+        self.stop()
+        try:
+            yield
+        finally:
+            self.start(left_s)
 
     def run(self, timeout_s: float, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run a task's function. It may `pause`, and then time parts of itself."""
@@ -100,6 +116,11 @@ def pause() -> None:
     """In a task that wraps the user's function: what follows is not the user's time."""
     if stopwatch is not None:
         stopwatch.stop()
+
+
+def paused() -> contextlib.AbstractContextManager[None]:
+    """Keep this time, as that at a debugger's prompt, out of the running task's timeout."""
+    return _made[-1].paused() if _made else contextlib.nullcontext()
 
 
 def timed(function: Callable[..., T]) -> Callable[..., T]:
@@ -188,7 +209,7 @@ def _users_stack(stack: str) -> str:
     """Turn faulthandler's lines for one thread into those of a traceback."""
     import linecache
 
-    frames = [tuple(map(_unescaped, each)) for each in _FRAME.findall(stack)]
+    frames = parse_dump(stack)
     # Inward from our call of the user's function, and not into our `get`.
     while frames and _libraries.is_our_file(frames[0][0]):
         del frames[0]
@@ -198,11 +219,6 @@ def _users_stack(stack: str) -> str:
         if not _libraries.is_our_file(path):
             lines.append(f'  File "{path}", line {line}, in {name}')
             linecache.checkcache(path)
-            if line.isdigit() and (source := linecache.getline(path, int(line)).strip()):
+            if source := linecache.getline(path, line).strip():
                 lines.append(f"    {source}")
     return "\n".join(lines)
-
-
-def _unescaped(text: str) -> str:
-    """faulthandler writes ASCII."""
-    return re.sub(r"\\(?:x(\w{2})|u(\w{4})|U(\w{8}))", lambda m: chr(int(m[0][2:], 16)), text)

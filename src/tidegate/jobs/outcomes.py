@@ -7,8 +7,9 @@ import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tidegate.engine import parcels
+from tidegate.engine import current, parcels
 from tidegate.engine.errors import earns_retry
+from tidegate.engine.incidents import describe_retry
 from tidegate.engine.parcels import Packed, Parcel
 from tidegate.engine.specs import RetryOn
 from tidegate.exceptions import (
@@ -119,6 +120,7 @@ class Outcomes:
     def _take_error(self, call: Call, error: BaseException) -> None:
         if self._may_retry(call) and earns_retry(error, self._retry_on):
             self._note_retry(call, 1)
+            _tell_of_retry(call, error)
             self.again.append(call)
         else:
             self.fail(call, error)
@@ -132,6 +134,8 @@ class Outcomes:
         ):
             # Whether the memory was this call's own shows only when it runs alone, so that is free.
             self._note_retry(call, is_crash or is_timeout)
+            if is_crash or is_timeout:  # The engine tells of a memory kill itself.
+                _tell_of_retry(call, error)
             call.is_alone = True
             self.again.append(call)
         else:
@@ -146,6 +150,12 @@ class Outcomes:
         else:
             counts.failed += 1
         self.finished.append(call)
+
+
+def _tell_of_retry(call: Call, error: BaseException) -> None:
+    text = getattr(error, "traceback_str", None) or f"{type(error).__name__}: {error}"
+    if (engine := current.engine) is not None:
+        engine.tell_driver(*describe_retry(f"Call {call.work.name}", text))
 
 
 def is_death(error: BaseException) -> bool:

@@ -8,6 +8,7 @@ from tidegate.api.actors import ActorHandle
 from tidegate.api.placement import PlacementGroup
 from tidegate.api.watching import watching
 from tidegate.engine.ids import BaseID
+from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
 
 NOTHING_WAITS = "Nothing waits."
@@ -33,4 +34,14 @@ def explain(subject: Any = None, *, address: str | None = None, engine: str | No
             f"explain() takes a reference, a handle, a group or an id, not {subject!r}."
         )
     with watching(address, engine) as watcher:
-        return "\n".join(watcher.explain(subject)) or NOTHING_WAITS
+        return "\n".join(sentences_on(watcher, subject)) or NOTHING_WAITS
+
+
+def sentences_on(watcher: Engine, subject: ObjectRef[Any] | str | None) -> list[str]:
+    """Calls go straight to an actor, so only the actor itself can say which it is in."""
+    sentences = watcher.explain(subject)
+    if " pid " in (text := " ".join(sentences)) and "ctor " in text:
+        from tidegate.observe import stacks
+
+        sentences += stacks.what_actors_run(watcher, text)
+    return sentences

@@ -9,9 +9,10 @@ from typing import Any, Literal
 import msgspec
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-Topic = Literal["kill_reason", "kill", "usage", "training", "dropped"]
+Topic = Literal["kill_reason", "kill", "usage", "training", "dropped", "mail"]
 """Why a task or actor was stopped, by its id; each `Kill`, by its time; each node's `Usage`; the
-progress of each training job; and the `Drop` of a running generator, by its task's id."""
+progress of each training job; the `Drop` of a running generator, by its task's id; and letters to
+drivers, by job and time."""
 
 _NAMESPACE = b"tidegate/2"
 """Has the version of the values' formats, since a Ray cluster can outlive an upgrade."""
@@ -61,8 +62,8 @@ class KeyValueStore:
             if msgspec.msgpack.decode(value, type=kind).at < time.time() - age_s:
                 self.delete(topic, key)
 
-    def keys(self, topic: Topic) -> list[str]:
-        found = self._client.internal_kv_keys(f"{topic}/".encode(), _NAMESPACE, _TIMEOUT_S)
+    def keys(self, topic: Topic, prefix: str = "") -> list[str]:
+        found = self._client.internal_kv_keys(f"{topic}/{prefix}".encode(), _NAMESPACE, _TIMEOUT_S)
         return sorted(key.decode().partition("/")[2] for key in found)
 
     def read(self, topic: Topic, keys: Sequence[str] | None = None) -> dict[str, bytes]:

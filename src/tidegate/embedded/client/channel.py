@@ -15,6 +15,7 @@ from tidegate.embedded.client.failures import of_actor
 from tidegate.embedded.client.refs import INLINE_BUDGET_BYTES, PRIVATE, Ref, References
 from tidegate.embedded.link import Link, frames
 from tidegate.embedded.wire import TIGHT_INLINE_BYTES
+from tidegate.engine.incidents import describe_retry
 
 _RECORD_BYTES = 400
 """What a waiting call takes in the actor besides its message."""
@@ -222,6 +223,9 @@ class Channel:
         lane = call.lane
         if answer.wants_retry and call.retries_left and not call.cancelled:
             self._requeue(call, answer)
+            if answer.values and isinstance(error := answer.values[-1], wire.Failure):
+                who = f"Call {call.method.spec.name}"
+                self._refs.head.tell_driver(*describe_retry(who, error.text))
         else:
             self._conclude(call, answer.values, tell_head=not by_head)
         if lane.unsent and not lane.is_full(self.window_bytes / 2):  # Few and large writes.

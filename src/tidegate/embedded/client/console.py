@@ -1,10 +1,14 @@
-"""What the driver prints: its workers' output, warnings, and errors that nobody fetched."""
+"""What the driver prints: its workers' output, warnings, incidents, and unfetched errors."""
 
 from __future__ import annotations
 
+import math
 import sys
+from collections.abc import Callable
+from time import monotonic
 
 from tidegate.embedded import wire
+from tidegate.engine.incidents import Incidents, gist, kind_of
 
 _BROUGHT_ABOUT = (
     "ActorPlacementGroupRemoved",
@@ -15,14 +19,47 @@ _BROUGHT_ABOUT = (
 """What the program did itself is no news to it."""
 
 
-def show_unfetched(failure: wire.Failure) -> None:
-    if failure.kind.partition("@")[0] not in _BROUGHT_ABOUT:
-        _show(f"(tidegate) An error was never fetched with get():\n{failure.text.rstrip()}\n")
+_UNFETCHED = "An error was never fetched with get():"
 
 
-def show_output(output: wire.Output) -> None:
-    prefix = f"({output.label} pid={output.pid})" if output.label else f"(pid={output.pid})"
-    _show("".join(f"{prefix} {line}\n" for line in output.lines), output.is_stderr)
+class Console:
+    """`after` is the reactor's."""
+
+    def __init__(self, after: Callable[[float, Callable[[], object]], None]) -> None:
+        self._after, self._incidents = after, Incidents()
+
+    def show_output(self, output: wire.Output) -> None:
+        prefix = f"({output.label} pid={output.pid})" if output.label else f"(pid={output.pid})"
+        _show("".join(f"{prefix} {line}\n" for line in output.lines), output.is_stderr)
+
+    def show_notice(self, notice: wire.Notice) -> None:
+        self._say(notice.text)
+
+    def show_incident(self, incident: wire.Incident) -> None:
+        self._say_once(incident.kind, incident.line, incident.line)
+
+    def show_unfetched(self, failure: wire.Failure) -> None:
+        if failure.kind.partition("@")[0] not in _BROUGHT_ABOUT:
+            text = failure.text.rstrip()
+            kind, line = f"{_UNFETCHED} {kind_of(text)}", f"{_UNFETCHED} {gist(text)}"
+            self._say_once(kind, line, f"{_UNFETCHED}\n{text}")
+
+    def close(self) -> None:
+        self._sum_up(is_end=True)
+
+    def _say_once(self, kind: str, line: str, in_full: str) -> None:
+        if self._incidents.is_news(kind, line, monotonic()):
+            self._say(in_full)
+            self._sum_up()
+
+    def _sum_up(self, is_end: bool = False) -> None:
+        for line in self._incidents.summaries(monotonic(), is_end):
+            self._say(line)
+        if not is_end and (due := self._incidents.next_due) < math.inf:
+            self._after(due - monotonic(), self._sum_up)
+
+    def _say(self, text: str) -> None:
+        _show(f"(tidegate) {text}\n")
 
 
 def _show(text: str, is_stderr: bool = True) -> None:
@@ -33,7 +70,3 @@ def _show(text: str, is_stderr: bool = True) -> None:
         stream.flush()
     except (OSError, ValueError, AttributeError, RuntimeError):  # Closed, missing or mid-write.
         pass
-
-
-def show_notice(notice: wire.Notice) -> None:
-    _show(f"(tidegate) {notice.text}\n")

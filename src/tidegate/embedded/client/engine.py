@@ -38,6 +38,10 @@ from tidegate.engine.wording import unknown_id
 from tidegate.exceptions import GetTimeoutError, RayError, TaskPlacementGroupRemoved
 
 _FAREWELL_S = 2.0
+_CANCELLED_CALL = (
+    "The call was cancelled. A plain method that has started runs to its end, unless it looks at "
+    "is_canceled(). kill() stops the actor."
+)
 _Spec = TypeVar("_Spec", TaskSpec, ActorSpec)
 
 _from_parent: weakref.WeakSet[References] = weakref.WeakSet()
@@ -113,6 +117,10 @@ class EmbeddedEngine:
     def is_driver(self) -> bool:
         return self._identity.number == self._identity.job
 
+    @property
+    def debug_folder(self) -> str:
+        return self.folder
+
     def shutdown(self) -> None:
         try:
             if self._context.job is not None:
@@ -126,6 +134,7 @@ class EmbeddedEngine:
             self.reactor.close()
             with self.reactor.lock:
                 self.refs.close()
+                self.head.console.close()
                 self._store.close()
                 self._close_links()
             if self._process is not None:
@@ -187,10 +196,16 @@ class EmbeddedEngine:
         sentences: list[str] = self.head.request(explain, list[str])
         if text is not None and not sentences:
             raise unknown_id(text)
+        call = subject.call if isinstance(subject, Ref) else None
+        if call and (unfinished := self.actors.calls.get(call.id)) and unfinished.cancelled:
+            sentences.append(_CANCELLED_CALL)
         return sentences
 
     def tell_of_training(self, record: TrainingRecord) -> None:
         self.head.send(wire.Training(record))
+
+    def tell_driver(self, kind: str, line: str) -> None:
+        self.head.tell_driver(kind, line)
 
     # Tasks and actors
 

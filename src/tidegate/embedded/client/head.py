@@ -13,7 +13,7 @@ import msgspec
 
 from tidegate._os import descriptors
 from tidegate.embedded import wire
-from tidegate.embedded.client import console
+from tidegate.embedded.client.console import Console
 from tidegate.embedded.client.context import ExecutionContext
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.client.reactor import Condition, Handlers, IdQueue, Reactor
@@ -50,12 +50,14 @@ class HeadClient:
         self._bell_fd: int | None = None
         self._has_written = False
         """Since we last rang the head's bell."""
+        console = self.console = Console(reactor.after)
         self.handlers: Handlers = {
             wire.Reply: self._requests.on_answer,
             wire.InlineLimit: self._on_inline_limit,
             wire.ReadInBatches: self._on_read_in_batches,
             wire.Output: console.show_output,
             wire.Notice: console.show_notice,
+            wire.Incident: console.show_incident,
         }
         reactor.add(link, self.handlers, self._on_gone)
 
@@ -102,6 +104,13 @@ class HeadClient:
         if self.reactor.ended is None:
             self.reactor.post(self.link, frames((message,)), change, *arguments)
             self._has_written = True
+
+    def tell_driver(self, kind: str, line: str) -> None:
+        incident = wire.Incident(kind, line.encode(errors="backslashreplace").decode())
+        if self.context.is_worker:
+            self.post(incident)
+        else:
+            self.console.show_incident(incident)
 
     def post_releases(self) -> None:
         reactor = self.reactor

@@ -81,8 +81,10 @@ class Reactor:
         self._nudge = threading.Lock()
         self._thread = threading.Thread(target=self._stand_in, name="tidegate", daemon=True)
 
-    def start(self) -> None:
+    def start(self) -> int:
+        """Return the kernel's id of the background thread."""
         self._thread.start()
+        return self._thread.native_id or 0
 
     # Links
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tidegate.embedded import wire
-from tidegate.embedded.client import console
 from tidegate.embedded.client.head import HeadClient
 from tidegate.embedded.client.reactor import Action, IdQueue
 from tidegate.embedded.client.sites import Site, Sites, describe
@@ -293,7 +292,7 @@ class References:
     def report_unfetched(self, key: int) -> None:
         failure = self._unfetched.pop(key, None)
         if failure is not None:
-            console.show_unfetched(failure)
+            self.head.console.show_unfetched(failure)
 
     def _on_probe(self, probe: wire.Probe) -> None:
         # Only a walk of the heap finds them, but it keeps every `put` and call free of a table.

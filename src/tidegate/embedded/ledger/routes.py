@@ -61,6 +61,7 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.ClientReport: parts.surveys.on_client_report,
     }
     from_job: _Handlers = from_any_client | {
+        wire.Incident: lambda client, news: parts.history.tell(client.scope, news.kind, news.line),
         wire.Define: parts.definitions.on_define,
         wire.Submit: parts.tasks.on_submit,
         wire.Imported: parts.preloads.on_imported,

@@ -50,6 +50,13 @@ class Training(Message):
     record: TrainingRecord
 
 
+class Incident(Message):
+    """A line for a job's driver, which sums up repeats of one `kind`."""
+
+    kind: str
+    line: str
+
+
 class Probe(Message):
     number: int
     objects: bool

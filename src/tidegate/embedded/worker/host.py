@@ -16,6 +16,7 @@ import msgspec
 
 from tidegate._locks import RLock
 from tidegate._os import files, processes
+from tidegate.debugging import breakpoints, stacks
 from tidegate.embedded import folder, sockets, wire
 from tidegate.embedded.client.codec import PLAIN
 from tidegate.embedded.client.context import ExecutionContext
@@ -57,6 +58,7 @@ class Host(ExecutionContext):
         self._is_dismissed = self._is_flushing = self._has_begun_exit = False
         self.reactor.after_end.append(lambda: os._exit(1))
         environment.label_output(self.label)
+        breakpoints.enter_worker(start.folder)
         self.imports = Imports()
 
     def report_imports(self) -> None:
@@ -70,7 +72,9 @@ class Host(ExecutionContext):
 
     def join(self, descriptor: wire.Descriptor | None) -> None:
         self.head.send(wire.Attach(self.head.identity.number, os.getpid(), descriptor))
-        self.reactor.start()
+        responder = stacks.Responder(self.reactor.start())
+        with self.reactor.lock:
+            self.reactor.poller.register(responder.fd, responder.answer)
 
     # Leaving
 

@@ -87,7 +87,8 @@ class RayActorClient:
         submit = submitter(self.session, remote, spec)
         if not retry_on:
             return submit
-        return lambda args, kwargs: submit(args, {**kwargs, actors.RETRY_KEYWORD: retry_on})
+        retries = {actors.RETRY_KEYWORD: (retry_on, spec.max_retries)}
+        return lambda args, kwargs: submit(args, kwargs | retries)
 
     def kill(self, no_restart: bool) -> None:
         self.session.check()

@@ -24,13 +24,20 @@ class Definitions:
 
     def function(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Any:
         payload, made = self._exported(code)
+        key: tuple[object, ...]
         key = spec.max_calls, spec.needs.max_memory_bytes, spec.timeout_s, retry_on, spec.is_dynamic
+        key += (spec.max_retries if retry_on else 0,)
         parts = payload, inspect.isgeneratorfunction(code.target), spec, retry_on, self._attach
         return cached(made, key, lambda: tasks.stand_in(*parts), _MAX_DEFINITIONS)
 
     def actor_class(self, code: Code, spec: ActorSpec, interface: bytes) -> Any:
         payload, made = self._exported(code)
-        key = spec.concurrency_groups, spec.needs.max_memory_bytes, interface
+        key = (
+            spec.concurrency_groups,
+            spec.needs.max_memory_bytes,
+            interface,
+            spec.max_restarts != 0,
+        )
         parts = payload, code.methods, spec, interface, self._attach
         return cached(made, key, lambda: actors.stand_in(*parts), _MAX_DEFINITIONS)
 

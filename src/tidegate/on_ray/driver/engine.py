@@ -33,6 +33,7 @@ from tidegate.engine.specs import (
     to_amounts,
 )
 from tidegate.engine.unsendable import value_error
+from tidegate.on_ray import mail
 from tidegate.on_ray.buffers import forget_the_store
 from tidegate.on_ray.driver import calls, groups, options
 from tidegate.on_ray.driver.calls import RayActorClient
@@ -49,6 +50,7 @@ from tidegate.on_ray.payloads import CodePickler, as_value, dumps
 from tidegate.on_ray.refs import RayRef
 from tidegate.on_ray.session import Session
 from tidegate.on_ray.streams import RayStream
+from tidegate.on_ray.worker import debugging
 from tidegate.on_ray.worker.actors import interface_of
 
 _inner, _session = attrgetter("inner"), attrgetter("ray_session")
@@ -69,16 +71,25 @@ class RayEngine:
         self.only_looks = False
         self._flusher = Flusher() if owns_ray else None
         self.session = Session()
+        self._mailbox = mail.Mailbox(self._ray_context.get_job_id()) if self.is_driver else None
         self._context = ContextReader(self._base_env)
         self._definitions = Definitions(self, attach)
         self._logs, self._task_counts = Logs(), Counts()
         ray.util.register_serializer(RayRef, serializer=_inner, deserializer=_load_ref)
         ray.util.register_serializer(RayActorClient, serializer=_inner, deserializer=_load_client)
+        if not self.is_driver:
+            debugging.enter_worker()
         for cls in list(serializers.custom):
             self.update_serializer(cls)
 
+    @property
+    def debug_folder(self) -> str:
+        return debugging.debug_folder()
+
     def shutdown(self) -> None:
         self.session.end()
+        if self._mailbox is not None:
+            self._mailbox.close()
         groups.group_of.cache_clear()
         forget_the_store()
         if self._flusher is not None:
@@ -126,6 +137,9 @@ class RayEngine:
                 kv.delete("training", old)
         except _TheirError as error:
             raise translated(error) from None
+
+    def tell_driver(self, kind: str, line: str) -> None:
+        mail.post(mail.Incident(kind, line))
 
     # Objects
 

@@ -57,8 +57,14 @@ def _running(taken: Snapshot) -> list[_Work]:
 
 def _work(taken: Snapshot, work: _Work) -> Iterator[str]:
     name = sentence(_name(work))
+    if isinstance(work, ActorRecord) and work.restarts:
+        times = "once" if work.restarts == 1 else f"{work.restarts:,} times"
+        yield f"{name} has been restarted {times}."
     if work.state in ("RUNNING", "ALIVE"):
         yield f"{name} is {work.state.lower()} in pid {work.pid} on node {work.node_id}."
+        if isinstance(work, TaskRecord):
+            for actor in (actor for actor in taken.actors if actor.actor_id == work.actor_id):
+                yield from _work(taken, actor)
     elif isinstance(work, ActorRecord) and work.state == "DEAD":
         yield f"{name} is dead. {work.death_cause}"
     elif work.state in ("FINISHED", "FAILED"):

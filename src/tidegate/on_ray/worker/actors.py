@@ -16,7 +16,7 @@ from tidegate.engine import instances
 from tidegate.engine.specs import ActorSpec
 from tidegate.on_ray.errors import carried
 from tidegate.on_ray.payloads import Payload, as_result
-from tidegate.on_ray.worker import generators, limits, names
+from tidegate.on_ray.worker import generators, limits, names, retries
 
 RETRY_KEYWORD = "_tidegate_retry_on"
 UNROLL = "_tidegate_unroll"
@@ -28,8 +28,10 @@ class _Actor:
 
     instance: Any
 
-    def __init__(self, payload: Payload, limit_bytes: int | None) -> None:
+    def __init__(self, payload: Payload, limit_bytes: int | None, may_restart: bool) -> None:
         self._name = payload.name
+        if may_restart:
+            retries.note_start(payload.name)
         self._guard = limit_bytes and limits.start_actor(payload.name, limit_bytes)
 
     @contextlib.contextmanager
@@ -82,11 +84,11 @@ def _returned(result: Any, name: str) -> Any:
 
 
 class _Call:
-    __slots__ = ("_guard", "_name", "_retry_on", "_task_id")
+    __slots__ = ("_guard", "_max_retries", "_name", "_retry_on", "_task_id")
 
     def __init__(self, guard: Any, method: str, name: str, kwargs: dict[str, Any]) -> None:
         self._guard, self._name = guard, name
-        self._retry_on = kwargs.pop(RETRY_KEYWORD, False)
+        self._retry_on, self._max_retries = kwargs.pop(RETRY_KEYWORD, (False, 0))
         self._task_id = guard and guard.begin(method)
 
     def __enter__(self) -> None:
@@ -96,7 +98,8 @@ class _Call:
         if self._guard:
             self._guard.end(self._task_id)
         if isinstance(error, Exception):
-            raise carried(error, self._name, self._retry_on) from None
+            failure = carried(error, self._name, self._retry_on)
+            raise retries.note_error(failure, f"Call {self._name}", self._max_retries) from None
 
 
 def method_name(method: str) -> str:
@@ -131,17 +134,17 @@ def stand_in(
     attach: Callable[[], object],
 ) -> Any:
     """Return Ray's actor class. Its worker calls `attach` before any of the user's code."""
-    limit_bytes = spec.needs.max_memory_bytes
+    limit_bytes, may_restart = spec.needs.max_memory_bytes, spec.max_restarts != 0
 
     def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
         attach()
-        actor = self._tidegate = _Actor(payload, limit_bytes)
+        actor = self._tidegate = _Actor(payload, limit_bytes, may_restart)
         with actor.constructing(payload) as cls:
             actor.instance = cls(*args, **kwargs)
 
     async def construct_async(self: Any, /, *args: Any, **kwargs: Any) -> None:
         attach()
-        actor = self._tidegate = _Actor(payload, limit_bytes)
+        actor = self._tidegate = _Actor(payload, limit_bytes, may_restart)
         with actor.constructing(payload) as cls:
             actor.instance = await instances.construct_async(cls, args, kwargs)
 

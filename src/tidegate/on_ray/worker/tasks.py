@@ -12,7 +12,7 @@ import ray
 from tidegate.engine.specs import RetryOn, TaskSpec
 from tidegate.on_ray.errors import carried
 from tidegate.on_ray.payloads import Payload, as_result
-from tidegate.on_ray.worker import generators, leftovers, limits, names
+from tidegate.on_ray.worker import generators, leftovers, limits, names, retries
 
 _NEVER = (1 << 31) - 1
 """A limited task needs some `max_calls`, or Ray would not ask whether its worker is to exit."""
@@ -51,7 +51,8 @@ class _Function:
 
     def _failure(self, error: Exception) -> Exception:
         name = ray.get_runtime_context().get_task_name() or self._payload.name
-        return carried(error, name, self._retry_on)
+        failure = carried(error, name, self._retry_on)
+        return retries.note_error(failure, f"Task {name}", self._spec.max_retries)
 
     def run(self, args: Any, kwargs: Any) -> Any:
         try:

@@ -41,6 +41,10 @@ class History:
         self.record("warning", message)
         self._outbox.send(scope.job, wire.Notice(message))
 
+    def tell(self, scope: Scope, kind: str, line: str) -> None:
+        """Tell a job's driver of something that may happen very often."""
+        self._outbox.send(scope.job, wire.Incident(kind, line))
+
     def bury(self, actor: ActorRecord) -> None:
         self.dead_actors.append(replace(actor, death_cause=_shortened(actor.death_cause or "")))
 

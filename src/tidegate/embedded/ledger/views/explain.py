@@ -139,6 +139,11 @@ class Explainer:
         elif work is (running := next(iter(worker.tasks.values()))):
             running_s = self._clock.now - worker.progress_at
             yield f"{name} has been running for {running_s:.1f} s in {where}."
+            if work.cancel is not None:
+                yield (
+                    "It was cancelled, and has not stopped: it may be in C code, or have caught "
+                    "the KeyboardInterrupt. cancel(force=True) kills its worker."
+                )
         else:
             yield f"{name} is next in line in {where}, after {name_of(ids, running)}."
             return

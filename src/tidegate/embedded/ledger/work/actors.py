@@ -20,6 +20,7 @@ from tidegate.embedded.ledger.states import ActorState
 from tidegate.embedded.ledger.work.callers import Callers
 from tidegate.embedded.ledger.workers.pools import WorkerPools
 from tidegate.embedded.ledger.workers.processes import Workers
+from tidegate.engine.incidents import gist, kind_of
 from tidegate.engine.records import ActorRecord
 from tidegate.engine.specs import to_amounts
 
@@ -248,10 +249,15 @@ class Actors:
         if not _can_restart(actor):
             if not actor.watchers and why.kind != wire.ACTOR_ENDED:
                 self._history.warn(actor.scope, why.text)
+            elif blame or why.kind == wire.ACTOR_PREEMPTED:
+                self._history.tell(actor.scope, kind_of(why.text), gist(why.text))
             self.end(actor, why, down=wire.ActorDown(actor.id, why, True, blamed, blame))
             return
         actor.restarts, actor.restart_cause = actor.restarts + 1, why.text
         actor.worker = worker.actor = None
+        outcome = f"Actor {actor.spec.class_name} starts again"
+        line = f"{gist(why.text)} {outcome} (restart {actor.restarts:,})."
+        self._history.tell(actor.scope, kind_of(why.text) + outcome, line)
         failure = wire.Failure(
             "ActorUnavailableError",
             f"{why.text} The actor is restarting, and this call may or may not have run. Set "

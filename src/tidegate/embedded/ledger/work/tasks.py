@@ -31,6 +31,7 @@ from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.states import TaskState
 from tidegate.embedded.ledger.work.definitions import Definitions
 from tidegate.embedded.ledger.workers.pools import WorkerPools
+from tidegate.engine.incidents import describe_retry, gist, kind_of
 from tidegate.engine.specs import STREAMING
 
 _WAITING, _QUEUED, _SENT, _DONE = TaskState
@@ -121,6 +122,8 @@ class Tasks:
         """Run a finished task once more, for the results that were lost. This uses up a retry."""
         task.retries_left -= task.retries_left > 0
         task.state, task.rerun = _WAITING, True
+        line = f"Task {task.definition.spec.name} runs again, since a result of it was lost."
+        self._history.tell(task.definition.scope, line, line)
         self.unfinished[task.id] = task
         task.definition.scope.tasks[task] = None
         self._results.reopen(task)
@@ -222,6 +225,9 @@ class Tasks:
             for value in values:  # A generator's items from before its error.
                 self._objects.supply(None, value)
             task.retries_left -= task.retries_left > 0
+            if task.cancel is None and values and isinstance(error := values[-1], wire.Failure):
+                who = f"Task {definition.spec.name}"
+                self._history.tell(definition.scope, *describe_retry(who, error.text))
             self._requeue(task)
         else:
             self._finish(task, values, contained, failed)
@@ -264,10 +270,18 @@ class Tasks:
                 self._requeue(task)
             else:
                 self.fail(task, reason.failure if task.cancel is None else cancellation(task))
+            self._tell_of_loss(task, reason.failure)
         while worker.suspended:
             parent = worker.suspended.pop()[1]
             worker.scope.died_nested.add(parent.definition.spec.name)
             self._requeue(parent)
+
+    def _tell_of_loss(self, task: Task, why: wire.Failure) -> None:
+        runs_again = task.state is not _DONE
+        if task.cancel is None and (runs_again or why.kind == "OutOfMemoryError"):
+            outcome = f" Task {task.definition.spec.name} runs again." if runs_again else ""
+            scope = task.definition.scope
+            self._history.tell(scope, kind_of(why.text) + outcome, gist(why.text) + outcome)
 
     def _requeue(self, task: Task) -> None:
         """Put a task that has left its worker first in line, or have it await its arguments."""

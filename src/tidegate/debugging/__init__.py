@@ -1,0 +1,1 @@
+"""Stacks, breakpoints and logging in workers, for both engines."""

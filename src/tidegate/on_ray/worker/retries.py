@@ -1,0 +1,29 @@
+"""Tells the driver of retries and restarts, which Ray makes without a word."""
+
+from __future__ import annotations
+
+import ray
+
+from tidegate.engine.incidents import describe_retry
+from tidegate.on_ray import mail
+from tidegate.on_ray.errors import Retryable
+
+
+def note_error(error: Exception, who: str, max_retries: int) -> Exception:
+    """Return `error`, which the running call is about to raise."""
+    if isinstance(error, Retryable) and not 0 <= max_retries <= _attempt():
+        mail.post(mail.Incident(*describe_retry(who, error.text)))
+    return error
+
+
+def note_start(class_name: str) -> None:
+    """Call this before the constructor of an actor that may restart."""
+    actor_id = ray.get_runtime_context().get_actor_id()
+    if restarts := ray._private.state.actors(actor_id).get("NumRestarts"):
+        line = f"Actor {class_name} has lost its process, and starts again (restart {restarts:,})."
+        mail.post(mail.Incident(f"Actor {class_name} restarts", line))
+
+
+def _attempt() -> int:
+    core = ray._private.worker.global_worker.core_worker
+    return int(getattr(core, "get_current_task_attempt_number", int)())
