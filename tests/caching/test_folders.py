@@ -232,7 +232,8 @@ def test_format_1_opens_whole(embedded, folder):
         path.chmod(0o700)
     nowhere = NodeAffinitySchedulingStrategy("0" * len(tg.nodes()[0]["NodeID"]), soft=False)
     unused = {"cache": folder, "scheduling_strategy": nowhere}  # So nothing can be computed.
-    assert list(tg.imap(math.factorial, [5, 20], **unused)) == [120, math.factorial(20)]
+    if math.factorial.__module__ == "math":  # Python 3.15 has moved it.
+        assert list(tg.imap(math.factorial, [5, 20], **unused)) == [120, math.factorial(20)]
     assert list(tg.imap(bytes, [270_000], **unused)) == [bytes(270_000)]
     mixed = [{"b", "a"}, {"k": (1.5, None)}, types.SimpleNamespace(n=[b"1"])]
     assert tg.get(tg.remote(**unused)(len).remote(mixed)) == 3

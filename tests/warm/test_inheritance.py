@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from tests.support import run_script, write_script
+from tests.support import needs_module, run_script, write_script
 
 REPORT = """
 import json, tidegate
@@ -114,6 +114,7 @@ def test_nothing_of_the_driver_acts_twice(tmp_path):
 
 
 def test_context_around_init_does_not_reach_workers(tmp_path):
+    needs_module("torch")
     source = """
         import numpy as np, tidegate, torch
         torch.manual_seed(0)
@@ -180,6 +181,7 @@ def test_driver_that_is_unsafe_to_fork_is_not(tmp_path, hazard, reason):
 
 
 def test_openmp_that_the_driver_has_used_hangs_no_worker(tmp_path):
+    needs_module("torch")
     source = """
         import tidegate, torch
         torch.set_num_threads(2)

@@ -8,8 +8,10 @@ are met does not matter, and a worker can check single rows against the modules 
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import importlib.util
+import operator
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -21,7 +23,7 @@ from xxhash import xxh3_128_digest
 from tidegate import _libraries
 from tidegate.caching import annotated, bytecode, third_party
 from tidegate.caching.content import Hasher, Unkeyable
-from tidegate.engine import lazy_annotations
+from tidegate.engine import lazy_annotations, lazy_imports
 from tidegate.engine.refs import ObjectRef
 
 ABSENT = object()
@@ -238,6 +240,7 @@ class Reach:
     def _follow_name(
         self, namespace: dict[str, Any], path: tuple[str, ...], imported: bool
     ) -> None:
+        lazy_imports.resolve(namespace, path[0])
         value = namespace.get(path[0], ABSENT)
         if value is sys.argv or (value is sys and path[1:2] == ("argv",)):
             self._rows.add(("sys", "argv", self.encode(sys.argv[1:], "sys.argv")))
@@ -306,6 +309,9 @@ class Reach:
 
     def _add_subclasses(self, cls: type) -> None:
         self._is_imported = False
+        names = list(map(operator.attrgetter("__qualname__"), type.__subclasses__(cls)))
+        if len(set(names)) < len(names):  # Loading a pickle of a class leaves a copy as garbage.
+            gc.collect()
         digest = self.encode(type.__subclasses__(cls), f"{cls.__qualname__}.__subclasses__()")
         self._rows.add((cls.__qualname__, "__subclasses__", digest))
 

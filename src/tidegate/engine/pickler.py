@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import io
 import marshal
@@ -12,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from tidegate.engine import by_value, captures, cells, following
+from tidegate.engine import by_value, captures, cells, following, lazy_imports
 from tidegate.engine.lazy_annotations import tolerating_annotations
 from tidegate.engine.serializers import custom
 
@@ -29,6 +30,10 @@ _GENERATORS = {
 
 by_value.hook_loading(cloudpickle)
 _default_reducer = tolerating_annotations(cloudpickle.Pickler.reducer_override)
+if lazy_imports.LazyImport is not None:
+    copyreg.pickle(lazy_imports.LazyImport, lazy_imports.reduce)
+if sys.version_info >= (3, 14):  # Its `__new__` now needs arguments, which pickle does not give.
+    copyreg.pickle(functools.partialmethod, lambda it: (object.__new__, (type(it),), vars(it)))
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

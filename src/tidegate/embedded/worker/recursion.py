@@ -60,7 +60,12 @@ def _is_guarded(code: CodeType, offset: int) -> bool:
     if _libraries.is_our_file(code.co_filename):
         return False
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-    return any(entry.start <= offset < entry.end for entry in entries)
+    for entry in entries:
+        if entry.start <= offset < entry.end:
+            # From 3.12, comprehensions and generators have handlers of Python's own.
+            is_pythons = dis.opname[code.co_code[entry.target]] in ("SWAP", "CALL_INTRINSIC_1")
+            return not is_pythons or _is_guarded(code, entry.target)
+    return False
 
 
 @contextlib.contextmanager
