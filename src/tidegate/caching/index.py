@@ -79,6 +79,7 @@ def connect(folder: str) -> sqlite3.Connection:
     database = sqlite3.connect(
         path, timeout=_BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
     )
+    database.text_factory = _text
     try:
         if not _has_our_format(database, folder):
             database.executescript(_SCHEMA)
@@ -87,6 +88,11 @@ def connect(folder: str) -> sqlite3.Connection:
         database.execute(
             "SELECT key, function, size_bytes, used_at, checksum, value FROM results LIMIT 1"
         )
+    except UnicodeDecodeError as error:  # SQLite's complaint quotes a schema that is no text.
+        database.close()
+        damage = sqlite3.DatabaseError(_text(error.object))
+        damage.sqlite_errorcode = sqlite3.SQLITE_CORRUPT
+        raise damage from None
     except BaseException:
         database.close()
         raise
@@ -97,8 +103,13 @@ def connect_to_read(folder: str) -> sqlite3.Connection:
     """For a disk that is full or read-only, where SQLite cannot make its shared index."""
     address = f"file:{urllib.parse.quote(os.fsencode(os.path.join(folder, INDEX)))}?immutable=1"
     database = sqlite3.connect(address, uri=True, isolation_level=None, check_same_thread=False)
+    database.text_factory = _text
     _has_our_format(database, folder)
     return database
+
+
+def _text(stored: bytes) -> str:
+    return stored.decode(errors="replace")
 
 
 def _has_our_format(database: sqlite3.Connection, folder: str) -> bool:

@@ -13,6 +13,17 @@ from tidegate.caching.store import DAMAGED_INDEX, Store
 
 _STRAY_AFTER_S = 600
 """A younger file with no row may be about to get one."""
+_ROWS = """(
+    SELECT rowid AS rowid, ifnull(CAST(key AS BLOB), x'') AS key, value IS NULL AS is_file,
+        ifnull(CAST(function AS TEXT), '') AS function,
+        ifnull(CAST(size_bytes AS INTEGER), 0) & 0xFFFFFFFFFF AS size_bytes,
+        ifnull(CAST(used_at AS INTEGER), 0) & 0xFFFFFFFFF AS used_at
+    FROM results
+)"""
+"""SQLite does not notice damage inside a row, where a column may then hold anything.
+
+The masks keep sums and dates within range.
+"""
 
 
 class Share(NamedTuple):
@@ -39,7 +50,7 @@ def existing(folder: str) -> Store:
 
 def shares(store: Store) -> list[Share]:
     query = (
-        "SELECT function, count(*), sum(size_bytes), max(used_at) FROM results "
+        f"SELECT function, count(*), sum(size_bytes), max(used_at) FROM {_ROWS} "
         "GROUP BY function ORDER BY 3 DESC, 1"
     )
     rows = store.use(lambda database: database.execute(query).fetchall(), to_read=True)
@@ -57,7 +68,7 @@ def trim(
     With `function`, only its results are counted and removed.
     """
     query = (
-        "SELECT key, function, size_bytes, used_at, value IS NULL FROM results "
+        f"SELECT key, function, size_bytes, used_at, is_file FROM {_ROWS} "
         "ORDER BY used_at DESC, rowid DESC"
     )
     rows = store.use(lambda database: database.execute(query).fetchall(), to_read=True)
