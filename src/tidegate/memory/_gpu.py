@@ -18,8 +18,8 @@ _POLL_S = 0.05
 _NO_ROOM = (
     "CUDA error: out of memory",
     "CUDA driver error: out of memory",
-    "CUBLAS_STATUS_ALLOC_FAILED",
-    "CUFFT_ALLOC_FAILED",
+    "_ALLOC_FAILED",  # As in CUBLAS_STATUS_ALLOC_FAILED; also cuFFT, cuSOLVER, cuSPARSE, cuDNN 8.
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
 )
 """Outside PyTorch's own allocator, only the text of a RuntimeError or AcceleratorError tells."""
 
