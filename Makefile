@@ -4,13 +4,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 # Tests wait much of the time, so three keep two cores busy.
-IN_PARALLEL := --numprocesses 3 --dist loadfile
+IN_PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
 # Most modules of most packages are never imported. Python compiles the others at their first import.
 unexport PYTHONDONTWRITEBYTECODE
-PIP := $(BIN)/python -m pip install --quiet --no-compile
-OLD_RAY := $(VENV)/ray-2.52.0
+PIP ?= $(BIN)/python -m pip install --quiet --no-compile
+NEWEST_PYTHON ?= python3.15
+NEWEST := $(VENV)/newest
+LOWEST := $(VENV)/lowest
+QUICK := -m 'not slow' tests/test_*.py $(addprefix tests/, _os api caching conformance \
+	embedded/ledger embedded/node embedded/worker engine jobs/on_both_engines memory released)
 
-.PHONY: demo test test-oldest-ray test-modin test-ray-libraries test-gpu chaos lint bench
+.PHONY: demo test test-quick test-newest test-lowest test-oldest-ray test-modin test-ray-libraries \
+	test-gpu chaos lint reference bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -18,9 +23,18 @@ demo: $(VENV)/.has-core
 test: $(VENV)/.has-dev
 	scripts/offline $(BIN)/python -m pytest $(IN_PARALLEL) $(ARGS)
 
+test-quick: $(VENV)/.has-test
+	scripts/offline $(BIN)/python -m pytest $(IN_PARALLEL) $(QUICK) $(ARGS)
+
+test-newest: $(NEWEST)/.ready
+	scripts/offline $(NEWEST)/bin/python -m pytest $(IN_PARALLEL) $(QUICK) $(ARGS)
+
+test-lowest: $(LOWEST)/.ready
+	scripts/offline $(LOWEST)/bin/python -m pytest $(IN_PARALLEL) $(QUICK) $(ARGS)
+
 # The conformance suite on the oldest Ray that is supported. `test` has the newest.
-test-oldest-ray: $(VENV)/.has-dev $(OLD_RAY)
-	PYTHONPATH=$(abspath $(OLD_RAY)) scripts/offline $(BIN)/python -m pytest $(IN_PARALLEL) \
+test-oldest-ray: $(LOWEST)/.ready
+	scripts/offline $(LOWEST)/bin/python -m pytest $(IN_PARALLEL) \
 		tests/conformance tests/on_ray -k 'not (embedded or test_hosts or test_queue.py)' $(ARGS)
 
 test-modin: $(VENV)/.has-dev $(VENV)/modin
@@ -45,6 +59,9 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
 
+reference: $(VENV)/.has-dev
+	$(BIN)/python scripts/reference.py >docs/reference.md
+
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m compileall -q src
 	scripts/offline $(BIN)/python -m benchmarks $(ARGS)
@@ -53,8 +70,18 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tidegate needs Python 3.11 or later: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(VENV)
 
-$(OLD_RAY): | $(BIN)/python
-	$(PIP) --no-deps --target $@ ray==$(subst ray-,,$(notdir $@))
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+
+$(NEWEST)/.ready: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --no-python-downloads --python $(NEWEST_PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[test]'
+	@touch $@
+
+$(LOWEST)/.ready: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable '.[test,gpu,ray]'
+	@touch $@
 
 $(VENV)/modin: | $(BIN)/python
 	$(PIP) --no-deps --target $@ modin==0.37.1 'pandas<2.4' fsspec pytz

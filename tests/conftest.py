@@ -27,14 +27,6 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_modifyitems(items):
-    items[:] = [
-        item
-        for item in items
-        if not (item.get_closest_marker("not_on_ray") and "[ray" in item.name)
-    ]
-
-
 def pytest_collection_finish():
     """Many tests collect garbage, which would walk all the libraries that any test imports."""
     gc.collect()

@@ -15,6 +15,8 @@ from tidegate.exceptions import (
     TaskCancelledError,
 )
 
+pytestmark = pytest.mark.one_session
+
 
 @tg.remote
 class Log:

@@ -11,6 +11,8 @@ import pytest
 import tidegate as tg
 from tests.support import embedded_only
 
+pytestmark = pytest.mark.one_session
+
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 14), reason="needs Python 3.14")
 UNSENDABLE = threading.Lock()  # So that a pickle which drags in this module's globals fails.
 

@@ -10,6 +10,8 @@ import tidegate as tg
 from tests.support import printed
 from tidegate.exceptions import RayTaskError
 
+pytestmark = pytest.mark.one_session
+
 
 class QuotaError(Exception):
     def __init__(self, user, *, limit):

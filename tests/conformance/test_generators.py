@@ -10,6 +10,8 @@ import tidegate as tg
 from tests.support import eventually
 from tidegate.exceptions import TaskCancelledError
 
+pytestmark = pytest.mark.one_session
+
 
 def numbers(count, made=None):
     for number in range(count):

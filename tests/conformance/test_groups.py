@@ -12,6 +12,8 @@ from tidegate.util import (
 )
 from tidegate.util.scheduling_strategies import PlacementGroupSchedulingStrategy as InGroup
 
+pytestmark = pytest.mark.one_session
+
 
 @tg.remote
 def where():

@@ -16,6 +16,8 @@ from tidegate.engine import current
 from tidegate.exceptions import ActorDiedError, OutOfMemoryError
 from tidegate.memory import RetryingAllocator
 
+pytestmark = pytest.mark.one_session
+
 
 def take(mib, seconds=20):
     held = b"x" * (mib * MIB)

@@ -10,6 +10,8 @@ import pytest
 import tidegate as tg
 from tests.support import embedded_only
 
+pytestmark = pytest.mark.one_session
+
 
 @tg.remote
 def same(value):

@@ -14,6 +14,8 @@ import tidegate as tg
 from tests.support import eventually, is_running
 from tidegate.util.queue import Empty, Full, Queue
 
+pytestmark = pytest.mark.one_session
+
 
 def waiting(queue):
     """Return how many calls wait in the queue's actor."""

@@ -12,6 +12,8 @@ from tidegate.engine import current
 from tidegate.exceptions import GetTimeoutError, TaskCancelledError, WorkerCrashedError
 from tidegate.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+pytestmark = pytest.mark.one_session
+
 
 @tg.remote
 def add(a, b=0):

@@ -7,6 +7,8 @@ import tidegate as tg
 from tests.support import eventually
 from tidegate.util import state
 
+pytestmark = pytest.mark.one_session
+
 
 def test_actor_pool_can_give_up_on_a_late_result(flag):
     release = flag()

@@ -13,6 +13,8 @@ import pytest
 import tidegate as tg
 from tests.support import eventually
 
+pytestmark = pytest.mark.one_session
+
 
 @tg.remote
 def apply(function, *args):

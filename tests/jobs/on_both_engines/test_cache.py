@@ -8,6 +8,8 @@ import pytest
 import tidegate as tg
 from tests.support import printed
 
+pytestmark = pytest.mark.one_session
+
 
 @pytest.fixture
 def folder(tmp_path):

@@ -20,6 +20,8 @@ from tests.support import MIB, eventually, is_running, printed
 from tidegate.exceptions import OutOfMemoryError, RayTaskError, WorkerCrashedError
 from tidegate.util import state
 
+pytestmark = pytest.mark.one_session
+
 MANY = 3000
 """Enough instant calls that the later ones run in batches."""
 

@@ -19,6 +19,8 @@ from tidegate.util import Executor
 from tidegate.util.joblib import register_ray
 from tidegate.util.multiprocessing import Pool, TimeoutError
 
+pytestmark = pytest.mark.one_session
+
 PROGRAMS = Path(__file__).parents[1] / "programs"
 
 

@@ -10,6 +10,8 @@ import tidegate as tg
 from tests.support import eventually, is_running, printed
 from tidegate.exceptions import TaskTimeoutError
 
+pytestmark = pytest.mark.one_session
+
 
 def test_c_call_that_holds_the_gil_is_stopped_with_its_children(flag):
     started = flag()
