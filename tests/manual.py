@@ -4,12 +4,13 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(language):
     return {
         f"{page.stem}-{number}": block
-        for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+        for page in PAGES
         for number, block in enumerate(
             re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())
         )
@@ -17,3 +18,6 @@ def blocks(language):
 
 
 BLOCKS, SHELL = blocks("python"), blocks("sh")
+_SHOWN = re.compile(r"(?s)```python\n((?:(?!```).)*)```\n\n```text\n(.*?)```")
+OUTPUT = dict(pair for page in PAGES for pair in _SHOWN.findall(page.read_text()))
+"""By a block's code, what the manual says that it prints."""

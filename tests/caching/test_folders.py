@@ -237,12 +237,13 @@ def test_format_1_opens_whole(embedded, folder):
     assert list(tg.imap(bytes, [270_000], **unused)) == [bytes(270_000)]
     mixed = [{"b", "a"}, {"k": (1.5, None)}, types.SimpleNamespace(n=[b"1"])]
     assert tg.get(tg.remote(**unused)(len).remote(mixed)) == 3
+    assert listed(folder) == {"bytes": 1, "factorial": 2, "len": 1, "table": 1}
+    pytest.importorskip("numpy", "2")  # It wrote the array, in a form that NumPy 1 cannot load.
     ((digest,),) = sql(folder, "SELECT key FROM results WHERE function = 'table'")
     Table = type("Table", (), {})
     key = Key(digest, {"__main__:Table": Table}, ())
     table = results.load(store_at(str(folder)).get(digest), key)
     assert (type(table), table.rows.tolist()) == (Table, [7] * 10_000)
-    assert listed(folder) == {"bytes": 1, "factorial": 2, "len": 1, "table": 1}
 
 
 def test_later_format_is_refused_and_left_alone(embedded, folder):

@@ -4,13 +4,14 @@ The blocks that need a Ray cluster run in tests/on_ray.
 """
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.manual import BLOCKS, ROOT, SHELL
+from tests.manual import BLOCKS, OUTPUT, PAGES, ROOT, SHELL
 from tests.support import needs_namespace, run_script, write_script
 
 
@@ -18,9 +19,11 @@ from tests.support import needs_namespace, run_script, write_script
 def test_block_runs_without_complaint(tmp_path, name):
     if "train" in BLOCKS[name]:
         needs_namespace()
-    complaints = run_script(tmp_path, BLOCKS[name], cwd=tmp_path).stderr.splitlines()
-    expected = "Signs ", "(tidegate) Task hog "  # A progress bar, and a kill that is shown off.
-    assert [line for line in complaints if not line.startswith(expected)] == []
+    done = run_script(tmp_path, BLOCKS[name], cwd=tmp_path)
+    assert done.stdout == OUTPUT.get(BLOCKS[name], done.stdout)
+    shows_a_death = re.search(r"os\._exit|max_memory|timeout_s", BLOCKS[name])
+    expected = ("Signs ", "(tidegate) ") if shows_a_death else "Signs "  # Signs is a progress bar.
+    assert [line for line in done.stderr.splitlines() if not line.startswith(expected)] == []
 
 
 @pytest.mark.parametrize(
@@ -52,9 +55,17 @@ def test_no_shell_block_is_left_out():
     assert list(SHELL) == ["README-0", "migration-0", "ray-0", "training-0"]
 
 
-def test_readmes_commands_are_those_that_ci_runs():
-    commands = {line.partition("#")[0].strip() for line in SHELL["README-0"].splitlines()}
-    assert commands <= set((ROOT / ".ci/run").read_text().splitlines())
+def test_make_targets_that_the_manual_names_exist():
+    named = {
+        name
+        for page in PAGES
+        for name in re.findall(r"(?m)(?:^(?=make \S+  )|`)make ([a-z-]+)", page.read_text())
+    }
+    assert (
+        {"demo", "test"}
+        <= named
+        <= set(re.findall(r"(?m)^([a-z-]+):", (ROOT / "Makefile").read_text()))
+    )
 
 
 def test_migrations_commands_run(tmp_path):
