@@ -132,6 +132,11 @@ def is_exception(thing):
     return inspect.isclass(thing) and issubclass(thing, BaseException)
 
 
+def title_of(cls):
+    is_plain = is_ours(cls) or cls.__module__ == "builtins"
+    return cls.__name__ if is_plain else f"{cls.__module__.lstrip('_')}.{cls.__name__}"
+
+
 def exceptions(found):
     yield "## Exceptions"
     yield "They are in `tidegate.exceptions`, unless another module is named."
@@ -141,7 +146,7 @@ def exceptions(found):
         bases = (
             b.__base__ if b.__name__.startswith("_") and is_ours(b) else b for b in cls.__bases__
         )
-        also = ", ".join(f"`{base.__name__}`" for base in bases)
+        also = ", ".join(f"`{title_of(base)}`" for base in bases)
         rows.append(f"| `{place}{name}` | {also} | {one_line(own_docstring(cls))} |")
     yield "\n".join(rows)
 
@@ -153,9 +158,10 @@ def commands(name, command):
             yield from commands(f"{name} {below}", command.get_command(context, below))
         return
     yield f"### {name}"
+    yield f"`{' '.join([name, *command.collect_usage_pieces(context)])}`"
     yield inspect.cleandoc(command.help or "")
     options = (o for o in command.params if isinstance(o, click.Option) and not o.hidden)
-    lines = ((", ".join([*o.opts, *o.secondary_opts]), o.help or "") for o in options)
+    lines = (option.get_help_record(context) for option in options)
     yield "\n".join(f"- `{flags}`{': ' * bool(text)}{one_line(text)}" for flags, text in lines)
 
 
