@@ -32,10 +32,12 @@ test-newest: $(NEWEST)/.ready
 test-lowest: $(LOWEST)/.ready
 	scripts/offline $(LOWEST)/bin/python -m pytest $(IN_PARALLEL) $(QUICK) $(ARGS)
 
-# The conformance suite on the oldest Ray that is supported. `test` has the newest.
+# `test` has the newest Ray. What is left out here is our own logic, above the calls to Ray.
+NOT_ABOUT_RAY := embedded or test_hosts or test_learning or test_queue.py or test_scripts \
+	or test_threads.py or (test_leftovers and not leaks)
 test-oldest-ray: $(LOWEST)/.ready
 	scripts/offline $(LOWEST)/bin/python -m pytest $(IN_PARALLEL) \
-		tests/conformance tests/on_ray -k 'not (embedded or test_hosts or test_queue.py)' $(ARGS)
+		tests/conformance tests/on_ray -k 'not ($(NOT_ABOUT_RAY))' $(ARGS)
 
 test-modin: $(VENV)/.has-dev $(VENV)/modin
 	PYTHONPATH=$(abspath $(VENV)/modin) scripts/offline $(BIN)/python -m pytest tests/compat -k modin

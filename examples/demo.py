@@ -1,4 +1,7 @@
-"""Count the calls in Python's standard library in parallel, and kill a worker on the way."""
+"""Count the calls in Python's standard library in parallel, and kill a worker on the way.
+
+To count those of another folder, give its path.
+"""
 
 import ast
 import os
@@ -76,7 +79,7 @@ def timed(function, paths):
 
 
 def main():
-    library = Path(sysconfig.get_path("stdlib"))
+    library = Path(sys.argv[1] if sys.argv[1:] else sysconfig.get_path("stdlib"))
     skipped = {"site-packages", "dist-packages", "test", "tests"}
     paths = [p for p in library.rglob("*.py") if skipped.isdisjoint(p.relative_to(library).parts)]
     counts, parallel_s = timed(in_parallel, paths)

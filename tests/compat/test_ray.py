@@ -1,4 +1,7 @@
+import hashlib
+import importlib.metadata
 import importlib.util
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +19,20 @@ def shown(text):
     return [line for line in text.splitlines() if line.startswith("=>")]
 
 
+def assert_ray_shows_the_same(program, ours):
+    """Ray need not run if it is on record as showing that. `RECORD_RAY=1` writes the record."""
+    needs_ray()
+    digest = hashlib.sha256(program.read_bytes()).hexdigest()[:16]
+    title = f"Printed on Ray {importlib.metadata.version('ray')} by the program {digest}:"
+    record, text = program.with_suffix(".txt"), "\n".join([title, *ours, ""])
+    if record.exists() and record.read_text() == text:
+        return
+    theirs = subprocess.run([sys.executable, program], capture_output=True, text=True, timeout=150)
+    assert ours == shown(theirs.stdout), theirs.stderr
+    if os.environ.get("RECORD_RAY"):
+        record.write_text(text)
+
+
 @pytest.mark.parametrize("name", ["ray_core", "ray_joblib", "ray_modin", "ray_runtime_env"])
 def test_program_prints_what_it_prints_on_ray(run, name):
     if name == "ray_modin" and not importlib.util.find_spec("modin"):
@@ -24,9 +41,7 @@ def test_program_prints_what_it_prints_on_ray(run, name):
     ours = run(program)
     assert shown(ours.stdout)
     assert "TidegateWarning" not in ours.stderr
-    needs_ray()
-    theirs = subprocess.run([sys.executable, program], capture_output=True, text=True, timeout=150)
-    assert shown(ours.stdout) == shown(theirs.stdout), theirs.stderr
+    assert_ray_shows_the_same(program, shown(ours.stdout))
 
 
 def test_every_name_is_reached_by_attribute_and_by_import(run):

@@ -40,8 +40,9 @@ def test_example_runs(monkeypatch, name, expected):
     monkeypatch.setenv("ROUNDS", "5")
     if name in ("elastic_training", "watching"):
         needs_namespace()
+    arguments = [ROOT / "src/tidegate/embedded"] if name == "demo" else []
     assert expected in subprocess.check_output(
-        [sys.executable, ROOT / f"examples/{name}.py"], text=True
+        [sys.executable, ROOT / f"examples/{name}.py", *arguments], text=True
     )
 
 

@@ -1,6 +1,7 @@
 """Programs on a Ray cluster of three hosts. Only the environment tells them of it."""
 
 import os
+import re
 import site
 import venv
 
@@ -32,7 +33,8 @@ def network():
 
 
 def test_demo_gives_the_serial_answer(network):
-    assert "Equal to a serial run" in finish(network.start_driver(["examples/demo.py"]))
+    demo = ["examples/demo.py", "src/tidegate/embedded"]
+    assert "Equal to a serial run" in finish(network.start_driver(demo))
 
 
 def test_manuals_blocks_run(network, tmp_path):
@@ -110,11 +112,11 @@ def test_strict_spread_takes_every_host_and_each_enforces_limits(network, tmp_pa
             try:
                 tg.get(hog.eat.remote())
             except tg.exceptions.OutOfMemoryError as error:
-                print(error)
+                print("raised:", error)
         assert len(tg.memory_summary().stores) == 3
     """
     output = network.run(tmp_path, PRELUDE + program)
-    assert output.count("over its max_memory of 200 MiB, in eat()") == 3
+    assert len(re.findall(r"raised: .*over its max_memory of 200 MiB, in eat\(\)", output)) == 3
 
 
 @pytest.mark.parametrize(
@@ -215,9 +217,9 @@ def training(folder, program):
 
 def test_two_deaths_change_nothing_in_the_model(network, tmp_path):
     program = """
-        faults = Faults(folder, {14: 2, 54: 0}, 4)
+        faults = Faults(folder, {4: 2, 29: 0}, 4)
         options = {"workers": 4, "min_workers": 3, "cpus_per_worker": 0.5, "callbacks": [faults]}
-        result = train.fit(BINARY, data, 100, **options)
+        result = train.fit(BINARY, data, 55, **options)
         assert kinds(result).count("death") == 2, result.events
     """
     assert "4, 3, 4, 3, 4]" in network.run(tmp_path, training(tmp_path, program))

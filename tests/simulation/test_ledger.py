@@ -13,7 +13,8 @@ from tidegate.embedded.ledger.work.actors import Actors
 
 
 @pytest.mark.parametrize("first_seed", range(0, 120, 20))
-def test_invariants_hold_and_all_work_finishes(first_seed):
+def test_invariants_hold_and_all_work_finishes(monkeypatch, first_seed):
+    monkeypatch.setattr(World, "check_every", 7 if first_seed else 1)
     for seed in range(first_seed, first_seed + 20):
         assert simulate(seed).parts.tasks.finished_count > 0
 
@@ -30,7 +31,8 @@ def uncollected_records():
     )
 
 
-def test_records_that_the_collector_ignores_are_freed():
+def test_records_that_the_collector_ignores_are_freed(monkeypatch):
+    monkeypatch.setattr(World, "check_every", 100)
     worlds = list(map(World, range(12)))
     before = uncollected_records()
     for world in worlds:

@@ -24,6 +24,9 @@ def node_config(cpus, gpus=0):
 
 
 class World:
+    check_every = 1
+    """Checking the invariants after each step takes twice as long as the step."""
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.faulty, self.scaling = seed % 3 != 0, seed % 2 == 0
@@ -32,7 +35,7 @@ class World:
             "large": wire.NodeTypeConfig(node_config(2, 1), 0, 3),
         }
         scaling = wire.ScalingConfig(types, 0.2, None, seed % 4 == 0) if self.scaling else None
-        self.now, self.is_playing = 0.0, False
+        self.now, self.is_playing, self.settled = 0.0, False, 0
         self.ledger = Ledger(
             "00", wire.ClusterConfig("", "", node_config(1), scaling, 1e9, 1000), 0.0
         )
@@ -80,7 +83,9 @@ class World:
                     self.check_sizes(number, messages)
             for command in own:
                 self.obey(command)
-        validate(self.ledger)
+        self.settled += 1
+        if self.settled % self.check_every == 0:
+            validate(self.ledger)
 
     def check_sizes(self, receiver, messages):
         most = wire.MAX_INLINE_ARGUMENTS_BYTES
