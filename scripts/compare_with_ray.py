@@ -33,7 +33,7 @@ LEFT_OUT = {
     "Java and C++": "jvm_options code_search_path java_jars",
     "Ray Client, which is refused": "env namespace connect",
     "libraries on top of Ray Core": "workflow widgets iter collective",
-    "debuggers, which listen on a network port": "pdb ray_debugpy",
+    "a debugger that listens on a network port": "ray_debugpy",
     "the layout of Ray's ids, which hold their job's and owner's": """
         of job_id actor_id owner_address for_fake_task for_driver_task for_actor_creation_task
         for_actor_task for_normal_task

@@ -2,8 +2,10 @@
 
 import asyncio
 import ctypes
+import importlib
 import json
 import linecache
+import logging
 import os
 import re
 import signal
@@ -16,11 +18,13 @@ import traceback
 
 import pytest
 from click.testing import CliRunner
+from prometheus_client.parser import text_string_to_metric_families
 
 import tidegate
-from tests.support import MIB, eventually, printed
+import tidegate.state
+from tests.support import MIB, eventually, needs_module, printed
 from tidegate.cli.main import main
-from tidegate.debugging import sockets
+from tidegate.debugging import screen, sockets
 from tidegate.engine import current
 from tidegate.exceptions import (
     ActorDiedError,
@@ -28,6 +32,7 @@ from tidegate.exceptions import (
     TaskCancelledError,
     TaskTimeoutError,
 )
+from tidegate.observe.metrics import exposition
 
 
 def run(*arguments, typed="", status=0):
@@ -46,6 +51,14 @@ def stops(count=1):
 
 def holding(text, read):
     return eventually(lambda: (found := read()) and text in found and found)
+
+
+def explained(ref):
+    """Ray lists a task a moment late."""
+    try:
+        return tidegate.explain(ref)
+    except ValueError:
+        return ""
 
 
 # Stacks
@@ -107,7 +120,6 @@ def test_stack_and_explain_name_an_actors_calls(flag):
     tidegate.get([gate.open.remote(), *refs])
 
 
-@pytest.mark.not_on_ray
 def test_explain_tells_of_a_cancel_that_has_not_worked(flag):
     started, release = flag(), flag()
 
@@ -124,10 +136,11 @@ def test_explain_tells_of_a_cancel_that_has_not_worked(flag):
     actor = tidegate.remote(type("Deaf", (), {"deaf": deaf})).remote()
     refs = [tidegate.remote(deaf).remote(), actor.deaf.remote()]
     started.wait(2)
+    eventually(lambda: all(" pid " in explained(ref) for ref in refs))
     assert not any("cancelled" in tidegate.explain(ref) for ref in refs)
     for ref in refs:
         tidegate.cancel(ref)
-        assert "was cancelled" in tidegate.explain(ref)
+        holding("was cancelled", lambda ref=ref: tidegate.explain(ref))
     assert "Deaf is in deaf()" in tidegate.explain(refs[1])
     release.set()
     tidegate.wait(refs, num_returns=2)
@@ -324,3 +337,121 @@ def test_calls_to_a_dead_actor_print_two_messages(capfd, engine):
     tidegate.init(engine=engine)
     said = printed(capfd, "499 more times")
     assert len(said.strip().splitlines()) == 3
+
+
+# Logging
+
+
+@pytest.fixture
+def root_logger():
+    """As a new program has it, and afterwards as it was."""
+    root, loggers = logging.getLogger(), set(logging.root.manager.loggerDict)
+    level, handlers = root.level, root.handlers[:]
+    yield root
+    root.handlers[:] = handlers
+    root.setLevel(level)
+    for name in set(logging.root.manager.loggerDict) - loggers:
+        if name.startswith("mine"):
+            del logging.root.manager.loggerDict[name]
+
+
+def test_workers_log_as_the_driver_does_also_after_a_change(root_logger, capfd, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", sys.__stdout__)
+
+    @tidegate.remote
+    def speak(word):
+        logging.getLogger("mine").debug("%s at debug", word)
+        logging.getLogger("mine.quiet").warning("%s from the quiet one", word)
+        logging.getLogger("mine.own").info("%s by itself", word)
+        logging.info("%s at info", word)
+
+    @tidegate.remote
+    class Particular:
+        def speak(self):
+            logging.basicConfig(format="its own way: %(message)s")
+            logging.info("actor")
+
+    class Shouting(logging.Formatter):
+        def format(self, record):
+            return record.getMessage().upper()
+
+    root_logger.handlers.clear()
+    logging.basicConfig(level=logging.INFO, format="[%(levelname)s] %(message)s")
+    logging.getLogger("mine.quiet").setLevel(logging.ERROR)
+    own, handler = logging.getLogger("mine.own"), logging.StreamHandler(sys.stdout)
+    handler.setFormatter(Shouting())
+    own.addHandler(handler)
+    own.propagate = False
+    tidegate.get(speak.remote("first"))
+    logging.getLogger("mine").setLevel(logging.DEBUG)
+    tidegate.get([speak.remote("second"), Particular.remote().speak.remote()])
+    texts = "[INFO] first at info", "[DEBUG] second at debug", "FIRST BY ITSELF", "own way: actor"
+    said = printed(capfd, *texts, "[INFO] second at info")
+    for text in ("first at debug", "the quiet one", "by itself", "[INFO] actor"):
+        assert text not in said
+    assert said.count("first at info") == 1
+
+
+# Progress bars
+
+
+def test_tqdm_bars_go_to_the_screen_and_only_their_end_is_printed(capfd, flag, monkeypatch):
+    needs_module("tqdm")
+    shown, release = [], flag()
+    monkeypatch.setattr(screen, "show", lambda source, lines: shown.append(lines))
+
+    @tidegate.remote
+    def work():
+        from tqdm import tqdm, trange
+
+        for outer in trange(2, desc="outer", mininterval=0):
+            for inner in trange(3, desc="inner", mininterval=0, leave=False):
+                if (outer, inner) == (1, 2):
+                    tqdm.write("between")
+                    release.wait()
+
+    ref = work.remote()
+    pattern = r"\(work pid=\d+\) outer: .* 1/2 .*\n\(work pid=\d+\) inner: .* 2/3 "
+    eventually(lambda: shown and re.match(pattern, "\n".join(shown[-1])))
+    release.set()
+    tidegate.get(ref)
+    eventually(lambda: shown[-1] == [])
+    said = printed(capfd, "between", "2/2")
+    assert (said.count("outer"), said.count("inner"), said.count("\r")) == (1, 0, 0)
+
+
+# Metrics
+
+
+def test_metrics_of_all_processes_add_up(engine):
+    module = "ray.util.metrics" if engine == "ray" else "tidegate.compat._ray.metrics"
+
+    def record(value):
+        metrics = importlib.import_module(module)
+        seen = metrics.Counter("seen", "How many.", ("kind",)).set_default_tags({"kind": 'a"\n'})
+        seen.inc(2)
+        metrics.Histogram("took", boundaries=[1, 10]).observe(value)
+        return metrics
+
+    task = tidegate.remote(lambda value: bool(record(value)))
+    tidegate.get([task.remote(value) for value in (1, 5, 50)])
+    gauge = record(0.5).Gauge("depth")
+    gauge.set(3)
+    gauge.set(-7)
+
+    def scraped():
+        text = exposition(tidegate.state.snapshot("nodes"), current.engine.read_metrics()).decode()
+        families = text_string_to_metric_families(text)
+        samples = (each for family in families for each in family.samples)
+        return {(s.name, *s.labels.values()): s.value for s in samples if s.name[:4] == "ray_"}
+
+    expected = {
+        ("ray_seen_total", 'a"\n'): 8,
+        ("ray_depth",): -7,
+        ("ray_took_bucket", "1.0"): 2,
+        ("ray_took_bucket", "10.0"): 3,
+        ("ray_took_bucket", "+Inf"): 4,
+        ("ray_took_count",): 4,
+        ("ray_took_sum",): 56.5,
+    }
+    eventually(lambda: scraped() == expected)

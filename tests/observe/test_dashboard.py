@@ -17,6 +17,7 @@ import tidegate as tg
 from tests.support import eventually, needs_namespace
 from tests.train.helpers import BINARY, make_table
 from tidegate import train
+from tidegate.compat._ray.metrics import Gauge
 
 NASTY = '<img src=x onerror="window.owned=1">\x1b[31m"\\\n'
 expect.set_options(timeout=30_000)
@@ -97,6 +98,8 @@ def test_metrics_follow_the_cluster_and_keep_names_as_text(server):
     eventually(lambda: getattr(samples().get("tidegate_actor_memory_bytes"), "value", 0) > 50 << 20)
     assert samples()["tidegate_actor_max_memory_bytes"].labels["name"] == NASTY
     eventually(lambda: samples()["tidegate_tasks_finished_total"].value == 1)
+    tg.get(tg.remote(lambda: Gauge("depth", NASTY, ("of",)).set(3, {"of": NASTY})).remote())
+    assert eventually(lambda: samples().get("ray_depth"))[1:3] == ({"of": NASTY}, 3)
 
 
 def test_page_follows_a_cluster_from_none_to_busy_to_gone(server, page):

@@ -242,10 +242,14 @@ def shutdown() -> None:
             try:
                 for stop in list(before_shutdown):
                     stop()
+                if recording := sys.modules.get("tidegate.debugging.recording"):
+                    recording.flush()
                 ending.shutdown()
             finally:
                 current.engine = None
                 following.stop()
+                if screen := sys.modules.get("tidegate.debugging.screen"):
+                    screen.close()
 
 
 def is_initialized() -> bool:

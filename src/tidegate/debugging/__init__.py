@@ -1,1 +1,1 @@
-"""Stacks, breakpoints and logging in workers, for both engines."""
+"""Stacks, breakpoints, logging, progress bars and metrics in workers, for both engines."""

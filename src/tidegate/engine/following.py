@@ -98,6 +98,19 @@ def _follow_autoreload(extension: Any) -> None:
     extension.DeduperReloader.maybe_reload_module = patch_and_note
 
 
+class _Renewed(bytes):
+    """The same changes as another object, which is what each function's `Captures` looks for."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (bytes(self),)
+
+
+def send_code_again() -> None:
+    """Have each function and class sent again at its next use."""
+    global sent
+    sent = _Renewed(sent)
+
+
 def stop() -> None:
     global _driver
     if _driver is not None:

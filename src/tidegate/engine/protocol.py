@@ -18,6 +18,7 @@ from tidegate.engine.specs import (
 )
 
 if TYPE_CHECKING:
+    from tidegate.engine.metrics import Series
     from tidegate.engine.records import Context, GroupRecord, Section, Snapshot, TrainingRecord
 
 Submit = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -110,6 +111,15 @@ class Engine(Protocol):
 
     def tell_driver(self, kind: str, line: str) -> None:
         """Have the job's driver print a line. Repeats of one `kind` are summed up."""
+
+    def show_bars(self, lines: list[str]) -> None:
+        """From a worker: have the driver draw these in place of its earlier progress bars."""
+
+    def add_metrics(self, changes: list[Series]) -> None:
+        """Add what this process has recorded since the last call."""
+
+    def read_metrics(self) -> list[Series]:
+        """Return the sums of what all programs have recorded."""
 
     # Objects
 

@@ -66,7 +66,9 @@ def application(sampler: Sampler, token: str) -> Starlette:
         route("/", "text/html", lambda: page),
         route("/page.json", "application/json", sampler.page),
         route(
-            "/metrics", "text/plain; version=0.0.4", lambda: metrics.exposition(sampler.latest())
+            "/metrics",
+            "text/plain; version=0.0.4",
+            lambda: metrics.exposition(sampler.latest(), sampler.recorded()),
         ),
     ]
     # Another site's script could reach us through a name of its own that leads to loopback.

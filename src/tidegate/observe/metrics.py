@@ -1,13 +1,17 @@
-"""A snapshot as Prometheus metrics."""
+"""A snapshot, and what programs have recorded themselves, as Prometheus metrics."""
 
 from __future__ import annotations
 
+import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
 
+from tidegate.engine.metrics import Series, are_alike
 from tidegate.engine.records import Snapshot
 
 _Samples = Iterable[tuple[Sequence[str], float]]
@@ -21,8 +25,8 @@ def _gauge(name: str, meaning: str, labels: str, samples: _Samples) -> Metric:
 
 
 class _Collector:
-    def __init__(self, taken: Snapshot | None) -> None:
-        self._taken = taken
+    def __init__(self, taken: Snapshot | None, recorded: Sequence[Series]) -> None:
+        self._taken, self._recorded = taken, recorded
 
     def collect(self) -> Iterator[Metric]:
         taken = self._taken
@@ -57,6 +61,7 @@ class _Collector:
             ((j.run_id, n), c[-1][1]) for j in taken.training for n, c in j.curves.items() if c
         )
         yield _gauge("training_metric", "The latest value of each metric.", "run metric", scores)
+        yield from _of_programs(self._recorded)
 
 
 def _of_nodes(taken: Snapshot) -> Iterator[Metric]:
@@ -73,5 +78,41 @@ def _of_nodes(taken: Snapshot) -> Iterator[Metric]:
         yield _gauge(f"store_{field}", f"Each store's {field.replace('_', ' ')}.", "node", sizes)
 
 
-def exposition(taken: Snapshot | None) -> bytes:
-    return generate_latest(_Collector(taken))
+def _of_programs(recorded: Sequence[Series]) -> Iterator[Metric]:
+    """They have the names that Ray gives them, so that queries written for Ray go on working."""
+    by_name: dict[str, list[Series]] = {}
+    for series in recorded:
+        name = f"ray_{_identifier(series.definition.name)}"
+        is_counter = series.definition.kind == "counter"
+        by_name.setdefault(name.removesuffix("_total") if is_counter else name, []).append(series)
+    for name, listed in by_name.items():
+        newest = listed[-1]
+        family = Metric(name, newest.definition.description, newest.definition.kind)
+        for series in listed:
+            if are_alike(series, newest):
+                _add_samples(family, series)
+        yield family
+
+
+def _add_samples(family: Metric, series: Series) -> None:
+    labels = {_identifier(key): text for key, text in series.tags}
+    if family.type != "histogram":
+        family.add_sample(family.name + "_total" * (family.type == "counter"), labels, series.value)
+        return
+    if "le" in labels:  # Prometheus keeps that name for the boundaries.
+        labels["exported_le"] = labels.pop("le")
+    count, finite = 0, (each for each in series.definition.boundaries if each < math.inf)
+    for index, boundary in enumerate((*finite, math.inf)):
+        count += series.counts.get(index, 0)
+        limit = floatToGoString(boundary)  # type: ignore[no-untyped-call]
+        family.add_sample(f"{family.name}_bucket", labels | {"le": limit}, count)
+    family.add_sample(f"{family.name}_count", labels, count)
+    family.add_sample(f"{family.name}_sum", labels, series.value)
+
+
+def _identifier(text: str) -> str:
+    return re.sub(r"^(?=\d|$)|\W", "_", text, flags=re.ASCII)
+
+
+def exposition(taken: Snapshot | None, recorded: Sequence[Series] = ()) -> bytes:
+    return generate_latest(_Collector(taken, recorded))

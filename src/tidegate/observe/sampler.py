@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from tidegate.api import lifecycle
+from tidegate.engine.metrics import Series
 from tidegate.engine.protocol import Engine
 from tidegate.engine.records import Section, Snapshot
 
@@ -56,6 +57,14 @@ class Sampler:
 
     def latest(self) -> Snapshot | None:
         return None if self._is_silent() else self._latest
+
+    def recorded(self) -> list[Series]:
+        """Return the programs' own metrics. They can be many, so only a scrape asks for them."""
+        watcher = self._watcher
+        try:
+            return watcher.read_metrics() if watcher and self.latest() else []
+        except Exception:  # The cluster has stopped, as the next look will find.
+            return []
 
     def page(self) -> bytes:
         """Return all that the page shows, as JSON. With a `problem`, the rest is the last known."""

@@ -11,7 +11,10 @@ import time
 import msgspec
 import ray
 
+from tidegate.debugging import screen
 from tidegate.engine.incidents import Incidents
+from tidegate.engine.metrics import Series, Table
+from tidegate.on_ray import metrics
 from tidegate.on_ray.kv import KeyValueStore
 
 _POLL_S = 0.5
@@ -25,7 +28,17 @@ class Incident(msgspec.Struct, array_like=True, tag=True):
     line: str
 
 
-Letter = Incident
+class Bars(msgspec.Struct, array_like=True, tag=True):
+    worker: str
+    lines: list[str]
+
+
+class Metrics(msgspec.Struct, array_like=True, tag=True):
+    changes: list[Series]
+
+
+Letter = Incident | Bars | Metrics
+_decode = msgspec.msgpack.Decoder(Letter).decode
 
 
 def post(letter: Letter, job_id: str = "", kv: KeyValueStore | None = None) -> None:
@@ -37,10 +50,19 @@ def post(letter: Letter, job_id: str = "", kv: KeyValueStore | None = None) -> N
             kv.put("mail", key, msgspec.msgpack.encode(letter))
 
 
+def post_bars(lines: list[str]) -> None:
+    """A worker has one place for these, so its newest take the place of any that are unread."""
+    context = ray.get_runtime_context()
+    letter = Bars(context.get_worker_id(), lines)
+    key = f"{context.get_job_id()}/bars-{letter.worker}"
+    KeyValueStore().put("mail", key, msgspec.msgpack.encode(letter))
+
+
 class Mailbox:
     """The driver's half."""
 
-    def __init__(self, job_id: str) -> None:
+    def __init__(self, job_id: str, shows_bars: bool) -> None:
+        self._shows_bars, self._metrics, self._has_new_metrics = shows_bars, Table(), False
         self._kv, self._job_id, self._incidents = KeyValueStore(), job_id, Incidents()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tidegate-mail", daemon=True)
@@ -63,9 +85,18 @@ class Mailbox:
         keys = self._kv.keys("mail", f"{self._job_id}/") if ray.is_initialized() else []
         for key, value in sorted(self._kv.read("mail", keys).items()):
             self._kv.delete("mail", key)
-            letter = msgspec.msgpack.decode(value, type=Letter)
-            if self._incidents.is_news(letter.kind, letter.line, time.monotonic()):
+            letter = _decode(value)
+            if isinstance(letter, Bars):
+                if self._shows_bars:
+                    screen.show(letter.worker, letter.lines)
+            elif isinstance(letter, Metrics):
+                self._metrics.add(letter.changes)
+                self._has_new_metrics = True
+            elif self._incidents.is_news(letter.kind, letter.line, time.monotonic()):
                 _show(letter.line)
+        if self._has_new_metrics:
+            metrics.publish(self._kv, self._job_id, self._metrics)
+            self._has_new_metrics = False
 
 
 def _show(line: str) -> None:

@@ -11,6 +11,7 @@ import ray.cloudpickle
 
 from tidegate._os import orphans
 from tidegate._version import __version__
+from tidegate.debugging import log_settings
 from tidegate.engine import by_value, script
 from tidegate.engine.lazy_annotations import tolerating_annotations
 from tidegate.engine.pickler import reduce_for_session
@@ -56,7 +57,7 @@ class Payload:
     @classmethod
     def of(cls, code: Code) -> Payload:
         try:
-            return cls(code.name, dumps(code.target), __version__)
+            return cls(code.name, dumps(log_settings.along_with(code.target)), __version__)
         except Exception as error:
             raise value_error(code.name, code.name, code.target, error, dumps) from error
 

@@ -74,6 +74,8 @@ MODULES: dict[str, dict[str, str]] = {
         "ReferenceCountingAssertionError RpcError StreamingGeneratorReplayInconsistentError",
         "UserCodeException",
     ),
+    "ray.experimental": {},
+    "ray.experimental.tqdm_ray": names(f"{_HERE}.tqdm_ray", "safe_print tqdm"),
     "ray.job_config": names(f"{_HERE}.settings", "JobConfig"),
     "ray.ray_constants": _CONSTANTS,
     "ray.remote_function": names("tidegate", "RemoteFunction"),
@@ -104,8 +106,10 @@ MODULES: dict[str, dict[str, str]] = {
     "ray.util.debug": _LOG_ONCE,
     "ray.util.helpers": names("tidegate.util", "as_completed map_unordered"),
     "ray.util.joblib": names("tidegate.util.joblib", "register_ray"),
+    "ray.util.metrics": names(f"{_HERE}.metrics", "Counter Gauge Histogram Metric"),
     "ray.util.multiprocessing": _POOL,
     "ray.util.multiprocessing.pool": _POOL,
+    "ray.util.pdb": names("tidegate.debugging.breakpoints", "set_trace"),
     "ray.util.placement_group": names("tidegate.api.placement", "PlacementGroup", _GROUPS),
     "ray.util.queue": names("tidegate.util.queue", "Empty Full Queue"),
     "ray.util.scheduling_strategies": names(
@@ -131,8 +135,8 @@ NEVER_REAL = {"ray.job_submission", "ray.llm", "ray.serve", "ray.workflow"}
 """Refused even once one of Ray's libraries has brought in the real package."""
 LACKING = {
     *NEVER_REAL,
-    *(f"ray.{name}" for name in ("dashboard", "experimental", "widgets")),
-    *(f"ray.util.{name}" for name in ("client", "collective", "dask", "iter", "metrics", "pdb")),
+    *(f"ray.{name}" for name in ("dashboard", "widgets")),
+    *(f"ray.util.{name}" for name in ("client", "collective", "dask", "iter")),
 }
 
 

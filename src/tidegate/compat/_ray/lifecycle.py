@@ -24,7 +24,7 @@ TUNING = frozenset(
         "_tracing_startup_hook",
     }
 )
-"""These only tune Ray's insides."""
+"""These only tune Ray's insides, but for `logging_config`, which `init` looks at itself."""
 
 _owes_a_start = False
 """In Ray, `get_runtime_context` starts a session. We do so once that would show, so that an `init`
@@ -65,7 +65,26 @@ def init(
     for_a_job = {"ignore_reinit_error", "log_to_driver", "namespace", "runtime_env"}
     if address is None and options.keys() <= for_a_job:
         address = next(map(folder.address_of, folder.running("command")), None)
-    return tidegate.init(address, **options)
+    config = None if tidegate.is_initialized() else _logging_config(kwargs, job_config)
+    connection = tidegate.init(address, **options)
+    if config is not None:
+        from tidegate.compat._ray import structured_logs
+
+        structured_logs.apply(config)
+    return connection
+
+
+def _logging_config(arguments: dict[str, Any], job_config: Any) -> Any:
+    config = arguments.get("logging_config") or getattr(job_config, "py_logging_config", None)
+    if config is None and (encoding := os.environ.get("RAY_LOGGING_CONFIG_ENCODING")):
+        config = {"encoding": encoding}
+    if isinstance(config, dict):
+        from tidegate.compat._ray.settings import LoggingConfig
+
+        return LoggingConfig.from_dict(config)
+    if config is not None and type(config).__name__ != "LoggingConfig":
+        raise TypeError(f"logging_config takes a ray.LoggingConfig or a dict, not {config!r}.")
+    return config
 
 
 def shutdown(_exiting_interpreter: bool = False, *, wait_for_processes: bool = False) -> None:

@@ -7,6 +7,7 @@ import os
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
+from tidegate._names import suggest
 from tidegate.api import checks
 from tidegate.engine.ids import BaseID
 
@@ -78,11 +79,27 @@ class JobConfig:
 
 @dataclass
 class LoggingConfig:
-    """Tunes the form of Ray's logs."""
+    """The level and form of all that a job's driver and workers log."""
 
     encoding: str = "TEXT"
     log_level: str | int = "INFO"
     additional_log_standard_attrs: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        import logging
+
+        from tidegate.compat._ray.structured_logs import STANDARD_ATTRIBUTES
+
+        if self.encoding not in ("TEXT", "JSON"):
+            raise ValueError(f"encoding must be 'TEXT' or 'JSON', not {self.encoding!r}.")
+        levels = logging.getLevelNamesMapping()
+        if not isinstance(self.log_level, int) and self.log_level not in levels:
+            raise ValueError(
+                f"There is no log_level {self.log_level!r}. {suggest(str(self.log_level), levels)}"
+            )
+        for name in set(self.additional_log_standard_attrs) - STANDARD_ATTRIBUTES:
+            advice = suggest(str(name), sorted(STANDARD_ATTRIBUTES))
+            raise ValueError(f"A log record has no standard attribute {name!r}. {advice}")
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from time import monotonic
 
+from tidegate.debugging import screen
 from tidegate.embedded import wire
 from tidegate.engine.incidents import Incidents, gist, kind_of
 
@@ -27,10 +28,15 @@ class Console:
 
     def __init__(self, after: Callable[[float, Callable[[], object]], None]) -> None:
         self._after, self._incidents = after, Incidents()
+        self.shows_sources = True
 
     def show_output(self, output: wire.Output) -> None:
         prefix = f"({output.label} pid={output.pid})" if output.label else f"(pid={output.pid})"
-        _show("".join(f"{prefix} {line}\n" for line in output.lines), output.is_stderr)
+        prefix = f"{prefix} " if self.shows_sources else ""
+        _show("".join(f"{prefix}{line}\n" for line in output.lines), output.is_stderr)
+
+    def show_bars(self, bars: wire.Bars) -> None:
+        screen.show(str(bars.worker), bars.lines)
 
     def show_notice(self, notice: wire.Notice) -> None:
         self._say(notice.text)

@@ -30,6 +30,7 @@ from tidegate.embedded.client.tasks import Tasks
 from tidegate.embedded.client.waiting import Waiter
 from tidegate.embedded.launch import HeadProcess, warn_if_memory_is_unclear
 from tidegate.embedded.link import Link
+from tidegate.engine.metrics import Series
 from tidegate.engine.protocol import Code, Submit, Waitable
 from tidegate.engine.records import Context, GroupRecord, Section, Snapshot, TrainingRecord
 from tidegate.engine.refs import ObjectRef
@@ -206,6 +207,15 @@ class EmbeddedEngine:
 
     def tell_driver(self, kind: str, line: str) -> None:
         self.head.tell_driver(kind, line)
+
+    def show_bars(self, lines: list[str]) -> None:
+        self.head.post(wire.Bars(self._identity.number, lines))
+
+    def add_metrics(self, changes: list[Series]) -> None:
+        self.head.send(wire.AddMetrics(changes))
+
+    def read_metrics(self) -> list[Series]:
+        return list(self.head.request(wire.ReadMetrics(0), list[Series]))
 
     # Tasks and actors
 

@@ -56,6 +56,7 @@ class HeadClient:
             wire.InlineLimit: self._on_inline_limit,
             wire.ReadInBatches: self._on_read_in_batches,
             wire.Output: console.show_output,
+            wire.Bars: console.show_bars,
             wire.Notice: console.show_notice,
             wire.Incident: console.show_incident,
         }

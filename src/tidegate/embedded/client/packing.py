@@ -6,6 +6,7 @@ import pickle
 from sys import _getframe
 from typing import Any
 
+from tidegate.debugging import log_settings
 from tidegate.embedded import wire
 from tidegate.embedded.client import codec
 from tidegate.embedded.client.codec import NO_REFS, Parts
@@ -82,7 +83,7 @@ class Packer:
     def export(self, target: Any, name: str) -> Ref:
         """Send a function or class to the head, which keeps it whatever becomes of any node."""
         try:
-            data, inner = codec.dump(target)
+            data, inner = codec.dump(log_settings.along_with(target))
         except Exception as error:
             raise value_error(name, name, target, error, codec.dump) from error
         self._refs.pass_nested(inner)

@@ -13,6 +13,7 @@ from tidegate.embedded.ledger.base.journal import Journal
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.members.key_values import KeyValues
+from tidegate.embedded.ledger.members.metrics import Metrics
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.objects.copies import Copies
 from tidegate.embedded.ledger.objects.inline import InlineBudget
@@ -69,6 +70,7 @@ class Parts:
         self.nodes = nodes = Nodes(config, ids, clock, outbox, agenda)
         self.clients = clients = Clients(ids, clock, outbox, journal)
         self.key_values = KeyValues(outbox)
+        self.metrics = Metrics(outbox)
 
         self.copies = copies = Copies(outbox, nodes, clients)
         self.inline = inline = InlineBudget(outbox, clients)

@@ -7,6 +7,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from tidegate.embedded.wire.base import Message, Request
+from tidegate.engine.metrics import Series
 from tidegate.engine.records import ReferenceRecord, Section, StoreRecord, TrainingRecord
 
 
@@ -55,6 +56,21 @@ class Incident(Message):
 
     kind: str
     line: str
+
+
+class Bars(Message):
+    """All the progress bars that a worker has now, for its job's driver."""
+
+    worker: int
+    lines: list[str]
+
+
+class AddMetrics(Message):
+    changes: list[Series]
+
+
+class ReadMetrics(Request):
+    pass
 
 
 class Probe(Message):

@@ -16,7 +16,7 @@ import msgspec
 
 from tidegate._locks import RLock
 from tidegate._os import files, processes
-from tidegate.debugging import breakpoints, stacks
+from tidegate.debugging import bars, breakpoints, stacks
 from tidegate.embedded import folder, sockets, wire
 from tidegate.embedded.client.codec import PLAIN
 from tidegate.embedded.client.context import ExecutionContext
@@ -59,6 +59,7 @@ class Host(ExecutionContext):
         self.reactor.after_end.append(lambda: os._exit(1))
         environment.label_output(self.label)
         breakpoints.enter_worker(start.folder)
+        bars.enter_worker()
         self.imports = Imports()
 
     def report_imports(self) -> None:

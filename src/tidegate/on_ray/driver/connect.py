@@ -52,7 +52,7 @@ def connect(spec: InitSpec) -> RayEngine:
             ray.init("local", include_dashboard=False, job_config=job, **options)
     else:
         _join(ray, spec.address, options)
-    return RayEngine(owns_ray=True)
+    return RayEngine(owns_ray=True, shows_bars=spec.log_to_driver)
 
 
 def watch(address: str) -> RayEngine:

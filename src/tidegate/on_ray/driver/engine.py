@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections import deque
 from collections.abc import Sequence
 from contextlib import nullcontext
 from operator import attrgetter
@@ -14,6 +15,7 @@ import ray
 
 from tidegate._locks import RLock
 from tidegate.engine import current, serializers
+from tidegate.engine.metrics import Series
 from tidegate.engine.protocol import Code, Submit, Waitable
 from tidegate.engine.records import (
     MAX_TRAINING_JOBS,
@@ -33,7 +35,7 @@ from tidegate.engine.specs import (
     to_amounts,
 )
 from tidegate.engine.unsendable import value_error
-from tidegate.on_ray import mail
+from tidegate.on_ray import mail, metrics
 from tidegate.on_ray.buffers import forget_the_store
 from tidegate.on_ray.driver import calls, groups, options
 from tidegate.on_ray.driver.calls import RayActorClient
@@ -54,6 +56,12 @@ from tidegate.on_ray.worker import debugging
 from tidegate.on_ray.worker.actors import interface_of
 
 _inner, _session = attrgetter("inner"), attrgetter("ray_session")
+_MAX_CANCELLED = 1000
+"""Ray does not say that a running task was cancelled, so this process remembers its own cancels."""
+_STILL_RUNS = (
+    "It was cancelled, and has not stopped: it may be in C code, have caught the "
+    "KeyboardInterrupt, or be an actor's plain method. cancel(force=True) or kill() stops it."
+)
 _attach_lock = RLock()
 _TheirError = ray.exceptions.RayError
 
@@ -64,19 +72,24 @@ class RayEngine:
     is_in_a_fork = False
     """Ray's threads do not survive a fork, so any call to it there would hang."""
 
-    def __init__(self, owns_ray: bool, base_env: RuntimeEnv | None = None) -> None:
+    def __init__(
+        self, owns_ray: bool, base_env: RuntimeEnv | None = None, shows_bars: bool = True
+    ) -> None:
         self._owns_ray, self._base_env = owns_ray, base_env or RuntimeEnv()
         self._ray_context = ray.get_runtime_context()
         self.is_driver = self._ray_context.worker.mode != ray.WORKER_MODE
         self.only_looks = False
         self._flusher = Flusher() if owns_ray else None
         self.session = Session()
-        self._mailbox = mail.Mailbox(self._ray_context.get_job_id()) if self.is_driver else None
+        job_id = self._ray_context.get_job_id()
+        self._mailbox = mail.Mailbox(job_id, shows_bars) if self.is_driver else None
         self._context = ContextReader(self._base_env)
         self._definitions = Definitions(self, attach)
+        self._cancelled: deque[str] = deque(maxlen=_MAX_CANCELLED)
         self._logs, self._task_counts = Logs(), Counts()
         ray.util.register_serializer(RayRef, serializer=_inner, deserializer=_load_ref)
         ray.util.register_serializer(RayActorClient, serializer=_inner, deserializer=_load_client)
+        metrics.listen()
         if not self.is_driver:
             debugging.enter_worker()
         for cls in list(serializers.custom):
@@ -127,7 +140,11 @@ class RayEngine:
         self.session.check()
         if subject == "workers":
             return ["On Ray, each worker is a new interpreter, and imports its own libraries."]
-        return explain(subject.hex() if isinstance(subject, ObjectRef) else subject)
+        text = subject.hex() if isinstance(subject, ObjectRef) else subject
+        sentences = explain(text)
+        if text and text.startswith(tuple(self._cancelled)) and " is running " in sentences[0]:
+            sentences.append(_STILL_RUNS)
+        return sentences
 
     def tell_of_training(self, record: TrainingRecord) -> None:
         kv = KeyValueStore()
@@ -140,6 +157,16 @@ class RayEngine:
 
     def tell_driver(self, kind: str, line: str) -> None:
         mail.post(mail.Incident(kind, line))
+
+    def show_bars(self, lines: list[str]) -> None:
+        mail.post_bars(lines)
+
+    def add_metrics(self, changes: list[Series]) -> None:
+        mail.post(mail.Metrics(changes))
+
+    def read_metrics(self) -> list[Series]:
+        self.session.check()
+        return metrics.read()
 
     # Objects
 
@@ -203,6 +230,8 @@ class RayEngine:
         ray.cancel(inner, force=force, recursive=recursive)
         if isinstance(item, RayStream):
             item.stop_when_dropped()
+        elif isinstance(item, ObjectRef):
+            self._cancelled.append(inner.task_id().hex())
 
     def create_actor(
         self,

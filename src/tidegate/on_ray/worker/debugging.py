@@ -10,7 +10,7 @@ import threading
 import ray
 
 from tidegate._os.calls import read_file
-from tidegate.debugging import breakpoints, stacks
+from tidegate.debugging import bars, breakpoints, stacks
 
 
 def debug_folder() -> str:
@@ -22,6 +22,7 @@ def debug_folder() -> str:
 def enter_worker() -> None:
     _keep_rays_debugger_out()
     breakpoints.enter_worker(debug_folder())
+    bars.enter_worker()
     started = threading.Event()
     threading.Thread(target=_answer, args=(started,), name="tidegate-stacks", daemon=True).start()
     started.wait()

@@ -18,6 +18,13 @@ from tidegate.compat import _ray
 from tidegate.compat._ray.libraries.names import PRIVATE, public_names
 
 SUPPORTED = (2, 61)
+_USED_AS_ATTRIBUTES = (
+    "ray.util.",
+    "ray.autoscaler.",
+    "ray.cluster_utils",
+    "ray.dag",
+    "ray.experimental.",
+)
 
 
 class Loader:
@@ -56,7 +63,7 @@ class Loader:
         _substitute([sys.modules[name] for name in _loaded()])
         process.attach()
         for name in made:  # The program may count on these, as in `ray.util.queue.Queue`.
-            if name.startswith(("ray.util.", "ray.autoscaler.", "ray.cluster_utils", "ray.dag")):
+            if name.startswith(_USED_AS_ATTRIBUTES):
                 importlib.import_module(name)
 
     def find_spec(

@@ -27,6 +27,7 @@ PRIVATE: dict[str, dict[str, str]] = {
     "ray.experimental.locations": names(
         f"{_HERE}.objects", "get_local_object_locations get_object_locations"
     ),
+    "ray.util.rpdb": names("tidegate.debugging.breakpoints", "set_trace"),
     "ray._private.internal_api": names(
         f"{_HERE}.cluster",
         "get_local_ongoing_lineage_reconstruction_tasks get_memory_info_reply",

@@ -58,6 +58,10 @@ class Clients:
     def mark_ended(self, scope: Scope) -> None:
         scope.ended = True
 
+    def on_bars(self, worker: Worker, bars: wire.Bars) -> None:
+        if worker.scope.config.log_to_driver:
+            self._outbox.send(worker.scope.job, bars)
+
     def on_name_site(self, client: Client, site: wire.NameSite) -> None:
         if len(client.sites) < MAX_SITES:
             client.sites[site.number] = site.text

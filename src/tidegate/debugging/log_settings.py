@@ -1,0 +1,178 @@
+"""Has workers log as their driver does: with its levels, and in its format.
+
+The settings travel with each function and class. When the user's code changes them, those are sent
+again, so a call pays nothing. Neither side imports `logging` for this.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import Any
+
+import msgspec
+
+from tidegate import _libraries
+from tidegate._locks import RLock
+from tidegate.engine import following
+from tidegate.engine.late_imports import when_imported
+
+ROOT = ""
+DEFAULT_ROOT_LEVEL = 30
+_OWN_WAYS = ("ray", "tidegate")
+"""These set up their loggers differently in a driver and in a worker."""
+
+
+class Handler(msgspec.Struct, array_like=True):
+    """One that writes to the terminal."""
+
+    level: int
+    is_stderr: bool
+    style: bytes
+    """The pickle of its formatter and its filters."""
+    propagate: bool
+    """Of its logger."""
+
+
+class Settings(msgspec.Struct, array_like=True):
+    levels: dict[str, int] = {}
+    handlers: dict[str, Handler] = {}
+    """Both by the logger's name."""
+    disabled_up_to: int = 0
+
+
+_NONE = _taken = _received = _applied = Settings()
+_sent: tuple[int, bytes] | None = None
+"""When the driver took them, and the encoded settings."""
+_lock = RLock()
+
+
+class _Parcel:
+    def __init__(self, *contents: Any) -> None:
+        self._contents = contents
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, self._contents
+
+
+def along_with(target: Any) -> Any:
+    """Return what to pickle in place of a function or class."""
+    if following.is_driver():
+        when_imported("logging", _on_import)
+        _take()
+    return target if _sent is None else _Parcel(target, *_sent)
+
+
+def _on_import(logging: Any) -> None:
+    # `setLevel` and `disable` both end with the first.
+    for owner, name in ((logging.root.manager, "_clear_cache"), (logging.root, "addHandler")):
+        if hasattr(owner, name):
+            setattr(owner, name, _noticed(getattr(owner, name), os.path.dirname(logging.__file__)))
+    _apply()
+
+
+# In the driver
+
+
+def _noticed(change: Callable[..., None], loggings_folder: str) -> Callable[..., None]:
+    """What a library changes as it loads is no cause to send code again."""
+
+    @functools.wraps(change)
+    def change_and_notice(*args: Any, **kwargs: Any) -> None:
+        change(*args, **kwargs)
+        if following.is_driver():
+            frame: FrameType | None = sys._getframe().f_back
+            while frame and frame.f_code.co_filename.startswith(loggings_folder):
+                frame = frame.f_back
+            if frame and not _libraries.is_library_file(frame.f_code.co_filename) and _take():
+                following.send_code_again()
+
+    return change_and_notice
+
+
+def _take() -> bool:
+    """Say whether they have changed."""
+    global _taken, _sent
+    logging = sys.modules.get("logging")
+    now = _read(logging) if hasattr(logging, "root") else _taken
+    if now == _taken:
+        return False
+    _taken, _sent = now, (time.time_ns(), msgspec.msgpack.encode(now))
+    return True
+
+
+def _read(logging: Any) -> Settings:
+    settings = Settings(disabled_up_to=logging.root.manager.disable)
+    for name, logger in [(ROOT, logging.root), *logging.root.manager.loggerDict.copy().items()]:
+        # A logger of another class must be made by its library.
+        if name and (type(logger) is not logging.Logger or not (logger.level or logger.handlers)):
+            continue
+        package = name.partition(".")[0]
+        if package in _OWN_WAYS:
+            continue
+        if logger.level != (0 if name else DEFAULT_ROOT_LEVEL):
+            settings.levels[name] = logger.level
+        if logger.handlers and not _is_library(sys.modules.get(package)):
+            from tidegate.debugging import log_handlers
+
+            if described := log_handlers.describe(logger):
+                settings.handlers[name] = Handler(*described, bool(logger.propagate))
+    return settings
+
+
+def _is_library(module: ModuleType | None) -> bool:
+    return _libraries.is_library_file(_libraries.attributes_of(module).get("__file__") or "")
+
+
+# In a worker
+
+
+def _unpack(target: Any, taken_at: int, encoded: bytes) -> Any:
+    """This runs after the imports that `target` needs, so the driver's levels prevail."""
+    global _sent, _received
+    with _lock:
+        if not following.is_driver() and (_sent is None or taken_at > _sent[0]):
+            _sent, _received = (taken_at, encoded), msgspec.msgpack.decode(encoded, type=Settings)
+            when_imported("logging", _on_import)
+            _apply()
+    return target
+
+
+def _apply() -> None:
+    """Change just what the driver has changed."""
+    global _applied
+    logging: Any = sys.modules.get("logging")
+    if logging is None or _received is _applied:
+        return
+    from tidegate.debugging import log_handlers
+
+    before, _applied = _applied, _received
+    for name in {*before.levels, *_applied.levels}:
+        default = 0 if name else DEFAULT_ROOT_LEVEL
+        old, new = before.levels.get(name, default), _applied.levels.get(name, default)
+        if old != new and (name or logging.root.level == old):  # Or else the worker has chosen.
+            logging.getLogger(name).setLevel(new)
+    for name in {*before.handlers, *_applied.handlers}:
+        if (handler := _applied.handlers.get(name)) != before.handlers.get(name):
+            logger = logging.getLogger(name)
+            log_handlers.remove(logger)
+            logger.propagate = handler is None or handler.propagate
+            if handler is not None:
+                log_handlers.add(logger, handler.level, handler.is_stderr, handler.style)
+    if before.disabled_up_to != _applied.disabled_up_to:
+        logging.disable(_applied.disabled_up_to)
+
+
+def _start_afresh() -> None:
+    """A worker may be a fork of a driver that has had an earlier session."""
+    global _taken, _sent
+    _lock._at_fork_reinit()  # type: ignore[attr-defined]
+    if _received is _NONE:
+        _taken, _sent = _NONE, None
+
+
+os.register_at_fork(after_in_child=_start_afresh)
