@@ -271,6 +271,23 @@ def test_other_job_and_other_variables_get_nothing_of_the_driver(tmp_path):
     assert run_script(tmp_path, source, cwd=tmp_path).stdout.split() == ["True", "False", "False"]
 
 
+def test_variables_that_no_import_can_notice_leave_a_worker_the_drivers_libraries(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SAME", "1")
+    source = """
+        import os, sys, numpy, tidegate
+        tidegate.init(num_cpus=1)
+        probe = tidegate.remote(lambda name: ("numpy" in sys.modules, os.environ[name]))
+        for name, value in [("SAME", "1"), ("PL_DISABLE_FORK", "1"), ("SAME", "2")]:
+            options = probe.options(runtime_env={"env_vars": {name: value}})
+            print(*tidegate.get(options.remote(name)))
+        print(tidegate.get(tidegate.remote(lambda: os.getenv("PL_DISABLE_FORK")).remote()))
+        """
+    lines = run_script(tmp_path, source, cwd=tmp_path).stdout.splitlines()
+    assert lines == ["True 1", "True 1", "False 2", "None"]
+
+
 def test_warning_filters_from_the_environment_stay(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONWARNINGS", "error::FutureWarning")
     source = """

@@ -7,11 +7,12 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Mapping
 
 from tidegate._os import cgroups, processes
 from tidegate.embedded import forkserver, wire
 from tidegate.embedded.launch import FROM_A_TERMINAL
-from tidegate.embedded.warm import hazards, inherited, libraries
+from tidegate.embedded.warm import hazards, inherited, libraries, seeds
 from tidegate.engine.specs import InitSpec, RuntimeEnv
 
 
@@ -37,12 +38,16 @@ class WarmStarter:
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()  # type: ignore[union-attr]
         processes.flush_c_streams()
+        # These go through every module, which after the fork would copy its pages.
+        users = libraries.users_modules()
+        seeds.find_generators(skipped=users)
+        self.inherited_modules = list(sys.modules.keys() - users.keys())
         mask, collects = signal.pthread_sigmask(signal.SIG_BLOCK, FROM_A_TERMINAL), gc.isenabled()
         try:
             gc.disable()  # The child must not finalize our garbage as well.
             pid = forkserver.fork_quietly()
             if not pid:
-                forkserver.run_and_exit(lambda: _become_head(owner_fd, lock_fd))
+                forkserver.run_and_exit(lambda: _become_head(owner_fd, lock_fd, users))
         except OSError as error:
             self._obstacle = f"it could not be forked ({error.strerror})"
             return None
@@ -56,7 +61,6 @@ class WarmStarter:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
             return None
-        self.inherited_modules = list(sys.modules.keys() - libraries.users_modules().keys())
         return pid
 
     def describe(self) -> wire.WarmStart:
@@ -68,8 +72,8 @@ class WarmStarter:
         return wire.WarmStart("driver", "", tuple(filter(libraries.is_third_party, packages)))
 
 
-def _become_head(owner_fd: int, lock_fd: int) -> None:
-    inherited.forget_the_driver(frozenset({owner_fd, lock_fd}))
+def _become_head(owner_fd: int, lock_fd: int, users: Mapping[str, object]) -> None:
+    inherited.forget_the_driver(frozenset({owner_fd, lock_fd}), users)
     from tidegate.embedded import boot
 
     boot.run(owner_fd, lock_fd, "script")

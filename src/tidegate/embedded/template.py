@@ -70,6 +70,8 @@ def _import_all(link: Link, modules: list[str], are_named: bool) -> str | None:
     saved_stderr = os.dup(2)  # What libraries print as they load is each worker's to print.
     os.dup2(0, 2)
     own_fds, told = frozenset({link.fd, saved_stderr}), ""
+    checked = libraries.Bookmark()
+    checked.move_to_end()
     for name in modules:
         package = libraries.package_of(name)
         if name in sys.modules or not (are_named or _is_library(package)):
@@ -84,7 +86,8 @@ def _import_all(link: Link, modules: list[str], are_named: bool) -> str | None:
                 return f"importing {name} raised {error!r}"
         if reason := hazards.before_fork(own_fds) or _threads_after_a_fork():
             return reason
-        if not are_named and (users := libraries.users_modules().keys() - _MAIN):
+        new = set(checked.take_new()) - _MAIN
+        if not are_named and (users := [n for n in new if _libraries.is_users(sys.modules[n])]):
             return f"it imports {min(users)}, which is not an installed library"
     os.dup2(saved_stderr, 2)
     os.close(saved_stderr)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -23,12 +24,16 @@ _IMPORT_TIMEOUT_S = 60.0
 _MAX_GENERATIONS = 16
 _MAX_ENVIRONMENTS = 8
 """Of one job, that have templates at once."""
+_READ_ONLY_WHEN_USED = frozenset({"PL_DISABLE_FORK", "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"})
+"""Tune and Train set these for every worker, and no import reads them. Of other variables that
+cannot be known: C code reads them unseen, and some libraries go through all that there are."""
 
 _Environment = tuple[RuntimeEnv, tuple[str, ...]]
 """What libraries may read as they load: the variables and paths, and the GPUs."""
 
 
 class _JobSettings(msgspec.Struct):
+    environ: msgspec.Raw
     runtime_env: RuntimeEnv
     warm_start: wire.WarmStart
 
@@ -112,8 +117,9 @@ class Templates:
         job = self._jobs.get(spawn.job)
         if needs_fresh_interpreter(kind) or (job is None and self._clean is self._first):
             return self._first
-        settings, environment = _decode_settings(spawn.job_config), _environment_of(kind)
-        is_usual = environment == (settings.runtime_env, ())
+        settings = _decode_settings(spawn.job_config)
+        environment = _read_at_import(kind.runtime_env, settings), kind.gpu_devices
+        is_usual = environment == (_read_at_import(settings.runtime_env, settings), ())
         server = job.newest.get(environment) if job else None
         if server is None:
             is_drivers = is_usual and settings.warm_start.way == "driver"
@@ -266,5 +272,15 @@ class Templates:
                 self.kill(server.number)
 
 
-def _environment_of(kind: wire.WorkerKind) -> _Environment:
-    return kind.runtime_env, kind.gpu_devices
+def _read_at_import(runtime_env: RuntimeEnv, settings: _JobSettings) -> RuntimeEnv:
+    """Leave out the variables that can make no difference to a library as it loads."""
+    if not runtime_env.env_vars:
+        return runtime_env
+    environ = msgspec.msgpack.decode(settings.environ, type=dict[bytes, bytes])
+    env_vars = tuple(
+        (name, value)
+        for name, value in runtime_env.env_vars
+        if name not in _READ_ONLY_WHEN_USED
+        and ("$" in value or environ.get(os.fsencode(name)) != os.fsencode(value))
+    )
+    return msgspec.structs.replace(runtime_env, env_vars=env_vars)

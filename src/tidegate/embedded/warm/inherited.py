@@ -15,12 +15,12 @@ import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tidegate._os import meminfo
 from tidegate._sizes import MIB, format_size
-from tidegate.embedded.warm import hazards, libraries
+from tidegate.embedded.warm import hazards, libraries, seeds
 from tidegate.engine import serializers
 
 T = TypeVar("T")
@@ -56,16 +56,16 @@ def obstacle(memory_bytes: int) -> str | None:
     return changes_to_libraries(sys._getframe())
 
 
-def forget_the_driver(own_fds: frozenset[int]) -> None:
+def forget_the_driver(own_fds: frozenset[int], users: Mapping[str, object]) -> None:
     """Make a child of the driver look like a new interpreter that has imported some libraries."""
     _close_files(own_fds)
     _reset_signals()
     _reset_exit_handlers()
-    users = libraries.users_modules()
     _kept.append(users)
     for name in users:
         del sys.modules[name]
     sys.modules["__main__"] = types.ModuleType("__main__")
+    seeds.searched.move_to_end()
     sys.argv[:] = ["-c"]
     sys.path_importer_cache.clear()
     _reset_logging()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -16,6 +17,35 @@ _OUR_NEEDS = frozenset({"cloudpickle", "msgspec", "tblib", "tidegate", "xxhash"}
 def users_modules() -> dict[str, ModuleType]:
     modules = sys.modules.copy()
     return {n: m for n, m in modules.items() if n.endswith("_main__") or is_users(m)}
+
+
+class Bookmark:
+    """A place in `sys.modules`, which is in order of import.
+
+    Merely to look at a module counts a reference to it, and so copies its page in a forked
+    process. Going through all of PyTorch's costs that process 25 MiB.
+    """
+
+    def __init__(self) -> None:
+        self.count, self._last = 0, ""
+
+    def move_to_end(self) -> None:
+        self.count, (self._last,) = len(sys.modules), _last_modules(1)
+
+    def take_new(self) -> list[str]:
+        """Return the modules after it, and move it past them. Removals may add older ones."""
+        first, *names = _last_modules(max(0, len(sys.modules) - self.count) + 1)
+        if first != self._last:
+            names = list(sys.modules)
+            names = names[min(self.count, names.index(self._last)) if self._last in names else 0 :]
+        self.move_to_end()
+        return names
+
+
+def _last_modules(count: int) -> list[str]:
+    # All in one call, so that no other thread can import meanwhile.
+    backwards = itertools.chain.from_iterable(map(reversed, [sys.modules]))
+    return list(itertools.islice(backwards, count))[::-1]
 
 
 def package_of(name: str) -> str:

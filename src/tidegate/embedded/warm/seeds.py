@@ -6,8 +6,11 @@ import inspect
 import os
 import re
 import sys
+from collections.abc import Container
 from types import ModuleType
 from typing import Any
+
+from tidegate.embedded.warm.libraries import Bookmark
 
 _KINDS = (
     ("random", "Random"),
@@ -15,31 +18,31 @@ _KINDS = (
     ("numpy.random._generator", "Generator"),
 )
 
-_searched: set[str] = set()
-_unseeded: list[Any] = []
+searched = Bookmark()
+_unseeded: dict[int, Any] = {}
 
 
-def find_generators() -> None:
+def find_generators(skipped: Container[str] = ()) -> None:
     """Before a fork: note those that libraries keep in globals, and have made with no seed."""
-    if len(_searched) == len(sys.modules):
+    if searched.count == len(sys.modules):
         return
     kinds = {getattr(sys.modules[home], name) for home, name in _KINDS if home in sys.modules}
-    for name in sys.modules.keys() - _searched - {"random"}:
-        module = sys.modules[name]
+    for name in searched.take_new():
+        module = None if name == "random" or name in skipped else sys.modules.get(name)
         # A lazy module would load itself if it were asked for its globals.
         members = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
         if not kinds.isdisjoint(map(type, members.values())):
             held = {key: value for key, value in members.items() if type(value) in kinds}
-            _unseeded.extend(value for key, value in held.items() if _has_no_seed(module, key))
-    _searched.clear()
-    _searched.update(sys.modules)
+            _unseeded.update(
+                (id(held[key]), held[key]) for key in held if _has_no_seed(module, key)
+            )
 
 
 def _is_module(module: object) -> bool:
     return issubclass(type(module), ModuleType)
 
 
-def _has_no_seed(module: ModuleType, name: str) -> bool:
+def _has_no_seed(module: Any, name: str) -> bool:
     """A generator's state does not tell, but the line that made it does."""
     try:
         source = inspect.getsource(module)
@@ -55,7 +58,7 @@ def reseed() -> None:
         sys.modules["numpy.random"].seed(sys.modules["numpy"].frombuffer(os.urandom(32), "u4"))
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.seed()
-    for generator in _unseeded:
+    for generator in _unseeded.values():
         if hasattr(generator, "seed"):
             generator.seed()
         else:

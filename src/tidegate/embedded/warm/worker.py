@@ -80,7 +80,8 @@ class Imports:
     """Notices the libraries that a worker imports, so that later workers can be born with them."""
 
     def __init__(self) -> None:
-        self.count = self._reported = len(sys.modules)
+        self.count, self._reported = len(sys.modules), libraries.Bookmark()
+        self._reported.move_to_end()
         self._path = sys.path[:]
         self._is_altered = False
         putenv = os.putenv
@@ -99,13 +100,12 @@ class Imports:
     def take_new(self) -> list[str]:
         """What is imported after the user's code has set variables or paths may depend on those."""
         self.count = len(sys.modules)
-        if self.count < self._reported + _MIN_NEW_MODULES:
+        if self.count < self._reported.count + _MIN_NEW_MODULES:
             return []
         before = _without_vendored(self._path)
         if self._is_altered or _without_vendored(sys.path)[: len(before)] != before:
             return []
-        new, self._reported = list(sys.modules)[self._reported :], self.count
-        return libraries.importable(new)
+        return libraries.importable(self._reported.take_new())
 
 
 def _without_vendored(path: list[str]) -> list[str]:
