@@ -6,6 +6,9 @@ XGBoost gives. That takes minutes, so it is
 """
 
 import importlib.util
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,7 @@ from tests.support import needs_namespace, write_script
 
 EXPECTED = {
     "ray_train": ["{'epoch': 2, 'rows': 50, 'weight': 0.914} None"],
-    "ray_rllib": ["True", "1", "True True", "64.0 True"],
+    "ray_rllib": ["True", "1", "True True", "64 True"],
     "ray_tune": [
         "[(2, 4, 1, False), (3, 3, 0, True)]",
         "[(2, 4, 1, False), (3, 6, 2, False)]",
@@ -102,19 +105,75 @@ def test_trials_that_do_not_fit_together_take_turns(run):
     """)
 
 
-def test_ray_of_another_version_is_refused_with_the_way_out(run, tmp_path):
-    for folder in ("ray", "ray-2.40.0.dist-info"):
-        (tmp_path / "old" / folder).mkdir(parents=True)
-    write_script(tmp_path / "old/ray", "", "__init__.py")
-    write_script(tmp_path / "old/ray-2.40.0.dist-info", "Version: 2.40.0", "METADATA")
+def test_trial_that_is_preempted_while_it_restores_goes_on(run):
     run("""
+        import os, ray, ray.util.state
+        from ray import tune
+        from ray._common.test_utils import wait_for_condition
+
+        class Large(tune.Trainable):
+            held = b""
+
+            def step(self):
+                return {"done": True, "size": len(self.held)}
+
+            def save_checkpoint(self, folder):
+                return {}
+
+            def load_checkpoint(self, checkpoint):
+                self.held = b"x" * 300_000_000
+                wait_for_condition(lambda: "preempted" in str(ray.util.state.list_actors()), 10)
+
+        ray.init(num_cpus=2, memory="600MB")
+        here = os.getcwd()
+        (first,) = tune.run(Large, storage_path=here, checkpoint_at_end=True).trials
+        again = tune.run(Large, storage_path=here, num_samples=2, restore=first.checkpoint.path)
+        assert [each.last_result["size"] for each in again.trials] == [300_000_000] * 2
+    """)
+
+
+@pytest.mark.parametrize("version", ["2.51.2", "2.62.0"])
+def test_ray_of_another_version_is_refused_with_the_way_out(run, tmp_path, version):
+    for folder in ("ray", f"ray-{version}.dist-info"):
+        (tmp_path / "other" / folder).mkdir(parents=True)
+    write_script(tmp_path / "other/ray", "", "__init__.py")
+    write_script(tmp_path / f"other/ray-{version}.dist-info", f"Version: {version}", "METADATA")
+    run(f"""
         import sys, pytest, ray
 
-        sys.path.insert(0, "old")
-        with pytest.raises(ImportError, match="this is Ray 2.40.0.*--engine ray"):
+        sys.path.insert(0, "other")
+        with pytest.raises(ImportError, match="2.52 to 2.61, .* is Ray {version}.*--engine ray"):
             import ray.tune
         assert ray.get(ray.put(1)) == 1
     """)
+
+
+def list_lacking_names(**variables):
+    script = Path(__file__).parents[2] / "scripts/ray_private_names.py"
+    done = subprocess.run(
+        [sys.executable, script], capture_output=True, text=True, env=os.environ | variables
+    )
+    assert not done.stderr
+    return done.returncode, done.stdout.splitlines()
+
+
+def test_installed_libraries_name_nothing_private_that_we_lack():
+    assert list_lacking_names() == (0, [])
+
+
+def test_script_lists_the_private_names_that_a_new_ray_adds(tmp_path):
+    (tmp_path / "ray/data").mkdir(parents=True)
+    write_script(tmp_path / "ray", "", "__init__.py")
+    source = """
+        from ray._private.state import actors, moons as satellites
+
+        global_worker.core_worker.get_local_memory_store_bytes_used()
+        global_worker.core_worker.pin_forever()  # Not core_worker.only_in_a_comment().
+    """
+    write_script(tmp_path / "ray/data", source, "new.py")
+    lacking = ["core_worker.pin_forever", "ray._private.state.moons"]
+    lines = [f"{name}, first in data/new.py" for name in lacking]
+    assert list_lacking_names(PYTHONPATH=str(tmp_path)) == (1, lines)
 
 
 def test_slice_of_a_table_leaves_a_warm_worker_without_the_rest(run):

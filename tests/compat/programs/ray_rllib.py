@@ -49,5 +49,5 @@ with tempfile.TemporaryDirectory() as folder:
 
 dqn = build(DQNConfig().training(num_steps_sampled_before_learning_starts=32))
 result = dqn.train()
-print("=>", result["num_env_steps_sampled_lifetime"], "default_policy" in result["learners"])
+print("=>", int(result["num_env_steps_sampled_lifetime"]), "default_policy" in result["learners"])
 dqn.stop()

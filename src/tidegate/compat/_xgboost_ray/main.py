@@ -60,8 +60,11 @@ class RayParams:
 
 
 def _trial(callbacks: Sequence[Any]) -> Trial | None:
-    sessions = sys.modules.get("ray.tune.trainable.trainable_fn_utils")
-    if sessions is None or not sessions._in_tune_session():
+    if "ray.tune" not in sys.modules:
+        return None
+    from tidegate.compat._ray.libraries.trials import is_in_trial
+
+    if not is_in_trial():
         return None
     from tidegate.compat._xgboost_ray import tune
 
@@ -121,13 +124,13 @@ def train(
         xgb_model = xgboost.Booster(model_file=source)
     datasets = {matrix: matrix.dataset(by_query=True) for matrix in (dtrain, *dict(evals))}
     hooks = Hooks(ray_params.distributed_callbacks or [], count)
-    trial, names = _trial(callbacks or ()), [name for _, name in evals]
+    trial, log = _trial(callbacks or ()), _EvalsLog([name for _, name in evals])
     callbacks = trial.other_callbacks if trial else callbacks
     reserved_cpus = trial.reserved_cpus() if trial else None
 
     def tell_trial(so_far: Result, model: Callable[[], Any]) -> None:
         if trial is not None:
-            trial.after_round(so_far.history[-1].round, _by_dataset(so_far, names), model)
+            trial.after_round(so_far.history[-1].round, log.up_to(so_far), model)
 
     has_callbacks = bool(callbacks or ray_params.distributed_callbacks)
     try:
@@ -165,7 +168,7 @@ def train(
     if trial is not None:
         trial.after_training(result)
     if evals_result is not None:
-        evals_result.update(_by_dataset(result, names))
+        evals_result.update(log.up_to(result))
     extra = _additional(result, count, time.monotonic() - began_at)
     if additional_results is not None:
         additional_results.update(extra)
@@ -222,13 +225,20 @@ class _Listener:
             print(news.message)
 
 
-def _by_dataset(result: Result, names: list[str]) -> dict[str, dict[str, list[float]]]:
-    found: dict[str, dict[str, list[float]]] = {name: {} for name in names}
-    for finished in result.history:
-        for title, value in finished.metrics.items():
-            name = max((name for name in names if title.startswith(f"{name}-")), key=len)
-            found[name].setdefault(title[len(name) + 1 :], []).append(value)
-    return found
+class _EvalsLog:
+    """The scores by dataset and metric. A trial asks after each round, so each is read once."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._scores: dict[str, dict[str, list[float]]] = {name: {} for name in names}
+        self._rounds_read = 0
+
+    def up_to(self, result: Result) -> dict[str, dict[str, list[float]]]:
+        for finished in result.history[self._rounds_read :]:
+            for title, value in finished.metrics.items():
+                name = max((each for each in self._scores if title.startswith(f"{each}-")), key=len)
+                self._scores[name].setdefault(title[len(name) + 1 :], []).append(value)
+        self._rounds_read = len(result.history)
+        return self._scores
 
 
 def _additional(result: Result, count: int, total_s: float) -> dict[str, Any]:

@@ -22,7 +22,6 @@ from tidegate.embedded.client.tasks import pack_retry
 from tidegate.embedded.wire import TIGHT_INLINE_BYTES
 from tidegate.engine import current
 from tidegate.engine.protocol import Submit
-from tidegate.engine.records import Snapshot
 from tidegate.engine.specs import STREAMING, ActorSpec, MethodSpec, RetryOn
 from tidegate.exceptions import PendingCallsLimitExceeded
 
@@ -201,13 +200,10 @@ class Actors:
 
         return submit
 
-    def state_of(self, client: ActorClient) -> str:
-        """Return "ALIVE" while we know where the actor is, or else ask the head."""
+    def knows_address(self, client: ActorClient) -> bool:
+        """If so, the actor is alive as far as we have heard."""
         channel = self._channels.get(client.handle.key)
-        if channel is not None and channel.has_address:
-            return "ALIVE"
-        rows = self._head.request(wire.Inspect(0, ["actors"], None), Snapshot).actors
-        return next((row.state for row in rows if row.actor_id == client.actor_id), "DEAD")
+        return channel is not None and channel.has_address
 
     def _channel_to(self, client: ActorClient) -> Channel:
         key = client.handle.key

@@ -10,6 +10,9 @@ from tidegate import exceptions
 from tidegate.embedded import wire
 from tidegate.engine.errors import pack_error, unpack_error
 
+on_preemption: list[Callable[[], None]] = []
+"""Called as the error of a preempted actor is about to be raised."""
+
 
 def to_failure(error: BaseException, name: str, dumps: Callable[[Any], bytes]) -> wire.Failure:
     """Describe what the user's function `name` raised."""
@@ -33,6 +36,8 @@ def to_exception(failure: wire.Failure) -> Exception:
     if isinstance(error, exceptions.RayActorError):
         error.actor_id, error.actor_init_failed = actor_id or None, cause is not None
         error.preempted = is_preempted
+    for callback in on_preemption if is_preempted else ():
+        callback()
     if cause is not None:
         vars(error)["cause"] = cause
     return error

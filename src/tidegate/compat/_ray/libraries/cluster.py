@@ -56,3 +56,7 @@ def get_memory_info_reply(state: _GlobalState) -> SimpleNamespace:
 def get_local_ongoing_lineage_reconstruction_tasks() -> list[Any]:
     """The head makes lost objects again, so no client has such tasks of its own."""
     return []
+
+
+def free(object_refs: Any, local_only: bool = False) -> None:
+    """Before 2.59, Data calls this on blocks that it is about to drop. Dropping frees them."""

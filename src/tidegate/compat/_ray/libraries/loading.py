@@ -17,7 +17,8 @@ from typing import Any
 from tidegate.compat import _ray
 from tidegate.compat._ray.libraries.names import PRIVATE, public_names
 
-SUPPORTED = (2, 61)
+OLDEST, NEWEST = 52, 61
+"""The minor versions of Ray 2 whose libraries we can run."""
 _USED_AS_ATTRIBUTES = (
     "ray.util.",
     "ray.autoscaler.",
@@ -36,7 +37,7 @@ class Loader:
         if spec is None or spec.origin is None:
             raise ModuleNotFoundError(
                 "Ray's libraries come with Ray, which is not installed. Install the ones that you "
-                "need: pip install 'ray[tune,train,data,rllib]=={}.{}.*'.".format(*SUPPORTED),
+                f"need: pip install 'ray[tune,train,data,rllib]==2.{NEWEST}.*'.",
                 name="ray",
             )
         _check_version(os.path.dirname(spec.origin))
@@ -85,10 +86,11 @@ class _Substituting(importlib.machinery.SourceFileLoader):
 def _check_version(package_folder: str) -> None:
     found = importlib.metadata.distributions(name="ray", path=[os.path.dirname(package_folder)])
     version = next((each.version for each in found), "of an unknown version")
-    if not version.startswith(wanted := "{}.{}.".format(*SUPPORTED)):
+    if not version.startswith(tuple(f"2.{minor}." for minor in range(OLDEST, NEWEST + 1))):
         raise ImportError(
-            f"On the embedded engine, Ray's libraries must be those of Ray {wanted}x, and this is "
-            f"Ray {version}. Install that, or use the real Ray: `tidegate run --engine ray ...`."
+            f"On the embedded engine, Ray's libraries must be those of Ray 2.{OLDEST} to "
+            f"2.{NEWEST}, and this is Ray {version}. Install one of those, as with `pip install "
+            f"'ray==2.{NEWEST}.*'`, or use the real Ray: `tidegate run --engine ray ...`."
         )
 
 

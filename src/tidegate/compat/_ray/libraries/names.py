@@ -31,7 +31,7 @@ PRIVATE: dict[str, dict[str, str]] = {
     "ray._private.internal_api": names(
         f"{_HERE}.cluster",
         "get_local_ongoing_lineage_reconstruction_tasks get_memory_info_reply",
-        "get_state_from_address",
+        "free get_state_from_address",
     ),
     "ray._private.state": names(f"{_HERE}.cluster", "actors state total_resources_per_node"),
     "ray._private.worker": names(f"{_HERE}.process", "global_worker"),

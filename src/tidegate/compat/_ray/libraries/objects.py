@@ -38,7 +38,10 @@ def _next_sync(stream: Stream, timeout_s: float | None = None) -> tidegate.Objec
 def _get_local_state(handle: Any) -> int:
     from ray.core.generated.gcs_pb2 import ActorTableData
 
-    state = embedded().actors.state_of(handle._tidegate_client)
+    client, state = handle._tidegate_client, "ALIVE"
+    if not embedded().actors.knows_address(client):
+        rows = embedded().snapshot(["actors"]).actors
+        state = next((row.state for row in rows if row.actor_id == client.actor_id), "DEAD")
     return int(ActorTableData.ActorState.Value(state))
 
 

@@ -13,11 +13,10 @@ from typing import Any
 
 import tidegate
 from tidegate.api import context, lifecycle
-from tidegate.compat._ray.libraries import objects
+from tidegate.compat._ray.libraries import objects, trials
 from tidegate.compat._ray.libraries.connection import embedded
 from tidegate.compat._ray.libraries.serialization import SerializationContext
 from tidegate.compat._ray.settings import SCRIPT_MODE, WORKER_MODE
-from tidegate.embedded.client.engine import preemptible_bases
 from tidegate.embedded.worker import generators
 from tidegate.engine import current
 
@@ -25,7 +24,8 @@ from tidegate.engine import current
 class _Node:
     def __init__(self) -> None:
         self._folder = os.path.join(embedded().folder, "ray")
-        self.cluster_id = self.session_name = embedded().refs.cluster
+        self.cluster_id = embedded().refs.cluster
+        self.session_name = embedded().context().session_name
 
     def get_session_dir_path(self) -> str:
         os.makedirs(os.path.join(self._folder, "logs"), exist_ok=True)
@@ -90,8 +90,10 @@ def attach() -> None:
     worker = sys.modules["ray._private.worker"]
     worker.__class__ = _WorkerModule
     lifecycle.after_init.append(lambda: [hook() for hook in worker._post_init_hooks])
-    generators.replies_by_package["ray.data"] = sys.modules["ray._raylet"].StreamingGeneratorStats
-    preemptible_bases.add("ray.tune.trainable.trainable.Trainable")
+    # Before 2.54, Data's generators expect nothing back.
+    if stats := getattr(sys.modules["ray._raylet"], "StreamingGeneratorStats", None):
+        generators.replies_by_package["ray.data"] = stats
+    trials.make_preemptible()
     methods = objects.METHODS | {context.RuntimeContext: {"worker": global_worker}}
     for cls, members in methods.items():
         for name, member in members.items():
