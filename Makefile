@@ -42,9 +42,15 @@ test-oldest-ray: $(LOWEST)/.ready
 test-modin: $(VENV)/.has-dev $(VENV)/modin
 	PYTHONPATH=$(abspath $(VENV)/modin) scripts/offline $(BIN)/python -m pytest tests/compat -k modin
 
+# All on the newest Ray, and then one program of each library on the oldest. Workers are born
+# only with what lies in a folder of this name.
+OLDEST_LIBRARIES := $(abspath $(VENV))/oldest-ray/site-packages
+TEST_LIBRARIES := scripts/offline $(BIN)/python -m pytest --numprocesses 2 tests/compat/test_ray_libraries.py
 test-ray-libraries: $(VENV)/.has-dev $(VENV)/.has-ray-libraries
 	$(PIP) optuna
-	scripts/offline $(BIN)/python -m pytest --numprocesses 2 tests/compat/test_ray_libraries.py $(ARGS)
+	$(TEST_LIBRARIES) $(ARGS)
+	test -d $(OLDEST_LIBRARIES)/ray || $(PIP) --no-deps --target $(OLDEST_LIBRARIES) ray==2.52.0
+	PYTHONPATH=$(OLDEST_LIBRARIES) $(TEST_LIBRARIES) -k '(program or installed) and not xgboost' $(ARGS)
 
 # It needs an NVIDIA GPU. CUPY names the build of CuPy for your CUDA.
 CUPY ?= cupy-cuda13x
