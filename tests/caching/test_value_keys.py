@@ -72,12 +72,8 @@ def different_values():
         *(circle(1), circle(2), len, np.sin, np.cos, "a".upper, "b".upper, "a".lower),
         *(grid, grid.T, grid.ravel(), grid.astype(float), grid.view(float), grid.astype(">i8")),
         *(np.int64(1), np.array(1), np.array([1]), np.zeros((0, 2)), np.zeros((2, 0))),
-        *(
-            np.array(["a"]),
-            np.array(["a"], object),
-            np.array(["a"], "T"),
-            np.array(["b" * 99], "T"),
-        ),
+        *(np.array(["a"]), np.array(["a"], object)),
+        *(np.array([text], "T") for text in ("a", "b" * 99) if hasattr(np, "strings")),  # NumPy 2.
         *(
             np.array([1], "M8[s]"),
             np.array([1], "M8[ms]"),

@@ -38,7 +38,8 @@ def _numpy(obj: Any) -> Any:
     for part in [obj] if whole else (obj[at : at + rows] for at in range(0, len(obj), rows)):
         if part.nbytes:
             digest.update(numpy.ascontiguousarray(part).reshape(-1).view(numpy.uint8))
-    return obj.dtype.str, obj.dtype.metadata, obj.shape, digest.digest()
+    metadata = obj.dtype.metadata or None  # NumPy 1 unpickles dates with an empty one.
+    return obj.dtype.str, metadata, obj.shape, digest.digest()
 
 
 def _pandas(obj: Any) -> Any:
@@ -79,9 +80,11 @@ def _arrow(obj: Any) -> Any:
     if not isinstance(obj, arrow.Array | arrow.ChunkedArray):
         return None
     table = arrow.table([obj], [""]).combine_chunks()
+    size = len(table)
+    rows = arrow.arange(0, size) if hasattr(arrow, "arange") else arrow.array(range(size), "int64")
     try:  # Writes a slice anew, without its neighbours' bytes or a bitmap that says nothing.
-        table = table.take(arrow.arange(0, len(table)))
-    except (AttributeError, NotImplementedError):
+        table = table.take(rows)
+    except NotImplementedError:
         pass
     sink = arrow.BufferOutputStream()
     with arrow.ipc.new_stream(sink, table.schema) as stream:
