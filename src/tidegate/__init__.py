@@ -22,6 +22,7 @@ from tidegate.engine.refs import DynamicObjectRefGenerator, ObjectRef, ObjectRef
 from tidegate.jobs.mapping import imap
 from tidegate.observe.explain import explain
 from tidegate.observe.progress import progress
+from tidegate.observe.report import write_report
 from tidegate.observe.timeline import timeline
 
 __all__ = [
@@ -63,6 +64,7 @@ __all__ = [
     "timeline",
     "util",
     "wait",
+    "write_report",
 ]
 
 

@@ -16,6 +16,7 @@ from tidegate.engine.records import (
     TrainingRecord,
     WorkerRecord,
 )
+from tidegate.observe.records import record
 
 __all__ = [
     "ActorRecord",
@@ -31,5 +32,6 @@ __all__ = [
     "TaskRecord",
     "TrainingRecord",
     "WorkerRecord",
+    "record",
     "snapshot",
 ]

@@ -17,6 +17,6 @@ def test_snapshot_describes_clients_tasks_and_actors(embedded, flag):
     assert [(client.pid, client.actors) for client in seen.clients] == [(os.getpid(), 1)]
     assert [task.state for task in seen.tasks] == ["RUNNING", "QUEUED", "WAITING_FOR_ARGUMENTS"]
     assert [task.task_id for task in seen.tasks] == [ref.hex() for ref in refs]
-    assert [(task.name, task.state) for task in seen.history] == [("quick", "FINISHED")]
+    assert [task.name for task in seen.history] == ["Idle.__ray_ready__", "quick"]
     assert [(row.bundles, row.count) for row in seen.demand] == [([{"CPU": 2}], 1)]
     assert 0 < seen.actors[0].memory_bytes < seen.actors[0].max_memory_bytes == 10**9

@@ -1,8 +1,8 @@
 """The dashboard, against a live cluster, and in a real browser."""
 
+import contextlib
 import http.client
 import os
-import shutil
 import subprocess
 import sys
 from urllib.parse import urlsplit
@@ -10,17 +10,17 @@ from urllib.parse import urlsplit
 import numpy as np
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 import tidegate as tg
-from tests.support import eventually, needs_namespace
+from tests.support import command, eventually, needs_ray, start_script
 from tests.train.helpers import BINARY, make_table
 from tidegate import train
+from tidegate.cluster_utils import Cluster
 from tidegate.compat._ray.metrics import Gauge
 
 NASTY = '<img src=x onerror="window.owned=1">\x1b[31m"\\\n'
-expect.set_options(timeout=30_000)
 
 
 @tg.remote(max_memory="300MiB")
@@ -34,32 +34,27 @@ class Grower:
             print(text)
 
 
+@contextlib.contextmanager
+def serving(*options):
+    full = [sys.executable, "-m", "tidegate", "dashboard", "--port", "0", *options]
+    with subprocess.Popen(full, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            process.url = process.stdout.readline().split()[1]
+            yield process
+        finally:
+            process.terminate()
+
+
 @pytest.fixture
 def server(nothing_is_left):
-    full = [sys.executable, "-m", "tidegate", "dashboard", "--port", "0"]
-    with subprocess.Popen(full, stdout=subprocess.PIPE, text=True) as process:
-        process.url = process.stdout.readline().split()[1]
+    with serving() as process:
         yield process
-        process.terminate()
 
 
 @pytest.fixture
-def page(server):
-    needs_namespace()  # Chromium calls home otherwise.
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        pytest.skip("no chromium on the PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        opened, faults = browser.new_page(), []
-        opened.on("pageerror", faults.append)
-        opened.on(
-            "console", lambda line: "Content Security" in line.text and faults.append(line.text)
-        )
-        opened.goto(server.url)
-        yield opened
-        browser.close()
-    assert faults == []
+def page(tab, server):
+    tab.goto(server.url)
+    return tab
 
 
 def fetch(server, path, method="GET", **headers):
@@ -71,7 +66,7 @@ def fetch(server, path, method="GET", **headers):
 
 def test_server_is_read_only_local_and_needs_its_token(server):
     query = urlsplit(server.url).query
-    for path in ("/", "/page.json", "/metrics"):
+    for path in ("/", "/page.json", "/find.json", "/metrics"):
         assert [fetch(server, f"{path}?{q}")[0] for q in ("", "token=%C3%A9", query)] == [
             401,
             401,
@@ -97,7 +92,7 @@ def test_metrics_follow_the_cluster_and_keep_names_as_text(server):
     tg.get([grower.grow.remote(50), tg.remote(abs).remote(1)])
     eventually(lambda: getattr(samples().get("tidegate_actor_memory_bytes"), "value", 0) > 50 << 20)
     assert samples()["tidegate_actor_max_memory_bytes"].labels["name"] == NASTY
-    eventually(lambda: samples()["tidegate_tasks_finished_total"].value == 1)
+    eventually(lambda: samples()["tidegate_tasks_finished_total"].value == 2)
     tg.get(tg.remote(lambda: Gauge("depth", NASTY, ("of",)).set(3, {"of": NASTY})).remote())
     assert eventually(lambda: samples().get("ray_depth"))[1:3] == ({"of": NASTY}, 3)
 
@@ -110,7 +105,7 @@ def test_page_follows_a_cluster_from_none_to_busy_to_gone(server, page):
     expect(page.locator("#why")).to_have_text("Nothing waits.")
 
     data = train.Dataset(make_table(), "y")
-    train.fit(BINARY, data, 10, evals={"train": data})
+    train.fit(BINARY | {"eval_metric": ["logloss", "auc"]}, data, 10, evals={"train": data})
     grower, hog = Grower.options(name=NASTY).remote(), Grower.remote()
     kept = (
         [tg.put(np.ones(3 << 20)) for _ in range(4)],
@@ -131,6 +126,7 @@ def test_page_follows_a_cluster_from_none_to_busy_to_gone(server, page):
         expect(page.locator(f"#{box}")).to_contain_text(text)
     for drawn in ("#actors line.limit", "#training polyline", "#timeline rect"):
         expect(page.locator(drawn).first).to_be_attached()
+    expect(page.locator("#training svg")).to_have_count(2)
     assert (page.locator("img").count(), page.evaluate("window.owned")) == (0, None)
 
     backgrounds = set()
@@ -144,6 +140,113 @@ def test_page_follows_a_cluster_from_none_to_busy_to_gone(server, page):
     assert len(backgrounds) == 2
 
     tg.shutdown()
-    expect(page.locator("#problem")).to_contain_text("Below is how it stood")
+    expect(page.locator("#ending")).to_contain_text("has ended")
+    expect(page.locator("#nodes")).to_contain_text("ended with the cluster")
     server.terminate()
     expect(page.locator("#problem")).to_contain_text("server does not answer")
+
+
+def test_page_says_what_failed_among_nodes_and_hundreds_of_actors(page):
+    @tg.remote
+    def parse(text):
+        print(f"parsing {text}")
+        return int(text)
+
+    class Grower:  # Unlike the one above, it does not make its process import this module.
+        def grow(self, mib):
+            return b"x" * (mib << 20)
+
+    with Cluster(True, True, {"num_cpus": 1}) as cluster:
+        cluster.add_node()
+        small = tg.remote(Grower)
+        living = [small.remote() for _ in range(55)]
+        tg.get([each.grow.remote(0) for each in living])
+        doomed = cluster.add_node(resources={"doomed": 1})
+        victim = small.options(name="victim", resources={"doomed": 1}).remote()
+        pending = [small.options(resources={"none has": 1}).remote() for _ in range(250)]
+        tg.get(victim.grow.remote(0))
+        expect(page.locator("#totals")).to_contain_text("56 tasks done")
+        tg.kill(living.pop())
+        cluster.remove_node(doomed, allow_graceful=False)
+        refs = [parse.remote(text) for text in ("1", "x", "y")] + [living[0].grow.remote("much")]
+        tg.wait(refs, num_returns=4)
+        stuck = parse.options(resources={"none has": 1}).remote("")
+        waiting = [parse.remote(stuck) for _ in range(30)]
+
+        for total in ("2 nodes", "31 tasks waiting", "57 tasks done", "3 tasks failed"):
+            expect(page.locator("#totals")).to_contain_text(total)
+        expect(page.locator("#totals")).to_contain_text("1 actor died")
+        expect(page.locator("#failures")).to_contain_text("parse failed 2 times")
+        expect(page.locator("#actors tbody tr").first).to_contain_text("Grower victimdied")
+        expect(page.locator("#actors")).to_contain_text("The list is cut")
+        expect(page.locator("#logs p").first).to_contain_text("parse pid=")
+
+        page.locator("#failures").get_by_text("Grower.grow").click()
+        expect(page.locator("#record .error")).to_contain_text("(mib << 20)")
+        page.locator("#record dd button").click()
+        expect(page.locator("#record h2")).to_have_text("Grower")
+        expect(page.locator("#record")).to_contain_text("alive")
+        page.keyboard.press("Escape")
+
+        page.select_option("#state", "DEAD")
+        expect(page.locator("#actors td:nth-child(2)")).to_have_text(["died", "ended"])
+        page.select_option("#state", "FAILED")
+        page.fill("#name", "PARSE")
+        expect(page.locator("#tasks tbody tr")).to_have_count(2)
+        page.locator("#tasks tbody tr", has_text="'x'").click()
+        expect(page.locator("#record .output")).to_have_text("parsing x")
+
+        page.locator("#record .error").select_text()
+        tg.get(parse.remote("2"))
+        expect(page.locator("#totals")).to_contain_text("58 tasks done")
+        assert "int(text)" in page.evaluate("getSelection().toString()")
+        page.locator("#totals").select_text()
+        tg.get(parse.remote("3"))
+        expect(page.locator("#totals")).to_contain_text("59 tasks done")
+        del pending, waiting
+
+
+def test_page_and_status_agree_on_two_programs_and_let_the_user_choose(page, tmp_path):
+    source = """
+        import tidegate as tg
+        tg.init(num_cpus=1)
+        print(tg.get_runtime_context().gcs_address, flush=True)
+        tg.get(tg.remote(name="first")(lambda text: int(text)).remote(input()))
+    """
+    with start_script(tmp_path, source) as first:
+        address = first.stdout.readline().strip()
+        expect(page.locator("#address")).to_contain_text(address)
+        second = tg.init(num_cpus=1)["address"]
+        expect(page.locator("#address")).to_contain_text(second)
+        status = command("status")
+        assert status.startswith(f"Cluster {second}") and f"Also running: {address}" in status
+        assert f"script.py (pid {first.pid})" in command("list", "clusters")
+
+        page.select_option("#cluster", label=f"script.py (pid {first.pid}) at {address}")
+        expect(page.locator("#address")).to_contain_text(address)
+        first.communicate("no number\n")
+    expect(page.locator("#ending")).to_contain_text("has failed: ValueError")
+    expect(page.locator("#totals")).to_contain_text("1 task failed")
+    page.locator("#failures").get_by_text("first").click()
+    expect(page.locator("#record .error")).to_contain_text("'no number'")
+
+
+def test_page_shows_a_ray_program_to_its_end_and_outlives_it(tab, tmp_path):
+    needs_ray()
+    source = """
+        import tidegate as tg
+        tg.init(num_cpus=1, engine="ray")
+        print(tg.get_runtime_context().gcs_address, flush=True)
+        reader = tg.remote(type("Reader", (), {"read": lambda _, text: int(text)})).remote()
+        tg.get(reader.read.remote(input()))
+    """
+    with start_script(tmp_path, source) as program:
+        address = program.stdout.readline().strip()
+        with serving("--engine", "ray", "--address", address) as server:
+            tab.goto(server.url)
+            expect(tab.locator("#clients")).to_contain_text("script.py")
+            program.communicate("no number\n")
+            expect(tab.locator("#ending")).to_contain_text("has failed: ValueError")
+            tab.locator("#failures").get_by_text("Reader.read").click()
+            expect(tab.locator("#record .error")).to_contain_text("int(text)")
+            assert server.poll() is None

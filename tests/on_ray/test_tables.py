@@ -26,14 +26,14 @@ def test_tasks_are_counted_once_each_and_past_what_ray_remembers(flag):
 
     tg.get(shaky.remote(2))
     tg.wait([shaky.remote(99)])
-    eventually(lambda: counts() == (0, 2, 1))
+    eventually(lambda: counts() == (0, 1, 1))
     assert sorted(row.state for row in state.list_tasks()) == ["FAILED", "FINISHED"]
 
     plain = tg.remote(lambda: None)
     tg.get([plain.remote() for _ in range(500)])
     waiting = [plain.options(resources={"none has": 1}).remote() for _ in range(300)]
     # Ray does not say what it has forgotten: here also four attempts, and perhaps the driver.
-    eventually(lambda: counts() in [(300, 506, 1), (300, 507, 1)])
+    eventually(lambda: counts() in [(300, 505, 1), (300, 506, 1)])
     for ref in waiting:
         tg.cancel(ref)
 
@@ -50,7 +50,8 @@ def test_old_kills_and_reports_are_forgotten_by_whichever_guard_comes_next(monke
         reports.record_kill(store, status, f"kill {number}", is_timeout=False)
         reports.forget_old_kills(store)
     assert store.keys("kill_reason") == ["actor", "call 3", "call 4"]
-    assert [event.message for event in tg.state.snapshot("events").events] == ["kill 4", "kill 3"]
+    kills = [event for event in tg.state.snapshot("events").events if event.kind == "kill"]
+    assert [event.message for event in kills] == ["kill 4", "kill 3"]
 
     reports.record_usage(store, "node", {})
     reports.forget_stale_usage(store)

@@ -16,7 +16,7 @@ from tidegate.embedded.ledger.work.actors import Actors
 def test_invariants_hold_and_all_work_finishes(monkeypatch, first_seed):
     monkeypatch.setattr(World, "check_every", 7 if first_seed else 1)
     for seed in range(first_seed, first_seed + 20):
-        assert simulate(seed).parts.tasks.finished_count > 0
+        assert simulate(seed).parts.log.finished_count > 0
 
 
 def test_runs_include_tasks_on_top_of_their_parents():

@@ -12,7 +12,8 @@ from tidegate._os.pages import PAGE_BYTES
 _PF_FORKNOEXEC = 0x40
 _FAULTS_BEFORE_EXEC = 64
 _OWN_SHARED = (
-    rb" r..s \w+ \S+ \d+ +(?:/dev/zero|/dev/shm/|/SYSV|\[anon_shmem|/memfd:(?!tidegate-store))"
+    rb" r..s \w+ \S+ \d+ +"
+    rb"(?:/dev/zero|/dev/shm/|/SYSV|\[anon_shmem|/memfd:(?!tidegate-(?:store|calls)))"
 )
 
 

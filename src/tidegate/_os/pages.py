@@ -16,11 +16,13 @@ PAGE_BYTES = mmap.PAGESIZE
 _MADV_POPULATE_WRITE = 23
 _M_MMAP_THRESHOLD = -3
 _MFD_CLOEXEC = 1
+_PUNCH_HOLE_KEEP_SIZE = 3
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 libc.mmap.restype = ctypes.c_void_p
 libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
@@ -71,6 +73,12 @@ def discard_pages(mapping: mmap.mmap, offset: int, size_bytes: int) -> None:
     end = (offset + size_bytes) // PAGE_BYTES * PAGE_BYTES
     if end > start:
         mapping.madvise(mmap.MADV_REMOVE, start, end - start)
+
+
+def discard_in_file(fd: int, offset: int, size_bytes: int) -> None:
+    """Make a range of shared memory zeros again, and give its pages back where that can be done."""
+    if libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, offset, size_bytes):
+        os.pwrite(fd, bytes(size_bytes), offset)
 
 
 def map_file(fd: int, offset: int, size_bytes: int) -> int:

@@ -8,6 +8,7 @@ import functools
 import importlib
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
@@ -15,7 +16,7 @@ from typing import Any, Self
 from tidegate._locks import RLock
 from tidegate._names import suggest
 from tidegate._sizes import MIB, parse_size
-from tidegate.api import checks
+from tidegate.api import announcing, checks
 from tidegate.api.resource_names import likely_meant
 from tidegate.engine import current, following, read_only
 from tidegate.engine.protocol import Engine
@@ -28,6 +29,8 @@ _ENGINES = {"embedded": "tidegate.embedded.connect", "ray": "tidegate.on_ray.dri
 _lock = RLock()
 
 after_init: list[Callable[[], object]] = []
+at_end: list[Callable[[str | None], object]] = []
+"""Each is called before a shutdown, with the traceback if an exception is the cause."""
 before_shutdown: set[Callable[[], object]] = set()
 """Each stops a thread that uses the engine."""
 
@@ -192,6 +195,7 @@ def init(
         if connected.is_driver:
             following.start()
             read_only.explain_when_uncaught()
+            announcing.announce(connected)
         atexit.unregister(shutdown)
         atexit.register(shutdown)
         for hook in after_init:
@@ -240,6 +244,9 @@ def shutdown() -> None:
         ending = current.engine
         if ending is not None and ending.is_driver:
             try:
+                ending.tell_of_end(error := _failure())
+                for hook in at_end:
+                    hook(error)
                 for stop in list(before_shutdown):
                     stop()
                 if recording := sys.modules.get("tidegate.debugging.recording"):
@@ -250,6 +257,19 @@ def shutdown() -> None:
                 following.stop()
                 if screen := sys.modules.get("tidegate.debugging.screen"):
                     screen.close()
+
+
+def _failure() -> str | None:
+    """Return the traceback of the exception over which the program shuts down, if there is one."""
+    error = sys.exception()
+    is_exiting = not threading.main_thread().is_alive()
+    if error is None and is_exiting and not hasattr(sys, "ps1"):
+        error = getattr(sys, "last_value", None)  # At a prompt, the last error has ended nothing.
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return None
+    import traceback
+
+    return "".join(traceback.format_exception(error)).encode(errors="backslashreplace").decode()
 
 
 def is_initialized() -> bool:
@@ -268,6 +288,7 @@ def engine() -> Engine:
 def _after_fork() -> None:
     global _lock
     _lock = RLock()
+    at_end.clear()
     before_shutdown.clear()
     inherited, current.engine = current.engine, None
     if inherited is not None:

@@ -41,7 +41,8 @@ def snapshot(
 
     Args:
         sections: Which of the snapshot's lists to fill in. By default all but "objects" and "logs".
-        limit: The most rows of each list. `totals` has the full counts.
+        limit: The most rows of each list. `totals` has the full counts, and `cut` names the
+            lists that had more.
         address: By default this process's cluster, `TIDEGATE_ADDRESS`, or the newest one.
     """
     for section in sections:

@@ -1,4 +1,4 @@
-"""`tidegate status`, `list`, `memory`, `logs` and `explain`. They only look."""
+"""`tidegate status`, `list`, `show`, `memory`, `logs` and `explain`. They only look."""
 
 from __future__ import annotations
 
@@ -11,19 +11,30 @@ from typing import Any
 
 import click
 import msgspec
+from msgspec.structs import replace
 
 from tidegate._sizes import format_size
+from tidegate.api import lifecycle
 from tidegate.api.summary import aligned
 from tidegate.api.watching import watching
 from tidegate.engine.protocol import Engine
 from tidegate.engine.records import LogRecord, Section
+from tidegate.engine.selection import BRIEF, Selection
+from tidegate.engine.wording import counted
+from tidegate.exceptions import RayError
 from tidegate.observe import text
 from tidegate.observe.explain import NOTHING_WAITS, sentences_on
+from tidegate.observe.records import record
 
 _Command = Callable[..., None]
 _STATUS: list[Section] = ["nodes", "usage", "clients", "demand", "events", "training"]
-_KINDS = ("tasks", "actors", "nodes", "groups", "objects", "clients")
+_KINDS = ("tasks", "actors", "nodes", "groups", "objects", "clients", "clusters")
+_STATES = {
+    "tasks": ("WAITING_FOR_ARGUMENTS", "QUEUED", "RUNNING", "FINISHED", "FAILED"),
+    "actors": ("PENDING_CREATION", "ALIVE", "RESTARTING", "DEAD", "FAILED"),
+}
 _MAX_IN_STATUS = 1000
+_HOW_TO_CHOOSE = "`tidegate list clusters` names their programs, and --address chooses one."
 _EXITS = "Exits with 1 if no cluster is found, and with 2 for a wrong argument."
 
 
@@ -53,8 +64,10 @@ def status(address: str | None, engine: str | None, as_json: bool, watch: bool) 
     """Show nodes, resources, clients, waiting work, stores and recent events."""
     with watching(address, engine) as watcher:
         found = watcher.context().address
+        others = [a for a in lifecycle.engine_module(watcher.name).addresses() if a != found]
         while True:
-            taken = watcher.snapshot(_STATUS, _MAX_IN_STATUS)
+            taken = watcher.snapshot(_STATUS, _MAX_IN_STATUS, BRIEF)
+            taken.totals |= watcher.snapshot(["tasks"], 0, BRIEF).totals  # With actors' calls.
             fields = {
                 name: getattr(taken, name)
                 for name in ("taken_at", "totals", *_STATUS)
@@ -63,6 +76,8 @@ def status(address: str | None, engine: str | None, as_json: bool, watch: bool) 
             if watch and not as_json:
                 click.clear()
             _print(as_json, {"address": found, **fields}, lambda: text.status(found, taken))  # noqa: B023
+            if others and not (address or as_json):
+                click.echo(f"\nAlso running: {', '.join(others)}. {_HOW_TO_CHOOSE}")
             if not watch:
                 return
             _pause(1)
@@ -80,17 +95,73 @@ def _pause(seconds: float) -> None:
 @click.option(
     "--limit", type=click.IntRange(1), default=100, show_default=True, help="The most rows."
 )
-def list_(address: str | None, engine: str | None, as_json: bool, kind: Any, limit: int) -> None:
+@click.option("--state", help="Only tasks or actors in this state, such as FAILED.")
+@click.option("--name", help="Only tasks or actors with this in their name or class.")
+def list_(
+    address: str | None,
+    engine: str | None,
+    as_json: bool,
+    kind: Any,
+    limit: int,
+    state: str | None,
+    name: str | None,
+) -> None:
     """List one kind of thing. Live ones come before those that have ended."""
-    sections: list[Section] = [kind, "history" if kind == "tasks" else "usage"]
-    with watching(address, engine) as watcher:
-        taken = watcher.snapshot(sections, limit + 1)
-    rows = [*getattr(taken, kind), *taken.history]
+    selection = _selection(kind, state, name)
+    rows: list[Any]
+    forgotten = 0
+    if kind == "clusters":
+        rows = _clusters(address, engine)
+    else:
+        ended: Section = "failures" if selection.state == "FAILED" else "history"
+        with watching(address, engine) as watcher:
+            sections: list[Section] = [kind, ended if kind == "tasks" else "usage"]
+            taken = watcher.snapshot(sections, limit + 1, selection)
+        rows = [*getattr(taken, kind), *getattr(taken, ended)]
+        if kind == "tasks" and selection.state in (None, "FINISHED"):
+            forgotten = taken.totals["tasks_forgotten"]
+        elif kind == "tasks" and selection == replace(BRIEF, state="FAILED"):
+            forgotten = taken.totals["tasks_failed"] - len(rows)
     _print(
         as_json, rows[:limit], lambda: text.table(kind, rows[:limit]) if rows else [f"No {kind}."]
     )
     if len(rows) > limit:
         click.echo(f"There are more than these {limit}. Raise --limit to see them.", err=True)
+    elif forgotten > 0:
+        click.echo(f"The cluster has forgotten {counted(forgotten, 'older task')}.", err=True)
+
+
+def _selection(kind: str, state: str | None, name: str | None) -> Selection:
+    if kind not in _STATES and (state, name) != (None, None):
+        raise click.UsageError(f"--state and --name are for tasks and actors, not for {kind}.")
+    state = None if state is None else state.strip().upper()
+    if state is not None and state not in _STATES[kind]:
+        raise click.UsageError(
+            f"The states of {kind} are {', '.join(_STATES[kind])}: not {state!r}."
+        )
+    return Selection(state, name, is_brief=True)
+
+
+def _clusters(address: str | None, engine: str | None) -> list[dict[str, Any]]:
+    found = []
+    addresses = [] if address else lifecycle.engine_module(engine).addresses()
+    for each in addresses or [address]:
+        try:
+            with watching(each, engine) as watcher:
+                clients = watcher.snapshot(["clients"]).clients
+                found.append({"address": watcher.context().address, "clients": clients})
+        except (ConnectionError, RayError):  # It has ended just now, or is of another version.
+            if not addresses:
+                raise
+    return found
+
+
+@_command("show")
+@click.argument("subject", metavar="ID")
+def show(address: str | None, engine: str | None, as_json: bool, subject: str) -> None:
+    """Show one task, actor call or actor: its attempts, times, memory, traceback and output."""
+    found = record(subject, address=address, engine=engine)
+    _print(as_json, found, lambda: text.record(found))
 
 
 @_command("memory")
@@ -100,7 +171,7 @@ def list_(address: str | None, engine: str | None, as_json: bool, kind: Any, lim
 def memory(address: str | None, engine: str | None, as_json: bool, limit: int) -> None:
     """Show where the memory went: stores, actors, the lines that made objects, and the largest."""
     with watching(address, engine) as watcher:
-        taken = watcher.snapshot(["nodes", "actors", "objects", "usage"])
+        taken = watcher.snapshot(["nodes", "actors", "objects", "usage"], None, BRIEF)
     alive = (actor for actor in taken.actors if actor.state == "ALIVE")
     actors = sorted(alive, key=lambda actor: -(actor.memory_bytes or 0))[:limit]
     objects = sorted(taken.objects, key=lambda row: -(row.size_bytes or 0))

@@ -18,6 +18,7 @@ _COMMANDS = {
     "run": "run:run",
     "status": "introspection:status",
     "list": "introspection:list_",
+    "show": "introspection:show",
     "memory": "introspection:memory",
     "logs": "introspection:logs",
     "explain": "introspection:explain",

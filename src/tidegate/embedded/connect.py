@@ -21,6 +21,7 @@ from tidegate.embedded.launch import HeadProcess
 from tidegate.embedded.link import Link
 from tidegate.embedded.starter import WarmStarter
 from tidegate.engine.specs import InitSpec
+from tidegate.engine.wording import program_name
 from tidegate.exceptions import RaySystemError, TidegateWarning
 
 _JOIN_TIMEOUT_S = 60.0
@@ -41,7 +42,7 @@ def connect(spec: InitSpec) -> EmbeddedEngine:
         text = "This Python runs without the GIL, on which tidegate relies. Set PYTHON_GIL=1."
         warnings.warn(text, TidegateWarning, stacklevel=1)
     job = wire.JobConfig(
-        name=os.path.basename(next(iter(sys.argv), "")).encode(errors="replace").decode(),
+        name=program_name(),
         namespace=spec.namespace or os.urandom(8).hex(),
         sys_path=[os.fsencode(os.path.abspath(entry)) for entry in sys.path],
         cwd=os.getcwdb(),
@@ -61,6 +62,11 @@ def connect(spec: InitSpec) -> EmbeddedEngine:
 def watch(address: str) -> EmbeddedEngine:
     """Connect as a tool, which is no job and starts no workers."""
     return _join(address, None)
+
+
+def addresses() -> list[str]:
+    """Return those of the clusters that run. The first is the one that "auto" means."""
+    return list(map(folder.address_of, folder.running()))
 
 
 def stop(address: str) -> None:

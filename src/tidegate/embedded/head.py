@@ -19,6 +19,8 @@ from tidegate.embedded.ledger.core import Ledger, ProtocolError
 from tidegate.embedded.link import Link
 from tidegate.embedded.poller import Poller
 
+_LAST_WRITE_TIMEOUT_S = 0.5
+
 
 class Head:
     def __init__(
@@ -61,6 +63,7 @@ class Head:
         gc.enable()
         try:
             self._serve()
+            self._see_watchers_off()
         except Exception as error:  # The ledger may be half changed, so nothing can go on.
             self._housekeeping.record(self._ledger.take_new_events())
             text = self._housekeeping.report_crash(error, self._ledger.recent_events())
@@ -93,6 +96,18 @@ class Head:
             poller.dispatch(poller.poll(due - now))
             if (now := self._now()) >= due:  # Also before timers, which judge by what was read.
                 batching.read_all(now)
+
+    def _see_watchers_off(self) -> None:
+        """Go on for as long as the last snapshot takes, if anyone has asked for it."""
+        ledger, was_told_to_stop = self._ledger, self._was_told_to_stop
+        watchers = ledger.begin_last_snapshot(self._now())
+        while ledger.owes_last_snapshot:
+            self._running = True
+            if self._settle() and ledger.owes_last_snapshot:
+                self._poller.dispatch(self._poller.poll(ledger.next_due - self._now()))
+        for number in self._links.keys() & watchers:
+            self._links[number].drain(_LAST_WRITE_TIMEOUT_S)
+        self._was_told_to_stop = was_told_to_stop
 
     def _restore_sockets(self) -> None:
         names = {folder.HEAD_SOCKET, *map(str, self._listening)}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from tidegate.engine.captures import Captures, capture
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
+from tidegate.engine.selection import EVERYTHING, Selection
 from tidegate.engine.specs import (
     ActorSpec,
     Demand,
@@ -84,6 +85,10 @@ class Engine(Protocol):
     def is_driver(self) -> bool: ...
 
     @property
+    def snapshot_lag_s(self) -> float:
+        """How long it can take until snapshots have a task's end."""
+
+    @property
     def pickler(self) -> type:
         """The cloudpickle that it sends values with. Another would make twins of classes."""
 
@@ -101,7 +106,18 @@ class Engine(Protocol):
 
     def context(self) -> Context: ...
 
-    def snapshot(self, sections: Sequence[Section], limit: int | None = None) -> Snapshot: ...
+    def snapshot(
+        self,
+        sections: Sequence[Section],
+        limit: int | None = None,
+        selection: Selection = EVERYTHING,
+    ) -> Snapshot: ...
+
+    def await_end(self) -> Callable[[], Snapshot | None]:
+        """Ask for a last snapshot when the cluster ends. Return what gives it, once it has come."""
+
+    def tell_of_end(self, error: str | None) -> None:
+        """The program is about to shut down. `error` is the traceback, if an exception is why."""
 
     def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:
         """Return sentences on a reference or an id, or with None, on whatever waits."""

@@ -17,6 +17,7 @@ Section = Literal[
     "demand",
     "events",
     "history",
+    "failures",
     "logs",
     "training",
     "usage",
@@ -65,8 +66,12 @@ class ClientRecord(Struct, frozen=True):
     actors: int
 
 
+MAX_OUTPUT_LINES = 200
+"""In the record of one task or actor."""
+
+
 class TaskRecord(Struct, frozen=True):
-    """One task, as a snapshot shows it."""
+    """A task or an actor's call. Its process and its times are those of its last attempt."""
 
     task_id: str
     name: str
@@ -78,7 +83,23 @@ class TaskRecord(Struct, frozen=True):
     started_at: float | None = None
     duration_s: float | None = None
     actor_id: str | None = None
-    """Set for an actor's call, which only Ray lists."""
+    """Set for an actor's call."""
+    attempts: int = 0
+    """How many have started."""
+    submitted_at: float | None = None
+    ended_at: float | None = None
+    peak_memory_bytes: int | None = None
+    """The most that a task added to its worker, or that an actor had held by its call's end."""
+    cancelled: bool = False
+    """It is FAILED since the program cancelled it, killed its actor, or ended."""
+    error_type: str | None = None
+    error: str | None = None
+    traceback: str | None = None
+    """These three are of its last failed attempt, even if a later one has succeeded."""
+    output: list[str] = []
+    """The last lines that it printed."""
+    is_output_cut: bool = False
+    """Earlier lines may have been dropped."""
 
 
 class WorkerRecord(Struct, frozen=True):
@@ -105,6 +126,19 @@ class ActorRecord(Struct, frozen=True):
     death_cause: str | None = None
     memory_bytes: int | None = None
     max_memory_bytes: int | None = None
+    failed: bool = False
+    """It is DEAD, and not because the program killed it, dropped it or ended."""
+    restart_cause: str | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    last_call: str | None = None
+    last_call_at: float | None = None
+    peak_memory_bytes: int | None = None
+    """The most that it was seen to use."""
+    output: list[str] = []
+    """The last lines that it printed."""
+    is_output_cut: bool = False
+    """Earlier lines may have been dropped."""
 
 
 class GroupRecord(Struct, frozen=True):
@@ -142,12 +176,18 @@ class DemandRecord(Struct, frozen=True):
     feasible: bool
 
 
+EventKind = Literal["kill", "death", "scaling", "warning", "exit", "failure"]
+"""The last two are the ends of programs: in good order, and not."""
+
+
 class EventRecord(Struct, frozen=True):
     """Something that happened in the cluster, such as a death, a kill or a warning."""
 
     at: float
-    kind: Literal["kill", "death", "scaling", "warning"]
+    kind: EventKind
     message: str
+    subject_id: str | None = None
+    """The task, actor or job that it is about."""
 
 
 class LogRecord(Struct, frozen=True):
@@ -161,6 +201,8 @@ class LogRecord(Struct, frozen=True):
     label: str
     is_stderr: bool
     text: str
+    task_id: str | None = None
+    actor_id: str | None = None
 
 
 class TrainingRecord(Struct, frozen=True):
@@ -205,7 +247,11 @@ class Snapshot(Struct):
     training: list[TrainingRecord] = []
     """These last four are bounded, and have the newest first."""
     totals: dict[str, int] = {}
-    """Full counts, which the lists above may have been cut short of."""
+    """Full counts, which the lists may have been cut short of."""
+    failures: list[TaskRecord] = []
+    """The failed ones of `history`: causes before their consequences, and the newest first."""
+    cut: list[str] = []
+    """The sections that had more rows than the limit."""
 
 
 class Context(Struct, frozen=True):

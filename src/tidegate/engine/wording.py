@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import os
 import signal
+import sys
 from collections.abc import Iterable, Mapping
 
 from tidegate._sizes import format_size
+from tidegate.engine.error_text import of_exception
 
+DID_NOT_SHUT_DOWN = "It did not shut down: it was killed, crashed or called os._exit()."
 _MAX_LISTED = 5
 
 
@@ -23,6 +27,30 @@ def listed(names: Iterable[str]) -> str:
 def sentence(text: str) -> str:
     """Capitalize the first letter, and leave users' names as they are."""
     return text[:1].upper() + text[1:]
+
+
+def actor_title(class_name: str, name: str | None) -> str:
+    return f"Actor {class_name} {name!r}" if name else f"Actor {class_name}"
+
+
+def group_title(group_id: str, name: str | None) -> str:
+    return f"placement group {name!r} ({group_id})" if name else f"placement group {group_id}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def program_name() -> str:
+    return os.path.basename(next(iter(sys.argv), "")).encode(errors="replace").decode()
+
+
+def describe_program_end(name: str, pid: int, error: str | None) -> str:
+    program = f"Program {name or 'without a name'} (pid {pid})"
+    if error is None:
+        return f"{program} has ended."
+    summary = of_exception(error).summary
+    return f"{program} has failed: {summary}" + f"\n{error}" * (error != summary)
 
 
 def amount(resource: str, value: float) -> str:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import base64
-import hashlib
 import secrets
 import socket
-from collections.abc import Callable
-from importlib import resources
+from collections.abc import Callable, Mapping
 
 import uvicorn
 from starlette.applications import Starlette
@@ -17,40 +14,24 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tidegate.engine.selection import Selection
 from tidegate.observe import metrics
+from tidegate.observe.page_file import page_file
 from tidegate.observe.sampler import Sampler
 
 _REFUSAL = "This needs the token. Open the address that `tidegate dashboard` printed."
 
 
-def _page() -> tuple[bytes, str]:
-    """Return the page as one file, and a policy under which nothing else loads or runs."""
-    folder = resources.files(__package__) / "page"
-    style, script = ((folder / name).read_text("utf-8") for name in ("page.css", "page.js"))
-    script = (folder / "charts.js").read_text("utf-8") + script
-    html = (folder / "page.html").read_text("utf-8")
-    html = html.replace("/* style */", style).replace("/* script */", script)
-    style_hash, script_hash = (
-        f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
-        for text in (style, script)
-    )
-    return html.encode(), (
-        f"default-src 'none'; style-src {style_hash}; script-src {script_hash}; "
-        "connect-src 'self'; img-src data:; base-uri 'none'; "
-        "form-action 'none'; frame-ancestors 'none'"
-    )
-
-
 def application(sampler: Sampler, token: str) -> Starlette:
-    page, policy = _page()
+    page, policy = page_file()
     headers = {
         "Cache-Control": "no-store",
-        "Content-Security-Policy": policy,
+        "Content-Security-Policy": f"{policy}; frame-ancestors 'none'",
         "Referrer-Policy": "no-referrer",
         "X-Content-Type-Options": "nosniff",
     }
 
-    def route(path: str, media_type: str, body: Callable[[], bytes]) -> Route:
+    def route(path: str, media_type: str, body: Callable[[Mapping[str, str]], bytes]) -> Route:
         def answer(request: Request) -> Response:
             bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
             given = request.query_params.get("token") or bearer
@@ -58,18 +39,23 @@ def application(sampler: Sampler, token: str) -> Starlette:
                 return Response(
                     _REFUSAL, 401, headers | {"WWW-Authenticate": "Bearer"}, "text/plain"
                 )
-            return Response(body(), 200, headers, media_type)
+            return Response(body(request.query_params), 200, headers, media_type)
 
         return Route(path, answer)
 
+    def find(query: Mapping[str, str]) -> bytes:
+        state, name, an_id = (query.get(key) or None for key in ("state", "name", "id"))
+        return sampler.find(query.get("cluster"), Selection(state, name, an_id, "brief" in query))
+
+    def expose(query: Mapping[str, str]) -> bytes:
+        key = query.get("cluster")
+        return metrics.exposition(sampler.latest(key), sampler.recorded(key))
+
     routes = [
-        route("/", "text/html", lambda: page),
-        route("/page.json", "application/json", sampler.page),
-        route(
-            "/metrics",
-            "text/plain; version=0.0.4",
-            lambda: metrics.exposition(sampler.latest(), sampler.recorded()),
-        ),
+        route("/", "text/html", lambda _: page),
+        route("/page.json", "application/json", lambda query: sampler.page(query.get("cluster"))),
+        route("/find.json", "application/json", find),
+        route("/metrics", "text/plain; version=0.0.4", expose),
     ]
     # Another site's script could reach us through a name of its own that leads to loopback.
     only_ours = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])

@@ -21,6 +21,17 @@ def explain(subject: Any = None, *, address: str | None = None, engine: str | No
     those, of a task or of a node; or "workers", for how those are started and why. `address` is as
     for `state.snapshot`.
     """
+    subject = plain_subject(subject)
+    if not isinstance(subject, ObjectRef | str | None):
+        raise TypeError(
+            f"explain() takes a reference, a handle, a group or an id, not {subject!r}."
+        )
+    with watching(address, engine) as watcher:
+        return "\n".join(sentences_on(watcher, subject)) or NOTHING_WAITS
+
+
+def plain_subject(subject: Any) -> Any:
+    """Return a reference or an id in place of whatever stands for one."""
     if isinstance(subject, ObjectRefGenerator):
         subject = subject.completed()
     elif isinstance(subject, ActorHandle):
@@ -29,12 +40,7 @@ def explain(subject: Any = None, *, address: str | None = None, engine: str | No
         subject = subject.id
     if isinstance(subject, BaseID):
         subject = subject.hex()
-    if not isinstance(subject, ObjectRef | str | None):
-        raise TypeError(
-            f"explain() takes a reference, a handle, a group or an id, not {subject!r}."
-        )
-    with watching(address, engine) as watcher:
-        return "\n".join(sentences_on(watcher, subject)) or NOTHING_WAITS
+    return subject
 
 
 def sentences_on(watcher: Engine, subject: ObjectRef[Any] | str | None) -> list[str]:

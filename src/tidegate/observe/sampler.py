@@ -1,135 +1,95 @@
-"""Looks at a cluster once a second, however many people watch, and remembers five minutes."""
+"""Finds the clusters to watch. It looks at each once, however many people watch."""
 
 from __future__ import annotations
 
 import threading
-import time
-from collections import deque
 from typing import Any
 
 import msgspec
 
 from tidegate.api import lifecycle
 from tidegate.engine.metrics import Series
-from tidegate.engine.protocol import Engine
-from tidegate.engine.records import Section, Snapshot
+from tidegate.engine.records import Snapshot
+from tidegate.engine.selection import Selection
+from tidegate.observe.cluster_view import ClusterView
 
-_EVERY_S = 1.0
-_POINTS = 300
-_MAX_ROWS, _MAX_ACTORS = 200, 2000
-_MAX_CURVES = 50
-_SILENT_AFTER_S = 10.0
-_SECTIONS: list[Section] = [
-    "clients",
-    "tasks",
-    "groups",
-    "demand",
-    "events",
-    "history",
-    "training",
-    "logs",
-]
+_SEARCH_EVERY_S = {"embedded": 0.25, "ray": 1.0}
+_MAX_LIVE, MAX_ENDED = 8, 5
 
-_Series = deque[tuple[float, ...]]
+
+def choices(views: list[ClusterView]) -> list[dict[str, Any]]:
+    return [
+        {"key": v.key, "address": v.address, "title": v.title, "has_ended": v.has_ended}
+        for v in views
+    ]
 
 
 class Sampler:
     def __init__(self, address: str, engine: str | None) -> None:
         self._address, self._engine = address, lifecycle.engine_module(engine)
-        self._watcher: Engine | None = None
-        self._latest: Snapshot | None = None
-        self._page: dict[str, Any] = {"problem": "The first look has not been taken yet."}
-        self._asked_at: float | None = None
-        self._memory: dict[str, _Series] = {}
-        self._store: _Series = deque(maxlen=_POINTS)
+        self._every_s = _SEARCH_EVERY_S[lifecycle.engine_name(engine)]
+        self._views: list[ClusterView] = []
+        """The first is the one that the commands would show, or else the last to have ended."""
+        self._problem = "The first look has not been taken yet."
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="tidegate-sampler", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="tidegate-search", daemon=True)
 
     def start(self) -> None:
-        self._look()  # Here, because Ray wants to be joined from the main thread.
+        self._search()  # Here, because Ray wants to be joined from the main thread.
         self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
-        self._thread.join(_EVERY_S)
-        if self._watcher is not None and not self._thread.is_alive():
-            self._watcher.shutdown()
+        self._thread.join(self._every_s)
+        for view in self._views:
+            view.close()
 
-    def latest(self) -> Snapshot | None:
-        return None if self._is_silent() else self._latest
+    def latest(self, key: str | None = None) -> Snapshot | None:
+        view = self._view(key)
+        return view.latest() if view else None
 
-    def recorded(self) -> list[Series]:
-        """Return the programs' own metrics. They can be many, so only a scrape asks for them."""
-        watcher = self._watcher
+    def recorded(self, key: str | None = None) -> list[Series]:
+        view = self._view(key)
+        return view.recorded() if view else []
+
+    def page(self, key: str | None = None) -> bytes:
+        """Return all that the page shows of one cluster, as JSON."""
+        view = self._view(key)
+        page = view.page() if view else {"problem": self._problem}
+        return msgspec.json.encode(page | {"clusters": choices(self._views)})
+
+    def find(self, key: str | None, selection: Selection) -> bytes:
+        """Return the chosen tasks and actors as JSON, or null if the cluster does not answer."""
+        view = self._view(key)
         try:
-            return watcher.read_metrics() if watcher and self.latest() else []
-        except Exception:  # The cluster has stopped, as the next look will find.
-            return []
+            return msgspec.json.encode(view and view.find(selection))
+        except Exception:
+            return b"null"
 
-    def page(self) -> bytes:
-        """Return all that the page shows, as JSON. With a `problem`, the rest is the last known."""
-        silence = {"problem": "The cluster does not answer."} if self._is_silent() else {}
-        return msgspec.json.encode(self._page | silence)
-
-    def _is_silent(self) -> bool:
-        asked_at = self._asked_at
-        return asked_at is not None and time.monotonic() > asked_at + _SILENT_AFTER_S
+    def _view(self, key: str | None) -> ClusterView | None:
+        views = self._views
+        meant = [view for view in views if key in (view.key, view.address)]
+        return next(iter(meant or views), None)
 
     def _run(self) -> None:
-        took_s = 0.0
-        while not self._stopped.wait(min(10.0, max(_EVERY_S, 20 * took_s))):
-            began_at = time.monotonic()
-            self._look()
-            took_s = time.monotonic() - began_at
+        while not self._stopped.wait(self._every_s):
+            self._search()
 
-    def _look(self) -> None:
-        self._asked_at = time.monotonic()
+    def _search(self) -> None:
+        live = {view.address: view for view in self._views if not view.has_ended}
+        ended = [view for view in self._views if view.has_ended][:MAX_ENDED]
+        found: list[str] = []
         try:
-            if self._watcher is None:
-                self._watcher = self._engine.watch(self._address)
-                self._memory, self._store = {}, deque(maxlen=_POINTS)
-            self._take(self._watcher)
+            found = self._engine.addresses() if self._address == "auto" else []
+            for address in found[:_MAX_LIVE] or ([] if live else [self._address]):
+                if address not in live:
+                    view = ClusterView(self._engine.watch(address))
+                    view.start()
+                    live[view.address] = view
         except Exception as error:  # Whatever it is, the page says so, and we try again.
-            watcher, self._watcher, self._latest = self._watcher, None, None
-            self._page = self._page | {
-                "problem": "The cluster has stopped." if watcher else str(error)
-            }
-            if watcher is not None:
-                watcher.shutdown()
-        self._asked_at = None
-
-    def _take(self, watcher: Engine) -> None:
-        taken = watcher.snapshot(_SECTIONS, _MAX_ROWS)
-        measured = watcher.snapshot(["nodes", "actors", "usage"], _MAX_ACTORS)
-        taken.nodes, taken.actors, now = measured.nodes, measured.actors, taken.taken_at
-        taken.totals = measured.totals | taken.totals
-        stores = [node.store for node in taken.nodes if node.state != "DEAD"]
-        self._store.append(
-            (now, sum(s.used_bytes for s in stores), sum(s.spilled_bytes for s in stores))
-        )
-
-        # Those nearest their limits come first, then the largest, then the dead, newest first.
-        actors = sorted(
-            taken.actors,
-            key=lambda a: (
-                -(a.memory_bytes or 0) / (a.max_memory_bytes or 1 << 50),
-                a.state == "DEAD",
-            ),
-        )
-        self._memory = {
-            actor.actor_id: self._memory.get(actor.actor_id) or deque(maxlen=_POINTS)
-            for actor in actors[:_MAX_ROWS]
-        }
-        for actor in actors[:_MAX_ROWS]:
-            if actor.memory_bytes is not None:
-                self._memory[actor.actor_id].append((now, actor.memory_bytes))
-        shown = actors[:_MAX_CURVES]
-        self._latest = taken
-        self._page = {
-            "address": watcher.context().address,
-            "engine": watcher.name,
-            "snapshot": msgspec.structs.replace(taken, actors=shown),
-            "memory": {actor.actor_id: list(self._memory[actor.actor_id]) for actor in shown},
-            "store": list(self._store),
-            "why": watcher.explain(None),
-        }
+            self._problem = str(error)
+        order = {address: place for place, address in enumerate(found)}
+        self._views = [
+            *sorted(live.values(), key=lambda v: order.get(v.address, len(order))),
+            *ended,
+        ]

@@ -11,13 +11,17 @@ from typing import TYPE_CHECKING, Any
 from tidegate._sizes import format_size
 from tidegate.api.context import summed
 from tidegate.api.summary import aligned
-from tidegate.engine.wording import amount, amounts
+from tidegate.engine.wording import amount, amounts, counted
 
 if TYPE_CHECKING:
     from tidegate.engine.records import LogRecord, NodeRecord, Snapshot
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _ROWS_IN_STATUS = 10
+_SHOWN_APART = {
+    *("cancelled", "failed", "error_type", "error", "traceback"),
+    *("death_cause", "restart_cause", "output", "is_output_cut"),
+}
 
 _Columns = dict[str, Callable[[Any], object]]
 
@@ -58,6 +62,13 @@ def _memory(actor: Any) -> str:
     return f"{_size(actor.memory_bytes) or '?'}{limit}" if actor.state == "ALIVE" else ""
 
 
+def state_of(work: Any) -> str:
+    """Tell what the program has brought about from what has gone wrong."""
+    if work.state == "DEAD" and not work.failed:
+        return "DEAD (ended)"
+    return "FAILED (cancelled)" if getattr(work, "cancelled", False) else str(work.state)
+
+
 COLUMNS: dict[str, _Columns] = {
     "nodes": {
         "NODE": lambda node: node.node_id,
@@ -74,20 +85,26 @@ COLUMNS: dict[str, _Columns] = {
         "ACTORS": lambda client: client.actors,
         "PROGRAM": lambda client: client.name,
     },
+    "clusters": {
+        "ADDRESS": lambda cluster: cluster["address"],
+        "PROGRAMS": lambda c: ", ".join(f"{p.name} (pid {p.pid})" for p in c["clients"]),
+    },
     "tasks": {
         "TASK": lambda task: task.task_id,
         "NAME": lambda task: task.name,
-        "STATE": lambda task: task.state,
+        "STATE": state_of,
         "NEEDS": lambda task: amounts(task.resources) if task.resources else "",
         "PID": lambda task: task.pid,
         "STARTED": lambda task: _clock(task.started_at),
         "TOOK": lambda task: None if task.duration_s is None else f"{task.duration_s:.3f} s",
+        "ATTEMPTS": lambda task: task.attempts or None,
+        "LAST ERROR": lambda task: task.error,
     },
     "actors": {
         "ACTOR": lambda actor: actor.actor_id,
         "CLASS": lambda actor: actor.class_name,
         "NAME": lambda actor: actor.name,
-        "STATE": lambda actor: actor.state,
+        "STATE": state_of,
         "PID": lambda actor: actor.pid,
         "MEMORY": _memory,
         "RESTARTS": lambda actor: actor.restarts,
@@ -138,11 +155,17 @@ def status(address: str, taken: Snapshot) -> Iterator[str]:
     totals, stores = taken.totals, [node.store for node in taken.nodes if node.state != "DEAD"]
     yield f"Cluster {plain(address)} at {_clock(taken.taken_at)}"
     yield f"In use: {plain(in_use(taken.nodes)) or 'nothing'}"
-    counts = (f"{totals.get(kind, 0):,} {kind}" for kind in ("tasks", "actors", "groups"))
-    done = (
-        f"{totals.get('tasks_finished', 0):,} tasks done, {totals.get('tasks_failed', 0):,} failed"
+    total = Counter(totals)
+    failed = total["tasks_failed"] - total["tasks_cancelled"]
+    yield (
+        f"Live: {counted(total['tasks'], 'task')} ({total['tasks_running']:,} running, "
+        f"{total['tasks'] - total['tasks_running']:,} waiting), "
+        f"{counted(total['actors'], 'actor')}, {counted(total['groups'], 'group')}."
     )
-    yield f"Live: {', '.join(counts)}. So far: {done}."
+    yield (
+        f"So far: {counted(total['tasks_finished'], 'task')} done, {failed:,} failed, "
+        f"{total['tasks_cancelled']:,} cancelled; {counted(total['actors_failed'], 'actor')} died."
+    )
     used, room, spilled = (
         format_size(sum(getattr(store, field) for store in stores))
         for field in ("used_bytes", "capacity_bytes", "spilled_bytes")
@@ -159,6 +182,39 @@ def status(address: str, taken: Snapshot) -> Iterator[str]:
             yield f"... and {len(rows) - _ROWS_IN_STATUS:,} more"
     if taken.demand:
         yield from ["", "`tidegate explain` says why that work waits."]
+    if failed or total["actors_failed"]:
+        kind = "tasks" if failed else "actors"
+        yield from ["", f"`tidegate list {kind} --state FAILED` says what has failed."]
+
+
+def record(work: Any) -> Iterator[str]:
+    """Show all of a task's or an actor's record."""
+    rows = []
+    for name in work.__struct_fields__:
+        value: Any = state_of(work) if name == "state" else getattr(work, name)
+        if name.endswith("_at"):
+            value = _clock(value)
+        elif name.endswith("_bytes"):
+            value = _size(value)
+        elif name == "duration_s" and value is not None:
+            value = f"{value:.3f} s"
+        elif name == "resources":
+            value = amounts(value) if value else None
+        if value not in (None, "") and name not in _SHOWN_APART:
+            label = re.sub(r"_(at|bytes|s|id)$", "", name).replace("_", " ")
+            rows.append((label, plain(str(value))))
+    yield from aligned(rows)
+    blocks = {
+        "Error" if work.state == "FAILED" else "Last error": getattr(work, "traceback", None),
+        "Cause of death" if getattr(work, "failed", False) else "How it ended": (
+            getattr(work, "death_cause", None)
+        ),
+        "Cause of its last restart": getattr(work, "restart_cause", None),
+        "Output, without its start" if work.is_output_cut else "Output": "\n".join(work.output),
+    }
+    for title, block in blocks.items():
+        if block:
+            yield from ["", f"{title}:", plain(block.rstrip(), keep="\n\t")]
 
 
 def log_line(line: LogRecord) -> str:

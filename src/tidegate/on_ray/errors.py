@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +18,7 @@ from tidegate.engine.errors import earns_retry, pack_error, unpack_error
 from tidegate.engine.specs import RetryOn
 from tidegate.on_ray import kv
 
+_MAX_CHARACTERS_IN_TABLE = 2000
 _DEATHS = (theirs.WorkerCrashedError, theirs.RayActorError)
 _COLOUR = re.compile(r"\x1b\[\d+m")
 _NO_TIDEGATE = re.compile(r"No module named 'tidegate('|\.on_ray)|This node has tidegate \S+,")
@@ -54,10 +57,22 @@ class OverTime(OverLimit):
         return ours.TaskTimeoutError(self.text)
 
 
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text)
+
+
+@functools.cache
+def _keep_whole_tracebacks() -> None:
+    """Ray's table of tasks keeps the last 500 characters of an error, unless it is told more."""
+    if "RAY_MAX_APPLICATION_ERROR_LENGTH" not in os.environ:
+        ray._private.ray_constants.MAX_APPLICATION_ERROR_LENGTH = _MAX_CHARACTERS_IN_TABLE
+
+
 def carried(error: Exception, name: str, retry_on: RetryOn) -> Exception:
     """Return what to raise in a Ray worker in place of `error`."""
     if isinstance(error, theirs.AsyncioActorExit | OverLimit):
         return error
+    _keep_whole_tracebacks()
     text, packed = pack_error(error, name, ray.cloudpickle.dumps)
     kind = Retryable if earns_retry(error, retry_on) else Carried
     return kind(text.encode(errors="backslashreplace").decode(), packed)
@@ -70,7 +85,7 @@ def translated(error: Exception, refs: Sequence[Any] = ()) -> Exception:
         return cause.unpacked()
     if not isinstance(error, theirs.RayError):
         return error
-    text = _COLOUR.sub("", str(cause if isinstance(cause, theirs.RayError) else error))
+    text = without_colour(str(cause if isinstance(cause, theirs.RayError) else error))
     if _NO_TIDEGATE.search(text):
         host = re.search(r"ip=([^,)]+)", text)
         return ours.RuntimeEnvSetupError(

@@ -61,18 +61,19 @@ class Flusher:
             node = ray._private.worker._global_node
             os.write(running, _RAY_ENDS if node is not None and node.is_head() else b"")
             fcntl.flock(running, fcntl.LOCK_UN)
-            deadline = time.monotonic() + _TIMEOUT_S
-            while not _try_lock(unflushed) and time.monotonic() < deadline:
-                time.sleep(0.002)
+            wait_for_lock(unflushed, _TIMEOUT_S)
         for fd, path in zip(fds, self._paths, strict=False):
             os.close(fd)
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
 
-def _try_lock(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def wait_for_lock(fd: int, timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.002)

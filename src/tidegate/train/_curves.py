@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from tidegate.api.lifecycle import engine
@@ -13,7 +14,7 @@ from tidegate.exceptions import RayError
 from tidegate.train._result import Event, Result, Round
 
 _EVERY_S = 0.5
-_MAX_POINTS, _MAX_CURVES, _MAX_EVENTS = 200, 12, 20
+_MAX_POINTS, _MAX_CURVES, _MAX_EVENTS = 200, 12, 50
 
 
 class Curves:
@@ -39,8 +40,14 @@ class Curves:
             curves={
                 n: [(r.round, float(r.metrics[n])) for r in shown if n in r.metrics] for n in names
             },
-            events=[(event.round, event.message[:500]) for event in result.events[-_MAX_EVENTS:]],
+            events=[(event.round, event.message[:500]) for event in _shown(result.events)],
         )
         self._told_at = time.monotonic()
         with contextlib.suppress(RayError):  # If the cluster is gone, training itself will say so.
             self._engine.tell_of_training(record)
+
+
+def _shown(events: Sequence[Event]) -> list[Event]:
+    """Return the last events, and the last deaths too, which their aftermath would push out."""
+    deaths = [event for event in events[:-_MAX_EVENTS] if event.kind == "death"]
+    return [*deaths[-_MAX_EVENTS:], *events[-_MAX_EVENTS:]]

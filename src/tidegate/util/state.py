@@ -12,7 +12,7 @@ from typing import Any
 from tidegate._names import suggest
 from tidegate.api import checks
 from tidegate.api.watching import snapshot
-from tidegate.engine.records import LogRecord, Section, Snapshot
+from tidegate.engine.records import LogRecord, Section, Snapshot, TaskRecord
 
 __all__ = [
     "get_actor",
@@ -42,6 +42,19 @@ _Rows = Callable[[Snapshot], Iterable[dict[str, Any]]]
 _ALL = 1 << 60
 _FOLLOW_EVERY_S = 0.2
 _TASK_STATES = {"WAITING_FOR_ARGUMENTS": "PENDING_ARGS_AVAIL", "QUEUED": "PENDING_NODE_ASSIGNMENT"}
+_ERROR_TYPES = {
+    "ActorDiedError": "ACTOR_DIED",
+    "ActorUnavailableError": "ACTOR_UNAVAILABLE",
+    "NodeDiedError": "NODE_DIED",
+    "ObjectLostError": "OBJECT_LOST",
+    "OutOfMemoryError": "OUT_OF_MEMORY",
+    "OwnerDiedError": "OWNER_DIED",
+    "RuntimeEnvSetupError": "RUNTIME_ENV_SETUP_FAILED",
+    "TaskCancelledError": "TASK_CANCELLED",
+    "TaskPlacementGroupRemoved": "TASK_PLACEMENT_GROUP_REMOVED",
+    "TaskUnschedulableError": "TASK_UNSCHEDULABLE_ERROR",
+    "WorkerCrashedError": "WORKER_DIED",
+}
 
 
 class Row(dict[str, Any]):
@@ -128,7 +141,23 @@ def list_tasks(taken: Snapshot) -> Iterator[dict[str, Any]]:
             "node_id": task.node_id,
             "worker_pid": task.pid,
             "required_resources": task.resources,
+            "attempt_number": max(0, task.attempts - 1),
+            "creation_time_ms": _ms(task.submitted_at),
+            "start_time_ms": _ms(task.started_at),
+            "end_time_ms": _ms(task.ended_at),
+            "error_type": _error_type(task),
+            "error_message": task.traceback if task.state == "FAILED" else None,
         }
+
+
+def _ms(at: float | None) -> int | None:
+    return None if at is None else int(at * 1000)
+
+
+def _error_type(task: TaskRecord) -> str | None:
+    if task.state != "FAILED":
+        return None
+    return _ERROR_TYPES.get(task.error_type or "", "TASK_EXECUTION_EXCEPTION")
 
 
 @_lister("nodes")
@@ -201,7 +230,7 @@ def list_workers(taken: Snapshot) -> Iterator[dict[str, Any]]:
 @_lister("events")
 def list_cluster_events(taken: Snapshot) -> Iterator[dict[str, Any]]:
     for event in taken.events:
-        severity = "INFO" if event.kind == "scaling" else "WARNING"
+        severity = "INFO" if event.kind in ("scaling", "exit") else "WARNING"
         yield {"time": event.at, "severity": severity, "message": event.message}
 
 
@@ -339,6 +368,7 @@ def get_log(
     while True:
         lines = snapshot("logs", address=address).logs
         fresh = [line for line in lines if line.number > seen and node_id in (None, line.node_id)]
+        fresh = [line for line in fresh if not task_id or line.task_id in (None, task_id)]
         wanted = [line.text for line in fresh if _log_name(line).endswith(ending)]
         text = "".join(f"{line}\n" for line in reversed(wanted if tail < 0 else wanted[:tail]))
         if text:

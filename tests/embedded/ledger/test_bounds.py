@@ -122,5 +122,5 @@ def test_history_keeps_both_ends_of_a_long_error():
     [(worker, _)] = script.take(wire.StartActor)
     script.say(worker, wire.ActorStarted(wire.Failure("RayTaskError", "x" * MIB + "the cause")))
     history = script.parts.history
-    for text in (history.events[-1].message, history.dead_actors[-1].death_cause):
+    for text in (history.events[-1].message, history.failed_actors[-1].death_cause):
         assert len(text) < 5000 and text.startswith("Actor A") and text.endswith("the cause")

@@ -189,7 +189,7 @@ def test_endless_chain_of_stored_results_does_not_starve_another_task():
     other = script.submit(definition)
     while (running := script.running()[0].id) != other:
         script.finish(running, script.stored(), duration_s=0.02)
-    assert script.parts.tasks.finished_count < 20
+    assert script.parts.log.finished_count < 20
 
 
 def test_consumers_fed_by_other_resources_do_not_starve_another_task():

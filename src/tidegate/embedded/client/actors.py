@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import islice
 from sys import _getframe
 from time import monotonic
 from typing import Any
@@ -96,6 +97,7 @@ class Actors:
             wire.ActorUp: self._on_up,
             wire.ActorDown: self._on_down,
             wire.Delivered: self._on_delivered,
+            wire.ListCalls: self._on_list_calls,
             wire.CancelCall: lambda order: self.cancel(order.id, order.recursive),
         }
         refs.reactor.after_interrupt.append(self._advance_all)
@@ -305,6 +307,12 @@ class Actors:
             if ref.site is not None:
                 self._sites.tell(ref.key, ref.site)
         self._channels[call.lane.actor].on_answer(delivered, by_head=bool(granted))
+
+    def _on_list_calls(self, ask: wire.ListCalls) -> None:
+        calls = list(islice(self.calls.values(), ask.limit))
+        self._head.post(
+            wire.CallsListed(ask.number, len(self.calls), list(map(Call.listed, calls)))
+        )
 
     def _advance_all(self) -> None:
         for channel in list(self._channels.values()):

@@ -27,6 +27,7 @@ class Lane:
 class Call:
     __slots__ = (
         "args",
+        "attempt",
         "cancelled",
         "charged_bytes",
         "consumed",
@@ -62,7 +63,7 @@ class Call:
         """The actor's handle and the nested references, which must last as long as the call."""
         self.results = results
         self.parent = parent
-        self.retries_left = method.spec.max_retries
+        self.attempt, self.retries_left = 1, method.spec.max_retries
         self.consumed: wire.Consumed | None = None
         self.cancelled = False
         self.queue: dict[int, Call] | None = None
@@ -71,6 +72,11 @@ class Call:
         """What its arguments count against this process's budget for small values."""
         self.sent_bytes = 0
         """What it counts against its lane's window; 0 unless the actor has it."""
+
+    def listed(self) -> wire.ListedCall:
+        lacks_argument = any(dep.value is None for dep in self.deps)
+        name = self.method.spec.name
+        return wire.ListedCall(self.id, name, self.attempt, self.lane.actor, lacks_argument)
 
     def blocking_actor(self) -> int:
         return self.lane.actor if self.lane.is_default else 0

@@ -15,6 +15,7 @@ from tidegate.embedded.client.failures import of_actor
 from tidegate.embedded.client.refs import INLINE_BUDGET_BYTES, PRIVATE, Ref, References
 from tidegate.embedded.link import Link, frames
 from tidegate.embedded.wire import TIGHT_INLINE_BYTES
+from tidegate.engine.error_text import MAX_CHARACTERS, shortened
 from tidegate.engine.incidents import describe_retry
 
 _RECORD_BYTES = 400
@@ -148,7 +149,7 @@ class Channel:
             if type(dep.value) is wire.Failure:
                 # The argument keeps the references inside its error alive.
                 inner = dep.contained if dep.ownership == PRIVATE else [dep]
-                self._conclude(call, [dep.value] * len(call.results), inner=inner)
+                self._fail_with(call, dep.value, inner)
                 return True
         if not self._is_open or call.lane.is_full(self.window_bytes):
             return False
@@ -158,7 +159,7 @@ class Channel:
     def _transmit(self, call: Call) -> None:
         key, lane, method, link = call.id, call.lane, call.method, self._link
         assert link is not None
-        message = wire.Call(key, method.number, call.args, [], [])
+        message = wire.Call(key, method.number, call.args, [], [], call.attempt)
         if call.deps:
             message.deps, message.values = [dep.key for dep in call.deps], _values_of(call)
         messages: list[wire.Message] = [message]
@@ -234,7 +235,13 @@ class Channel:
     def _fail(self, call: Call, failure: wire.Failure) -> None:
         if failure.kind.startswith("Actor"):
             failure = of_actor(failure, wire.to_hex(self._refs.cluster, self.actor))
-        self._conclude(call, [failure] * len(call.results))
+        self._fail_with(call, failure, None)
+
+    def _fail_with(self, call: Call, failure: wire.Failure, inner: list[Ref] | None) -> None:
+        self._conclude(call, [failure] * len(call.results), inner=inner)
+        told = wire.Failure(failure.kind, shortened(failure.text, 2 * MAX_CHARACTERS))
+        name = call.method.spec.name
+        self._refs.head.post(wire.CallUnanswered(call.id, name, call.attempt, self.actor, told))
 
     def _conclude(
         self,
@@ -274,6 +281,7 @@ class Channel:
         lane.sent_count -= 1
         call.queue, call.sent_bytes = lane.unsent, 0
         call.retries_left -= call.retries_left > 0
+        call.attempt += 1
         lane.unsent[call.id] = call
         if answer is None:
             lane.unsent.move_to_end(call.id, last=False)

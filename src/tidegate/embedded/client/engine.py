@@ -7,9 +7,10 @@ import os
 import pickle
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
 from tidegate.embedded import folder, wire
@@ -34,6 +35,7 @@ from tidegate.engine.metrics import Series
 from tidegate.engine.protocol import Code, Submit, Waitable
 from tidegate.engine.records import Context, GroupRecord, Section, Snapshot, TrainingRecord
 from tidegate.engine.refs import ObjectRef
+from tidegate.engine.selection import EVERYTHING, Selection
 from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, RetryOn, Selector, TaskSpec
 from tidegate.engine.wording import unknown_id
 from tidegate.exceptions import GetTimeoutError, RayError, TaskPlacementGroupRemoved
@@ -63,6 +65,7 @@ def _resolved(spec: _Spec) -> _Spec:
 
 class EmbeddedEngine:
     name = "embedded"
+    snapshot_lag_s = 0.0
     pickler: type = codec.ValuePickler
 
     def __init__(
@@ -181,11 +184,25 @@ class EmbeddedEngine:
             **context.describe(),
         )
 
-    def snapshot(self, sections: Sequence[Section], limit: int | None = None) -> Snapshot:
+    def snapshot(
+        self,
+        sections: Sequence[Section],
+        limit: int | None = None,
+        selection: Selection = EVERYTHING,
+    ) -> Snapshot:
         self._store.give_up_guess()
         self._store.flush()
-        snapshot: Snapshot = self.head.request(wire.Inspect(0, list(sections), limit), Snapshot)
+        inspect = wire.Inspect(0, list(sections), limit, selection)
+        snapshot: Snapshot = self.head.request(inspect, Snapshot)
         return snapshot
+
+    def await_end(self) -> Callable[[], Snapshot | None]:
+        last = self.head.ask(wire.AwaitEnd(0))
+        self.head.sync()
+        return lambda: last.answer and msgspec.msgpack.decode(last.answer.body, type=Snapshot)
+
+    def tell_of_end(self, error: str | None) -> None:
+        self.head.post(wire.Leaving(error))
 
     def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:
         if subject == "workers":

@@ -95,7 +95,22 @@ class Ledger:
             else:
                 return
 
+    def begin_last_snapshot(self, now: float) -> list[int]:
+        """The cluster ends. Return the clients that are to be sent how it stood."""
+        self._clock.now, parts = now, self.parts
+        watchers = list(parts.questions.awaiting_end)
+        if watchers:
+            for driver in list(parts.clients.drivers.values()):
+                if driver.number not in watchers:
+                    parts.departures.on_closed(driver)
+            parts.questions.send_last_snapshot(before=parts.calls.cut_off_all)
+        return watchers
+
     # What the loop around us needs to know
+
+    @property
+    def owes_last_snapshot(self) -> bool:
+        return bool(self.parts.questions.awaiting_end)
 
     @property
     def next_due(self) -> float:

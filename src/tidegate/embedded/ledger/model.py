@@ -23,6 +23,7 @@ from tidegate.embedded.ledger.states import (
     TaskState,
     WorkerState,
 )
+from tidegate.engine.error_text import ErrorText
 from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, Placement, TaskSpec
 
 Request = tuple["Client", int]
@@ -104,6 +105,8 @@ class Client(Record, kw_only=True, gc=False):
     pid: int = 0
     """0 until a worker has attached."""
     connected: bool = True
+    farewell: wire.Leaving | None = None
+    """What a driver said as it shut down."""
     sites: dict[int, str] = {}
     """The lines of its program that make objects, by the numbers that it gave them."""
 
@@ -448,6 +451,8 @@ class KillReason(Struct, frozen=True):
     """The work did nothing wrong, so a task's retry is not counted."""
     is_own_memory: bool = False
     """It had too much memory, with no other task to blame."""
+    used_bytes: int = 0
+    """What it had, if it was stopped for memory."""
 
 
 class Worker(JobClient, kw_only=True):
@@ -478,11 +483,14 @@ class Worker(JobClient, kw_only=True):
     next_ticket: int = 1
     last_task_name: str = ""
     """The label of its output."""
+    last_ended_task: int = 0
 
     # Owner: work/actors.py
     actor: Actor | None = None
     actor_name: str = ""
-    """The label of its output, which may come after the actor's end."""
+    actor_id: int = 0
+    """These two are for its output and its calls, word of which may come after the actor's end."""
+    actor_death: wire.Failure | None = None
     running: wire.Running | None = None
     """The calls of its actor to blame if it is stopped for memory."""
 
@@ -548,6 +556,11 @@ class Task(Record, gc=False):
     # Owner: work/tasks.py
     retries_left: int
     """Negative for no limit."""
+    submitted_at: float = 0.0
+    attempts: int = 0
+    """How many have ended."""
+    error: ErrorText | None = None
+    """That of its last failed attempt."""
     state: TaskState = TaskState.WAITING
     worker: Worker | None = None
     line_bytes: int = 0
@@ -623,6 +636,8 @@ class Actor(Record):
     state: ActorState = ActorState.WAITING
     worker: Worker | None = None
     restarts: int = 0
+    started_at: float | None = None
+    """When it was first given a worker."""
     alive_since: float | None = None
     """When its constructor returned in its present process."""
     quick_deaths: int = 0

@@ -11,6 +11,7 @@ from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.journal import Journal
 from tidegate.embedded.ledger.base.outbox import Outbox
+from tidegate.embedded.ledger.base.task_log import TaskLog
 from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.members.key_values import KeyValues
 from tidegate.embedded.ledger.members.metrics import Metrics
@@ -45,6 +46,7 @@ from tidegate.embedded.ledger.views.stalls import Stalls
 from tidegate.embedded.ledger.views.surveys import Surveys
 from tidegate.embedded.ledger.work.actors import Actors
 from tidegate.embedded.ledger.work.callers import Callers
+from tidegate.embedded.ledger.work.calls import Calls
 from tidegate.embedded.ledger.work.cancelling import Cancelling
 from tidegate.embedded.ledger.work.definitions import Definitions
 from tidegate.embedded.ledger.work.dispatch import Dispatcher
@@ -64,8 +66,9 @@ class Parts:
         self.clock = clock = Clock(now)
         self.outbox = outbox = Outbox()
         self.agenda = agenda = Agenda()
-        self.history = history = History(clock, outbox)
-        self.journal = journal = Journal(ids, clock)
+        self.history = history = History(ids, clock, outbox)
+        self.log = log = TaskLog()
+        self.journal = journal = Journal(ids, clock, log)
 
         self.nodes = nodes = Nodes(config, ids, clock, outbox, agenda)
         self.clients = clients = Clients(ids, clock, outbox, journal)
@@ -96,9 +99,11 @@ class Parts:
         self.definitions = definitions = Definitions(outbox, objects)
         self.tasks = tasks = Tasks(
             ids,
+            clock,
             outbox,
             agenda,
             history,
+            log,
             nodes,
             lineage,
             objects,
@@ -112,6 +117,7 @@ class Parts:
         self.cancelling = cancelling = Cancelling(outbox, clients, objects, workers, tasks)
         self.nesting = Nesting(outbox, tasks)
         self.callers = callers = Callers(outbox, clients, objects)
+        self.calls = calls = Calls(clock, log)
         self.actors = actors = Actors(
             ids,
             clock,
@@ -155,7 +161,7 @@ class Parts:
             agenda, clients, leases, groups, workers, tasks, actors, evictions
         )
         self.departures = departures = Departures(
-            agenda, clients, copies, objects, workers, streams, callers, jobs
+            agenda, history, clients, copies, objects, workers, streams, callers, jobs
         )
         self.worker_loss = worker_loss = WorkerLoss(
             history,
@@ -166,6 +172,7 @@ class Parts:
             tasks,
             cancelling,
             actors,
+            calls,
             dispatcher,
             departures,
         )
@@ -190,6 +197,7 @@ class Parts:
             ids,
             clock,
             history,
+            log,
             nodes,
             clients,
             objects,
@@ -209,6 +217,7 @@ class Parts:
             clock,
             history,
             journal,
+            log,
             nodes,
             clients,
             objects,
@@ -218,6 +227,7 @@ class Parts:
             workers,
             tasks,
             actors,
+            calls,
             autoscaler,
             holders,
         )

@@ -26,6 +26,11 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         if text := parts.deadlocks.describe_cycle(worker):
             parts.history.warn(worker.scope, text)
 
+    def on_node_report(node: Node, report: wire.NodeReport) -> None:
+        for worker in report.usage.keys() & node.workers.keys():
+            parts.calls.note_memory(node.workers[worker], report.usage[worker])
+        parts.surveys.on_node_report(node, report)
+
     from_any_client: _Handlers = {
         wire.Closed: parts.departures.on_closed,
         wire.Sync: lambda client, sync: parts.outbox.reply(client.number, sync.request),
@@ -56,6 +61,8 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.ReadMetrics: parts.metrics.on_read,
         wire.Training: parts.journal.on_training,
         wire.Inspect: parts.questions.on_inspect,
+        wire.AwaitEnd: parts.questions.on_await_end,
+        wire.Leaving: parts.clients.on_leaving,
         wire.Explain: parts.questions.on_explain,
         wire.ExplainWorkers: parts.preloads.on_explain,
         wire.FlushWorkers: parts.flushes.on_flush,
@@ -69,6 +76,8 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.Imported: parts.preloads.on_imported,
         wire.CreateActor: parts.actors.on_create,
         wire.FindActor: parts.actors.on_find,
+        wire.CallUnanswered: parts.calls.on_unanswered,
+        wire.CallsListed: parts.surveys.on_calls_listed,
         wire.CreateGroup: parts.groups.on_create,
         wire.FindGroup: parts.groups.on_find,
         wire.RequestResources: parts.autoscaler.on_request,
@@ -88,6 +97,7 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.ActorStarted: parts.actors.on_started,
         wire.ActorExiting: parts.actors.on_exiting,
         wire.Running: parts.actors.on_running,
+        wire.CallEnded: parts.calls.on_ended,
         wire.Publish: parts.callers.on_publish,
     }
     from_node: _Handlers = {
@@ -104,7 +114,8 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.CopyFailed: parts.reads.on_copy_failed,
         wire.CopyGone: parts.reads.on_copy_gone,
         wire.Unclaimed: parts.copies.on_unclaimed,
-        wire.NodeReport: parts.surveys.on_node_report,
+        wire.NodeReport: on_node_report,
+        wire.RingNews: parts.calls.on_ring,
     }
     by_sender: dict[type, _Handlers] = {
         Client: from_any_client,
@@ -147,6 +158,7 @@ def news_routes(parts: Parts) -> dict[type[agenda.News], Callable[[Any], None]]:
     def on_peer_gone(news: agenda.PeerGone) -> None:
         parts.surveys.stop_waiting_for(news.number)
         parts.flushes.stop_waiting_for(news.number)
+        parts.questions.forget(news.number)
 
     def on_detached_actor_died(news: agenda.DetachedActorDied) -> None:
         parts.jobs.end(news.scope, "the detached actor that started it died")

@@ -13,6 +13,7 @@ import msgspec
 from tidegate._os import descriptors, processes
 from tidegate.embedded import folder, forkserver, sockets, wire
 from tidegate.embedded.link import Link
+from tidegate.embedded.node.call_rings import CallRings
 from tidegate.embedded.node.output import Outputs
 from tidegate.embedded.node.pressure import PressureGauge
 from tidegate.embedded.node.requests import StoreServer
@@ -51,6 +52,7 @@ class _Worker:
     is_fresh: bool
     for_actor: bool
     pid: int = 0
+    inherited_bytes: int = 0
     stopped_at_bytes: int | None = None
     deadlines: wire.Descriptor | None = None
     overdue_stack: str | None = None
@@ -76,7 +78,7 @@ class _Node:
 
         poller = self._poller = Poller()
         head = self._head = Link(sockets.connect_patiently(self._folder, folder.HEAD_SOCKET))
-        self._outputs = Outputs(poller, head)
+        self._outputs, self._call_rings = Outputs(poller, head), CallRings()
         self._templates = Templates(poller, server, cluster_config, number, self._on_news)
         self._store = StoreServer(
             poller, head, self._folder, config, self._templates.adopt, self._on_deadlines
@@ -154,10 +156,16 @@ class _Node:
         self._outputs.forward_all(to_the_end=probe.flush)
         self._poller.dispatch([e for e in self._poller.poll(0) if e[0] != self._head.fd])  # Unpins.
         record, on_disk = self._store.store.report()
-        usage = {self._by_pid[pid]: used for pid, used in self._guard.usage().items()}
+        used_by_pid = self._guard.usage() if probe.usage else {}
+        usage = {self._by_pid[pid]: used for pid, used in used_by_pid.items()}
+        if probe.calls and (rings := self._call_rings.take_news()):
+            self._poller.send(self._head, [self._ring_news(n, *each) for n, each in rings.items()])
         self._tell_head(
             wire.NodeReport(probe.number, record, on_disk if probe.objects else [], usage)
         )
+
+    def _ring_news(self, worker: int, entries: bytes, succeeded: int) -> wire.RingNews:
+        return wire.RingNews(worker, entries, succeeded, self._workers[worker].inherited_bytes)
 
     # Workers
 
@@ -174,7 +182,11 @@ class _Node:
         identity = wire.ClientIdentity(
             self._cluster, spawn.worker, spawn.job, self._number, self._labels, self._store.arena
         )
-        start = wire.WorkerStart(identity, self._folder, spawn.job_config, spawn.kind, *outputs)
+        ring = self._call_rings.open(spawn.worker) if kind.for_actor else None
+        stdout, stderr = outputs
+        start = wire.WorkerStart(
+            identity, self._folder, spawn.job_config, spawn.kind, stdout, stderr, ring
+        )
         self._templates.fork(spawn, kind, wire.encode(start))
 
     def _warn_of_no_worker(self, worker: int, error: OSError) -> None:
@@ -186,13 +198,14 @@ class _Node:
         if isinstance(news, wire.Forked):
             self._on_forked(news)
         elif isinstance(news, wire.Exited):
+            calls = self._ring_news(news.number, *self._call_rings.close(news.number))
             worker = self._workers.pop(news.number)
             self._by_pid.pop(worker.pid, None)
             self._guard.forget(worker.pid)
             self._watchdog.forget(worker.pid)
             self._outputs.close(news.number)
             why = worker.stopped_at_bytes, worker.overdue_stack
-            self._tell_head(wire.Exited(news.number, news.status, *why))
+            self._poller.send(self._head, [calls, wire.Exited(news.number, news.status, *why)])
         else:
             self._tell_head(news)
 
@@ -200,9 +213,9 @@ class _Node:
         worker = self._workers[forked.number]
         worker.pid, self._by_pid[forked.pid] = forked.pid, forked.number
         self._outputs.start(forked.number, forked.pid)
-        inherited_bytes = 0 if worker.is_fresh else forked.inherited_bytes
+        worker.inherited_bytes = 0 if worker.is_fresh else forked.inherited_bytes
         try:
-            self._guard.watch(worker.pid, worker.limit_bytes, inherited_bytes)
+            self._guard.watch(worker.pid, worker.limit_bytes, worker.inherited_bytes)
         except OSError as error:
             why = descriptors.explain_shortage(error, "Its node")
             self._warn(worker.pid, f"is stopped, as its memory cannot be watched. {why}")

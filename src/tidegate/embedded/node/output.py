@@ -12,7 +12,7 @@ from tidegate.embedded import fileio, wire
 from tidegate.embedded.link import Link
 from tidegate.embedded.poller import Poller
 
-_LABEL = re.compile(rb"\0\x01([^\0]{0,400})\0")
+_LABEL = re.compile(rb"\0\x01([0-9a-f]{1,16} [^\0]{0,400})\0")
 """With this a worker says which of its tasks writes what follows (`worker/environment.py`)."""
 _LONGEST_LINE = 1 << 16
 
@@ -23,7 +23,7 @@ class OutputPipe:
         self.descriptor = fileio.describe(self.fd)
         self._worker, self._is_stderr = worker, is_stderr
         self._partial = b""
-        self._label = ""
+        self._task, self._label = 0, ""
 
     def read(self, pid: int, to_the_end: bool = False) -> list[wire.Output]:
         """Return the whole lines that the pipe holds; with `to_the_end`, an unfinished one too."""
@@ -34,7 +34,8 @@ class OutputPipe:
         found: list[wire.Output] = []
         for index, piece in enumerate(_LABEL.split(data)):
             if index % 2:
-                self._label = piece.decode(errors="replace")
+                task, _, label = piece.partition(b" ")
+                self._task, self._label = int(task, 16), label.decode(errors="replace")
                 continue
             # A progress bar ends its lines with a bare carriage return.
             *lines, self._partial = re.split(rb"\r\n|\n|\r(?=.)", self._partial + piece)
@@ -43,13 +44,14 @@ class OutputPipe:
             self._add(found, pid, [self._partial])
             self._partial = b""
         if not self._partial and data:
-            self._label = ""  # C code and child processes write no marks.
+            self._task, self._label = 0, ""  # C code and child processes write no marks.
         return found
 
     def _add(self, found: list[wire.Output], pid: int, lines: list[bytes]) -> None:
         if lines:
-            if not found or found[-1].label != self._label:
-                found.append(wire.Output(self._worker, pid, self._label, self._is_stderr, []))
+            if not found or (found[-1].task, found[-1].label) != (self._task, self._label):
+                source = self._worker, pid, self._label, self._is_stderr
+                found.append(wire.Output(*source, [], self._task))
             found[-1].lines += [line.decode(errors="replace") for line in lines]
 
 

@@ -39,6 +39,8 @@ ACTOR_ENDED = "ActorDiedError:ended"
 """The kind of failure of an actor that the program itself ended."""
 ACTOR_PREEMPTED = "ActorDiedError:preempted"
 """That of a `preemptible` actor which gave way to its like."""
+JOB_ENDED = "OwnerDiedError:ended"
+"""That of a task which was unfinished when its job ended."""
 
 HEARTBEATS_PER_LIMIT = 10
 

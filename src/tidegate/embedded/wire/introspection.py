@@ -2,18 +2,36 @@
 
 from __future__ import annotations
 
+import struct
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
-from tidegate.embedded.wire.base import Message, Request
+from tidegate.embedded.wire.base import Failure, Message, Request
 from tidegate.engine.metrics import Series
 from tidegate.engine.records import ReferenceRecord, Section, StoreRecord, TrainingRecord
+from tidegate.engine.selection import EVERYTHING, Selection
+
+CALL_ENTRY = struct.Struct("QddQ64s")
+"""In an actor's ring: a call's id, start, duration, peak of memory, and name."""
+RUNNING, REPORTED = -1.0, -2.0
+"""In place of a duration. A `CallEnded` has told of the second kind."""
 
 
 class Inspect(Request):
     sections: list[Section]
     limit: Annotated[int, Meta(ge=0)] | None
+    selection: Selection = EVERYTHING
+
+
+class AwaitEnd(Request):
+    """Answered with a snapshot, when the cluster ends."""
+
+
+class Leaving(Message):
+    """From a driver that shuts down, with the traceback if an exception is the cause."""
+
+    error: str | None
 
 
 class Explain(Request):
@@ -77,6 +95,61 @@ class Probe(Message):
     number: int
     objects: bool
     flush: bool
+    calls: bool = False
+    usage: bool = False
+
+
+class RingNews(Message):
+    """From a node: an actor's calls that run, and those that have succeeded since its last news."""
+
+    worker: int
+    entries: bytes
+    succeeded: int
+    inherited_bytes: int
+
+
+class CallEnded(Message):
+    """From an actor, of a call that has failed, or is not at its first attempt."""
+
+    id: int
+    name: str
+    attempt: int
+    at: float | None
+    """When it started, if it did."""
+    peak_bytes: int
+    failure: Failure | None
+    is_final: bool
+
+
+class CallUnanswered(Message):
+    """From a caller, of a call that it has failed without an answer from the actor."""
+
+    id: int
+    name: str
+    attempt: int
+    actor: int
+    failure: Failure
+
+
+class ListCalls(Message):
+    number: int
+    limit: int
+
+
+class ListedCall(Struct, array_like=True, gc=False):
+    id: int
+    name: str
+    attempt: int
+    actor: int
+    lacks_argument: bool
+
+
+class CallsListed(Message):
+    """From a caller: how many of its calls are unanswered, and the oldest of them."""
+
+    probe: int
+    count: int
+    calls: list[ListedCall]
 
 
 class NodeReport(Message):

@@ -77,6 +77,7 @@ class Output(Message):
     label: str
     is_stderr: bool
     lines: list[str]
+    task: int = 0
 
 
 class HoldOutput(Message):
@@ -214,6 +215,8 @@ class WorkerStart(Struct, frozen=True):
     kind: bytes
     stdout: Descriptor
     stderr: Descriptor
+    call_ring: tuple[Descriptor, int] | None = None
+    """For an actor: the file and the offset at which it notes its calls."""
 
 
 # Templates

@@ -276,6 +276,7 @@ class Call(Message):
     args: bytes | None
     deps: list[int]
     values: list[Value | None]
+    attempt: int = 1
 
 
 class Window(Message):

@@ -9,17 +9,19 @@ import gc
 import inspect
 import itertools
 import math
+import mmap
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from time import time
 from types import GeneratorType
 from typing import Any, NoReturn
 
 import cloudpickle
 
 from tidegate._os import processes
-from tidegate.embedded import sockets, wire
+from tidegate.embedded import call_ring, fileio, sockets, wire
 from tidegate.embedded.client import codec
 from tidegate.embedded.client.failures import to_failure
 from tidegate.embedded.client.refs import Ref
@@ -31,6 +33,7 @@ from tidegate.embedded.worker.generators import Producer
 from tidegate.embedded.worker.host import Host, Packed, hand_over
 from tidegate.embedded.worker.unrolling import Unfinished
 from tidegate.engine import instances
+from tidegate.engine.error_text import shortened
 from tidegate.engine.function_names import full_name
 from tidegate.engine.specs import STREAMING, SYSTEM_GROUP
 from tidegate.exceptions import AsyncioActorExit
@@ -41,11 +44,14 @@ class _Exit(SystemExit):
 
 
 class _Job:
-    __slots__ = ("call", "caller", "cancelled", "method", "started", "task", "wake")
+    __slots__ = ("call", "caller", "cancelled", "entry", "method", "started", "task", "wake")
 
     def __init__(self, caller: Caller, call: wire.Call, method: wire.Method) -> None:
         self.caller, self.call, self.method = caller, call, method
-        self.started = self.cancelled = False
+        self.started, self.cancelled = 0.0, False
+        """When it did, or 0."""
+        self.entry = 0
+        """Its place in the ring."""
         self.task: Any = None
         self.wake: Callable[[], object] | None = None
 
@@ -62,6 +68,7 @@ class ActorHost(Host):
         self._inbox: deque[_Job] = deque()
         self._lanes: dict[str | None, Any] = {None: self._inbox}
         self._callers = Callers(self.reactor)
+        self._ring = call_ring.RingWriter(_map_ring(start))
         self._exiting = False
         self._exits_next = False
         """`exit_actor()` was called outside any call, so the main thread is to see to it."""
@@ -227,12 +234,13 @@ class ActorHost(Host):
     # Calls
 
     def _begin(self, job: _Job) -> bool:
-        job.started = True
+        job.started = started_at = time()
         if job.cancelled or self._exiting or self._exits_next:
             if job.cancelled:
                 self._answer_cancelled(job)
             return False
         _job.set(job)
+        job.entry = self._ring.begin(job.call.id, job.method.spec.name.encode(), started_at)
         if self.kind.max_memory_bytes is not None:
             self._report_running(job.method.spec.method)
         return True
@@ -371,6 +379,10 @@ class ActorHost(Host):
         with self.reactor.lock:
             if self._jobs.pop(call_id, None) is None:  # A cancel came just as it was to start.
                 return
+            if job.call.attempt == 1 and type(values[-1]) is not wire.Failure:
+                self._ring.succeed(job.entry)
+            else:
+                self._report_end(job, values[-1], wants_retry)
             if by_head:
                 head.post(wire.Publish(call_id, values, contained, wants_retry))
             elif not link.ended and not link.send([wire.Answer(call_id, values, wants_retry)]):
@@ -380,6 +392,19 @@ class ActorHost(Host):
                 self.reactor.drain(head.link)
             if self.kind.max_memory_bytes is not None:
                 self._report_running("")
+
+    def _report_end(self, job: _Job, value: wire.Value, wants_retry: bool) -> None:
+        call, spec, failure = job.call, job.method.spec, None
+        if isinstance(value, wire.Failure):
+            failure = wire.Failure(value.kind, shortened(value.text, wire.INLINE_BYTES))
+        is_final = not wants_retry or job.cancelled or 0 <= spec.max_retries < call.attempt
+        peak_bytes = call_ring.peak_bytes(time() - job.started) if job.started else 0
+        self._ring.strike_out(job.entry)
+        self.head.post(
+            wire.CallEnded(
+                call.id, spec.name, call.attempt, job.started or None, peak_bytes, failure, is_final
+            )
+        )
 
     # The role
 
@@ -424,6 +449,14 @@ class ActorHost(Host):
             "actor_name": actor.spec.name,
             "restarted": actor.restarted,
         }
+
+
+def _map_ring(start: wire.WorkerStart) -> memoryview:
+    if start.call_ring is None:  # Then nobody reads it.
+        return memoryview(bytearray(call_ring.RING_BYTES))
+    file, offset = start.call_ring
+    with fileio.borrowed(file) as fd:
+        return memoryview(mmap.mmap(fd, call_ring.RING_BYTES, offset=offset))
 
 
 async def _as_async(items: Any) -> Any:

@@ -119,7 +119,7 @@ def redirect_output(start: wire.WorkerStart) -> None:
             os.dup2(fd, number)
 
 
-def label_output(label: Callable[[], str]) -> None:
+def label_output(label: Callable[[], tuple[int, str]]) -> None:
     """Have what Python code prints leave at once, marked with the task that printed it."""
     if isinstance(sys.__stdout__, io.TextIOWrapper):  # A library may have kept it as it loaded.
         sys.__stdout__.reconfigure(line_buffering=True)
@@ -130,13 +130,13 @@ def label_output(label: Callable[[], str]) -> None:
     faulthandler.enable(2)
 
 
-def _label_mark(label: str) -> bytes:
+def _label_mark(task: int, label: str) -> bytes:
     """Return the bytes that tell our node which task writes what follows."""
-    return b"\0\x01" + label.replace("\0", "").encode(errors="replace")[:400] + b"\0"
+    return b"\0\x01%x %b\0" % (task, label.replace("\0", "").encode(errors="replace")[:400])
 
 
 class _Labelled(io.FileIO):
-    def __init__(self, fd: int, label: Callable[[], str]) -> None:
+    def __init__(self, fd: int, label: Callable[[], tuple[int, str]]) -> None:
         super().__init__(fd, "w", closefd=False)
         self._label = label
         self._pipe = os.fstat(fd).st_ino
@@ -144,7 +144,7 @@ class _Labelled(io.FileIO):
     def write(self, data: Any) -> int:
         fd = self.fileno()
         # The user may have pointed the descriptor elsewhere, where a mark would be litter.
-        mark = _label_mark(self._label()) if os.fstat(fd).st_ino == self._pipe else b""
+        mark = _label_mark(*self._label()) if os.fstat(fd).st_ino == self._pipe else b""
         rest = memoryview(mark + bytes(data))
         size = len(rest) - len(mark)
         while size and rest:

@@ -57,7 +57,7 @@ class Host(ExecutionContext):
         self._exit_handlers = atexit._ncallbacks()
         self._is_dismissed = self._is_flushing = self._has_begun_exit = False
         self.reactor.after_end.append(lambda: os._exit(1))
-        environment.label_output(self.label)
+        environment.label_output(lambda: (self.running_id(), self.label()))
         breakpoints.enter_worker(start.folder)
         bars.enter_worker()
         self.imports = Imports()

@@ -1,33 +1,3 @@
-"use strict";
-// Text only ever enters the page as text nodes, so names and output cannot become markup.
-
-const CONTROLS = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
-const spelled = (c) => {
-  const code = c.charCodeAt(0);
-  return code < 256 ? `\\x${code.toString(16).padStart(2, "0")}` : `\\u${code.toString(16)}`;
-};
-
-function filled(node, children) {
-  for (const child of children.flat(3)) {
-    if (child instanceof Node) node.append(child);
-    else if (child || child === 0) node.append(String(child).replace(CONTROLS, spelled));
-  }
-  return node;
-}
-
-function el(kind, ...children) {
-  const [tag, ...classes] = kind.split(".");
-  const node = document.createElement(tag);
-  node.classList.add(...classes);
-  return filled(node, children);
-}
-
-function svg(tag, attributes, ...children) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  return filled(node, children);
-}
-
 const colour = (index) => `var(--c${index % 6})`;
 const scale = (from, to, start, end) => (value) => start + ((value - from) / (to - from || 1)) * (end - start);
 
@@ -68,7 +38,7 @@ function lines(series, { width, height, from, to, floor, limit, marks = [], labe
     })));
 }
 
-// `spans` have a `lane`, `start`, `end`, `paint` and `title`.
+// `spans` have a `lane`, `start`, `end`, `paint`, `title` and `id`.
 function lanes(spans, width, labelX) {
   const names = [...new Set(spans.map((span) => span.lane))].sort();
   const from = Math.min(...spans.map((span) => span.start)), to = Math.max(...spans.map((span) => span.end));
@@ -76,7 +46,7 @@ function lanes(spans, width, labelX) {
   return svg("svg", { width, height, role: "img", "aria-label": "Tasks by worker, over time" },
     names.map((name, row) => svg("text", { x: 0, y: row * 18 + 12 }, name)),
     spans.map((span) => svg("rect", {
-      x: x(span.start), y: names.indexOf(span.lane) * 18 + 1, rx: 2, height: 14, fill: span.paint,
+      x: x(span.start), y: names.indexOf(span.lane) * 18 + 1, rx: 2, height: 14, fill: span.paint, "data-record": span.id,
       width: Math.max(1, x(span.end) - x(span.start) - 1),
     }, svg("title", {}, span.title))),
     svg("text", { x: 76, y: height - 3 }, labelX(from)),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import socket
 import sys
 import warnings
 from typing import TYPE_CHECKING, Any
@@ -12,15 +11,24 @@ from typing import TYPE_CHECKING, Any
 from tidegate._names import import_extra
 from tidegate.engine.specs import InitSpec, NodeSpec
 from tidegate.exceptions import TidegateWarning
+from tidegate.on_ray.driver.addresses import reach
 
 if TYPE_CHECKING:
     from tidegate.on_ray.driver.engine import RayEngine
 
 OLDEST, NEWEST = (2, 52), (2, 61)
-_REACH_TIMEOUT_S = 5.0
 
 
 def connect(spec: InitSpec) -> RayEngine:
+    engine = _connect(spec)
+    if engine.is_driver:
+        from tidegate.on_ray.introspection.endings import ProgramNote
+
+        engine.program = ProgramNote(engine.context().job_id)
+    return engine
+
+
+def _connect(spec: InitSpec) -> RayEngine:
     ray = _import_ray()
     from tidegate.on_ray.driver import usage_stats
     from tidegate.on_ray.driver.engine import RayEngine
@@ -32,7 +40,7 @@ def connect(spec: InitSpec) -> RayEngine:
         )
     if isinstance(spec.preload, tuple):
         text = "preload= has no effect on Ray, where each worker imports its own libraries."
-        warnings.warn(text, TidegateWarning, stacklevel=3)
+        warnings.warn(text, TidegateWarning, stacklevel=4)
     if ray.is_initialized():
         _check_adoption(ray.get_runtime_context(), spec)
         return RayEngine(owns_ray=False, base_env=spec.runtime_env)
@@ -58,9 +66,14 @@ def connect(spec: InitSpec) -> RayEngine:
 def watch(address: str) -> RayEngine:
     """Ray has no way in but as a job."""
     is_joined = _import_ray().is_initialized()
-    engine = connect(InitSpec(address, log_to_driver=is_joined))
+    engine = _connect(InitSpec(address, log_to_driver=is_joined))
     engine.only_looks = not is_joined
     return engine
+
+
+def addresses() -> list[str]:
+    """A process can be in one Ray cluster at a time, so there is no choice to offer."""
+    return []
 
 
 def _import_ray() -> Any:
@@ -76,7 +89,7 @@ def _import_ray() -> Any:
     if version < OLDEST:
         raise ImportError(f"{advice} Install a newer Ray, here and on every node.")
     if version > NEWEST:
-        warnings.warn(f"{advice} It may not work.", TidegateWarning, stacklevel=4)
+        warnings.warn(f"{advice} It may not work.", TidegateWarning, stacklevel=5)
     return ray
 
 
@@ -86,7 +99,7 @@ def _node(node: NodeSpec) -> dict[str, Any]:
             "On the Ray engine, init(memory=) bounds what is scheduled, but is no enforced budget. "
             "Give tasks and actors a max_memory.",
             TidegateWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     cpus = node.num_cpus
     if cpus is not None and cpus % 1:
@@ -109,7 +122,7 @@ def _join(ray: Any, address: str, options: dict[str, Any]) -> None:
             "program on a node, for instance with `ray job submit`, and give address='auto'."
         )
     if address != "auto":
-        _reach(address)
+        reach(address)
     try:
         ray.init(address, **options)
     except Exception as error:
@@ -120,23 +133,6 @@ def _join(ray: Any, address: str, options: dict[str, Any]) -> None:
                 "cluster again with these."
             ) from None
         raise
-
-
-def _reach(address: str) -> None:
-    """Ray would try an address that nobody answers for many minutes."""
-    host, _, port = address.rpartition(":")
-    if not (
-        host and port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65_536
-    ):
-        raise ValueError(f"{address!r} is not an address. Give 'HOST:PORT' or 'auto'.")
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), _REACH_TIMEOUT_S).close()
-    except (OSError, UnicodeError) as error:
-        raise ConnectionError(
-            f"No Ray cluster answers at {address} ({error}). Give the address that `ray start "
-            "--head` printed, and check that no firewall is in between. For a cluster from "
-            "`tidegate start`, use engine='embedded'."
-        ) from None
 
 
 def _check_adoption(context: Any, spec: InitSpec) -> None:

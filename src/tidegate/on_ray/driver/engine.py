@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import time
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -23,8 +24,10 @@ from tidegate.engine.records import (
     Section,
     Snapshot,
     TrainingRecord,
+    mark_if_lost,
 )
 from tidegate.engine.refs import ObjectRef
+from tidegate.engine.selection import EVERYTHING, LAST_LIMIT, LAST_SECTIONS, Selection
 from tidegate.engine.specs import (
     ActorSpec,
     Demand,
@@ -37,12 +40,13 @@ from tidegate.engine.specs import (
 from tidegate.engine.unsendable import value_error
 from tidegate.on_ray import mail, metrics
 from tidegate.on_ray.buffers import forget_the_store
-from tidegate.on_ray.driver import calls, groups, options
+from tidegate.on_ray.driver import addresses, calls, groups, options
 from tidegate.on_ray.driver.calls import RayActorClient
 from tidegate.on_ray.driver.context import ContextReader
 from tidegate.on_ray.driver.definitions import Definitions
 from tidegate.on_ray.errors import translated
 from tidegate.on_ray.flushing import Flusher
+from tidegate.on_ray.introspection import endings
 from tidegate.on_ray.introspection.explain import explain
 from tidegate.on_ray.introspection.logs import Logs
 from tidegate.on_ray.introspection.snapshot import take_snapshot
@@ -68,6 +72,8 @@ _TheirError = ray.exceptions.RayError
 
 class RayEngine:
     name = "ray"
+    snapshot_lag_s = 1.2
+    """Ray's processes report their tasks once a second."""
     pickler: type = CodePickler
     is_in_a_fork = False
     """Ray's threads do not survive a fork, so any call to it there would hang."""
@@ -79,6 +85,8 @@ class RayEngine:
         self._ray_context = ray.get_runtime_context()
         self.is_driver = self._ray_context.worker.mode != ray.WORKER_MODE
         self.only_looks = False
+        self.program: endings.ProgramNote | None = None
+        self._watch: endings.Watch | None = None
         self._flusher = Flusher() if owns_ray else None
         self.session = Session()
         job_id = self._ray_context.get_job_id()
@@ -108,7 +116,10 @@ class RayEngine:
         if self._flusher is not None:
             self._flusher.flush_workers()
         if self._owns_ray:
+            endings.see_watchers_off(self._last_snapshot)
             ray.shutdown()
+        if self._watch is not None:
+            self._watch.close()
 
     def disown(self) -> None:
         self.session.ended = RayEngine.is_in_a_fork = True
@@ -123,18 +134,40 @@ class RayEngine:
     def context(self) -> Context:
         return self._context.read()
 
-    def snapshot(self, sections: Sequence[Section], limit: int | None = None) -> Snapshot:
+    def snapshot(
+        self,
+        sections: Sequence[Section],
+        limit: int | None = None,
+        selection: Selection = EVERYTHING,
+    ) -> Snapshot:
         self.session.check()
-        taken = take_snapshot(
-            [section for section in sections if section != "logs"], limit, self._task_counts
-        )
-        if "logs" in sections:
-            lines = self._logs.newest_first()
-            taken.logs, taken.totals["log_lines"] = lines[:limit], lines[0].number if lines else 0
+        if self.only_looks:  # Ray would wait a minute for a head that is gone, and then abort.
+            addresses.reach(self._ray_context.gcs_address)
+        return self._snapshot(sections, limit, selection)
+
+    def _snapshot(
+        self, sections: Sequence[Section], limit: int | None, selection: Selection
+    ) -> Snapshot:
+        taken = take_snapshot(sections, limit, selection, self._task_counts, self._logs)
         if self.only_looks:
             own = self._ray_context.get_job_id()
             taken.clients = [client for client in taken.clients if client.job_id != own]
         return taken
+
+    def _last_snapshot(self) -> Snapshot:
+        time.sleep(self.snapshot_lag_s)
+        taken = self._snapshot(LAST_SECTIONS, LAST_LIMIT, EVERYTHING)
+        taken.clients = []
+        taken.training = [mark_if_lost(job, set()) for job in taken.training]
+        return taken
+
+    def await_end(self) -> Callable[[], Snapshot | None]:
+        self._watch = self._watch or endings.Watch()
+        return self._watch.last_snapshot
+
+    def tell_of_end(self, error: str | None) -> None:
+        if self.program is not None and ray.is_initialized():
+            self.program.end(error)
 
     def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:
         self.session.check()

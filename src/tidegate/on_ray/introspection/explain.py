@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from tidegate._sizes import format_size
 from tidegate.engine.records import ActorRecord, GroupRecord, NodeRecord, Snapshot, TaskRecord
-from tidegate.engine.wording import amounts, listed, sentence, unknown_id
+from tidegate.engine.selection import BRIEF
+from tidegate.engine.wording import amounts, group_title, listed, sentence, unknown_id
 from tidegate.on_ray.introspection.snapshot import take_snapshot
 
 _TASK_ID_DIGITS = 48
@@ -22,7 +23,7 @@ _KEPT_BY = {
 
 
 def explain(subject: str | None) -> list[str]:
-    taken = take_snapshot(["nodes", "tasks", "actors", "groups", "history"], None)
+    taken = take_snapshot(["nodes", "tasks", "actors", "groups", "history"], None, BRIEF)
     if subject is None:
         waiting: list[_Work] = [task for task in taken.tasks if task.state != "RUNNING"]
         waiting += [actor for actor in taken.actors if actor.state not in ("ALIVE", "DEAD")]
@@ -90,7 +91,7 @@ def _lack(taken: Snapshot, bundles: list[dict[str, float]]) -> Iterator[str]:
 
     holders = [_name(work) for work in _running(taken) if wanted & work.resources.keys()]
     holders += [
-        f"placement group {group.group_id}"
+        group_title(group.group_id, group.name)
         for group in taken.groups
         if group.state == "CREATED" and any(wanted & bundle.keys() for bundle in group.bundles)
     ]
@@ -106,7 +107,7 @@ def _lack(taken: Snapshot, bundles: list[dict[str, float]]) -> Iterator[str]:
 
 
 def _group(taken: Snapshot, group: GroupRecord) -> Iterator[str]:
-    name = f"Placement group {group.group_id}"
+    name = sentence(group_title(group.group_id, group.name))
     if group.state == "REMOVED":
         yield f"{name} was removed."
     elif group.state == "CREATED":
@@ -129,8 +130,10 @@ def _node(taken: Snapshot, node: NodeRecord) -> Iterator[str]:
     if work := [_name(work) for work in _running(taken) if work.node_id == node.node_id]:
         yield f"It runs {listed(work)}."
     placed = (group for group in taken.groups if group.state == "CREATED")
-    if groups := [group.group_id for group in placed if node.node_id in group.bundle_nodes]:
-        yield f"It holds bundles of placement group {listed(groups)}."
+    if groups := [
+        group_title(g.group_id, g.name) for g in placed if node.node_id in g.bundle_nodes
+    ]:
+        yield f"It holds bundles of {listed(groups)}."
 
 
 def _object(object_id: str) -> Iterator[str]:

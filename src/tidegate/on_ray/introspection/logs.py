@@ -7,14 +7,39 @@ import os
 import re
 import threading
 from collections import deque
+from collections.abc import Iterable
+from typing import Any
 
 import ray
 
-from tidegate.engine.records import LogRecord
+from tidegate.engine.records import MAX_OUTPUT_LINES, LogRecord
 
 _FILE = re.compile(r"worker-[0-9a-f]+-([0-9a-f]+)-(\d+)\.(out|err)")
 _MARK = re.compile(r":(job_id|task_name|actor_name|info_message):(.*)")
 _MAX_LINES, _MAX_CHARACTERS, _MAX_BYTES_A_LOOK = 10_000, 4_000_000, 1 << 20
+_MAX_BYTES_OF_A_TASK = 1 << 16
+
+
+def read_output(attempts: Iterable[Any]) -> tuple[list[str], bool]:
+    """Return a task's last lines, by each attempt's place in the files, and whether any lack."""
+    lines: list[str] = []
+    is_cut = False
+    for info in attempts:
+        for stream in ("stdout", "stderr"):
+            path, first = getattr(info, f"{stream}_file"), getattr(info, f"{stream}_start")
+            try:
+                has_end = info.HasField(f"{stream}_end")  # Not while it runs, or if it was killed.
+                end = getattr(info, f"{stream}_end") if has_end else path and os.path.getsize(path)
+                if path and end > first:
+                    start = max(first, end - _MAX_BYTES_OF_A_TASK)
+                    is_cut |= start > first
+                    with open(path, "rb") as file:
+                        read = os.pread(file.fileno(), end - start, start)
+                    text = read.decode(errors="replace").removesuffix("\n")
+                    lines += (line for line in text.split("\n") if not _MARK.match(line))
+            except OSError:  # It ran on another host.
+                is_cut = True
+    return lines[-MAX_OUTPUT_LINES:], is_cut or len(lines) > MAX_OUTPUT_LINES
 
 
 class Logs:

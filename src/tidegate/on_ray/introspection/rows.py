@@ -63,6 +63,9 @@ def task_record(event: Any) -> records.TaskRecord:
         started_at=started_at,
         duration_s=times[ended] - started_at if ended and started_at else None,
         actor_id=info.actor_id.hex() if info.type == common_pb2.ACTOR_TASK else None,
+        attempts=event.attempt_number + bool(started_at),
+        submitted_at=min(times.values(), default=None),
+        ended_at=times[ended] if ended else None,
     )
 
 

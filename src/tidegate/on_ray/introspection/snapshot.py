@@ -3,58 +3,74 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
 import ray
+from msgspec.structs import replace
 from ray._private.internal_api import node_stats
 from ray._private.state import state as ray_state
 from ray.core.generated import common_pb2, gcs_pb2
 
 from tidegate.engine import records
 from tidegate.engine.records import Section, Snapshot
+from tidegate.engine.selection import EVERYTHING, OF_WORK, Selection, fill
+from tidegate.on_ray.introspection import endings, outcomes
+from tidegate.on_ray.introspection.events import events
+from tidegate.on_ray.introspection.logs import Logs
 from tidegate.on_ray.introspection.rows import (
     group_record,
     own,
     reference_records,
     requested,
 )
-from tidegate.on_ray.introspection.tasks import ENDED, Counts, count_forgotten, last_attempts
-from tidegate.on_ray.kv import KeyValueStore, Kill, Usage
+from tidegate.on_ray.introspection.tasks import ENDED, Counts, TaskTable, count_forgotten
+from tidegate.on_ray.kv import KeyValueStore, Usage
 
 _NODE_TIMEOUT_S = 2.0
-_MAX_EVENTS = 1000
+_OF_TASKS = "tasks", "history", "failures"
 
 
 def take_snapshot(
-    sections: Sequence[Section], limit: int | None, counts: Counts | None = None
+    sections: Sequence[Section],
+    limit: int | None,
+    selection: Selection = EVERYTHING,
+    counts: Counts | None = None,
+    logs: Logs | None = None,
 ) -> Snapshot:
     """The totals of tasks are filled in only if there are `counts` to keep them in."""
-    source, taken = _Sections(sections), Snapshot(time.time())
+    source, taken = _Sections(sections, logs), Snapshot(time.time())
     # The command `status` asks for "usage", and shows all totals. Each costs a whole table.
     wanted: set[str] = {*sections}
     if {"usage", "demand"} <= wanted:
         wanted |= {"tasks", "actors", "groups"}
-    if counts is not None and wanted & {"tasks", "history"}:
+    if counts is not None and not wanted.isdisjoint(_OF_TASKS):
         taken.totals |= counts.totals(source.tasks_to_count)
     for section in wanted - {"usage"}:
         found: list[Any] = list(getattr(source, section)())
-        setattr(taken, section, found[:limit] if section in sections else [])
+        if section in sections:
+            fill(taken, section, selection.of(found) if section in OF_WORK else found, limit)
         if section in ("actors", "groups", "objects"):
             gone = ("DEAD", "REMOVED")
             taken.totals[section] = sum(getattr(row, "state", "") not in gone for row in found)
+        if section == "actors":
+            taken.totals["actors_failed"] = sum(actor.failed for actor in found)
+        if section == "logs":
+            taken.totals["log_lines"] = found[0].number if found else 0
+    if not selection.is_brief:
+        source.add_output(taken)
     return taken
 
 
 class _Sections:
     """Has a method for each section, and fetches each table once."""
 
-    def __init__(self, sections: Sequence[Section]) -> None:
+    def __init__(self, sections: Sequence[Section], logs: Logs | None) -> None:
+        self._logs, self._with_calls = logs, not set(sections).isdisjoint(_OF_TASKS)
         self._asks_nodes = "usage" in sections or "objects" in sections
         self._with_references = "objects" in sections
         self._tables = ray_state._connect_and_get_accessor()
@@ -95,12 +111,19 @@ class _Sections:
         )
 
     @functools.cached_property
-    def _tasks(self) -> list[records.TaskRecord]:
-        return last_attempts(self._tables.get_task_events())
+    def _table(self) -> TaskTable:
+        return TaskTable(self._tables.get_task_events())
+
+    @functools.cached_property
+    def _jobs(self) -> list[Any]:
+        rows = self._tables.get_job_table(
+            skip_submission_job_info_field=True, skip_is_running_tasks_field=True
+        )
+        return sorted(map(gcs_pb2.JobTableData.FromString, rows), key=lambda job: job.start_time)
 
     def tasks_to_count(self) -> tuple[list[records.TaskRecord], int, int]:
         # In this order, what changes between the looks makes the finished too few, not too many.
-        forgotten, tasks = count_forgotten(), self._tasks
+        forgotten, tasks = count_forgotten(), self._table.records
         nodes = self._node_stats.values() if forgotten else ()
         pending = sum(each.num_pending_tasks for node in nodes for each in node.core_workers_stats)
         return tasks, forgotten, pending
@@ -142,15 +165,13 @@ class _Sections:
     def clients(self) -> Iterator[records.ClientRecord]:
         alive = gcs_pb2.ActorTableData.ALIVE
         actors = Counter(actor.job_id for actor in self._actors if actor.state == alive)
-        rows = self._tables.get_job_table(
-            skip_submission_job_info_field=True, skip_is_running_tasks_field=True
-        )
-        for job in sorted(map(gcs_pb2.JobTableData.FromString, rows), key=lambda j: j.start_time):
+        names = endings.program_names()
+        for job in self._jobs:
             if not job.is_dead:
                 yield records.ClientRecord(
                     job_id=job.job_id.hex(),
                     pid=job.driver_pid,
-                    name=job.entrypoint,
+                    name=names.get(job.job_id.hex(), job.entrypoint),
                     namespace=job.config.ray_namespace,
                     started_at=job.start_time / 1000,
                     actors=actors[job.job_id],
@@ -163,14 +184,32 @@ class _Sections:
                 yield records.WorkerRecord(where.worker_id.hex(), where.node_id.hex(), row.pid)
 
     def tasks(self) -> list[records.TaskRecord]:
-        unfinished = (task for task in self._tasks if task.state not in ENDED)
+        unfinished = (task for task in self._table.records if task.state not in ENDED)
         return sorted(unfinished, key=lambda task: task.state != "RUNNING")
 
     def history(self) -> list[records.TaskRecord]:
-        finished = (task for task in self._tasks if task.state in ENDED)
-        return sorted(finished, key=lambda task: -(task.started_at or 0))
+        finished = (task for task in self._table.records if task.state in ENDED)
+        return sorted(finished, key=lambda task: -(task.ended_at or 0))
+
+    def failures(self) -> list[records.TaskRecord]:
+        failed = (task for task in self.history() if task.state == "FAILED")
+        return sorted(failed, key=lambda task: task.cancelled or task.started_at is None)
 
     def actors(self) -> Iterator[records.ActorRecord]:
+        """An actor's last call is known only if tasks are asked for too, which costs much."""
+        calls = (t for t in self._table.records if t.started_at) if self._with_calls else ()
+        last = {task.actor_id: task for task in sorted(calls, key=lambda t: t.started_at or 0)}
+        for actor in sorted(self._actor_records, key=lambda a: (a.state == "DEAD", not a.failed)):
+            call = last.get(actor.actor_id)
+            yield (
+                replace(actor, last_call=call.name, last_call_at=call.started_at) if call else actor
+            )
+
+    @functools.cached_property
+    def _actor_records(self) -> list[records.ActorRecord]:
+        return list(self._read_actors())
+
+    def _read_actors(self) -> Iterator[records.ActorRecord]:
         kv = KeyValueStore()
         usage: dict[str, tuple[int, int | None]] = {}
         for report in kv.read("usage").values():
@@ -184,12 +223,7 @@ class _Sections:
         ):
             actor_id, cause = actor.actor_id.hex(), actor.death_cause
             state = gcs_pb2.ActorTableData.ActorState.Name(actor.state)
-            kind = cause.WhichOneof("context")
-            why = (
-                getattr(getattr(cause, kind), "error_message", "Its constructor raised.")
-                if kind
-                else None
-            )
+            why = reasons[actor_id].decode() if actor_id in reasons else outcomes.death_cause(cause)
             used, limit = usage.get(actor_id, (None, None)) if state == "ALIVE" else (None, None)
             yield records.ActorRecord(
                 actor_id=actor_id,
@@ -202,9 +236,12 @@ class _Sections:
                 node_id=actor.node_id.hex() or None,
                 pid=actor.pid or None,
                 restarts=actor.num_restarts,
-                death_cause=reasons[actor_id].decode() if actor_id in reasons else why,
+                death_cause=why,
                 memory_bytes=used,
                 max_memory_bytes=limit,
+                failed=state == "DEAD" and (actor_id in reasons or outcomes.is_failure(cause)),
+                started_at=actor.start_time / 1000 or None,
+                ended_at=actor.end_time / 1000 or None,
             )
 
     def groups(self) -> list[records.GroupRecord]:
@@ -240,21 +277,21 @@ class _Sections:
             record = msgspec.msgpack.decode(note, type=records.TrainingRecord)
             yield records.mark_if_lost(record, jobs)
 
-    def events(self) -> Iterable[records.EventRecord]:
-        kv = KeyValueStore()
-        kills = (
-            records.EventRecord(
-                float(at), "kill", msgspec.msgpack.decode(kill, type=Kill).reason.decode()
-            )
-            for at, kill in kv.read("kill", kv.keys("kill")[-_MAX_EVENTS:]).items()
-        )
-        deaths = (
-            records.EventRecord(
-                node.get("EndTimeMs", 0) / 1000,
-                "death",
-                f"Node {node['NodeID']} died: {node.get('DeathReasonMessage')}",
-            )
-            for node in self._nodes
-            if not node["Alive"]
-        )
-        return sorted(itertools.chain(kills, deaths), key=lambda event: -event.at)
+    def events(self) -> list[records.EventRecord]:
+        dead_jobs = {job.job_id.hex(): job.end_time / 1000 for job in self._jobs if job.is_dead}
+        found = *events(self._nodes, self._actor_records), *endings.program_ends(dead_jobs)
+        return sorted(found, key=lambda event: -event.at)
+
+    def logs(self) -> list[records.LogRecord]:
+        return self._logs.newest_first() if self._logs else []
+
+    def add_output(self, taken: Snapshot) -> None:
+        for section in _OF_TASKS:
+            setattr(taken, section, [self._table.with_output(t) for t in getattr(taken, section)])
+        by_process: dict[tuple[str | None, int | None], list[str]] = {}
+        for line in reversed(self.logs() if taken.actors else []):
+            by_process.setdefault((line.node_id, line.pid), []).append(line.text)
+        for place, actor in enumerate(taken.actors):
+            if lines := by_process.get((actor.node_id, actor.pid)):
+                last = lines[-records.MAX_OUTPUT_LINES :]
+                taken.actors[place] = replace(actor, output=last, is_output_cut=last != lines)

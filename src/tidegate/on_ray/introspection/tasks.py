@@ -3,26 +3,63 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import ray
+from msgspec.structs import replace
 from ray.core.generated import common_pb2, gcs_pb2, gcs_service_pb2
 
 from tidegate.engine.records import TaskRecord
+from tidegate.on_ray import kv
+from tidegate.on_ray.introspection import outcomes
+from tidegate.on_ray.introspection.logs import read_output
 from tidegate.on_ray.introspection.rows import task_record
 
 ENDED = ("FINISHED", "FAILED")
 _HEAD_TIMEOUT_S = 5.0
 
 
-def last_attempts(rows: Iterable[bytes]) -> list[TaskRecord]:
-    last: dict[bytes, Any] = {}
-    for event in map(gcs_pb2.TaskEvents.FromString, rows):
-        if event.attempt_number >= last.setdefault(event.task_id, event).attempt_number:
-            last[event.task_id] = event
-    kinds = common_pb2.NORMAL_TASK, common_pb2.ACTOR_TASK
-    return [task_record(e) for e in last.values() if e.task_info.name and e.task_info.type in kinds]
+class TaskTable:
+    def __init__(self, rows: Iterable[bytes]) -> None:
+        self._attempts: dict[str, list[Any]] = {}
+        kinds = common_pb2.NORMAL_TASK, common_pb2.ACTOR_TASK
+        for event in map(gcs_pb2.TaskEvents.FromString, rows):
+            if event.task_info.name and event.task_info.type in kinds:
+                self._attempts.setdefault(event.task_id.hex(), []).append(event)
+        errors: dict[str, Any] = {}
+        for task_id, attempts in self._attempts.items():
+            attempts.sort(key=attrgetter("attempt_number"))
+            for event in attempts:
+                if event.state_updates.HasField("error_info"):
+                    errors[task_id] = event.state_updates.error_info
+        died = [task_id for task_id, info in errors.items() if outcomes.is_death(info)]
+        reasons = kv.kill_reasons([*died, *map(kv.timeout_key, died)])
+        records = (task_record(attempts[-1]) for attempts in self._attempts.values())
+        self.records = [
+            _with_error(task, errors[task.task_id], reasons) if task.task_id in errors else task
+            for task in records
+        ]
+
+    def with_output(self, task: TaskRecord) -> TaskRecord:
+        lines, is_cut = read_output(
+            event.state_updates.task_log_info for event in self._attempts[task.task_id]
+        )
+        return replace(task, output=lines, is_output_cut=is_cut)
+
+
+def _with_error(task: TaskRecord, info: Any, reasons: dict[str, str]) -> TaskRecord:
+    is_timeout = kv.timeout_key(task.task_id) in reasons
+    error = outcomes.task_error(info, reasons.get(task.task_id), is_timeout)
+    return replace(
+        task,
+        cancelled=task.state == "FAILED" and outcomes.was_brought_about(info, error),
+        error_type=error.error_type,
+        error=error.summary,
+        traceback=error.traceback,
+    )
 
 
 def count_forgotten() -> int:
@@ -45,16 +82,28 @@ class Counts:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._finished = self._failed_and_forgotten = 0
-        self._failed: set[str] = set()
+        self._finished = 0
+        self._seen: dict[str, set[str]] = {"failed": set(), "cancelled": set()}
+        self._forgotten: Counter[str] = Counter()
 
     def totals(self, read: Callable[[], tuple[list[TaskRecord], int, int]]) -> dict[str, int]:
         """`read` gives the tasks, the number forgotten, and the number that owners call pending."""
         with self._lock:  # Around the reading too, or an older table could follow a newer one.
             tasks, forgotten, pending = read()
+            ids = {task.task_id for task in tasks}
             unfinished = max(pending, sum(task.state not in ENDED for task in tasks))
-            self._finished = max(self._finished, len(tasks) + forgotten - unfinished)
-            self._failed_and_forgotten += len(self._failed - {task.task_id for task in tasks})
-            self._failed = {task.task_id for task in tasks if task.state == "FAILED"}
-            failed = self._failed_and_forgotten + len(self._failed)
-            return {"tasks": unfinished, "tasks_finished": self._finished, "tasks_failed": failed}
+            failed = self._count("failed", ids, (task for task in tasks if task.state == "FAILED"))
+            self._finished = max(self._finished, len(tasks) + forgotten - unfinished - failed)
+            return {
+                "tasks": unfinished,
+                "tasks_running": sum(task.state == "RUNNING" for task in tasks),
+                "tasks_finished": self._finished,
+                "tasks_failed": failed,
+                "tasks_cancelled": self._count("cancelled", ids, (t for t in tasks if t.cancelled)),
+                "tasks_forgotten": forgotten,
+            }
+
+    def _count(self, kind: str, all_ids: set[str], tasks: Iterable[TaskRecord]) -> int:
+        self._forgotten[kind] += len(self._seen[kind] - all_ids)
+        self._seen[kind] = {task.task_id for task in tasks}
+        return self._forgotten[kind] + len(self._seen[kind])

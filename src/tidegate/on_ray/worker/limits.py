@@ -8,6 +8,7 @@ import ray
 
 from tidegate.engine import timeouts
 from tidegate.engine.specs import TaskSpec
+from tidegate.engine.wording import actor_title
 from tidegate.on_ray import kv
 from tidegate.on_ray.errors import OverLimit, OverTime
 from tidegate.on_ray.guard.link import GuardLink
@@ -58,7 +59,8 @@ def end_task() -> None:
 
 
 def start_actor(class_name: str, limit_bytes: int) -> GuardLink:
-    actor_id = ray.get_runtime_context().get_actor_id()
+    context = ray.get_runtime_context()
+    actor_id = context.get_actor_id()
     kv.KeyValueStore().delete("kill_reason", actor_id)  # If it restarts, that is past.
-    _link().limit(limit_bytes, f"Actor {class_name}", actor_id)
+    _link().limit(limit_bytes, actor_title(class_name, context.get_actor_name()), actor_id)
     return _link()

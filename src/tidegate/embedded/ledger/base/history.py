@@ -1,38 +1,36 @@
-"""The last events, tasks and dead actors, for those who look in later."""
+"""The last events and dead actors, for those who look in later."""
 
 from __future__ import annotations
 
 from collections import deque
-from typing import Literal
 
 from msgspec.structs import replace
 
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.clock import Clock
+from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.model import Scope
-from tidegate.engine.records import ActorRecord, EventRecord
+from tidegate.engine.error_text import shortened
+from tidegate.engine.records import ActorRecord, EventKind, EventRecord
 
 MAX_EVENTS = 1000
-MAX_FINISHED_TASKS = 10_000
 MAX_DEAD_ACTORS = 1000
-MAX_CHARACTERS = 4000
-"""Of an event or a cause of death, either of which may quote a user's error."""
-
-FinishedTask = tuple[int, str, int, int, int, float, float, bool]
-"""Its id, name, job, node, pid, start, duration, and whether it failed."""
+"""Of those that failed, and again of those that the program ended."""
 
 
 class History:
-    def __init__(self, clock: Clock, outbox: Outbox) -> None:
-        self._clock, self._outbox = clock, outbox
+    def __init__(self, ids: Ids, clock: Clock, outbox: Outbox) -> None:
+        self._ids, self._clock, self._outbox = ids, clock, outbox
         self.events: deque[EventRecord] = deque(maxlen=MAX_EVENTS)
-        self.finished_tasks: deque[FinishedTask] = deque(maxlen=MAX_FINISHED_TASKS)
-        self.dead_actors: deque[ActorRecord] = deque(maxlen=MAX_DEAD_ACTORS)
+        self.failed_actors: deque[ActorRecord] = deque(maxlen=MAX_DEAD_ACTORS)
+        self.ended_actors: deque[ActorRecord] = deque(maxlen=MAX_DEAD_ACTORS)
+        self.failed_actor_count = 0
         self._new_events: deque[EventRecord] = deque(maxlen=MAX_EVENTS)
 
-    def record(self, kind: Literal["kill", "death", "scaling", "warning"], message: str) -> None:
-        event = EventRecord(self._clock.now, kind, _shortened(message))
+    def record(self, kind: EventKind, message: str, subject: int = 0) -> None:
+        subject_id = self._ids.hex(subject) if subject else None
+        event = EventRecord(self._clock.now, kind, shortened(message), subject_id)
         self.events.append(event)
         self._new_events.append(event)
 
@@ -46,15 +44,11 @@ class History:
         self._outbox.send(scope.job, wire.Incident(kind, line))
 
     def bury(self, actor: ActorRecord) -> None:
-        self.dead_actors.append(replace(actor, death_cause=_shortened(actor.death_cause or "")))
+        actor = replace(actor, death_cause=shortened(actor.death_cause or ""))
+        (self.failed_actors if actor.failed else self.ended_actors).append(actor)
+        self.failed_actor_count += actor.failed
 
     def take_new_events(self) -> list[EventRecord]:
         events = list(self._new_events)
         self._new_events.clear()
         return events
-
-
-def _shortened(text: str) -> str:
-    """Keep both ends: a traceback starts with what failed, and ends with why."""
-    half = MAX_CHARACTERS // 2
-    return text if len(text) <= MAX_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

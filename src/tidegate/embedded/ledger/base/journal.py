@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.ids import Ids
+from tidegate.embedded.ledger.base.task_log import TaskLog
 from tidegate.embedded.ledger.model import Client
 from tidegate.engine.records import MAX_TRAINING_JOBS, LogRecord, TrainingRecord, mark_if_lost
 
@@ -15,21 +16,24 @@ _MAX_LINES, _MAX_CHARACTERS = 10_000, 4_000_000
 
 
 class Journal:
-    def __init__(self, ids: Ids, clock: Clock) -> None:
-        self._ids, self._clock = ids, clock
+    def __init__(self, ids: Ids, clock: Clock, log: TaskLog) -> None:
+        self._ids, self._clock, self._log = ids, clock, log
         self.lines_seen = 0
-        self._output: deque[tuple[float, int, int, wire.Output]] = deque()
+        self._output: deque[tuple[float, int, int, int, wire.Output]] = deque()
+        """With its time, job, node and actor."""
         self._lines = self._characters = 0
         self._training: dict[str, TrainingRecord] = {}
 
-    def keep_output(self, job: int, node: int, output: wire.Output) -> None:
-        self._output.append((self._clock.now, job, node, output))
+    def keep_output(self, job: int, node: int, actor: int, output: wire.Output) -> None:
+        self._output.append((self._clock.now, job, node, actor, output))
         self.lines_seen += len(output.lines)
         self._count(output, 1)
         while len(self._output) > 1 and (
             self._lines > _MAX_LINES or self._characters > _MAX_CHARACTERS
         ):
-            self._count(self._output.popleft()[-1], -1)
+            at, _, _, _, dropped = self._output.popleft()
+            self._count(dropped, -1)
+            self._log.rescue_output(at, dropped)
 
     def _count(self, output: wire.Output, sign: int) -> None:
         self._lines += sign * (len(output.lines) or 1)
@@ -37,11 +41,20 @@ class Journal:
 
     def logs(self) -> Iterator[LogRecord]:
         number, to_hex = self.lines_seen, self._ids.hex
-        for at, job, node, output in reversed(self._output):
+        for at, job, node, actor, output in reversed(self._output):
             source = to_hex(job), to_hex(node), output.pid, output.label, output.is_stderr
+            ids = to_hex(output.task) if output.task else None, to_hex(actor) if actor else None
             for line in reversed(output.lines):
-                yield LogRecord(number, at, *source, line)
+                yield LogRecord(number, at, *source, line, *ids)
                 number -= 1
+
+    def by_source(self) -> dict[int, list[wire.Output]]:
+        """Return the output of each task, call and actor, oldest first."""
+        found: dict[int, list[wire.Output]] = {}
+        for _, _, _, actor, output in self._output:
+            for source in filter(None, (output.task, actor)):
+                found.setdefault(source, []).append(output)
+        return found
 
     def on_training(self, _: Client, news: wire.Training) -> None:
         self._training[news.record.run_id] = news.record

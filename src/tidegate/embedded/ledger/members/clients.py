@@ -62,6 +62,9 @@ class Clients:
         if worker.scope.config.log_to_driver:
             self._outbox.send(worker.scope.job, bars)
 
+    def on_leaving(self, client: Client, leaving: wire.Leaving) -> None:
+        client.farewell = leaving
+
     def on_name_site(self, client: Client, site: wire.NameSite) -> None:
         if len(client.sites) < MAX_SITES:
             client.sites[site.number] = site.text
@@ -71,6 +74,9 @@ class Clients:
         if worker is None:
             return
         output.label = output.label or worker.actor_name or worker.last_task_name
-        self._journal.keep_output(worker.scope.job, node.number, output)
+        if not output.task:  # C code and child processes do not say for whom they write.
+            running = next(iter(worker.tasks.values()), None)
+            output.task = worker.last_ended_task if running is None else running.id
+        self._journal.keep_output(worker.scope.job, node.number, worker.actor_id, output)
         if worker.scope.config.log_to_driver:
             self._outbox.send(worker.scope.job, output)

@@ -32,7 +32,7 @@ class JobEndings:
 
     def end(self, scope: Scope, why: str) -> None:
         self._clients.mark_ended(scope)
-        failure = wire.Failure("OwnerDiedError", f"The job behind this object is gone: {why}.")
+        failure = wire.Failure(wire.JOB_ENDED, f"The job behind this object is gone: {why}.")
         self._actors.end_scope(scope, why)
         for worker in self._workers.all.values():
             if worker.scope is scope and not worker.worker_pool.kind.for_actor:

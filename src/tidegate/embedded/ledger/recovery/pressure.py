@@ -11,7 +11,7 @@ from tidegate.embedded.ledger.resources import memory_of
 from tidegate.embedded.ledger.scheduling import memory
 from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.work.tasks import Tasks
-from tidegate.embedded.ledger.workers.processes import Workers, title_of
+from tidegate.embedded.ledger.workers.processes import Workers, subject_of, title_of
 
 _SMALL_BYTES = 32 << 20
 """A worker with no work is stopped first only if it has kept more than this."""
@@ -73,10 +73,10 @@ class Pressure:
             f"{format_size(pressure.used_bytes)} of {format_size(pressure.limit_bytes)}. Fewer "
             "like it now run together. Declare its need of memory, so that no work is lost."
         )
-        self._history.record("kill", text)
+        self._history.record("kill", text, subject_of(victim))
         memory.note_preempted(alike[victim], victim.node)
         failure = wire.Failure(wire.ACTOR_PREEMPTED, text)
-        self._workers.kill(victim, KillReason(failure, is_blameless=True))
+        self._workers.kill(victim, KillReason(failure, is_blameless=True, used_bytes=usage[victim]))
         return True
 
     def _waiting_stranger(self, alone: Worker, excess: dict[Worker, int]) -> Worker | None:
@@ -105,7 +105,7 @@ class Pressure:
             f"{format_size(used_bytes)} it was furthest over the "
             f"{format_size(_declared_bytes(victim))} that it declared."
         )
-        self._history.record("kill", text)
+        self._history.record("kill", text, subject_of(victim))
         beside = _active_beside(victim)
         if running := _running_in(victim):
             # What we learn from a first stop is mostly enough. This makes sure that stops end.
@@ -119,7 +119,13 @@ class Pressure:
         failure = wire.Failure("OutOfMemoryError", text + advice)
         # With no other task beside it, a later try would find no more room than this one did.
         alone = beside <= 0 and not gives_way
-        reason = KillReason(failure, may_retry=not alone, is_blameless=True, is_own_memory=alone)
+        reason = KillReason(
+            failure,
+            may_retry=not alone,
+            is_blameless=True,
+            is_own_memory=alone,
+            used_bytes=used_bytes,
+        )
         self._workers.kill(victim, reason)
 
 

@@ -115,7 +115,7 @@ class Placer:
         who = "Actor" if sched_class.for_actor else "Task"
         kind = f"{who}UnschedulableError"
         if sched_class.scope.ended:
-            kind, why = "OwnerDiedError", "its job has ended"
+            kind, why = wire.JOB_ENDED, "its job has ended"
         elif placement.group_id is not None:
             if group is None or group.state is GroupState.REMOVED:
                 kind, why = f"{who}PlacementGroupRemoved", "its placement group was removed"

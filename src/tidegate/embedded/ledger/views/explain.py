@@ -10,6 +10,7 @@ from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.base.ids import Ids
+from tidegate.embedded.ledger.base.task_log import TaskLog
 from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.model import Actor, Group, Node, Obj, Work, Worker
@@ -19,7 +20,7 @@ from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.states import ActorState, NodeState
 from tidegate.embedded.ledger.views.deadlocks import Deadlocks
 from tidegate.embedded.ledger.views.holders import Holders
-from tidegate.embedded.ledger.views.names import name_of
+from tidegate.embedded.ledger.views.names import group_name, name_of
 from tidegate.embedded.ledger.views.shortages import Shortages
 from tidegate.embedded.ledger.work.actors import Actors
 from tidegate.embedded.ledger.work.tasks import Tasks
@@ -37,6 +38,7 @@ class Explainer:
         ids: Ids,
         clock: Clock,
         history: History,
+        log: TaskLog,
         nodes: Nodes,
         clients: Clients,
         objects: Objects,
@@ -49,7 +51,7 @@ class Explainer:
         shortages: Shortages,
         holders: Holders,
     ) -> None:
-        self._ids, self._clock, self._history = ids, clock, history
+        self._ids, self._clock, self._history, self._log = ids, clock, history, log
         self._nodes, self._clients, self._objects = nodes, clients, objects
         self._queues, self._groups, self._workers = queues, groups, workers
         self._tasks, self._actors = tasks, actors
@@ -58,6 +60,7 @@ class Explainer:
     def about(self, an_id: int) -> Iterator[str]:
         """Yield nothing if the head knows nothing of that id."""
         text, obj = self._ids.hex(an_id), self._objects.all.get(an_id)
+        history, log = self._history, self._log
         task = self._tasks.unfinished.get(an_id) or (obj.producer if obj and obj.pending else None)
         if an_id in self._nodes.all:
             yield from self._node(self._nodes.all[an_id])
@@ -67,14 +70,18 @@ class Explainer:
             yield from self._work(self._actors.living[an_id])
         elif an_id in self._groups.live:
             yield from self._shortages.group(self._groups.live[an_id])
-        elif dead := [row for row in self._history.dead_actors if row.actor_id == text]:
+        elif dead := [
+            a for a in (*history.failed_actors, *history.ended_actors) if a.actor_id == text
+        ]:
             yield f"Actor {dead[0].class_name} ({text}) is dead. {dead[0].death_cause}"
         elif obj is not None:
             yield from self._object(obj)
         elif any(an_id in c.scope.removed_groups for c in self._clients.drivers.values()):
             yield f"Placement group {text} was removed."
-        elif past := [row for row in self._history.finished_tasks if row[0] == an_id]:
-            yield f"Task {past[-1][1]} ({text}) has {'failed' if past[-1][-1] else 'finished'}."
+        elif (failed := log.failure(an_id)) and failed.error:
+            yield f"Task {failed.name} ({text}) has failed: {failed.error.summary}"
+        elif past := [run for run in (*log.tasks, *log.calls) if run.id == an_id]:
+            yield f"Task {past[-1].name} ({text}) has finished."
 
     def overview(self) -> Iterator[str]:
         """Explain the first of each kind of work that waits, and each deadlock."""
@@ -168,8 +175,8 @@ class Explainer:
             return
         if node.leases:
             yield f"It runs {listed(map(self._shortages.lessee, node.leases))}."
-        if groups := dict.fromkeys(to_hex(b.group.id) for b in node.bundles if b.group):
-            yield f"It holds bundles of placement group {listed(groups)}."
+        if groups := dict.fromkeys(bundle.group for bundle in node.bundles if bundle.group):
+            yield f"It holds bundles of {listed(group_name(self._ids, each) for each in groups)}."
         if node.originals:
             objects = (f"{to_hex(o.id)} from {o.made_at or '?'}" for o in node.originals.values())
             yield f"It holds the lasting copy of object {listed(objects)}."

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from tidegate.embedded.ledger.base.ids import Ids
-from tidegate.embedded.ledger.model import SchedulingClass, Task, Work
+from tidegate.embedded.ledger.model import Group, SchedulingClass, Task, Work
 from tidegate.embedded.ledger.resources import describe
+from tidegate.engine.wording import group_title
 
 
 def function_of(work: Work) -> str:
@@ -14,6 +15,10 @@ def function_of(work: Work) -> str:
 def name_of(ids: Ids, work: Work) -> str:
     kind = "task" if isinstance(work, Task) else "actor"
     return f"{kind} {function_of(work)} ({ids.hex(work.id)})"
+
+
+def group_name(ids: Ids, group: Group) -> str:
+    return group_title(ids.hex(group.id), group.spec.name)
 
 
 def needs_of(work: Work, sched_class: SchedulingClass) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
@@ -10,6 +12,10 @@ from tidegate.embedded.ledger.views.explain import Explainer
 from tidegate.embedded.ledger.views.holders import describe_private
 from tidegate.embedded.ledger.views.snapshot import Snapshots
 from tidegate.embedded.ledger.views.surveys import Survey, Surveys
+from tidegate.engine.selection import BRIEF, LAST_LIMIT, LAST_SECTIONS
+
+_MAX_CALLS_LISTED = 10_000
+"""Of one caller's unanswered calls."""
 
 
 class Questions:
@@ -18,19 +24,44 @@ class Questions:
     ) -> None:
         self._ids, self._reply, self._surveys = ids, outbox.reply, surveys
         self._explainer, self._snapshots = explainer, snapshots
+        self.awaiting_end: dict[int, int] = {}
+        """By client, its request for the last snapshot."""
 
     def on_flush_logs(self, client: Client, flush: wire.FlushLogs) -> None:
         # A node sends on all the output that it has before it answers a probe.
         probe = wire.Probe(0, objects=False, flush=True)
-        self._surveys.begin(client, probe, lambda _: self._reply(client.number, flush.request))
+        self._surveys.begin(
+            client.number, probe, lambda _: self._reply(client.number, flush.request)
+        )
 
     def on_inspect(self, client: Client, inspect: wire.Inspect) -> None:
         def answer(survey: Survey) -> None:
             self._reply(client.number, inspect.request, self._snapshots.take(inspect, survey))
 
-        probe = wire.Probe(0, objects="objects" in inspect.sections, flush=False)
-        asks_around = probe.objects or "usage" in inspect.sections
-        self._surveys.begin(client, probe if asks_around else None, answer)
+        sections, selection = set(inspect.sections), inspect.selection
+        calls = not sections.isdisjoint(("tasks", "history", "failures"))
+        probe = wire.Probe(0, "objects" in sections, False, calls, "usage" in sections)
+        listed = 0
+        if "tasks" in sections:
+            is_plain = inspect.limit is not None and selection == BRIEF
+            listed = min((inspect.limit or 0) + 1 if is_plain else 1 << 62, _MAX_CALLS_LISTED)
+        asks_around = probe.objects or calls or probe.usage
+        self._surveys.begin(client.number, probe if asks_around else None, answer, listed)
+
+    def on_await_end(self, client: Client, wish: wire.AwaitEnd) -> None:
+        self.awaiting_end[client.number] = wish.request
+
+    def forget(self, client: int) -> None:
+        self.awaiting_end.pop(client, None)
+
+    def send_last_snapshot(self, before: Callable[[], None]) -> None:
+        def answer(survey: Survey) -> None:
+            before()
+            taken = self._snapshots.take(wire.Inspect(0, list(LAST_SECTIONS), LAST_LIMIT), survey)
+            while self.awaiting_end:
+                self._reply(*self.awaiting_end.popitem(), taken)
+
+        self._surveys.begin(wire.HEAD, wire.Probe(0, False, True, calls=True), answer)
 
     def on_explain(self, client: Client, explain: wire.Explain) -> None:
         explainer, an_id = self._explainer, explain.id
@@ -41,10 +72,10 @@ class Questions:
                 self._reply(client.number, explain.request, sentences)
             else:  # It may be a small value that only its holder knows of.
                 probe = wire.Probe(0, objects=True, flush=False)
-                self._surveys.begin(client, probe, answer_for_its_holder)
+                self._surveys.begin(client.number, probe, answer_for_its_holder)
 
         def answer_for_its_holder(survey: Survey) -> None:
             rows = [row for row in survey.references if row.object_id == self._ids.hex(an_id or 0)]
             self._reply(client.number, explain.request, list(map(describe_private, rows[:1])))
 
-        self._surveys.begin(client, None, answer)
+        self._surveys.begin(client.number, None, answer)

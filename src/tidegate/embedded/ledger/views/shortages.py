@@ -20,8 +20,8 @@ from tidegate.embedded.ledger.scheduling.memory import (
 )
 from tidegate.embedded.ledger.scheduling.placement import Placer, may_start
 from tidegate.embedded.ledger.states import GroupState, NodeState
-from tidegate.embedded.ledger.views.names import name_of, needs_of
-from tidegate.engine.wording import listed
+from tidegate.embedded.ledger.views.names import group_name, name_of, needs_of
+from tidegate.engine.wording import listed, sentence
 
 
 def _is_tight(node: Node, sched_class: SchedulingClass) -> bool:
@@ -39,7 +39,7 @@ class Shortages:
     def queued(self, name: str, work: Work, sched_class: SchedulingClass) -> Iterator[str]:
         group, demand = sched_class.group, work.demand
         ahead = next((n for n, other in enumerate(sched_class.queue) if other == work.id), 0)
-        inside = f" in placement group {self._ids.hex(group.id)}" if group else ""
+        inside = f" in {group_name(self._ids, group)}" if group else ""
         behind = f", behind {ahead:,} like it" if ahead else ""
         yield f"{name} waits for {needs_of(work, sched_class)}{inside}{behind}."
         if group is not None and group.state is not GroupState.CREATED:
@@ -71,7 +71,7 @@ class Shortages:
 
     def group(self, group: Group) -> Iterator[str]:
         to_hex, spec = self._ids.hex, group.spec
-        name = f"Placement group {to_hex(group.id)}"
+        name = sentence(group_name(self._ids, group))
         if group.state is GroupState.CREATED:
             nodes = dict.fromkeys(to_hex(pool.node.number) for pool in group.pools if pool)
             yield f"{name} is placed, on node {listed(nodes)}. It stays until it is removed."
@@ -103,7 +103,7 @@ class Shortages:
                     holders[self.lessee(lease)] = None
             for bundle in pool.node.bundles if pool.group is None else ():
                 if bundle.group is not None and wanted.intersection(bundle.resources.total):
-                    holders[f"placement group {self._ids.hex(bundle.group.id)}"] = None
+                    holders[group_name(self._ids, bundle.group)] = None
         return f"That is held by {listed(holders)}." if holders else "That is being given back."
 
     def _outlook(self, stuck: Work | Group) -> str:

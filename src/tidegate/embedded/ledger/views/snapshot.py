@@ -15,6 +15,7 @@ from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.journal import Journal
+from tidegate.embedded.ledger.base.task_log import TaskLog
 from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.model import Node
@@ -22,13 +23,16 @@ from tidegate.embedded.ledger.objects.references import Objects
 from tidegate.embedded.ledger.scheduling.groups import Groups
 from tidegate.embedded.ledger.scheduling.placement import Placer
 from tidegate.embedded.ledger.scheduling.queues import Queues
-from tidegate.embedded.ledger.states import NodeState, TaskState
+from tidegate.embedded.ledger.states import NodeState
 from tidegate.embedded.ledger.views.holders import Holders
 from tidegate.embedded.ledger.views.surveys import Survey
+from tidegate.embedded.ledger.views.work_records import WorkRecords
 from tidegate.embedded.ledger.work.actors import Actors
+from tidegate.embedded.ledger.work.calls import Calls
 from tidegate.embedded.ledger.work.tasks import Tasks
-from tidegate.embedded.ledger.workers.processes import Workers, started_tasks
+from tidegate.embedded.ledger.workers.processes import Workers
 from tidegate.engine import records
+from tidegate.engine.selection import fill
 from tidegate.engine.specs import to_amounts
 
 _MAX_TALLIED = 1000
@@ -43,6 +47,7 @@ class Snapshots:
         clock: Clock,
         history: History,
         journal: Journal,
+        log: TaskLog,
         nodes: Nodes,
         clients: Clients,
         objects: Objects,
@@ -52,17 +57,19 @@ class Snapshots:
         workers: Workers,
         tasks: Tasks,
         actors: Actors,
+        calls: Calls,
         autoscaler: Autoscaler,
         holders: Holders,
     ) -> None:
         self._hex, self._clock, self._history, self._journal = ids.hex, clock, history, journal
         self._nodes, self._clients, self._objects = nodes, clients, objects
         self._queues, self._groups, self._placer = queues, groups, placer
-        self._workers, self._tasks, self._actors = workers, tasks, actors
+        self._workers, self._actors = workers, actors
+        self._work_parts = ids, history, journal, log, workers, tasks, actors, calls
         self._autoscaler, self._holders = autoscaler, holders
 
     def take(self, inspect: wire.Inspect, survey: Survey) -> records.Snapshot:
-        actors, holders = self._actors, self._holders
+        holders, work = self._holders, WorkRecords(*self._work_parts, inspect.selection, survey)
         makers: dict[str, Callable[[], Iterable[Any]]] = {
             "nodes": lambda: (self._node_record(n, survey) for n in self._nodes.all.values()),
             "clients": self._client_records,
@@ -71,28 +78,22 @@ class Snapshots:
                 for w in self._workers.all.values()
                 if w.pid
             ),
-            "tasks": self._task_records,
-            "actors": lambda: itertools.chain(
-                (actors.record(actor, survey.usage) for actor in actors.living.values()),
-                reversed(self._history.dead_actors),
-            ),
+            "tasks": work.unfinished,
+            "actors": work.actors,
             "groups": self._group_records,
             "objects": lambda: itertools.chain(holders.rows(survey.on_disk), survey.references),
             "demand": self._demand_records,
             "events": lambda: reversed(self._history.events),
-            "history": self._history_records,
-            "logs": self._journal.logs,
+            "history": work.history,
+            "failures": work.failures,
+            "logs": lambda: inspect.selection.of(self._journal.logs()),
             "training": lambda: self._journal.training(self._clients.drivers),
         }
         snapshot = records.Snapshot(self._clock.now)
         limit = inspect.limit and min(inspect.limit, sys.maxsize)
-        for section in makers.keys() & inspect.sections:
-            setattr(snapshot, section, list(itertools.islice(makers[section](), limit)))
-        snapshot.totals = {
-            "tasks": len(self._tasks.unfinished),
-            "tasks_finished": self._tasks.finished_count,
-            "tasks_failed": self._tasks.failed_count,
-            "actors": len(actors.living),
+        for section in filter(makers.__contains__, inspect.sections):
+            fill(snapshot, section, makers[section](), limit)
+        snapshot.totals = work.totals() | {
             "groups": len(self._groups.live),
             "objects": len(self._objects.all),
             "workers": len(self._workers.all),
@@ -126,39 +127,6 @@ class Snapshots:
                 namespace=driver.scope.config.namespace,
                 started_at=driver.joined_at,
                 actors=actors[driver.number],
-            )
-
-    def _task_records(self) -> Iterator[records.TaskRecord]:
-        running = {
-            task: each for each in self._workers.all.values() for task in started_tasks(each)
-        }
-        others = (task for task in self._tasks.unfinished.values() if task not in running)
-        for task in itertools.chain(running, others):
-            worker, spec = running.get(task), task.definition.spec
-            waiting = task.state is TaskState.WAITING
-            yield records.TaskRecord(
-                task_id=self._hex(task.id),
-                name=spec.name,
-                state="RUNNING" if worker else "WAITING_FOR_ARGUMENTS" if waiting else "QUEUED",
-                job_id=self._hex(task.definition.scope.job),
-                resources=to_amounts(task.demand),
-                node_id=self._hex(worker.node.number) if worker else None,
-                pid=worker.pid if worker else None,
-                started_at=worker.progress_at if worker else None,
-            )
-
-    def _history_records(self) -> Iterator[records.TaskRecord]:
-        finished = reversed(self._history.finished_tasks)
-        for task, name, job, node, pid, started_at, duration_s, failed in finished:
-            yield records.TaskRecord(
-                task_id=self._hex(task),
-                name=name,
-                state="FAILED" if failed else "FINISHED",
-                job_id=self._hex(job),
-                node_id=self._hex(node),
-                pid=pid,
-                started_at=started_at,
-                duration_s=duration_s,
             )
 
     def _group_records(self) -> Iterator[records.GroupRecord]:

@@ -17,6 +17,8 @@ from tidegate.engine.records import ReferenceRecord, StoreRecord
 
 _TIMEOUT_S = 0.5
 """A process that is frozen, or holds the GIL, is left out of the answer after this long."""
+_CALLERS_TIMEOUT_S = 0.1
+"""Callers are asked at each look, and are often busy."""
 
 
 class Survey(Struct, eq=False):
@@ -30,6 +32,10 @@ class Survey(Struct, eq=False):
     usage: dict[int, int] = {}
     """Memory in bytes, by worker."""
     references: list[ReferenceRecord] = []
+    silent_callers: set[int] = set()
+    unanswered: list[tuple[int, wire.ListedCall]] = []
+    """Actor calls, each with its caller's job."""
+    unanswered_count: int = 0
 
 
 class Surveys:
@@ -41,9 +47,13 @@ class Surveys:
         self.open: dict[int, Survey] = {}
 
     def begin(
-        self, asker: Client, probe: wire.Probe | None, conclude: Callable[[Survey], None]
+        self,
+        asker: int,
+        probe: wire.Probe | None,
+        conclude: Callable[[Survey], None],
+        max_calls: int = 0,
     ) -> None:
-        """Send `probe` round, if there is one, and then call `conclude`."""
+        """Send `probe` round, and have each caller list `max_calls`. Then call `conclude`."""
         number, asked = self._ids.next_order(), []
         if probe is not None:
             probe.number = number
@@ -53,8 +63,12 @@ class Surveys:
                 asked += [c.number for c in clients if c.pid and isinstance(c, JobClient)]
             for receiver in asked:
                 self._outbox.send(receiver, probe)
-        self.open[number] = Survey(set(asked), conclude, asker.number)
-        if asker.number not in asked:  # Its own report is awaited however long it takes.
+        survey = self.open[number] = Survey(set(asked), conclude, asker)
+        for client in self._clients.connected.values() if max_calls else ():
+            if client.watching:
+                survey.silent_callers.add(client.number)
+                self._outbox.send(client.number, wire.ListCalls(number, max_calls))
+        if asker not in asked:  # Its own report is awaited however long it takes.
             self._conclude_in(_TIMEOUT_S if asked else 0, number)
 
     def on_node_report(self, node: Node, report: wire.NodeReport) -> None:
@@ -71,15 +85,29 @@ class Surveys:
             survey.references += report.references
             self._heard(report.probe, client.number)
 
+    def on_calls_listed(self, caller: JobClient, listed: wire.CallsListed) -> None:
+        survey = self.open.get(listed.probe)
+        if survey is not None:
+            survey.unanswered += ((caller.scope.job, call) for call in listed.calls)
+            survey.unanswered_count += listed.count
+            survey.silent_callers.discard(caller.number)
+            if not survey.silent and not survey.silent_callers:
+                self._conclude_in(0, listed.probe)
+
     def stop_waiting_for(self, peer: int) -> None:
-        for number in self.open:
+        for number, survey in self.open.items():
+            survey.silent_callers.discard(peer)
             self._heard(number, peer)
 
     def _heard(self, number: int, peer: int) -> None:
         survey = self.open[number]
         survey.silent.discard(peer)
-        if not survey.silent or peer == survey.asker:
-            self._conclude_in(_TIMEOUT_S if survey.silent else 0, number)
+        if not survey.silent:
+            is_own = survey.asker in survey.silent_callers
+            patience_s = _TIMEOUT_S if is_own else _CALLERS_TIMEOUT_S
+            self._conclude_in(patience_s if survey.silent_callers else 0, number)
+        elif peer == survey.asker:
+            self._conclude_in(_TIMEOUT_S, number)
 
     def _conclude_in(self, delay_s: float, number: int) -> None:
         # Always by a timer, which runs after placing: the answer shows all asked for before it.

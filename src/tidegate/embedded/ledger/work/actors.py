@@ -41,6 +41,8 @@ _DEATHS = (
 )
 """The kinds of failure that a dead actor's callers are given. Any other becomes the first."""
 
+_NORMAL_ENDS = wire.ACTOR_ENDED, "ActorPlacementGroupRemoved"
+
 
 class Actors:
     def __init__(
@@ -146,6 +148,10 @@ class Actors:
             death_cause=actor.death.text if actor.death else None,
             memory_bytes=usage.get(worker.number) if worker else None,
             max_memory_bytes=spec.needs.max_memory_bytes,
+            failed=actor.death is not None and actor.death.kind not in _NORMAL_ENDS,
+            restart_cause=actor.restart_cause or None,
+            started_at=actor.started_at,
+            ended_at=self._clock.now if actor.death else None,
         )
 
     # Starting
@@ -178,6 +184,7 @@ class Actors:
     def start(self, actor: Actor, worker: Worker) -> None:
         actor.state, actor.worker, worker.actor = _STARTING, worker, actor
         worker.actor_name, worker.running = actor.spec.class_name, wire.Running([], "__init__")
+        worker.actor_id, actor.started_at = actor.id, actor.started_at or self._clock.now
         assert isinstance(actor.code.value, bytes)
         ids, values, _ = argument_values(actor.deps)
         start = wire.StartActor(
@@ -318,6 +325,7 @@ class Actors:
             self._pools.withdraw(actor)
         else:
             actor.worker = worker.actor = None
+            worker.actor_death = why
             if gently:
                 self._workers.retire(worker, deadline=True)
             else:

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.agenda import Agenda
+from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
+from tidegate.embedded.ledger.base.task_log import Run, TaskLog
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.model import (
     JobClient,
@@ -31,6 +33,7 @@ from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.states import TaskState
 from tidegate.embedded.ledger.work.definitions import Definitions
 from tidegate.embedded.ledger.workers.pools import WorkerPools
+from tidegate.embedded.ledger.workers.processes import started_tasks
 from tidegate.engine.incidents import describe_retry, gist, kind_of
 from tidegate.engine.specs import STREAMING
 
@@ -51,9 +54,11 @@ class Tasks:
     def __init__(
         self,
         ids: Ids,
+        clock: Clock,
         outbox: Outbox,
         agenda: Agenda,
         history: History,
+        log: TaskLog,
         nodes: Nodes,
         lineage: Lineage,
         objects: Objects,
@@ -63,14 +68,14 @@ class Tasks:
         pools: WorkerPools,
         definitions: Definitions,
     ) -> None:
-        self._ids, self._outbox, self._agenda, self._history = ids, outbox, agenda, history
+        self._ids, self._outbox, self._agenda, self._log = ids, outbox, agenda, log
         self._nodes, self._objects, self._results = nodes, objects, results
         self._queues, self._classes, self._pools = queues, classes, pools
-        self._lineage, self._definitions = lineage, definitions
+        self._lineage, self._definitions, self._clock = lineage, definitions, clock
+        self._history = history
         self.unfinished: dict[int, Task] = {}
         self.children: dict[int, dict[int, Task]] = {}
         """The unfinished ones, by their parent."""
-        self.finished_count = self.failed_count = 0
 
     # Waiting and queueing
 
@@ -100,6 +105,7 @@ class Tasks:
             spec.needs.demand,
             definition.worker_kind,
             spec.max_retries,
+            self._clock.now,
         )
         definition.scope.tasks[task] = None
         self._results.open(task, count, client.sites.get(submit.site, ""))
@@ -134,7 +140,7 @@ class Tasks:
             return
         for obj in task.deps:
             if type(obj.value) is wire.Failure:
-                self.fail(task, obj.value, [inner.id for inner in obj.contained])
+                self.fail(task, obj.value, [inner.id for inner in obj.contained], is_own=False)
                 return
         self.enqueue(task)
 
@@ -211,17 +217,16 @@ class Tasks:
             raise ProtocolError(f"The results of task {task.id:x} are incomplete.")
         del worker.tasks[done.ticket]
         task.worker = None
-        failed = False
+        failure = None
         if definition.code.result_bytes or len(values) != 1 or type(values[0]) is not bytes:
-            failed = bool(values) and type(values[-1]) is wire.Failure
+            failure = values[-1] if values and type(values[-1]) is wire.Failure else None
             _learn_result_size(definition.code, values)
         if definition.code.footprint is not None or done.peak_bytes >= _NOTABLE_BYTES:
             memory.learn(task, done.peak_bytes, done.duration_s)
-        name, job, node = definition.spec.name, definition.scope.job, worker.node.number
-        self._history.finished_tasks.append(
-            (task.id, name, job, node, worker.pid, done.started_at, done.duration_s, failed)
-        )
+        task.attempts += 1
+        worker.last_ended_task = task.id
         if done.wants_retry and task.retries_left:
+            task.error = self._log.describe(failure) if failure else None
             for value in values:  # A generator's items from before its error.
                 self._objects.supply(None, value)
             task.retries_left -= task.retries_left > 0
@@ -229,8 +234,28 @@ class Tasks:
                 who = f"Task {definition.spec.name}"
                 self._history.tell(definition.scope, *describe_retry(who, error.text))
             self._requeue(task)
+            return task
+        log = self._log
+        run = Run(  # As `_run_of` does, without the call.
+            task.id,
+            definition.spec.name,
+            definition.scope.job,
+            task.attempts,
+            task.submitted_at,
+            done.started_at + done.duration_s,
+            worker.node.number,
+            worker.pid,
+            done.started_at,
+            done.peak_bytes,
+        )
+        if failure is not None:
+            log.add_failure(run, failure, is_own=True)
+        elif task.attempts > 1:
+            log.add_recovered(run, task.error)
         else:
-            self._finish(task, values, contained, failed)
+            log.tasks.append(run)
+            log.finished_count += 1
+        self._finish(task, values, contained)
         return task
 
     def take_back(self, worker: Worker, ticket: int) -> bool:
@@ -260,7 +285,8 @@ class Tasks:
         """Retry or fail what a worker was running when it ended."""
         tasks, worker.tasks = worker.tasks, {}
         for task in reversed(tasks.values()):
-            task.worker = None
+            task.worker, task.error = None, self._log.describe(reason.failure)
+            task.attempts += 1
             excused = reason.is_own_memory and worker.leftover_bytes > 0
             if excused and task.definition.spec.max_retries and not task.needs_clean_worker:
                 task.needs_clean_worker = True
@@ -269,10 +295,12 @@ class Tasks:
                 task.retries_left -= task.retries_left > 0 and not reason.is_blameless
                 self._requeue(task)
             else:
-                self.fail(task, reason.failure if task.cancel is None else cancellation(task))
+                failure = reason.failure if task.cancel is None else cancellation(task)
+                self.fail(task, failure, run=self._run_of(task, worker, reason.used_bytes))
             self._tell_of_loss(task, reason.failure)
         while worker.suspended:
             parent = worker.suspended.pop()[1]
+            parent.attempts += 1
             worker.scope.died_nested.add(parent.definition.spec.name)
             self._requeue(parent)
 
@@ -306,9 +334,19 @@ class Tasks:
         for task in list(scope.tasks):
             self.fail(task, failure)
 
-    def fail(self, task: Task, failure: wire.Failure, inside: list[int] | None = None) -> None:
+    def fail(
+        self,
+        task: Task,
+        failure: wire.Failure,
+        inside: list[int] | None = None,
+        run: Run | None = None,
+        is_own: bool = True,
+    ) -> None:
         """End a task, wherever it is, with an error, which may have references `inside`."""
         spec = task.definition.spec
+        if task.worker is not None and task in started_tasks(task.worker):
+            task.attempts += 1
+            run = self._run_of(task, task.worker)
         if task.state is _WAITING:
             self._objects.stop_awaiting(task)
         elif task.worker is not None:
@@ -323,20 +361,21 @@ class Tasks:
                 f"A result of {spec.name}() was lost, and running it again failed: {failure.text}",
             )
         count = task.definition.result_count
-        self._finish(task, [failure] * count, [inside] * count if inside else None, True)
+        self._log.add_failure(run or self._run_of(task, None), failure, is_own)
+        self._finish(task, [failure] * count, [inside] * count if inside else None)
+
+    def _run_of(self, task: Task, worker: Worker | None, peak_bytes: int = 0) -> Run:
+        name, job = task.definition.spec.name, task.definition.scope.job
+        identity = task.id, name, job, task.attempts, task.submitted_at, self._clock.now
+        if worker is None:
+            return Run(*identity)
+        return Run(*identity, worker.node.number, worker.pid, worker.progress_at, peak_bytes)
 
     def _finish(
-        self,
-        task: Task,
-        values: Sequence[wire.Value],
-        contained: list[list[int]] | None,
-        failed: bool,
+        self, task: Task, values: Sequence[wire.Value], contained: list[list[int]] | None
     ) -> None:
-        task.state = _DONE
+        task.state, task.error = _DONE, None
         del self.unfinished[task.id], task.definition.scope.tasks[task]
-        self.finished_count += 1
-        if failed:
-            self.failed_count += 1
         if task.parent:
             siblings = self.children.get(task.parent, {})
             if siblings.pop(task.id, None) and not siblings:

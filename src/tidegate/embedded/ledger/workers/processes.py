@@ -14,6 +14,7 @@ from tidegate.embedded.ledger.model import KillReason, Node, ProtocolError, Task
 from tidegate.embedded.ledger.objects.inline import InlineBudget
 from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.states import WorkerState
+from tidegate.engine.wording import actor_title
 
 _STARTING, _IDLE, _BUSY, _LEAVING = WorkerState
 
@@ -25,7 +26,13 @@ def title_of(worker: Worker) -> str:
     """Name a worker by what it runs, for the start of a sentence."""
     if worker.tasks:
         return f"Task {next(iter(worker.tasks.values())).definition.spec.name}"
-    return f"Actor {worker.actor.spec.class_name}" if worker.actor else "A worker"
+    spec = worker.actor and worker.actor.spec
+    return actor_title(spec.class_name, spec.name) if spec else "A worker"
+
+
+def subject_of(worker: Worker) -> int:
+    """Return the id of what `title_of` names."""
+    return next(iter(worker.tasks.values())).id if worker.tasks else worker.actor_id
 
 
 def started_tasks(worker: Worker) -> list[Task]:

@@ -1,0 +1,113 @@
+"""Runs a program as a child and watches its clusters, so that even a kill leaves a report."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from tidegate._os import descriptors, processes
+from tidegate.api import announcing, lifecycle
+from tidegate.engine.wording import describe_exit
+from tidegate.observe import report
+from tidegate.observe.cluster_view import ClusterView
+from tidegate.observe.sampler import MAX_ENDED
+from tidegate.observe.text import plain
+
+_FORWARDED = {
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
+    *(signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2),
+}
+_SI_KERNEL = 0x80
+_READ_TIMEOUT_S = 5.0
+
+
+def run_with_report(command: Sequence[str], environment: Mapping[str, str], path: Path) -> NoReturn:
+    """End as the program does, by the same status or signal."""
+    name = f"tidegate-report-{secrets.token_hex(16)}"
+    listener = socket.create_server(f"\0{name}", family=socket.AF_UNIX)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
+    child = subprocess.Popen(
+        command,
+        env={**environment, announcing.VARIABLE: name},
+        close_fds=False,
+        preexec_fn=functools.partial(_prepare_child, os.getpid(), mask),
+    )
+    threading.Thread(target=_forward_signals, args=(child,), daemon=True).start()
+    threading.Thread(target=_stop_at_exit, args=(child, listener), daemon=True).start()
+    views = _watch_announced(listener)
+    status = child.wait()
+    for view in views:
+        view.take_whole()
+    try:
+        report.write(path, views[::-1], (f"The program {describe_exit(status)}.", status != 0))
+        _say(f"The report is in {path}")
+    except OSError as error:
+        _say(str(error))
+        status = status or 1
+    for view in views:
+        view.close()
+    _end_with(status)
+
+
+def _prepare_child(parent_pid: int, mask: set[int]) -> None:
+    processes.die_with_parent(parent_pid)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _forward_signals(child: subprocess.Popen[bytes]) -> None:
+    while True:
+        got = signal.sigwaitinfo(_FORWARDED)
+        if got.si_code != _SI_KERNEL:  # What the terminal sends, it sends to the child too.
+            child.send_signal(got.si_signo)
+
+
+def _stop_at_exit(child: subprocess.Popen[bytes], listener: socket.socket) -> None:
+    child.wait()
+    listener.shutdown(socket.SHUT_RDWR)
+
+
+def _watch_announced(listener: socket.socket) -> list[ClusterView]:
+    """Return when the program has ended. Each `init` waits here until its cluster is watched."""
+    views: list[ClusterView] = []
+    while True:
+        try:
+            connection, _ = listener.accept()
+        except OSError:
+            return views
+        with connection:
+            if descriptors.peer_of(connection)[1] != os.geteuid():
+                continue
+            try:
+                connection.settimeout(_READ_TIMEOUT_S)
+                engine, address = connection.recv(4096).decode().split()
+                if not any(view.address == address and not view.has_ended for view in views):
+                    views.append(ClusterView(lifecycle.engine_module(engine).watch(address)))
+                    views[-1].start()
+            except Exception as error:  # The program runs on all the same.
+                _say(f"The report will lack a cluster, which could not be watched: {error}")
+        forgotten = [view for view in views if view.has_ended][:-MAX_ENDED]
+        views = [view for view in views if view not in forgotten]
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"(tidegate) {plain(text)}", file=sys.stderr, flush=True)
+
+
+def _end_with(status: int) -> NoReturn:
+    if status < 0:
+        with contextlib.suppress(OSError):  # SIGKILL has no handler.
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
+        signal.raise_signal(-status)
+    os._exit(status)  # Ray's handlers would wait for a head that may be gone.

@@ -1,0 +1,146 @@
+"""How the last tasks and actor calls ended. Failures are kept apart, so no success evicts one."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from itertools import chain
+
+from msgspec import Struct, structs
+
+from tidegate.embedded import wire
+from tidegate.engine import error_text
+from tidegate.engine.error_text import ErrorText
+from tidegate.engine.records import MAX_OUTPUT_LINES
+
+MAX_ENDED = 10_000
+"""Of each of: tasks that succeeded, calls that did, failures, and failures that others caused."""
+MAX_FAILURE_CHARACTERS = 8_000_000
+_MAX_RECOVERED_CHARACTERS = 1000
+
+_BROUGHT_ABOUT = {
+    "ActorPlacementGroupRemoved",
+    "TaskCancelledError",
+    "TaskPlacementGroupRemoved",
+    wire.ACTOR_ENDED,
+    wire.JOB_ENDED,
+}
+
+
+class Run(Struct, gc=False):
+    """A task or actor call, as its last attempt left it."""
+
+    id: int
+    name: str
+    job: int
+    attempts: int
+    submitted_at: float | None
+    ended_at: float
+    node: int = 0
+    pid: int = 0
+    started_at: float | None = None
+    peak_bytes: int = 0
+    actor: int = 0
+    error: ErrorText | None = None
+    """That of its last failed attempt."""
+    failed: bool = False
+    cancelled: bool = False
+    output: list[str] | None = None
+    """Of a failure, the lines that the journal has dropped."""
+    lacks_output: bool = False
+    characters: int = 0
+
+
+class _Failures:
+    def __init__(self) -> None:
+        self.runs: OrderedDict[int, Run] = OrderedDict()
+        self._characters = 0
+
+    def add(self, run: Run, characters: int) -> None:
+        self.runs[run.id] = run
+        run.characters += characters
+        self._characters += characters
+        while len(self.runs) > MAX_ENDED or self._characters > MAX_FAILURE_CHARACTERS:
+            self.take(next(iter(self.runs)))
+
+    def take(self, an_id: int) -> Run | None:
+        run = self.runs.pop(an_id, None)
+        if run is not None:
+            self._characters -= run.characters
+            run.characters = 0
+        return run
+
+
+class TaskLog:
+    def __init__(self) -> None:
+        self.tasks: deque[Run] = deque(maxlen=MAX_ENDED)
+        self.calls: deque[Run] = deque(maxlen=MAX_ENDED)
+        """Those that succeeded."""
+        self._own, self._knock_on = _Failures(), _Failures()
+        """The second has what an argument's error, a dead actor or a cancel has failed. These come
+        by the thousand, and would evict their cause."""
+        self.finished_count = self.failed_count = self.cancelled_count = 0
+        self.output_dropped_until = -1.0
+        self._described: tuple[str, str, ErrorText] | None = None
+
+    def describe(self, failure: wire.Failure) -> ErrorText:
+        kind, text = failure.kind.partition("@")[0], failure.text
+        if self._described is None or self._described[:2] != (kind, text):
+            if kind == "RayTaskError":
+                self._described = kind, text, error_text.of_exception(text)
+            else:
+                self._described = kind, text, error_text.of_fault(kind.partition(":")[0], text)
+        return self._described[2]
+
+    def add_recovered(self, run: Run, error: ErrorText | None) -> None:
+        """It has succeeded at a later attempt."""
+        if error is not None:
+            text = error_text.shortened(error.traceback, _MAX_RECOVERED_CHARACTERS)
+            run.error = structs.replace(error, traceback=text)
+        self.take_failure(run.id)
+        (self.calls if run.actor else self.tasks).append(run)
+        self.finished_count += 1
+
+    def add_failure(
+        self, run: Run, failure: wire.Failure, is_own: bool, is_final: bool = True
+    ) -> None:
+        before = self.take_failure(run.id)
+        run.error, run.failed = self.describe(failure), True
+        run.cancelled = failure.kind.partition("@")[0] in _BROUGHT_ABOUT
+        if before is not None:
+            run.output, run.lacks_output = before.output, before.lacks_output
+        elif run.started_at is not None:
+            run.lacks_output = self.output_dropped_until >= run.started_at
+        characters = len(run.error.traceback) + sum(map(len, run.output or ()))
+        (self._own if is_own and not run.cancelled else self._knock_on).add(run, characters)
+        if is_final:
+            self.count_failure(run)
+
+    def count_failure(self, run: Run) -> None:
+        self.failed_count += 1
+        self.cancelled_count += run.cancelled
+
+    def failure(self, an_id: int) -> Run | None:
+        return self._own.runs.get(an_id) or self._knock_on.runs.get(an_id)
+
+    def take_failure(self, an_id: int) -> Run | None:
+        return self._own.take(an_id) or self._knock_on.take(an_id)
+
+    def rescue_output(self, at: float, output: wire.Output) -> None:
+        """The journal drops these lines. If a failure printed them, they stay with it."""
+        self.output_dropped_until = at
+        run = self._own.runs.get(output.task)
+        if run is not None:
+            before = run.output or []
+            run.lacks_output |= len(before) + len(output.lines) > MAX_OUTPUT_LINES
+            added = map(error_text.shortened, output.lines[-MAX_OUTPUT_LINES:])
+            run.output = [*before, *added][-MAX_OUTPUT_LINES:]
+            self._own.add(run, sum(map(len, run.output)) - sum(map(len, before)))
+
+    def failures(self) -> Iterator[Run]:
+        """Return the causes and then their consequences, each with the newest first."""
+        return chain(reversed(self._own.runs.values()), reversed(self._knock_on.runs.values()))
+
+    def count_forgotten(self) -> int:
+        kept = sum(map(len, (self.tasks, self.calls, self._own.runs, self._knock_on.runs)))
+        return max(0, self.finished_count + self.failed_count - kept)

@@ -1,0 +1,93 @@
+// Tasks, calls and actors: their tables, and the record of one.
+
+const MAX_ROWS = 200;
+const idOf = (work) => work.task_id ?? work.actor_id;
+const nameOf = (work) => (work.task_id ? work.name : [work.class_name, work.name].filter(Boolean).join(" "));
+const stateCell = (work, data) => el(hasFailed(work) ? "span.bad" : "span", stateOf(work, data));
+const tookS = (task, data) => task.duration_s ?? (task.state === "RUNNING" && task.started_at ? Math.max(0, data.snapshot.taken_at - task.started_at) : null);
+
+// A click on it opens that record.
+function opening(id, node) {
+  node.dataset.record = id;
+  return node;
+}
+
+const link = (id, ...words) => opening(id, el("button.link", words));
+const workRow = (work, cells) => opening(idOf(work), keyed(idOf(work), el("tr", [link(idOf(work), nameOf(work)), ...cells].map((cell) => el("td", cell)))));
+const unique = (works) => [...new Map(works.map((work) => [idOf(work), work])).values()];
+
+// Does here what the server does, for a report, and for when the server has gone.
+function narrowed(snapshot, { state, name, id }) {
+  const takes = (work) => (!id || [work.task_id, work.actor_id, work.job_id].includes(id))
+    && (!state || work.state === state || (state === "FAILED" && work.failed))
+    && (!name || [work.name, work.class_name].some((text) => text?.toLowerCase().includes(name.toLowerCase())));
+  return { ...snapshot, ...Object.fromEntries(["tasks", "history", "failures", "actors"].map((part) => [part, snapshot[part].filter(takes)])) };
+}
+
+function taskTable(data, found, isFiltered) {
+  const all = unique([...found.tasks, ...found.history, ...found.failures]);
+  const [running, others] = [all.filter((task) => task.state === "RUNNING"), all.filter((task) => task.state !== "RUNNING")];
+  // Neither a long queue nor a long past hides the other.
+  const waiting = others.filter((task) => !task.ended_at), ended = others.filter((task) => task.ended_at);
+  const shown = [...running, ...waiting.slice(0, Math.max(MAX_ROWS / 4, MAX_ROWS - ended.length)), ...ended].slice(0, MAX_ROWS);
+  const forgotten = found.totals.tasks_forgotten;
+  const isCut = shown.length < all.length || found.cut.some((part) => ["tasks", "history", "failures"].includes(part));
+  return [
+    shown.length ? table(["name", "state", "attempts", "pid", "started", "took", "peak memory", "last error"], shown.map((task) => workRow(task, [
+      stateCell(task, data), task.attempts || "", task.pid, clock(task.started_at), duration(tookS(task, data)), size(task.peak_memory_bytes), task.error,
+    ]))) : el("p.empty", isFiltered ? "No task or call matches." : "No task has been submitted yet."),
+    isCut && el("p.dim", `The list is cut at ${count(shown.length)} rows. Narrow it by state or name.`),
+    forgotten > 0 && el("p.dim", `The cluster has forgotten ${counted(forgotten, "older task")}. It keeps failures longest.`),
+  ];
+}
+
+function memoryCell(actor, data) {
+  const limit = actor.max_memory_bytes, points = data.memory[actor.actor_id];
+  const use = actor.memory_bytes === null ? actor.peak_memory_bytes && `peak ${size(actor.peak_memory_bytes)}` : size(actor.memory_bytes);
+  return [
+    el(actor.memory_bytes > 0.9 * (limit ?? Infinity) ? "div.bad" : "div", [use, limit && `limit ${size(limit)}`].filter(Boolean).join(", ")),
+    points?.length > 0 && lines([points], {
+      width: 190, height: 26, from: data.store[0][0], to: data.snapshot.taken_at, floor: 0, limit, title: "Memory against its limit",
+    }),
+  ];
+}
+
+function actorTable(data, found, isFiltered) {
+  if (!found.actors.length) return isFiltered ? "No actor matches." : "No actors.";
+  const shown = found.actors.toSorted((a, b) => b.failed - a.failed).slice(0, MAX_ROWS);
+  const isCut = found.cut.includes("actors") || shown.length < (isFiltered ? found.actors.length : data.actors_known);
+  return [
+    table(["actor", "state", "restarts", "pid", "memory", "last call", "cause"], shown.map((actor) => workRow(actor, [
+      stateCell(actor, data), actor.restarts || "", actor.pid, memoryCell(actor, data),
+      actor.last_call && `${actor.last_call.split(".").at(-1)} at ${clock(actor.last_call_at)}`, firstLine(actor.death_cause ?? actor.restart_cause),
+    ]))),
+    isCut && el("p.dim", `The list is cut at ${count(shown.length)} rows. Narrow it by state or name.`),
+  ];
+}
+
+function recordView(id, found, data) {
+  if (!found) return [el("h2", "Looking for the record")];
+  const tasks = unique([...found.tasks, ...found.history, ...found.failures]);
+  const work = tasks.find((task) => task.task_id === id) ?? found.actors.find((actor) => actor.actor_id === id);
+  if (!work) return [el("h2", "No record"), el("p.dim", `Nothing is kept of ${id} any more.`)];
+  const block = (title, text, kind = "pre") => text && [el("h3", title), el(kind, text.trimEnd())];
+  const facts = {
+    state: stateCell(work, data), id: el("span.id", id), actor: work.task_id && work.actor_id && link(work.actor_id, work.actor_id),
+    program: data.programs[work.job_id], attempts: work.attempts, restarts: work.restarts, pid: work.pid, node: work.node_id && el("span.id", work.node_id),
+    needs: bundle(work.resources), submitted: clock(work.submitted_at), started: clock(work.started_at), ended: clock(work.ended_at),
+    took: work.task_id && duration(tookS(work, data)), memory: size(work.memory_bytes), "peak memory": size(work.peak_memory_bytes),
+    "memory limit": size(work.max_memory_bytes), "last call": work.last_call && `${work.last_call} at ${clock(work.last_call_at)}`,
+  };
+  const calls = work.task_id ? [] : tasks.toSorted((a, b) => hasFailed(b) - hasFailed(a)).slice(0, 20);
+  return [
+    el("h2", nameOf(work)),
+    el("dl", Object.entries(facts).filter(([, value]) => value).map(([name, value]) => keyed(name, el("div", el("dt", name), el("dd", value))))),
+    block(work.state === "FAILED" ? "Error" : "Error of an earlier attempt", work.traceback ?? work.error, "pre.error"),
+    block(work.failed ? "Cause of death" : "How it ended", work.death_cause, work.failed ? "pre.error" : "pre"),
+    block("Cause of its last restart", work.restart_cause, "pre.error"),
+    el("h3", "Output"), work.is_output_cut && el("p.dim", "Earlier lines may have been dropped."),
+    work.output.length ? el("pre.output", work.output.join("\n")) : el("p.empty", "None is kept."),
+    calls.length > 0 && [el("h3", "Calls"), table(["name", "state", "started"], calls.map((call) => workRow(call, [stateCell(call, data), clock(call.started_at)])))],
+  ];
+}
+

@@ -1,0 +1,106 @@
+"""The dashboard's page as one file, with its data."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from tidegate.api import checks, lifecycle
+from tidegate.api.watching import watching
+from tidegate.engine import current
+from tidegate.engine.protocol import Engine
+from tidegate.engine.records import EventKind, EventRecord
+from tidegate.engine.wording import describe_program_end, program_name
+
+if TYPE_CHECKING:
+    from tidegate.observe.cluster_view import ClusterView
+
+
+def write_report(path: str | os.PathLike[str], *, at_exit: bool = False) -> None:
+    """Write what the dashboard would show to one HTML file, which needs no server.
+
+    Args:
+        path: The file to write.
+        at_exit: Watch from now on, and write the file when the program shuts down, also over an
+            exception. It may be called before `init`. A program that is killed writes nothing:
+            `tidegate run --report` covers that too.
+    """
+    target = writable(path)
+    if not checks.flag(at_exit, "at_exit"):
+        with watching() as watcher:
+            view = _view_of(watcher)
+            view.take_whole()
+        write(target, [view])
+    elif target not in _at_exit:
+        _at_exit[target] = report = _AtExit(target)
+        lifecycle.after_init.append(report.begin)
+        lifecycle.at_end.append(report.end)
+        if current.engine is not None:
+            report.begin()
+
+
+def _view_of(engine: Engine) -> ClusterView:
+    from tidegate.observe.cluster_view import ClusterView
+
+    view = ClusterView(engine, is_own=True)
+    view.start()
+    return view
+
+
+class _AtExit:
+    def __init__(self, path: Path) -> None:
+        self._path, self._pid, self._job_id = path, os.getpid(), ""
+        self._view: ClusterView | None = None
+
+    def begin(self) -> None:
+        if current.engine is not None and os.getpid() == self._pid:
+            self._view, self._job_id = _view_of(current.engine), current.engine.context().job_id
+
+    def end(self, error: str | None) -> None:
+        view, self._view = self._view, None
+        if view is not None:
+            try:
+                text = describe_program_end(program_name(), self._pid, error)
+                kind: EventKind = "exit" if error is None else "failure"
+                view.take_whole(EventRecord(time.time(), kind, text, self._job_id))
+                write(self._path, [view])
+            except OSError as problem:  # The program must shut down all the same.
+                print(f"(tidegate) {problem}", file=sys.stderr)
+
+
+_at_exit: dict[Path, _AtExit] = {}
+
+
+def writable(path: str | os.PathLike[str]) -> Path:
+    """Check now, and not after the work, that a report can be written there."""
+    target = Path(path).expanduser().absolute()
+    if target.is_dir():
+        raise IsADirectoryError(f"{target} is a folder. Give the report a file's name in it.")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(
+            f"There is no folder {target.parent} for the report. Make it first."
+        )
+    if not os.access(target if target.exists() else target.parent, os.W_OK):
+        raise PermissionError(f"You may not write {target}. Give the report another path.")
+    return target
+
+
+def write(
+    path: Path, views: Sequence[ClusterView], outcome: tuple[str, bool] | None = None
+) -> None:
+    """`outcome` says how the program's process ended, and whether that is a failure."""
+    from tidegate.observe.page_file import page_file
+    from tidegate.observe.sampler import choices
+
+    pages = [view.page() | {"whole": view.whole()} for view in views]
+    data = {"pages": pages, "clusters": choices(list(views)), "outcome": outcome}
+    try:
+        path.write_bytes(page_file(msgspec.json.encode(data))[0])
+    except OSError as error:
+        raise OSError(f"The report {path} could not be written: {error.strerror}.") from None
