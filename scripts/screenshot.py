@@ -14,7 +14,7 @@ with (
 ):
     try:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1180, "height": 1140})
+        page = browser.new_page(viewport={"width": 1180, "height": 1500})
         page.goto(server.stdout.readline().split()[1])
         expect(page.locator("#events")).to_contain_text("max_memory", timeout=90_000)
         expect(page.locator("#training")).to_contain_text("running: round 6", timeout=90_000)
