@@ -30,6 +30,8 @@ def rollout():
 @tidegate.remote(num_cpus=0.25)
 def score(episode):
     time.sleep(random.uniform(0.1, 0.4))
+    if random.random() < 0.05:
+        raise ValueError("the episode has no reward")
     return episode.mean()
 
 
@@ -64,7 +66,9 @@ def main(rounds):
     options = {"workers": 2, "cpus_per_worker": 0.25, "callbacks": [Unlucky()], "evals": evals}
     params = {"objective": "binary:logistic", "eta": 0.1}
     train.fit(params, evals["train"], rounds, on_progress=each_round, **options)
-    print(f"Scored {len(tidegate.get(tidegate.progress(scores, 'Scores')))} episodes.")
+    tidegate.wait(scores, num_returns=len(scores))
+    failed = [task for task in tidegate.state.snapshot("failures").failures if task.name == "score"]
+    print(f"Scored {len(scores)} episodes, and {len(failed)} of those failed.")
     print(tidegate.explain())
 
 
