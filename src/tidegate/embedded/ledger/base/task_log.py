@@ -92,6 +92,11 @@ class TaskLog:
                 self._described = kind, text, error_text.of_fault(kind.partition(":")[0], text)
         return self._described[2]
 
+    def add_calls(self, runs: list[Run], count: int) -> None:
+        """`count` calls have succeeded, of which these are the last."""
+        self.calls.extend(runs)
+        self.finished_count += count
+
     def add_recovered(self, run: Run, error: ErrorText | None) -> None:
         """It has succeeded at a later attempt."""
         if error is not None:

@@ -23,6 +23,7 @@ from tidegate.embedded.ledger.workers.processes import Workers
 from tidegate.engine.incidents import gist, kind_of
 from tidegate.engine.records import ActorRecord
 from tidegate.engine.specs import to_amounts
+from tidegate.engine.wording import actor_title
 
 _WAITING, _QUEUED, _STARTING, _ALIVE, _BACKING_OFF, _DEAD = ActorState
 
@@ -227,6 +228,11 @@ class Actors:
         actor = self.living.get(kill.id)
         if actor is not None:
             failure = _ended(actor, "it was killed with kill()")
+            worker = actor.worker
+            if actor.state is _ALIVE and worker and not worker.connected:  # Its exit is not in yet.
+                who = actor_title(actor.spec.class_name, actor.spec.name)
+                text = f"{who} (pid {worker.pid}) had just died when kill() was called on it."
+                failure = wire.Failure("ActorDiedError", text)
             if kill.no_restart:
                 self.end(actor, failure)
             elif actor.worker is not None:

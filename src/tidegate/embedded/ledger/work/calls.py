@@ -45,8 +45,7 @@ class Calls:
                 run.started_at, run.ended_at = started_at, started_at + max(duration_s, 0)
                 run.peak_bytes = max(0, peak - ring.inherited_bytes)
                 (running if duration_s == wire.RUNNING else ended).append(run)
-        self._log.calls += ended
-        self._log.finished_count += max(0, ring.succeeded)
+        self._log.add_calls(ended, max(0, ring.succeeded))
         for run in running:
             run.attempts += before.attempts if (before := self._log.failure(run.id)) else 0
         self.running[worker] = running
