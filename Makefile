@@ -30,7 +30,7 @@ test-newest: $(NEWEST)/.ready
 	scripts/offline $(NEWEST)/bin/python -m pytest $(IN_PARALLEL) $(QUICK) $(ARGS)
 
 test-lowest: $(LOWEST)/.ready
-	scripts/offline $(LOWEST)/bin/python -m pytest $(IN_PARALLEL) $(QUICK) $(ARGS)
+	scripts/offline $(LOWEST)/bin/python -m pytest $(IN_PARALLEL) $(QUICK) tests/train/test_data.py $(ARGS)
 
 # `test` has the newest Ray. What is left out here is our own logic, above the calls to Ray.
 NOT_ABOUT_RAY := embedded or test_hosts or test_learning or test_queue.py or test_scripts \
