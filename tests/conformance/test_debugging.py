@@ -156,7 +156,8 @@ def doubled(number):
 
 
 def test_breakpoint_gives_a_prompt_and_the_driver_says_how(capfd):
-    ref = tidegate.remote(doubled).remote(4)
+    left_by_ray = {"env_vars": {"PYTHONBREAKPOINT": "ray.util.rpdb._driver_set_trace"}}
+    ref = tidegate.remote(runtime_env=left_by_ray)(doubled).remote(4)
     (stop,) = stops()
     said = printed(capfd, f"for: tidegate debug {stop.pid} --address")
     assert f"Task doubled (pid {stop.pid}) is at a breakpoint in doubled at {__file__}:" in said

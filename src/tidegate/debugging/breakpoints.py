@@ -31,7 +31,8 @@ def set_trace(breakpoint_uuid: object = None, **ignored: Any) -> None:
 
 def _on_breakpoint(*args: Any, **kwargs: Any) -> Any:
     chosen = "" if sys.flags.ignore_environment else os.environ.get("PYTHONBREAKPOINT", "")
-    if chosen not in ("", "pdb.set_trace"):
+    # `ray.init` sets the variable to its own debugger, and a later session's workers inherit that.
+    if chosen not in ("", "pdb.set_trace") and not chosen.startswith("ray."):
         return sys.__breakpointhook__(*args, **kwargs)
     return _stop_in(sys._getframe(1))
 
