@@ -8,19 +8,17 @@ and the calls that have succeeded.
 from __future__ import annotations
 
 import struct
-import threading
 from collections.abc import Callable
 from time import time
 
 from tidegate._os import meminfo
-from tidegate.embedded.wire import CALL_ENTRY, REPORTED, RUNNING
+from tidegate.embedded.wire import CALL_ENTRY, DURATION, PEAK, REPORTED, RUNNING, STARTED_AT
 
 SLOTS = 1024
 RING_BYTES = 128 << 10
 
 _HEADER = struct.Struct("QQ")
 _WORDS = CALL_ENTRY.size // 8
-_STARTED_AT, _DURATION, _PEAK = 1, 2, 3
 _MEASURED_FROM_S = 0.005
 
 _pack_entry = CALL_ENTRY.pack_into
@@ -29,43 +27,37 @@ _pack_entry = CALL_ENTRY.pack_into
 class RingWriter:
     def __init__(self, memory: memoryview) -> None:
         self._memory, self._words, self._doubles = memory, memory.cast("Q"), memory.cast("d")
-        self._lock = threading.Lock()
+        self._turn = 0
         self._left_out = 0
         """How many more calls get no entry, since all were found running."""
 
     def begin(self, call_id: int, name: bytes, started_at: float) -> int:
         """Return where the call's entry is, or 0 if it has none."""
-        with self._lock:
-            turn = self._words[0]
-            at = (turn % SLOTS + 1) * _WORDS
-            if self._doubles[at + _DURATION] == RUNNING:
-                turn, at = self._pass_the_running(turn)
-                if not at:
-                    return 0
-            _pack_entry(self._memory, at * 8, call_id, started_at, RUNNING, 0, name)
-            self._words[0] = turn + 1
-        return at
-
-    def _pass_the_running(self, first: int) -> tuple[int, int]:
-        for turn in range(first, first if self._left_out else first + SLOTS):
-            at = (turn % SLOTS + 1) * _WORDS
-            if self._doubles[at + _DURATION] != RUNNING:
-                return turn, at
+        tries = 0 if self._left_out else SLOTS
+        while tries:
+            # No call stands between taking a turn and writing its entry, so threads need no lock.
+            at = (self._turn % SLOTS + 1) * _WORDS
+            self._turn += 1
+            if self._doubles[at + DURATION] != RUNNING:
+                _pack_entry(self._memory, at * 8, call_id, started_at, RUNNING, 0, name)
+                self._words[0] = self._turn
+                return at
+            tries -= 1
         self._left_out = (self._left_out or SLOTS) - 1
-        return first, 0
+        return 0
 
     def succeed(self, at: int) -> None:
         self._words[1] += 1
         if at:
-            duration_s = abs(time() - self._doubles[at + _STARTED_AT])  # The clock may be set back.
+            duration_s = abs(time() - self._doubles[at + STARTED_AT])  # The clock may be set back.
             if duration_s > _MEASURED_FROM_S:
-                self._words[at + _PEAK] = peak_bytes(duration_s)
-            self._doubles[at + _DURATION] = duration_s
+                self._words[at + PEAK] = peak_bytes(duration_s)
+            self._doubles[at + DURATION] = duration_s
 
     def strike_out(self, at: int) -> None:
         """For a call whose end is told to the head in a message."""
         if at:
-            self._doubles[at + _DURATION] = REPORTED
+            self._doubles[at + DURATION] = REPORTED
 
 
 def peak_bytes(duration_s: float) -> int:
@@ -89,10 +81,13 @@ class RingReader:
         turn, succeeded = _HEADER.unpack(self._read(_HEADER.size, 0))
         size = CALL_ENTRY.size
         data = self._read(min(turn, SLOTS) * size, size)
-        durations = memoryview(data).cast("d")[_DURATION::_WORDS]
-        new = (each % SLOTS for each in range(max(self._turn, turn - SLOTS), turn))
-        slots = dict.fromkeys((*self._running, *new))
-        self._running = {slot for slot in slots if durations[slot] == RUNNING}
-        ended = [slot for slot in slots if durations[slot] >= 0][-max_ended:]
-        count, self._turn, self._succeeded = succeeded - self._succeeded, turn, succeeded
-        return b"".join(data[n * size : (n + 1) * size] for n in (*self._running, *ended)), count
+        durations = memoryview(data).cast("d")[DURATION::_WORDS].tolist()
+        running = {slot for slot, duration in enumerate(durations) if duration == RUNNING}
+        new = min(turn - self._turn, SLOTS, max_ended)
+        first = (turn - new) % SLOTS
+        older = (slot for slot in running | self._running if (slot - first) % SLOTS >= new)
+        entries = [data[slot * size : (slot + 1) * size] for slot in older]
+        entries.append((data + data)[first * size : (first + new) * size])
+        count, self._succeeded = succeeded - self._succeeded, succeeded
+        self._turn, self._running = turn, running
+        return b"".join(entries), count

@@ -14,6 +14,8 @@ from tidegate.engine.selection import EVERYTHING, Selection
 
 CALL_ENTRY = struct.Struct("QddQ64s")
 """In an actor's ring: a call's id, start, duration, peak of memory, and name."""
+STARTED_AT, DURATION, PEAK = 1, 2, 3
+"""Which of an entry's words those are."""
 RUNNING, REPORTED = -1.0, -2.0
 """In place of a duration. A `CallEnded` has told of the second kind."""
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import OrderedDict, deque
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from tidegate.embedded import wire
+from tidegate.embedded.ledger.base.call_batches import CallBatch
+from tidegate.embedded.ledger.base.runs import Run
 from tidegate.engine import error_text
 from tidegate.engine.error_text import ErrorText
 from tidegate.engine.records import MAX_OUTPUT_LINES
@@ -27,28 +31,8 @@ _BROUGHT_ABOUT = {
 }
 
 
-class Run(Struct, gc=False):
-    """A task or actor call, as its last attempt left it."""
-
-    id: int
-    name: str
-    job: int
-    attempts: int
-    submitted_at: float | None
-    ended_at: float
-    node: int = 0
-    pid: int = 0
-    started_at: float | None = None
-    peak_bytes: int = 0
-    actor: int = 0
-    error: ErrorText | None = None
-    """That of its last failed attempt."""
-    failed: bool = False
-    cancelled: bool = False
-    output: list[str] | None = None
-    """Of a failure, the lines that the journal has dropped."""
-    lacks_output: bool = False
-    characters: int = 0
+def _newest_first(*runs: Iterator[Run]) -> Iterator[Run]:
+    return iter(heapq.merge(*runs, key=attrgetter("ended_at"), reverse=True))
 
 
 class _Failures:
@@ -74,8 +58,9 @@ class _Failures:
 class TaskLog:
     def __init__(self) -> None:
         self.tasks: deque[Run] = deque(maxlen=MAX_ENDED)
-        self.calls: deque[Run] = deque(maxlen=MAX_ENDED)
-        """Those that succeeded."""
+        """Those that succeeded, and calls that did so at a later attempt."""
+        self._batches: deque[CallBatch] = deque()
+        self._entries = 0
         self._own, self._knock_on = _Failures(), _Failures()
         """The second has what an argument's error, a dead actor or a cancel has failed. These come
         by the thousand, and would evict their cause."""
@@ -92,10 +77,27 @@ class TaskLog:
                 self._described = kind, text, error_text.of_fault(kind.partition(":")[0], text)
         return self._described[2]
 
-    def add_calls(self, runs: list[Run], count: int) -> None:
-        """`count` calls have succeeded, of which these are the last."""
-        self.calls.extend(runs)
+    def add_calls(self, batch: CallBatch, count: int) -> None:
+        """`count` calls have succeeded, of which the batch has the last."""
         self.finished_count += count
+        if not batch.ids:
+            return
+        self._batches.append(batch)
+        self._entries += len(batch.ids)
+        while self._entries - len(self._batches[0].ids) >= MAX_ENDED:
+            self._entries -= len(self._batches.popleft().ids)
+
+    def calls(self) -> Iterator[Run]:
+        """Yield those that succeeded, with about the newest first."""
+        for _, batches in groupby(reversed(self._batches), attrgetter("received_at")):
+            yield from _newest_first(*(batch.succeeded() for batch in batches))
+
+    def ids_of_calls(self) -> set[int]:
+        return set(chain.from_iterable(map(attrgetter("ids"), self._batches)))
+
+    def ended(self) -> Iterator[Run]:
+        failures = (reversed(each.runs.values()) for each in (self._own, self._knock_on))
+        return _newest_first(reversed(self.tasks), self.calls(), *failures)
 
     def add_recovered(self, run: Run, error: ErrorText | None) -> None:
         """It has succeeded at a later attempt."""
@@ -103,7 +105,7 @@ class TaskLog:
             text = error_text.shortened(error.traceback, _MAX_RECOVERED_CHARACTERS)
             run.error = structs.replace(error, traceback=text)
         self.take_failure(run.id)
-        (self.calls if run.actor else self.tasks).append(run)
+        self.tasks.append(run)
         self.finished_count += 1
 
     def add_failure(
@@ -147,5 +149,5 @@ class TaskLog:
         return chain(reversed(self._own.runs.values()), reversed(self._knock_on.runs.values()))
 
     def count_forgotten(self) -> int:
-        kept = sum(map(len, (self.tasks, self.calls, self._own.runs, self._knock_on.runs)))
+        kept = self._entries + sum(map(len, (self.tasks, self._own.runs, self._knock_on.runs)))
         return max(0, self.finished_count + self.failed_count - kept)

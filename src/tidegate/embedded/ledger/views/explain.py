@@ -80,7 +80,7 @@ class Explainer:
             yield f"Placement group {text} was removed."
         elif (failed := log.failure(an_id)) and failed.error:
             yield f"Task {failed.name} ({text}) has failed: {failed.error.summary}"
-        elif past := [run for run in (*log.tasks, *log.calls) if run.id == an_id]:
+        elif past := [run for run in (*log.tasks, *log.calls()) if run.id == an_id]:
             yield f"Task {past[-1].name} ({text}) has finished."
 
     def overview(self) -> Iterator[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -13,7 +12,8 @@ from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.journal import Journal
-from tidegate.embedded.ledger.base.task_log import Run, TaskLog
+from tidegate.embedded.ledger.base.runs import Run
+from tidegate.embedded.ledger.base.task_log import TaskLog
 from tidegate.embedded.ledger.model import Task, Worker
 from tidegate.embedded.ledger.states import TaskState
 from tidegate.embedded.ledger.views.surveys import Survey
@@ -113,10 +113,10 @@ class WorkRecords:
 
     def _of_waiting_calls(self) -> Iterator[TaskRecord]:
         unanswered, to_hex = self._survey.unanswered, self._ids.hex
-        answered = set(map(attrgetter("id"), self._log.calls)) if unanswered else set()
+        answered = self._log.ids_of_calls() if unanswered else set()
         for job, call in unanswered:
             before = self._log.failure(call.id)
-            has_ended = call.id in answered or (before and before.attempts >= call.attempt)
+            has_ended = before.attempts >= call.attempt if before else call.id in answered
             if has_ended or call.id in self._running_calls:  # Its caller has yet to hear.
                 continue
             state = "WAITING_FOR_ARGUMENTS" if call.lacks_argument else "QUEUED"
@@ -134,8 +134,7 @@ class WorkRecords:
     # Ended
 
     def history(self) -> Iterator[TaskRecord]:
-        runs = chain(reversed(self._log.calls), reversed(self._log.tasks), self._log.failures())
-        return self._of_ended(sorted(runs, key=attrgetter("ended_at"), reverse=True))
+        return self._of_ended(self._log.ended())
 
     def failures(self) -> Iterator[TaskRecord]:
         return self._of_ended(self._log.failures())

@@ -7,13 +7,14 @@ tried again is told at once: by its actor, or if that gave no answer, by its cal
 from __future__ import annotations
 
 from collections import OrderedDict
-from operator import attrgetter
 
 from msgspec import Struct
 
 from tidegate.embedded import wire
+from tidegate.embedded.ledger.base.call_batches import CallBatch, ids_in
 from tidegate.embedded.ledger.base.clock import Clock
-from tidegate.embedded.ledger.base.task_log import MAX_ENDED, Run, TaskLog
+from tidegate.embedded.ledger.base.runs import Run
+from tidegate.embedded.ledger.base.task_log import MAX_ENDED, TaskLog
 from tidegate.embedded.ledger.model import JobClient, KillReason, Node, ProtocolError, Worker
 
 
@@ -37,23 +38,19 @@ class Calls:
         worker = node.workers.get(ring.worker)
         if worker is None:
             return
-        running: list[Run] = []
-        ended: list[Run] = []
-        for call, started_at, duration_s, peak, name in wire.CALL_ENTRY.iter_unpack(ring.entries):
-            if call and started_at:  # Or else the actor was just writing it.
-                run = self._started(worker, call, name.rstrip(b"\0").decode(errors="ignore"))
-                run.started_at, run.ended_at = started_at, started_at + max(duration_s, 0)
-                run.peak_bytes = max(0, peak - ring.inherited_bytes)
-                (running if duration_s == wire.RUNNING else ended).append(run)
-        self._log.add_calls(ended, max(0, ring.succeeded))
+        where = worker.scope.job, node.number, worker.pid, worker.actor_id
+        ids = ids_in(ring.entries)
+        batch = CallBatch(ring.entries, ids, self._clock.now, *where, ring.inherited_bytes)
+        self.running[worker] = running = batch.running()
         for run in running:
             run.attempts += before.attempts if (before := self._log.failure(run.id)) else 0
-        self.running[worker] = running
         if not running:
             del self.running[worker]
-        if running or ended:
-            self._note_call(max(running + ended, key=attrgetter("started_at")))
-            self.note_memory(worker, max((run.peak_bytes for run in ended), default=0))
+        if ring.succeeded > 0 or len(ids) > len(running):
+            self._log.add_calls(batch, max(0, ring.succeeded))
+        if ids:
+            self._note_call(batch.run(len(ids) - 1))
+            self.note_memory(worker, batch.peak_bytes())
 
     def on_ended(self, worker: Worker, ended: wire.CallEnded) -> None:
         run = self._started(worker, ended.id, ended.name)

@@ -10,7 +10,8 @@ from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
-from tidegate.embedded.ledger.base.task_log import Run, TaskLog
+from tidegate.embedded.ledger.base.runs import Run
+from tidegate.embedded.ledger.base.task_log import TaskLog
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.model import (
     JobClient,
