@@ -21,6 +21,9 @@ def test_block_runs_without_complaint(tmp_path, name):
         needs_namespace()
     done = run_script(tmp_path, BLOCKS[name], cwd=tmp_path)
     assert done.stdout == OUTPUT.get(BLOCKS[name], done.stdout)
+    if '"FAILED"' in BLOCKS[name]:  # It looks at an error that it never fetches.
+        assert done.stderr.startswith("(tidegate) An error was never fetched")
+        return
     shows_a_death = re.search(r"os\._exit|max_memory|timeout_s", BLOCKS[name])
     expected = ("Signs ", "(tidegate) ") if shows_a_death else "Signs "  # Signs is a progress bar.
     assert [line for line in done.stderr.splitlines() if not line.startswith(expected)] == []

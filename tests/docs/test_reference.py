@@ -11,7 +11,11 @@ from tests.manual import PAGES, ROOT
 from tidegate.api import options
 
 OPTIONS = (ROOT / "docs/options.md").read_text()
-NOT_FOR_USERS = {"TIDEGATE_WORKER_MAX_MEMORY", "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"}
+NOT_FOR_USERS = {
+    "TIDEGATE_WORKER_MAX_MEMORY",
+    "RAY_RUNTIME_ENV_CREATE_WORKING_DIR",
+    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC",
+}
 
 
 def listed(heading):
