@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -28,6 +29,14 @@ from tidegate.cluster_utils import AutoscalingCluster
 
 DISK_MIB = 256
 SILENCE_LIMIT_S = 3
+DEAF = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
+"""A driver ignores Ctrl-C until it is ready for it."""
+NAMES = {
+    "worker": ("tidegate-worker", "tidegate-keeper", "tg:"),
+    "template": ("tidegate-warm",),
+    "fork-server": ("tidegate-fork",),
+    "head": ("tidegate-head",),
+}
 WEIGHTS = {
     "kill a worker": 36,
     "freeze a worker": 22,
@@ -35,6 +44,11 @@ WEIGHTS = {
     "freeze a node": 7,
     "kill a driver": 3,
     "freeze a driver": 9,
+    "interrupt a driver": 6,
+    "kill a template": 4,
+    "freeze a template": 2,
+    "freeze a fork-server": 2,
+    "freeze a head": 3,
     "fill the disk": 6,
     "run a memory hog": 10,
 }
@@ -62,7 +76,7 @@ class Storm:
                 open(self.folder / f"{seed}.out", "w") as out,
                 open(self.folder / f"{seed}.err", "w") as err,
             ):
-                self.drivers[subprocess.Popen(full, stdout=out, stderr=err)] = seed
+                self.drivers[subprocess.Popen([*DEAF, *full], stdout=out, stderr=err)] = seed
 
     def collect_drivers(self):
         for driver in [driver for driver in self.drivers if driver.poll() is not None]:
@@ -73,17 +87,18 @@ class Storm:
             self.outcomes.update((self.folder / f"{seed}.out").read_text().split())
         return not self.drivers
 
+    def check_progress(self):
+        for seed in self.drivers.values():
+            silent_s = time.time() - (self.folder / f"{seed}.out").stat().st_mtime
+            assert silent_s < 2 * workloads.TIMEOUT_S, f"driver {seed} hangs: {tg.explain()}"
+
     def victims(self, kind):
         if kind == "driver":
             return [psutil.Process(driver.pid) for driver in self.drivers]
         if kind == "node":
             nodes = tg.state.snapshot("nodes").nodes
             return [psutil.Process(n.pid) for n in nodes if n.state == "ALIVE" and not n.is_head]
-        return [
-            p
-            for p in marked_processes()
-            if p.name().startswith(("tidegate-worker", "tidegate-keeper", "tg:"))
-        ]
+        return [each for each in marked_processes() if each.name().startswith(NAMES[kind])]
 
     def later(self, delay_s, action):
         def quietly():
@@ -114,6 +129,8 @@ class Storm:
                 if fault.startswith("kill"):
                     self.killed.add(victim.pid)
                     victim.kill()
+                elif fault.startswith("interrupt"):
+                    victim.send_signal(signal.SIGINT)
                 else:
                     victim.suspend()
                     self.later(seconds, victim.resume)
@@ -125,6 +142,7 @@ class Storm:
         while self.faults.total() < count:
             self.collect_drivers()
             self.start_drivers()
+            self.check_progress()
             time.sleep(self.random.uniform(0.05, 0.5))
             self.strike()
         for timer in self.timers:
@@ -160,7 +178,11 @@ def main(seed, count, folder):
         finally:
             for driver in storm.drivers:
                 driver.kill()
+        for actor in tg.state.snapshot("actors").actors if workloads.WITH_RAY_DATA else ():
+            if actor.name and actor.state != "DEAD":  # Data leaves detached ones, as on Ray.
+                tg.kill(tg.get_actor(actor.name, actor.namespace))
         eventually(nothing_is_held, 60)
+    shutil.rmtree(folder / "disk/cache", ignore_errors=True)
     assert psutil.disk_usage(str(folder / "disk")).used == 0
     print(json.dumps({"faults": storm.faults, "outcomes": storm.outcomes}))
 

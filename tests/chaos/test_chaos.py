@@ -27,4 +27,4 @@ def test_no_wrong_answer_no_hang_and_nothing_left(tmp_path):
     print(report := json.loads(output))
     outcomes = report["outcomes"]
     assert sum(report["faults"].values()) == FAULTS
-    assert outcomes["right"] > sum(outcomes.values()) / 2
+    assert sum(outcomes.get(kind, 0) for kind in ("right", "mapped")) > sum(outcomes.values()) / 2

@@ -3,8 +3,13 @@
 Usage: python -m tests.chaos.workloads ADDRESS SEED FOLDER
 """
 
+import contextlib
+import os
 import random
+import signal
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -20,6 +25,7 @@ DOCUMENTED = (
     exceptions.OutOfDiskError,
 )
 """With no limit on retries, only a full disk may show, or the loss of what no task made."""
+WITH_RAY_DATA = os.environ.get("RAY_DATA") == "1"
 PARAMS, ROUNDS = {"objective": "binary:logistic", "max_depth": 3}, 30
 
 task = tg.remote(max_retries=-1)
@@ -35,23 +41,34 @@ class Adder:
         return int((a + tg.get(refs[0]))[0])
 
 
+def say(outcome):
+    os.write(1, f"{outcome}\n".encode())  # In one piece, whatever other threads print.
+
+
 def check(pairs):
     for ref, expected in pairs:
         try:
             found = tg.get(ref, timeout=TIMEOUT_S)
         except DOCUMENTED as error:
-            print(type(getattr(error, "cause", error)).__name__, flush=True)
+            say(type(getattr(error, "cause", error)).__name__)
         except exceptions.GetTimeoutError:
             sys.exit(f"Hang: {tg.explain(ref)}\n{tg.explain()}")
         else:
             assert np.all(found == expected), "a wrong answer"
-            print("right", flush=True)
+            say("right")
 
 
 def graph(rng):
     """Tasks, nested tasks, a generator, actors and a group, on small or large values."""
-    adders = [Adder.remote() for _ in range(2)]
-    size, group = rng.choice([10, 100_000]), placement_group([{"CPU": 0.5}] * 2, "SPREAD")
+    group = placement_group([{"CPU": 0.5}] * 2, "SPREAD")
+    try:
+        check(grow_graph(rng, group))
+    finally:
+        remove_placement_group(group)
+
+
+def grow_graph(rng, group):
+    size, adders = rng.choice([10, 100_000]), [Adder.remote() for _ in range(2)]
     in_group = add.options(num_cpus=0.5, scheduling_strategy=InGroup(group))
     makers = [add.remote, add.remote, in_group.remote, lambda *refs: nested.remote(refs)]
     known = [(make.remote(value, size), value) for value in range(6)]
@@ -62,8 +79,7 @@ def graph(rng):
         known.append((rng.choice(makers)(a, b), x + y))
         calls.append((rng.choice(adders).first.remote(a, [b]), x + y))
         del known[rng.randrange(len(known))]
-    check(known + calls)
-    remove_placement_group(group)
+    return known + calls
 
 
 def large_objects(rng):
@@ -73,8 +89,75 @@ def large_objects(rng):
         try:
             known.append((add.remote(tg.put(np.full(300_000, value)), 1), value + 1))
         except DOCUMENTED as error:
-            print(type(error).__name__, flush=True)
+            say(type(error).__name__)
     check(rng.sample(known, len(known)))
+
+
+def square(number):
+    time.sleep(0.001)
+    return number * number
+
+
+def mapped(rng, **options):
+    start, ordered = rng.randrange(20_000), rng.random() < 0.5
+    numbers = range(start, start + 600)
+    with contextlib.closing(
+        tg.imap(square, numbers, ordered=ordered, max_retries=-1, **options)
+    ) as results:
+        found = list(results) if ordered else sorted(results)
+    assert found == [number * number for number in numbers], "a wrong answer"
+    say("mapped")
+
+
+def cached(rng):
+    """All drivers share the folder, on the disk that fills up, and their inputs overlap."""
+    mapped(rng, cache=f"{folder}/disk/cache")
+
+
+def timeouts(rng):
+    """A task that hangs is stopped. One that a fault makes late runs again."""
+    hanging = tg.remote(timeout_s=0.3, max_retries=-1)(lambda: time.sleep(3600)).remote()
+    in_time = add.options(timeout_s=0.5, retry_exceptions=[exceptions.TaskTimeoutError])
+    check([(in_time.remote(value, 1), value + 1) for value in rng.sample(range(99), 5)])
+    error = hanging.future().exception(TIMEOUT_S)
+    assert isinstance(error, exceptions.TaskTimeoutError), repr(error)
+    say("stopped")
+
+
+def threads(rng):
+    with ThreadPoolExecutor(3) as pool:
+        seeds = (random.Random(rng.random()) for _ in range(3))
+        for future in list(map(pool.submit, (graph, large_objects, mapped), seeds)):
+            future.result()
+
+
+def ray_data():
+    import ray.data
+
+    rows = ray.data.range(2000, override_num_blocks=8)
+    squares = rows.map_batches(lambda batch: {"id": batch["id"] ** 2})
+    try:
+        found = sorted(row["id"] for row in squares.take_all())
+    except (*DOCUMENTED, exceptions.RayActorError) as error:  # Data's own actors do not retry.
+        say(type(error).__name__)
+    else:
+        assert found == [number**2 for number in range(2000)], "a wrong answer"
+        say("piped")
+
+
+def interrupt(*_):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def run_interruptibly(work, rng):
+    """Ctrl-C ends the piece of work that it lands in, and the driver goes on with the next."""
+    try:
+        signal.signal(signal.SIGINT, interrupt)
+        work(rng)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    except KeyboardInterrupt:
+        say("interrupted")
 
 
 def trained_model(folder, **options):
@@ -89,18 +172,24 @@ def training(folder):
     try:
         found = trained_model(folder, **options)
     except (*DOCUMENTED, exceptions.WorkerCrashedError) as error:  # Its tasks have three retries.
-        print(type(error).__name__, flush=True)
+        say(type(error).__name__)
     else:
         with open(f"{folder}/model.txt") as file:
             assert str(found) == file.read(), "another model"
-        print("trained", flush=True)
+        say("trained")
 
 
 if __name__ == "__main__":
     address, seed, folder = sys.argv[1:]
+    uses_ray_data = WITH_RAY_DATA and int(seed) % 4 == 3
+    if uses_ray_data:
+        tg.compat.install()
     tg.init(address)
     rng = random.Random(seed)
     if int(seed) % 4 == 1:
         training(folder)
-    for _ in range(4):
-        rng.choice([graph, graph, large_objects])(rng)
+    if uses_ray_data:
+        ray_data()
+    for _ in range(6):
+        kinds = [graph, graph, large_objects, mapped, cached, timeouts, threads]
+        run_interruptibly(rng.choice(kinds), rng)
