@@ -46,6 +46,7 @@ def test_program_prints_what_it_prints_on_ray(run, name):
     done = run(Path(__file__).parent / f"programs/{name}.py")
     assert [line[3:] for line in done.stdout.splitlines() if line[:2] == "=>"] == EXPECTED[name]
     assert "Exception ignored" not in done.stderr
+    assert "request_resources has no effect" not in done.stderr
 
 
 def test_data_larger_than_the_stores_of_two_nodes_is_sorted(run):
@@ -76,6 +77,30 @@ def test_data_larger_than_the_stores_of_two_nodes_is_sorted(run):
         assert "raylet" not in [child.name() for child in psutil.Process().children(True)]
         with pytest.raises(ImportError, match="tidegate lacks"):
             import ray.serve
+    """)
+
+
+def test_datas_request_reaches_an_autoscaler_and_only_a_programs_own_is_warned_of(run):
+    run("""
+        import ray, ray.data, ray.util.state
+        from ray._common.test_utils import wait_for_condition
+        from tidegate.cluster_utils import AutoscalingCluster
+
+        types = {"extra": {"resources": {"CPU": 1}, "max_workers": 1}}
+        with AutoscalingCluster({"CPU": 1}, types) as cluster:
+            cluster.start()
+            ray.init("auto")
+            as_data = {"__name__": "ray.data.asking", "ray": ray}
+            ask = "ray.autoscaler.sdk.request_resources(bundles=[{'CPU': 1}] * 2)"
+            exec(ask, as_data)
+            wait_for_condition(lambda: ray.cluster_resources()["CPU"] == 2)
+            ray.shutdown()
+
+        ray.init(num_cpus=1)
+        exec(ask, as_data)
+        assert "no effect" not in str(ray.util.state.list_cluster_events())
+        exec(ask)
+        assert "no effect" in str(ray.util.state.list_cluster_events())
     """)
 
 

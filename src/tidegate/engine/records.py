@@ -252,6 +252,8 @@ class Snapshot(Struct):
     """The failed ones of `history`: causes before their consequences, and the newest first."""
     cut: list[str] = []
     """The sections that had more rows than the limit."""
+    has_autoscaler: bool = False
+    """Only the embedded engine says."""
 
 
 class Context(Struct, frozen=True):

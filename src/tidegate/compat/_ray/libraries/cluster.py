@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from types import SimpleNamespace
 from typing import Any
 
+import tidegate
 from tidegate.compat._ray.libraries.connection import embedded
+
+
+@functools.wraps(tidegate.request_resources, assigned=["__doc__"])
+def request_resources(*args: Any, **kwargs: Any) -> None:
+    # Data and Train ask on any cluster. Only a program that asks itself should hear it is in vain.
+    is_librarys = sys._getframe(1).f_globals.get("__name__", "").startswith("ray.")
+    if not is_librarys or embedded().snapshot([]).has_autoscaler:
+        tidegate.request_resources(*args, **kwargs)
 
 
 def total_resources_per_node() -> dict[str, dict[str, float]]:

@@ -17,6 +17,7 @@ _PICKLING = {
 }
 
 PRIVATE: dict[str, dict[str, str]] = {
+    "ray.autoscaler.sdk": names(f"{_HERE}.cluster", "request_resources"),
     "ray.cloudpickle": _PICKLING,
     "ray.cloudpickle.cloudpickle": _PICKLING,
     "ray.job_config": names(f"{_CORE}.settings", "JobConfig"),

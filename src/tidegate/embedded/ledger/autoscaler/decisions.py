@@ -72,6 +72,10 @@ class Autoscaler:
             self._failed_at[node.node_type] = self._clock.now
 
     @property
+    def is_on(self) -> bool:
+        return self._config is not None
+
+    @property
     def requested(self) -> list[Demand]:
         return self._requested[1].bundles if self._requested else []
 

@@ -89,7 +89,7 @@ class Snapshots:
             "logs": lambda: inspect.selection.of(self._journal.logs()),
             "training": lambda: self._journal.training(self._clients.drivers),
         }
-        snapshot = records.Snapshot(self._clock.now)
+        snapshot = records.Snapshot(self._clock.now, has_autoscaler=self._autoscaler.is_on)
         limit = inspect.limit and min(inspect.limit, sys.maxsize)
         for section in filter(makers.__contains__, inspect.sections):
             fill(snapshot, section, makers[section](), limit)
