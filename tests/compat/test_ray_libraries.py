@@ -49,6 +49,26 @@ def test_program_prints_what_it_prints_on_ray(run, name):
     assert "request_resources has no effect" not in done.stderr
 
 
+def test_program_that_trains_in_a_trial_reports_to_tune(run):
+    run("""
+        import os, ray
+        from ray import train, tune
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+        from ray.tune.integration.ray_train import TuneReportCallback
+
+        def trial(config):
+            DataParallelTrainer(
+                lambda: [train.report({"loss": loss}) for loss in (3, 2)],
+                run_config=train.RunConfig(storage_path=here, callbacks=[TuneReportCallback()]),
+            ).fit()
+
+        ray.init(num_cpus=2)
+        here = os.getcwd()
+        (result,) = tune.Tuner(trial, run_config=tune.RunConfig(storage_path=here)).fit()
+        assert result.metrics_dataframe["loss"].tolist() == [3, 2]
+    """)
+
+
 def test_data_larger_than_the_stores_of_two_nodes_is_sorted(run):
     run("""
         import numpy as np, pytest, ray, psutil
@@ -80,7 +100,7 @@ def test_data_larger_than_the_stores_of_two_nodes_is_sorted(run):
     """)
 
 
-def test_datas_request_reaches_an_autoscaler_and_only_a_programs_own_is_warned_of(run):
+def test_datas_request_reaches_an_autoscaler_and_only_a_users_own_is_warned_of(run):
     run("""
         import ray, ray.data, ray.util.state
         from ray._common.test_utils import wait_for_condition

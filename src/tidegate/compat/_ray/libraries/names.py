@@ -28,6 +28,7 @@ PRIVATE: dict[str, dict[str, str]] = {
     "ray.experimental.locations": names(
         f"{_HERE}.objects", "get_local_object_locations get_object_locations"
     ),
+    "ray.train._internal.session": {"ray_queue": f"{_HERE}.result_queue"},
     "ray.util.rpdb": names("tidegate.debugging.breakpoints", "set_trace"),
     "ray._private.internal_api": names(
         f"{_HERE}.cluster",
