@@ -92,9 +92,14 @@ def cpu_share(processes, seconds):
         folder = f"/proc/{process.pid}/task"
         return sum(int(_read(f"{folder}/{t}/schedstat").split()[0]) for t in os.listdir(folder))
 
-    before = total(processes, busy_ns)
+    def readings():
+        for process in processes:
+            with contextlib.suppress(OSError):  # It has ended, as an idle worker does.
+                yield process.pid, busy_ns(process)
+
+    before = dict(readings())
     time.sleep(seconds)
-    return (total(processes, busy_ns) - before) / 1e9 / seconds
+    return sum(ns - before[pid] for pid, ns in readings()) / 1e9 / seconds
 
 
 def _read(path):

@@ -25,13 +25,25 @@ class MemoryGauge:
         self.mapped_bytes = 0
         """The resident pages of files and shared memory, as of the last reading."""
         self._fd = os.open(f"/proc/{pid}/statm", os.O_RDONLY)
+        self._reading = self._marked = b""
+
+    def mark(self) -> None:
+        """Remember the last reading, for `is_as_marked`."""
+        self._marked = self._reading
+
+    def is_as_marked(self) -> bool:
+        try:
+            return os.pread(self._fd, 128, 0) == self._marked
+        except OSError:
+            return False
 
     def resident_bytes(self) -> int:
         """Return anonymous resident memory, including pages still shared after a fork."""
         try:
-            fields = os.pread(self._fd, 128, 0).split()
+            self._reading = os.pread(self._fd, 128, 0)
         except OSError:
             return 0
+        fields = self._reading.split()
         self.mapped_bytes = int(fields[2]) * PAGE_BYTES
         return int(fields[1]) * PAGE_BYTES - self.mapped_bytes
 

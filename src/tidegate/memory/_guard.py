@@ -65,6 +65,8 @@ class _Tree:
         self.gauge = meminfo.MemoryGauge(pid)
         self.descendants: list[int] = []
         self.is_listed = False
+        self.is_calm = False
+        """The gauge's marked reading tells all, and has been checked in full."""
         self.look_at = self.gap_s = 0.0
         self.free_at_look, self.used_bytes = 0, -1
         self.mapped_bytes = self.shared_bytes = 0
@@ -128,30 +130,35 @@ class MemoryGuard:
             self._note_births()
             for tree in list(self._limited.values()):
                 if due >= tree.look_at or free < tree.free_at_look - _SUSPECT_BYTES:
-                    yield from self._look(tree, now, free)
+                    # Most trees are idle. One whose figures are as they were needs no arithmetic.
+                    is_alone = tree.is_listed and not tree.descendants
+                    if not (tree.is_calm and is_alone and tree.gauge.is_as_marked()):
+                        yield from self._look(tree, now)
+                    tree.free_at_look, tree.look_at = free, _on_grid(due, tree.gap_s)
             trees = self._limited.values()
             self._look_at = min([tree.look_at for tree in trees], default=math.inf)
             self._most_free_at_look = max([tree.free_at_look for tree in trees], default=0)
             self._glance_s = max(_TICK_S, min([tree.gap_s for tree in trees], default=0) / 4)
         self.next_check = _on_grid(due, self._glance_s) if self._limited else math.inf
 
-    def _look(self, tree: _Tree, now: float, free_bytes: int) -> Iterator[tuple[int, int]]:
+    def _look(self, tree: _Tree, now: float) -> Iterator[tuple[int, int]]:
         assert tree.limit_bytes is not None
         used = self._measure(tree) - tree.inherited_bytes
         if used > tree.limit_bytes and tree.descendants:
             allowed_bytes = tree.limit_bytes + tree.inherited_bytes
             used = self._measure_exactly(tree, allowed_bytes) - tree.inherited_bytes
+        tree.is_calm = False
         if used > tree.limit_bytes:
             yield tree.pid, used
         elif now >= tree.shared_look_at and not tree.was_reported:
             tree.shared_look_at = now + _SHARED_LOOK_S
+            tree.is_calm = not (self._has_swap or tree.descendants)
+            tree.gauge.mark()
             if used + (shared := self._measure_shared(tree)) > tree.limit_bytes:
                 tree.was_reported = True
                 self._warn(tree.pid, _shared_memory_message(used, shared, tree.limit_bytes))
         if used != tree.used_bytes:
             tree.used_bytes, tree.gap_s = used, _gap_s(tree.limit_bytes - used)
-        tree.free_at_look = free_bytes
-        tree.look_at = _on_grid(now + _TICK_S / 2, tree.gap_s)
 
     def stop(self, pid: int) -> None:
         """SIGKILL a watched process and its descendants, and watch it no longer."""
