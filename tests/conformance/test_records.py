@@ -66,6 +66,28 @@ def test_task_has_its_attempts_error_and_own_output(flag, engine):
     assert failed.task_id in {task.task_id for task in snapshot("failures").failures}
 
 
+def test_record_names_the_exception_whatever_its_traceback_holds():
+    @tg.remote
+    def fail(how):
+        if how == "quotes":
+            raise RuntimeError('tool failed:\n  File "x.py", line 1, in f\n    1/0\nKeyError: 1')
+        if how == "long":
+            raise ValueError("\nhas NaN\n" + "row\n" * 3000)
+        try:
+            raise ExceptionGroup("two", [KeyError(1)])
+        except ExceptionGroup as group:
+            raise group if how == "group" else OSError("the real one") from None
+
+    expected = {
+        fail.remote("quotes"): "RuntimeError: tool failed:",
+        fail.remote("long"): "ValueError: has NaN",
+        fail.remote("handled"): "OSError: the real one",
+        fail.remote("group"): "ExceptionGroup: two (1 sub-exception)",
+    }
+    tg.wait(list(expected), num_returns=4)
+    assert {ref: record(ref).error for ref in expected} == expected
+
+
 def test_calls_are_recorded_and_an_end_is_told_from_a_death(engine):
     kept, crashing = Account.remote(), Account.options(name="shaky").remote()
     pid = tg.get(kept.withdraw.remote(1))
@@ -99,7 +121,7 @@ def test_kills_and_a_constructors_error_are_named():
     tg.wait(refs, num_returns=2)
     assert [record(ref).error_type for ref in refs] == ["OutOfMemoryError", "TaskTimeoutError"]
     assert "Account 'greedy'" in dead(hog).death_cause
-    assert "KeyError: 'no such setting'" in dead(broken).death_cause
+    assert "KeyError: 'no such setting'" in dead(broken).death_cause.splitlines()[0]
     assert dead(hog).failed and dead(broken).failed
 
 

@@ -70,7 +70,7 @@ def test_timeline_is_a_chrome_trace(tmp_path):
 def test_dashboards_data_has_memory_against_limits_and_kills(engine):
     hog = Hoarder.options(max_memory="250MiB").remote()
     tg.get(hog.say.remote(""))
-    sampler, actor_id = Sampler("auto", engine), hog._actor_id.hex()
+    sampler, actor_id = Sampler(tg.get_runtime_context().gcs_address, engine), hog._actor_id.hex()
     sampler.start()
     try:
         eventually(lambda: json.loads(sampler.page()).get("memory", {}).get(actor_id))

@@ -1,6 +1,8 @@
 """What only the embedded engine records of tasks and calls."""
 
 import os
+import subprocess
+import time
 
 import pytest
 
@@ -85,3 +87,29 @@ def test_commands_lead_from_the_totals_to_a_traceback():
     assert "Worker.add" in command("show", worker._actor_id.hex())
     assert "knows no task" in command("show", "nonsense", status=1)
     assert "QUEUED, RUNNING" in command("list", "tasks", "--state", "dead", status=2)
+
+
+def test_output_without_a_newline_or_from_a_child_stays_with_its_task():
+    def echo(_, number):
+        subprocess.run(["echo", str(number)], check=True)
+        time.sleep(0.006)
+
+    @tg.remote(num_cpus=2)
+    def load():
+        print("loading row 17...", end="", flush=True)
+        raise ValueError
+
+    failed, actor = load.remote(), tg.remote(type("Echo", (), {"echo": echo})).remote()
+    refs = [tg.remote(num_cpus=2)(echo).remote(None, number) for number in range(6)]
+    refs += [actor.echo.remote(number) for number in range(6, 12)]
+    tg.get(refs)
+    eventually(lambda: [record(ref).output for ref in refs] == [[str(n)] for n in range(12)])
+    assert record(failed).output == ["loading row 17..."]
+
+
+def test_rare_failure_leads_the_list_and_each_kind_is_counted():
+    tg.wait([rare := divide.remote("text")])
+    tg.wait([divide.remote(False) for _ in range(20)], num_returns=20)
+    taken = snapshot("failures", limit=2)
+    assert taken.failures[1].task_id == rare.hex()
+    assert taken.failure_counts == [("divide", "ZeroDivisionError", 20), ("divide", "TypeError", 1)]

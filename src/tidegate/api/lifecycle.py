@@ -19,9 +19,10 @@ from tidegate._sizes import MIB, parse_size
 from tidegate.api import announcing, checks
 from tidegate.api.resource_names import likely_meant
 from tidegate.engine import current, following, read_only
+from tidegate.engine.error_text import with_summary
 from tidegate.engine.protocol import Engine
 from tidegate.engine.specs import InitSpec, NodeSpec
-from tidegate.exceptions import TidegateWarning
+from tidegate.exceptions import RayTaskError, TidegateWarning
 
 # By name, so that neither the API nor `import tidegate` depends on any engine.
 _ENGINES = {"embedded": "tidegate.embedded.connect", "ray": "tidegate.on_ray.driver.connect"}
@@ -269,7 +270,12 @@ def _failure() -> str | None:
         return None
     import traceback
 
-    return "".join(traceback.format_exception(error)).encode(errors="backslashreplace").decode()
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    return (
+        with_summary("".join(traceback.format_exception(error)), cause)
+        .encode(errors="backslashreplace")
+        .decode()
+    )
 
 
 def is_initialized() -> bool:

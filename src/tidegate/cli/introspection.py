@@ -30,7 +30,7 @@ _Command = Callable[..., None]
 _STATUS: list[Section] = ["nodes", "usage", "clients", "demand", "events", "training"]
 _KINDS = ("tasks", "actors", "nodes", "groups", "objects", "clients", "clusters")
 _STATES = {
-    "tasks": ("WAITING_FOR_ARGUMENTS", "QUEUED", "RUNNING", "FINISHED", "FAILED"),
+    "tasks": ("WAITING_FOR_ARGUMENTS", "QUEUED", "RUNNING", "FINISHED", "FAILED", "CANCELLED"),
     "actors": ("PENDING_CREATION", "ALIVE", "RESTARTING", "DEAD", "FAILED"),
 }
 _MAX_IN_STATUS = 1000
@@ -113,7 +113,7 @@ def list_(
     if kind == "clusters":
         rows = _clusters(address, engine)
     else:
-        ended: Section = "failures" if selection.state == "FAILED" else "history"
+        ended: Section = "failures" if selection.state in ("FAILED", "CANCELLED") else "history"
         with watching(address, engine) as watcher:
             sections: list[Section] = [kind, ended if kind == "tasks" else "usage"]
             taken = watcher.snapshot(sections, limit + 1, selection)
@@ -121,7 +121,7 @@ def list_(
         if kind == "tasks" and selection.state in (None, "FINISHED"):
             forgotten = taken.totals["tasks_forgotten"]
         elif kind == "tasks" and selection == replace(BRIEF, state="FAILED"):
-            forgotten = taken.totals["tasks_failed"] - len(rows)
+            forgotten = taken.totals["tasks_failed"] - taken.totals["tasks_cancelled"] - len(rows)
     _print(
         as_json, rows[:limit], lambda: text.table(kind, rows[:limit]) if rows else [f"No {kind}."]
     )

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from tidegate._os import descriptors, processes
-from tidegate.api import announcing, lifecycle
+from tidegate.api import announcing
 from tidegate.engine.wording import describe_exit
-from tidegate.observe import report
+from tidegate.observe import relay, report
 from tidegate.observe.cluster_view import ClusterView
 from tidegate.observe.sampler import MAX_ENDED
 from tidegate.observe.text import plain
@@ -91,7 +91,7 @@ def _watch_announced(listener: socket.socket) -> list[ClusterView]:
                 connection.settimeout(_READ_TIMEOUT_S)
                 engine, address = connection.recv(4096).decode().split()
                 if not any(view.address == address and not view.has_ended for view in views):
-                    views.append(ClusterView(lifecycle.engine_module(engine).watch(address)))
+                    views.append(ClusterView(relay.watch(engine, address)))
                     views[-1].start()
             except Exception as error:  # The program runs on all the same.
                 _say(f"The report will lack a cluster, which could not be watched: {error}")
@@ -110,4 +110,4 @@ def _end_with(status: int) -> NoReturn:
             signal.signal(-status, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
         signal.raise_signal(-status)
-    os._exit(status)  # Ray's handlers would wait for a head that may be gone.
+    sys.exit(status)

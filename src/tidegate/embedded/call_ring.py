@@ -46,13 +46,16 @@ class RingWriter:
         self._left_out = (self._left_out or SLOTS) - 1
         return 0
 
-    def succeed(self, at: int) -> None:
+    def succeed(self, at: int) -> bool:
+        """Return whether the call was slow."""
         self._words[1] += 1
         if at:
             duration_s = abs(time() - self._doubles[at + STARTED_AT])  # The clock may be set back.
             if duration_s > _MEASURED_FROM_S:
                 self._words[at + PEAK] = peak_bytes(duration_s)
             self._doubles[at + DURATION] = duration_s
+            return duration_s > _MEASURED_FROM_S
+        return False
 
     def strike_out(self, at: int) -> None:
         """For a call whose end is told to the head in a message."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from tidegate._libraries import is_our_file
 from tidegate.engine import read_only
+from tidegate.engine.error_text import with_summary
 from tidegate.engine.specs import RetryOn
 from tidegate.exceptions import (
     RayError,
@@ -38,6 +39,7 @@ def pack_error(error: BaseException, name: str, dumps: _Dumps) -> tuple[str, byt
     text = "".join(traceback.format_exception(type(error), error, frames))
     cause = error.cause if isinstance(error, RayTaskError) else error
     parts = name, text, os.getpid(), _dump_cause(cause, dumps)
+    text = with_summary(text, cause)
     try:
         return text, pickle.dumps((*parts, tblib.Traceback(frames).to_dict() if frames else None))
     except RecursionError:  # Too deep to send as frames. The text has them all.

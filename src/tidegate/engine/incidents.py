@@ -6,6 +6,8 @@ import math
 import re
 from dataclasses import dataclass
 
+from tidegate.engine.error_text import of_exception
+
 _FIRST_PAUSE_S, _MAX_PAUSE_S = 5.0, 300.0
 _MAX_KINDS = 50
 """Of those that are repeating at one time. Further kinds are summed up as one."""
@@ -15,9 +17,11 @@ _FRAME = re.compile(r'^[ |]*File ".*', re.MULTILINE)
 
 def gist(text: str) -> str:
     """Return an error's text as one line: for a traceback, the exception and its message."""
-    after_frames = _FRAME.split(text)[-1].splitlines()
-    line = next((each for each in after_frames if each[:1].strip()), "".join(after_frames[-1:]))
-    line = line.partition(" It was at (")[0].strip()
+    first = text.partition("\n")[0]
+    is_traceback = _FRAME.search(text) and " It was at (" not in first
+    line = (
+        of_exception(text).summary if is_traceback else first.partition(" It was at (")[0].strip()
+    )
     line = line if len(line) <= _MAX_CHARACTERS else f"{line[:_MAX_CHARACTERS]}..."
     return line if line.isprintable() else repr(line)[1:-1]
 

@@ -249,11 +249,14 @@ class Snapshot(Struct):
     totals: dict[str, int] = {}
     """Full counts, which the lists may have been cut short of."""
     failures: list[TaskRecord] = []
-    """The failed ones of `history`: causes before their consequences, and the newest first."""
+    """The failed ones of `history`: causes before their consequences, and the newest first, but
+    with one of each name and error type before all others."""
     cut: list[str] = []
     """The sections that had more rows than the limit."""
     has_autoscaler: bool = False
     """Only the embedded engine says."""
+    failure_counts: list[tuple[str, str | None, int]] = []
+    """With `failures`: each name and error type, and how many such failures are kept."""
 
 
 class Context(Struct, frozen=True):

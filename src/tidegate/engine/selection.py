@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
-from msgspec import Struct, structs
+from msgspec import Struct, msgpack, structs
 
 from tidegate.engine.records import ActorRecord, LogRecord, Section, Snapshot, TaskRecord
 
@@ -19,10 +20,14 @@ LAST_SECTIONS: tuple[Section, ...] = (
 LAST_LIMIT = 2000
 """What is kept of a cluster that ends, for the dashboard and for reports."""
 
+_Row = TypeVar("_Row")
+_Kind = tuple[str, str | None]
+_Counts = list[tuple[str, str | None, int]]
+
 
 class Selection(Struct, frozen=True):
     state: str | None = None
-    """An actor whose death was a failure counts as "FAILED" too."""
+    """An actor that died counts as "FAILED" too, and a cancelled task only as "CANCELLED"."""
     name: str | None = None
     """A part of the name of a task, or of an actor or its class, in any case."""
     id: str | None = None
@@ -43,7 +48,9 @@ class Selection(Struct, frozen=True):
         if isinstance(row, LogRecord):
             return self.takes_name(row.label)
         if isinstance(row, TaskRecord):
-            return self.takes_state(row.state) and self.takes_name(row.name)
+            return self.takes_state(
+                "CANCELLED" if row.cancelled else row.state
+            ) and self.takes_name(row.name)
         is_in_state = self.takes_state(row.state) or (row.failed and self.state == "FAILED")
         return is_in_state and self.takes_name(row.class_name, row.name)
 
@@ -57,6 +64,27 @@ class Selection(Struct, frozen=True):
 
 
 EVERYTHING, BRIEF = Selection(), Selection(is_brief=True)
+
+
+def read_last_snapshot(path: str) -> Snapshot | None:
+    try:
+        with open(path, "rb") as file:
+            return msgpack.decode(file.read(), type=Snapshot)
+    except OSError:
+        return None
+
+
+def rare_first(
+    failures: Iterable[_Row], kind: Callable[[_Row], _Kind]
+) -> tuple[list[_Row], _Counts]:
+    """Move the first of each kind to the front, so that no limit hides one. Count each kind."""
+    counts: Counter[_Kind] = Counter()
+    firsts: list[_Row] = []
+    others: list[_Row] = []
+    for row in failures:
+        counts[its_kind := kind(row)] += 1
+        (firsts if counts[its_kind] == 1 else others).append(row)
+    return firsts + others, [(*each, count) for each, count in islice(counts.items(), LAST_LIMIT)]
 
 
 def fill(taken: Snapshot, section: str, rows: Iterable[Any], limit: int | None) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from tidegate._sizes import format_size
 from tidegate.engine.error_text import of_exception
 
-DID_NOT_SHUT_DOWN = "It did not shut down: it was killed, crashed or called os._exit()."
+DID_NOT_SHUT_DOWN = "it was killed, crashed or called os._exit(), and did not shut down."
 _MAX_LISTED = 5
 
 
@@ -48,7 +48,7 @@ def program_name() -> str:
 def describe_program_end(name: str, pid: int, error: str | None) -> str:
     program = f"Program {name or 'without a name'} (pid {pid})"
     if error is None:
-        return f"{program} has ended."
+        return f"{program} has ended, with no uncaught exception."
     summary = of_exception(error).summary
     return f"{program} has failed: {summary}" + f"\n{error}" * (error != summary)
 

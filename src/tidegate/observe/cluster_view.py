@@ -22,7 +22,7 @@ _REST_PER_CPU_SECOND = 40
 _END_POLL_S = 0.2
 _SILENT_AFTER_S = 10.0
 _POINTS = 300
-_MAX_ROWS, _MAX_ACTORS = 200, 2000
+_MAX_ROWS, _MAX_ACTORS, _MAX_FAILURES = 200, 2000, 50
 _MAX_ACTORS_SHOWN = 50
 """Of each of: those that failed, the living, and those that ended in good order."""
 _SECTIONS: list[Section] = [
@@ -159,9 +159,9 @@ class ClusterView:
             failed = watcher.snapshot(["actors"], _MAX_ROWS, replace(BRIEF, state="FAILED")).actors
             taken.actors = [*(actor for actor in taken.actors if not actor.failed), *failed]
         if taken.totals["tasks_failed"] != self._latest.totals.get("tasks_failed", 0):
-            self._groups = grouped(watcher.snapshot(["failures"], LAST_LIMIT, BRIEF).failures)
-            # In case the cluster is killed, and can send no last snapshot.
-            self._failures = watcher.snapshot(["failures"], _MAX_ACTORS_SHOWN).failures
+            # In full, in case the cluster is killed and can send no last snapshot.
+            in_full = watcher.snapshot(["failures"], _MAX_FAILURES)
+            self._groups, self._failures = grouped(in_full), in_full.failures
         self._show(taken, watcher.explain(None))
 
     def _look_in_full(self) -> Snapshot:
@@ -189,7 +189,7 @@ class ClusterView:
     ) -> None:
         brief = narrowed(replace(whole, actors=[]), BRIEF, _MAX_ROWS)
         brief.actors, brief.failures = list(BRIEF.of(whole.actors)), []
-        self._whole, self._groups = whole, groups or grouped(BRIEF.of(whole.failures))
+        self._whole, self._groups = whole, groups or grouped(whole)
         self._show(brief, [] if has_ended else self._page.get("why", []), has_ended)
 
     def _show(self, taken: Snapshot, why: list[str], has_ended: bool = False) -> None:

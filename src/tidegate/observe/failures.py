@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from msgspec import Struct
 
-from tidegate.engine.records import TaskRecord
+from tidegate.engine.records import Snapshot, TaskRecord
+from tidegate.engine.selection import BRIEF
 
 _MAX_GROUPS = 50
 
 
 class FailureGroup(Struct):
     latest: TaskRecord
-    count: int = 0
+    count: int
 
 
-def grouped(failures: Iterable[TaskRecord]) -> list[FailureGroup]:
-    """Keep the order of `failures`. What the program has cancelled is left out."""
-    groups: dict[tuple[str, str | None], FailureGroup] = {}
-    for task in failures:
-        if not task.cancelled:
-            groups.setdefault((task.name, task.error_type), FailureGroup(task)).count += 1
-    return list(groups.values())[:_MAX_GROUPS]
+def grouped(taken: Snapshot) -> list[FailureGroup]:
+    """What the program has cancelled is left out."""
+    counts = {(name, error_type): count for name, error_type, count in taken.failure_counts}
+    return [
+        FailureGroup(task, counts.pop((task.name, task.error_type)))
+        for task in BRIEF.of(taken.failures)
+        if (task.name, task.error_type) in counts and not task.cancelled
+    ][:_MAX_GROUPS]

@@ -11,6 +11,7 @@ from tidegate.api import lifecycle
 from tidegate.engine.metrics import Series
 from tidegate.engine.records import Snapshot
 from tidegate.engine.selection import Selection
+from tidegate.observe import relay
 from tidegate.observe.cluster_view import ClusterView
 
 _SEARCH_EVERY_S = {"embedded": 0.25, "ray": 1.0}
@@ -27,7 +28,8 @@ def choices(views: list[ClusterView]) -> list[dict[str, Any]]:
 class Sampler:
     def __init__(self, address: str, engine: str | None) -> None:
         self._address, self._engine = address, lifecycle.engine_module(engine)
-        self._every_s = _SEARCH_EVERY_S[lifecycle.engine_name(engine)]
+        self._engine_name = lifecycle.engine_name(engine)
+        self._every_s = _SEARCH_EVERY_S[self._engine_name]
         self._views: list[ClusterView] = []
         """The first is the one that the commands would show, or else the last to have ended."""
         self._problem = "The first look has not been taken yet."
@@ -35,7 +37,7 @@ class Sampler:
         self._thread = threading.Thread(target=self._run, name="tidegate-search", daemon=True)
 
     def start(self) -> None:
-        self._search()  # Here, because Ray wants to be joined from the main thread.
+        self._search()
         self._thread.start()
 
     def stop(self) -> None:
@@ -83,7 +85,7 @@ class Sampler:
             found = self._engine.addresses() if self._address == "auto" else []
             for address in found[:_MAX_LIVE] or ([] if live else [self._address]):
                 if address not in live:
-                    view = ClusterView(self._engine.watch(address))
+                    view = ClusterView(relay.watch(self._engine_name, address))
                     view.start()
                     live[view.address] = view
         except Exception as error:  # Whatever it is, the page says so, and we try again.

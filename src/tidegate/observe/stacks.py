@@ -11,6 +11,7 @@ from tidegate.debugging import probing
 from tidegate.debugging.stacks import Stack
 from tidegate.engine.protocol import Engine
 from tidegate.engine.records import Snapshot
+from tidegate.engine.selection import BRIEF
 from tidegate.engine.wording import listed
 
 
@@ -24,10 +25,12 @@ class Process(msgspec.Struct):
     stacks: list[Stack] = []
     holds_gil: bool = False
     problem: str | None = None
+    actor_name: str | None = None
 
 
 def _processes(taken: Snapshot) -> list[Process]:
     hosts = {node.node_id: node.host for node in taken.nodes}
+    names = {actor.actor_id: actor.name for actor in taken.actors}
     found: dict[tuple[str | None, int], Process] = {}
     known: list[tuple[Literal["task", "actor", "worker"], str, str, str | None, int | None]] = [
         *(("worker", "", each.worker_id, each.node_id, each.pid) for each in taken.workers),
@@ -44,7 +47,9 @@ def _processes(taken: Snapshot) -> list[Process]:
     ]
     for kind, name, an_id, node_id, pid in known:  # A later one knows better.
         if pid and node_id in hosts:
-            found[node_id, pid] = Process(kind, name, an_id, pid, hosts[node_id])
+            found[node_id, pid] = Process(
+                kind, name, an_id, pid, hosts[node_id], actor_name=names.get(an_id)
+            )
     return sorted(found.values(), key=lambda each: (each.kind != "task", each.name, each.pid))
 
 
@@ -64,10 +69,12 @@ def _fill_in(watcher: Engine, processes: list[Process]) -> None:
 
 def take(watcher: Engine, subjects: Sequence[str] = ()) -> list[Process]:
     """Each of `subjects` is a name, an id or a pid. With none, take all."""
-    processes = _processes(watcher.snapshot(["nodes", "workers", "tasks", "actors"]))
+    processes = _processes(watcher.snapshot(["nodes", "workers", "tasks", "actors"], None, BRIEF))
     if subjects:
         processes = [
-            each for each in processes if {each.name, each.id, str(each.pid)} & {*subjects}
+            each
+            for each in processes
+            if {each.name, each.actor_name, each.id, str(each.pid)} & {*subjects}
         ]
     _fill_in(watcher, processes)
     return [each for each in processes if each.kind != "worker" or each.stacks]
@@ -75,6 +82,7 @@ def take(watcher: Engine, subjects: Sequence[str] = ()) -> list[Process]:
 
 def lines(process: Process) -> Iterator[str]:
     name = f"{process.name} ({process.id})" if process.name else f"({process.id})"
+    name = name.replace(" (", f" {process.actor_name!r} (", 1) if process.actor_name else name
     title = f"{process.kind.capitalize()} {name}, pid {process.pid}"
     if process.problem:
         yield f"{title}: {process.problem}"
@@ -95,7 +103,7 @@ def lines(process: Process) -> Iterator[str]:
 
 def what_actors_run(watcher: Engine, text: str) -> Iterator[str]:
     """Yield a sentence for each living actor whose process `text` speaks of."""
-    actors = _processes(watcher.snapshot(["nodes", "actors"]))
+    actors = _processes(watcher.snapshot(["nodes", "actors"], None, BRIEF))
     actors = [each for each in actors if each.id in text and f" pid {each.pid} " in text]
     _fill_in(watcher, actors)
     for actor in (each for each in actors if not each.problem):

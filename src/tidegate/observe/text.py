@@ -66,7 +66,7 @@ def state_of(work: Any) -> str:
     """Tell what the program has brought about from what has gone wrong."""
     if work.state == "DEAD" and not work.failed:
         return "DEAD (ended)"
-    return "FAILED (cancelled)" if getattr(work, "cancelled", False) else str(work.state)
+    return "CANCELLED" if getattr(work, "cancelled", False) else str(work.state)
 
 
 COLUMNS: dict[str, _Columns] = {
@@ -187,6 +187,12 @@ def status(address: str, taken: Snapshot) -> Iterator[str]:
         yield from ["", f"`tidegate list {kind} --state FAILED` says what has failed."]
 
 
+def _error_title(work: Any) -> str:
+    if work.state != "FAILED":
+        return "Error of an earlier attempt"
+    return "Error" if work.attempts else "It is not known to have started, and failed with"
+
+
 def record(work: Any) -> Iterator[str]:
     """Show all of a task's or an actor's record."""
     rows = []
@@ -205,7 +211,7 @@ def record(work: Any) -> Iterator[str]:
             rows.append((label, plain(str(value))))
     yield from aligned(rows)
     blocks = {
-        "Error" if work.state == "FAILED" else "Last error": getattr(work, "traceback", None),
+        _error_title(work): getattr(work, "traceback", None),
         "Cause of death" if getattr(work, "failed", False) else "How it ended": (
             getattr(work, "death_cause", None)
         ),

@@ -12,8 +12,8 @@ from tidegate.embedded import fileio, wire
 from tidegate.embedded.link import Link
 from tidegate.embedded.poller import Poller
 
-_LABEL = re.compile(rb"\0\x01([0-9a-f]{1,16} [^\0]{0,400})\0")
-"""With this a worker says which of its tasks writes what follows (`worker/environment.py`)."""
+_LABEL = re.compile(rb"\0([\x01-\x03][0-9a-f]{1,16} [^\0]{0,400})\0")
+"""With this a worker says which of its tasks writes what follows (`worker/marks.py`)."""
 _LONGEST_LINE = 1 << 16
 
 
@@ -23,7 +23,8 @@ class OutputPipe:
         self.descriptor = fileio.describe(self.fd)
         self._worker, self._is_stderr = worker, is_stderr
         self._partial = b""
-        self._task, self._label = 0, ""
+        self._task, self._label = self._begun = 0, ""
+        """`_begun` is the task to which output without a mark belongs, if that is known."""
 
     def read(self, pid: int, to_the_end: bool = False) -> list[wire.Output]:
         """Return the whole lines that the pipe holds; with `to_the_end`, an unfinished one too."""
@@ -34,8 +35,14 @@ class OutputPipe:
         found: list[wire.Output] = []
         for index, piece in enumerate(_LABEL.split(data)):
             if index % 2:
-                task, _, label = piece.partition(b" ")
+                kind, (task, _, label) = piece[0], piece[1:].partition(b" ")
+                if kind == wire.MARK_FAILED:  # What it printed last may tell why.
+                    self._add(found, pid, [self._partial] if self._partial else [])
+                    self._partial = b""
+                    continue
                 self._task, self._label = int(task, 16), label.decode(errors="replace")
+                if kind == wire.MARK_BEGINS:
+                    self._begun = self._task, self._label
                 continue
             # A progress bar ends its lines with a bare carriage return.
             *lines, self._partial = re.split(rb"\r\n|\n|\r(?=.)", self._partial + piece)
@@ -44,7 +51,7 @@ class OutputPipe:
             self._add(found, pid, [self._partial])
             self._partial = b""
         if not self._partial and data:
-            self._task, self._label = 0, ""  # C code and child processes write no marks.
+            self._task, self._label = self._begun  # C code and child processes write no marks.
         return found
 
     def _add(self, found: list[wire.Output], pid: int, lines: list[bytes]) -> None:

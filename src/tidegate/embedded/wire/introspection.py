@@ -12,6 +12,9 @@ from tidegate.engine.metrics import Series
 from tidegate.engine.records import ReferenceRecord, Section, StoreRecord, TrainingRecord
 from tidegate.engine.selection import EVERYTHING, Selection
 
+MARK_WRITES, MARK_BEGINS, MARK_FAILED = 1, 2, 3
+"""The kinds of mark in a worker's output, each of which names a task."""
+
 CALL_ENTRY = struct.Struct("QddQ64s")
 """In an actor's ring: a call's id, start, duration, peak of memory, and name."""
 STARTED_AT, DURATION, PEAK = 1, 2, 3

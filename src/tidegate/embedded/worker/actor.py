@@ -267,6 +267,8 @@ class ActorHost(Host):
         if not self._begin(job):
             return
         spec = job.method.spec
+        if self.marks.starts_left and self._lanes[spec.concurrency_group] is self._inbox:
+            self.marks.begin(job.call.id, self.label())
         try:
             result = self._invoke(job)
             if spec.num_returns == STREAMING:
@@ -380,7 +382,8 @@ class ActorHost(Host):
             if self._jobs.pop(call_id, None) is None:  # A cancel came just as it was to start.
                 return
             if job.call.attempt == 1 and type(values[-1]) is not wire.Failure:
-                self._ring.succeed(job.entry)
+                if self._ring.succeed(job.entry):
+                    self.marks.note_slow_task()
             else:
                 self._report_end(job, values[-1], wants_retry)
             if by_head:

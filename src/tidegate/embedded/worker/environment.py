@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import faulthandler
-import io
 import os
 import site
 import sys
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from typing import NoReturn
 
 from tidegate._os import pages
 from tidegate.embedded import fileio, wire
@@ -117,36 +115,3 @@ def redirect_output(start: wire.WorkerStart) -> None:
     for number, pipe in ((1, start.stdout), (2, start.stderr)):
         with fileio.borrowed(pipe, os.O_WRONLY) as fd:
             os.dup2(fd, number)
-
-
-def label_output(label: Callable[[], tuple[int, str]]) -> None:
-    """Have what Python code prints leave at once, marked with the task that printed it."""
-    if isinstance(sys.__stdout__, io.TextIOWrapper):  # A library may have kept it as it loaded.
-        sys.__stdout__.reconfigure(line_buffering=True)
-    sys.stdout, sys.stderr = (
-        io.TextIOWrapper(_Labelled(fd, label), "utf-8", "backslashreplace", write_through=True)
-        for fd in (1, 2)
-    )
-    faulthandler.enable(2)
-
-
-def _label_mark(task: int, label: str) -> bytes:
-    """Return the bytes that tell our node which task writes what follows."""
-    return b"\0\x01%x %b\0" % (task, label.replace("\0", "").encode(errors="replace")[:400])
-
-
-class _Labelled(io.FileIO):
-    def __init__(self, fd: int, label: Callable[[], tuple[int, str]]) -> None:
-        super().__init__(fd, "w", closefd=False)
-        self._label = label
-        self._pipe = os.fstat(fd).st_ino
-
-    def write(self, data: Any) -> int:
-        fd = self.fileno()
-        # The user may have pointed the descriptor elsewhere, where a mark would be litter.
-        mark = _label_mark(*self._label()) if os.fstat(fd).st_ino == self._pipe else b""
-        rest = memoryview(mark + bytes(data))
-        size = len(rest) - len(mark)
-        while size and rest:
-            rest = rest[os.write(fd, rest) :]
-        return size

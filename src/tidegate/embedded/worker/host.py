@@ -24,8 +24,9 @@ from tidegate.embedded.client.engine import EmbeddedEngine
 from tidegate.embedded.client.refs import WEAK, Ref
 from tidegate.embedded.link import Link
 from tidegate.embedded.warm.worker import Imports
-from tidegate.embedded.worker import environment, unrolling
+from tidegate.embedded.worker import unrolling
 from tidegate.embedded.worker.generators import Producer
+from tidegate.embedded.worker.marks import Marks
 from tidegate.engine import current
 from tidegate.engine.errors import earns_retry
 from tidegate.engine.specs import MethodSpec, Needs, Placement, TaskSpec, to_amounts
@@ -57,7 +58,7 @@ class Host(ExecutionContext):
         self._exit_handlers = atexit._ncallbacks()
         self._is_dismissed = self._is_flushing = self._has_begun_exit = False
         self.reactor.after_end.append(lambda: os._exit(1))
-        environment.label_output(lambda: (self.running_id(), self.label()))
+        self.marks = Marks(lambda: (self.running_id(), self.label()))
         breakpoints.enter_worker(start.folder)
         bars.enter_worker()
         self.imports = Imports()
@@ -204,6 +205,7 @@ class Host(ExecutionContext):
 
     def pack_error(self, error: BaseException, name: str, retry_on: bytes) -> tuple[Ref, bool]:
         """Return what the user's code raised, and whether it earns a retry."""
+        self.marks.fail()
         wants_retry = bool(retry_on) and earns_retry(error, pickle.loads(retry_on))
         return self.engine.packer.pack_error(error, name), wants_retry
 

@@ -155,6 +155,8 @@ class TaskHost(Host):
         if spec.name != self._name:
             processes.set_process_title(f"tidegate: worker, {spec.name}")
         self._name, self.needs = spec.name, spec.needs
+        if self.marks.starts_left:
+            self.marks.begin(run.id, spec.name)
         started_at, began, wants_retry = time.time(), time.monotonic(), False
         packed: Any
         try:
@@ -187,7 +189,10 @@ class TaskHost(Host):
         self._last = run.id, values if len(values) <= wire.MAX_HANDED_ON else []
         duration_s = time.monotonic() - began
         self._unwatched_s += duration_s
-        peak_bytes = self._peak.take() if duration_s > _MEASURED_FROM_S else 0
+        peak_bytes = 0
+        if duration_s > _MEASURED_FROM_S:
+            peak_bytes = self._peak.take()
+            self.marks.note_slow_task()
         if len(sys.modules) != self.imports.count:
             self.report_imports()
         self.head.send(

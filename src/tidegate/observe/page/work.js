@@ -19,7 +19,7 @@ const unique = (works) => [...new Map(works.map((work) => [idOf(work), work])).v
 // Does here what the server does, for a report, and for when the server has gone.
 function narrowed(snapshot, { state, name, id }) {
   const takes = (work) => (!id || [work.task_id, work.actor_id, work.job_id].includes(id))
-    && (!state || work.state === state || (state === "FAILED" && work.failed))
+    && (!state || (work.cancelled ? "CANCELLED" : work.state) === state || (state === "FAILED" && work.failed))
     && (!name || [work.name, work.class_name].some((text) => text?.toLowerCase().includes(name.toLowerCase())));
   return { ...snapshot, ...Object.fromEntries(["tasks", "history", "failures", "actors"].map((part) => [part, snapshot[part].filter(takes)])) };
 }
@@ -36,7 +36,8 @@ function taskTable(data, found, isFiltered) {
     shown.length ? table(["name", "state", "attempts", "pid", "started", "took", "peak memory", "last error"], shown.map((task) => workRow(task, [
       stateCell(task, data), task.attempts || "", task.pid, clock(task.started_at), duration(tookS(task, data)), size(task.peak_memory_bytes), task.error,
     ]))) : el("p.empty", isFiltered ? "No task or call matches." : "No task has been submitted yet."),
-    isCut && el("p.dim", `The list is cut at ${count(shown.length)} rows. Narrow it by state or name.`),
+    isCut && el("p.dim", shown.length < MAX_ROWS && (report || data.has_ended) ? "The list is cut: only the last records were kept."
+      : `The list is cut at ${count(shown.length)} rows. Narrow it by state or name.`),
     forgotten > 0 && el("p.dim", `The cluster has forgotten ${counted(forgotten, "older task")}. It keeps failures longest.`),
   ];
 }
@@ -82,7 +83,8 @@ function recordView(id, found, data) {
   return [
     el("h2", nameOf(work)),
     el("dl", Object.entries(facts).filter(([, value]) => value).map(([name, value]) => keyed(name, el("div", el("dt", name), el("dd", value))))),
-    block(work.state === "FAILED" ? "Error" : "Error of an earlier attempt", work.traceback ?? work.error, "pre.error"),
+    block(work.state !== "FAILED" ? "Error of an earlier attempt" : work.attempts ? "Error" : "It is not known to have started, and failed with",
+      work.traceback ?? work.error, "pre.error"),
     block(work.failed ? "Cause of death" : "How it ended", work.death_cause, work.failed ? "pre.error" : "pre"),
     block("Cause of its last restart", work.restart_cause, "pre.error"),
     el("h3", "Output"), work.is_output_cut && el("p.dim", "Earlier lines may have been dropped."),

@@ -12,6 +12,7 @@ from tidegate._names import import_extra
 from tidegate.engine.specs import InitSpec, NodeSpec
 from tidegate.exceptions import TidegateWarning
 from tidegate.on_ray.driver.addresses import reach
+from tidegate.on_ray.introspection import WATCHERS_NAMESPACE
 
 if TYPE_CHECKING:
     from tidegate.on_ray.driver.engine import RayEngine
@@ -66,7 +67,8 @@ def _connect(spec: InitSpec) -> RayEngine:
 def watch(address: str) -> RayEngine:
     """Ray has no way in but as a job."""
     is_joined = _import_ray().is_initialized()
-    engine = _connect(InitSpec(address, log_to_driver=is_joined))
+    namespace = None if is_joined else WATCHERS_NAMESPACE
+    engine = _connect(InitSpec(address, namespace=namespace, log_to_driver=is_joined))
     engine.only_looks = not is_joined
     return engine
 
@@ -121,8 +123,9 @@ def _join(ray: Any, address: str, options: dict[str, Any]) -> None:
             f"{address!r} is for Ray Client, which the Ray engine does not support. Run the "
             "program on a node, for instance with `ray job submit`, and give address='auto'."
         )
-    if address != "auto":
-        reach(address)
+    resolve = ray._private.services.canonicalize_bootstrap_address
+    if found := resolve(address) if address == "auto" else address:
+        reach(found)
     try:
         ray.init(address, **options)
     except Exception as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 import warnings
@@ -27,7 +28,13 @@ from tidegate.engine.records import (
     mark_if_lost,
 )
 from tidegate.engine.refs import ObjectRef
-from tidegate.engine.selection import EVERYTHING, LAST_LIMIT, LAST_SECTIONS, Selection
+from tidegate.engine.selection import (
+    EVERYTHING,
+    LAST_LIMIT,
+    LAST_SECTIONS,
+    Selection,
+    read_last_snapshot,
+)
 from tidegate.engine.specs import (
     ActorSpec,
     Demand,
@@ -148,11 +155,7 @@ class RayEngine:
     def _snapshot(
         self, sections: Sequence[Section], limit: int | None, selection: Selection
     ) -> Snapshot:
-        taken = take_snapshot(sections, limit, selection, self._task_counts, self._logs)
-        if self.only_looks:
-            own = self._ray_context.get_job_id()
-            taken.clients = [client for client in taken.clients if client.job_id != own]
-        return taken
+        return take_snapshot(sections, limit, selection, self._task_counts, self._logs)
 
     def _last_snapshot(self) -> Snapshot:
         time.sleep(self.snapshot_lag_s)
@@ -163,7 +166,7 @@ class RayEngine:
 
     def await_end(self) -> Callable[[], Snapshot | None]:
         self._watch = self._watch or endings.Watch()
-        return self._watch.last_snapshot
+        return functools.partial(read_last_snapshot, self._watch.path)
 
     def tell_of_end(self, error: str | None) -> None:
         if self.program is not None and ray.is_initialized():

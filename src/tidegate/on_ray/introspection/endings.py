@@ -1,7 +1,7 @@
 """How programs end, and the last snapshot of a Ray that ends with its program.
 
-Ray ends any process whose head has gone, so those who watch must leave first. Each holds a shared
-lock on a file. The program that owns Ray writes the snapshot beside it, and waits for that lock.
+Each watcher holds a shared lock on a file. If there is any, the program that owns Ray writes the
+snapshot beside that file, where it can be read once Ray has gone.
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ from tidegate.on_ray.flushing import wait_for_lock
 from tidegate.on_ray.kv import KeyValueStore
 
 _MAX_PROGRAMS = 200
-_LEAVE_TIMEOUT_S = 3.0
 
 
 class _Program(msgspec.Struct, array_like=True):
@@ -81,16 +80,11 @@ class Watch:
     """The watcher's half."""
 
     def __init__(self) -> None:
-        watched, self._path = _paths()
+        watched, self.path = _paths()
         self._locks: list[int] = []
         with contextlib.suppress(OSError):  # The folder belongs to whoever started Ray.
             self._locks.append(os.open(watched, os.O_RDONLY | os.O_CREAT, 0o600))
             fcntl.flock(self._locks[0], fcntl.LOCK_SH)
-
-    def last_snapshot(self) -> Snapshot | None:
-        with contextlib.suppress(OSError), open(self._path, "rb") as file:
-            return msgspec.msgpack.decode(file.read(), type=Snapshot)
-        return None
 
     def close(self) -> None:
         while self._locks:
@@ -108,4 +102,3 @@ def see_watchers_off(take: Callable[[], Snapshot]) -> None:
             with open(os.open(f"{path}.part", os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 file.write(msgspec.msgpack.encode(take()))
             os.replace(f"{path}.part", path)
-            wait_for_lock(lock.fileno(), _LEAVE_TIMEOUT_S)

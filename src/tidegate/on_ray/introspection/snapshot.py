@@ -18,8 +18,8 @@ from ray.core.generated import common_pb2, gcs_pb2
 
 from tidegate.engine import records
 from tidegate.engine.records import Section, Snapshot
-from tidegate.engine.selection import EVERYTHING, OF_WORK, Selection, fill
-from tidegate.on_ray.introspection import endings, outcomes
+from tidegate.engine.selection import EVERYTHING, OF_WORK, Selection, fill, rare_first
+from tidegate.on_ray.introspection import WATCHERS_NAMESPACE, endings, outcomes
 from tidegate.on_ray.introspection.events import events
 from tidegate.on_ray.introspection.logs import Logs
 from tidegate.on_ray.introspection.rows import (
@@ -52,6 +52,8 @@ def take_snapshot(
         taken.totals |= counts.totals(source.tasks_to_count)
     for section in wanted - {"usage"}:
         found: list[Any] = list(getattr(source, section)())
+        if section == "failures":
+            found, taken.failure_counts = rare_first(found, _kind_of_failure)
         if section in sections:
             fill(taken, section, selection.of(found) if section in OF_WORK else found, limit)
         if section in ("actors", "groups", "objects"):
@@ -64,6 +66,10 @@ def take_snapshot(
     if not selection.is_brief:
         source.add_output(taken)
     return taken
+
+
+def _kind_of_failure(task: records.TaskRecord) -> tuple[str, str | None]:
+    return task.name, task.error_type
 
 
 class _Sections:
@@ -167,7 +173,7 @@ class _Sections:
         actors = Counter(actor.job_id for actor in self._actors if actor.state == alive)
         names = endings.program_names()
         for job in self._jobs:
-            if not job.is_dead:
+            if not job.is_dead and job.config.ray_namespace != WATCHERS_NAMESPACE:
                 yield records.ClientRecord(
                     job_id=job.job_id.hex(),
                     pid=job.driver_pid,

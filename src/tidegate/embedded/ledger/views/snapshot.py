@@ -93,6 +93,7 @@ class Snapshots:
         limit = inspect.limit and min(inspect.limit, sys.maxsize)
         for section in filter(makers.__contains__, inspect.sections):
             fill(snapshot, section, makers[section](), limit)
+        snapshot.failure_counts = work.failure_counts
         snapshot.totals = work.totals() | {
             "groups": len(self._groups.live),
             "objects": len(self._objects.all),

@@ -23,8 +23,12 @@ from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.embedded.ledger.workers.processes import Workers, started_tasks
 from tidegate.engine.error_text import ErrorText
 from tidegate.engine.records import MAX_OUTPUT_LINES, ActorRecord, TaskRecord
-from tidegate.engine.selection import Selection
+from tidegate.engine.selection import Selection, rare_first
 from tidegate.engine.specs import to_amounts
+
+
+def _kind_of_failure(run: Run) -> tuple[str, str | None]:
+    return run.name, run.error.error_type if run.error else None
 
 
 class WorkRecords:
@@ -46,6 +50,7 @@ class WorkRecords:
         self._ids, self._history, self._journal, self._log = ids, history, journal, log
         self._workers, self._tasks, self._actors, self._calls = workers, tasks, actors, calls
         self._selection, self._survey = selection, survey
+        self.failure_counts: list[tuple[str, str | None, int]] = []
         self._id = None if selection.id is None else ids.from_hex(selection.id) or -1
 
     def totals(self) -> dict[str, int]:
@@ -137,7 +142,8 @@ class WorkRecords:
         return self._of_ended(self._log.ended())
 
     def failures(self) -> Iterator[TaskRecord]:
-        return self._of_ended(self._log.failures())
+        runs, self.failure_counts = rare_first(self._log.failures(), _kind_of_failure)
+        return self._of_ended(runs)
 
     def _of_ended(self, runs: Iterable[Run]) -> Iterator[TaskRecord]:
         """A task that has run again, or is to, has only its newest record."""
@@ -148,7 +154,7 @@ class WorkRecords:
         for run in runs:
             if run.id not in seen and run.id not in self._tasks.unfinished:
                 seen.add(run.id)
-                state = "FAILED" if run.failed else "FINISHED"
+                state = "CANCELLED" if run.cancelled else "FAILED" if run.failed else "FINISHED"
                 if self._takes(state, run.name, run.id, run.actor, run.job):
                     yield self._of_run(run)
 

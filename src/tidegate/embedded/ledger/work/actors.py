@@ -205,7 +205,8 @@ class Actors:
         if actor is None:
             return
         if started.failure is not None:
-            self._fail_to_start(actor, started.failure, "its constructor raised")
+            why = f"its constructor raised {gist(started.failure.text).removesuffix('.')}"
+            self._fail_to_start(actor, started.failure, why)
             return
         actor.state, actor.alive_since, worker.running = _ALIVE, self._clock.now, None
         self._callers.announce(actor, wire.ActorUp(actor.id, worker.number, worker.node.number))
