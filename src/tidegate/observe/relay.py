@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import select
+import socket
 import subprocess
 import sys
 import threading
+import time
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, cast
 
 from tidegate.api import lifecycle
 from tidegate.engine.protocol import Engine
 
-_TIMEOUT_S = 60.0
+_TIMEOUT_S, _PROBE_EVERY_S = 60.0, 1.0
 
 _spare: list[_Relay] = []
 """One that has found no cluster. It has imported Ray, and so is kept for the next try."""
@@ -25,6 +29,7 @@ def watch(engine: str | None, address: str) -> Engine:
     relay = _spare.pop() if _spare else _Relay()
     try:
         relay.snapshot_lag_s = relay.call("watch", address)
+        relay.head_address = relay.call("context").address
     except Exception:
         _spare.extend([relay] * relay.is_running())
         raise
@@ -34,7 +39,7 @@ def watch(engine: str | None, address: str) -> Engine:
 class _Relay:
     """Has each of the engine's methods, as far as its arguments and result can be pickled."""
 
-    name, snapshot_lag_s = "ray", 0.0
+    name, snapshot_lag_s, head_address = "ray", 0.0, ""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -54,8 +59,7 @@ class _Relay:
         with self._lock:
             try:
                 self._connection.send((method, args))
-                if not self._connection.poll(_TIMEOUT_S):
-                    raise TimeoutError
+                self._await_answer()
                 result, error = self._connection.recv()
             except (EOFError, OSError):
                 self.shutdown()
@@ -63,6 +67,16 @@ class _Relay:
         if error is not None:
             raise ConnectionError(error)
         return result
+
+    def _await_answer(self) -> None:
+        """A call that Ray's head has died in the middle of would take a minute to fail."""
+        deadline = time.monotonic() + _TIMEOUT_S
+        while not self._connection.poll(_PROBE_EVERY_S):
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            if self.head_address:
+                host, _, port = self.head_address.rpartition(":")
+                socket.create_connection((host.strip("[]"), int(port)), _TIMEOUT_S).close()
 
     def is_running(self) -> bool:
         return self._child.poll() is None
@@ -88,8 +102,15 @@ def _serve(connection: Connection) -> None:
             connection.send((result, None))
 
 
+def _end_with_parent(fd: int) -> None:
+    poller = select.poll()
+    poller.register(fd, select.POLLHUP)
+    poller.poll()
+    os._exit(0)  # Ray's exit handlers may wait for a head that has gone.
+
+
 if __name__ == "__main__":
-    try:
-        _serve(Connection(int(sys.argv[1])))
-    finally:
-        os._exit(0)  # Our parent has gone. Ray's exit handlers would wait for its head.
+    guard = threading.Thread(target=_end_with_parent, args=(int(sys.argv[1]),))
+    guard.start()
+    with contextlib.suppress(EOFError, OSError):
+        _serve(Connection(os.dup(int(sys.argv[1]))))
