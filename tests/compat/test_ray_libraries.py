@@ -94,6 +94,8 @@ def test_data_larger_than_the_stores_of_two_nodes_is_sorted(run):
         assert rows.size_bytes() > 100 << 20
         ids = [batch["id"] for batch in rows.sort("id", descending=True).iter_batches()]
         assert np.concatenate(ids).tolist() == list(range(2999, -1, -1))
+        overhead = near.get_stats_summary(detail=True).operators_stats[-1].scheduling_overhead
+        assert "execution_ms" in overhead[0].summary.phases
         assert "raylet" not in [child.name() for child in psutil.Process().children(True)]
         with pytest.raises(ImportError, match="tidegate lacks"):
             import ray.serve

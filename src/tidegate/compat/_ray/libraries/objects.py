@@ -1,4 +1,4 @@
-"""What Ray Data asks about objects, generators and actor handles."""
+"""What Ray Data asks about objects, generators, tasks and actor handles."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import tidegate
 from tidegate.compat._ray.libraries.connection import embedded
 from tidegate.embedded.client.streams import Stream
+from tidegate.util.state import Row
 
 
 def get_local_object_locations(obj_refs: list[Any]) -> dict[Any, dict[str, Any]]:
@@ -45,7 +46,16 @@ def _get_local_state(handle: Any) -> int:
     return int(ActorTableData.ActorState.Value(state))
 
 
+def _events(task: Row) -> list[dict[str, Any]]:
+    """The engine times only these three of Ray's states."""
+    times_ms = {"PENDING_ARGS_AVAIL": task.creation_time_ms, "RUNNING": task.start_time_ms}
+    if task.end_time_ms is not None:
+        times_ms[task.state] = task.end_time_ms
+    return [{"state": state, "created_ms": at} for state, at in times_ms.items() if at is not None]
+
+
 METHODS: dict[type, dict[str, object]] = {
+    Row: {"events": property(_events)},
     Stream: {
         "_generator_ref": property(lambda stream: stream.end),
         "_next_sync": _next_sync,
