@@ -251,3 +251,24 @@ def test_actors_with_variables_of_their_own_are_born_with_a_library_that_one_imp
         ray.init(num_cpus=1)
         assert [ray.get(Trial.remote().ask.remote()) for _ in range(4)][-1]
     """)
+
+
+def test_trial_that_starts_work_it_reserved_nothing_for_is_told_so(run):
+    run("""
+        import ray, tempfile
+        from ray import tune
+
+        def trial(_):
+            assert ray.get(ray.remote(num_cpus=0)(abs).remote(-1)) == 1
+            refused = 0
+            for work in (ray.remote(lambda: 1), ray.remote(num_cpus=0.5)(type("Helper", (), {}))):
+                try:
+                    work.remote()
+                except RuntimeError as error:
+                    refused += "PlacementGroupFactory" in str(error)
+            tune.report({"refused": refused})
+
+        ray.init(num_cpus=2)
+        config = tune.RunConfig(storage_path=tempfile.mkdtemp(), verbose=0)
+        assert tune.Tuner(trial, run_config=config).fit()[0].metrics["refused"] == 2
+    """)

@@ -58,7 +58,7 @@ def test_task_has_its_attempts_error_and_own_output(flag, engine):
     )
     assert engine == "ray" or failed.peak_memory_bytes > 50 << 20
 
-    recovered = record(healed.task_id())
+    recovered = record(healed)
     assert (recovered.state, recovered.attempts) == ("FINISHED", 2)
     assert recovered.error_type == "ValueError"
     row = state.get_task(failed.task_id)

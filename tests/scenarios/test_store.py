@@ -217,7 +217,8 @@ def test_summary_has_the_callers_references_however_long_they_take_to_find(embed
 
 def test_idle_pages_go_back_to_the_system(embedded):
     (node,) = marked_processes("tidegate-node")
-    arena = next(p for p in Path(f"/proc/{node.pid}/fd").iterdir() if "memfd" in os.readlink(p))
+    files = Path(f"/proc/{node.pid}/fd").iterdir()
+    arena = next(path for path in files if "memfd:tidegate-store" in os.readlink(path))
     ref = tg.put(block(1, 50))
     assert arena.stat().st_blocks * 512 >= 50 * MIB
     del ref

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar, o
 from tidegate._names import suggest
 from tidegate.api import checks
 from tidegate.api import options as opts
-from tidegate.api.functions import MAX_BINDINGS, cached_variant, decorated
+from tidegate.api.functions import MAX_BINDINGS, before_launch, cached_variant, decorated
 from tidegate.api.lifecycle import engine
 from tidegate.api.signature import (
     Parameters,
@@ -265,6 +265,8 @@ class ActorClass(Generic[T]):
         self._signature.check(args, kwargs)
         if self._interface is None:
             self._interface = self._checked_interface()
+        for hook in before_launch:
+            hook(self._code.name, self._spec.needs, True)
         try:
             made = engine().create_actor(self._code, self._spec, self._interface, args, kwargs)
         except UnsendableArguments as problem:

@@ -19,6 +19,7 @@ from tidegate.engine.unsendable import UnsendableArguments
 
 if TYPE_CHECKING:
     from tidegate.api.graphs import FunctionNode
+    from tidegate.engine.specs import Needs
 
 Returned = TypeVar("Returned", covariant=True)
 Variant = TypeVar("Variant")
@@ -27,6 +28,10 @@ _MAX_VARIANTS = 64
 MAX_BINDINGS = 1024
 """Options that come to the same spec share a binding, however they are spelt. There may be one
 spec for each node or bundle."""
+
+before_launch: list[Callable[[str, Needs, bool], object]] = []
+"""Each gets the name and needs of a function at its first call, or of an actor, and whether it is
+an actor. It may raise."""
 
 
 def cached_variant(
@@ -85,6 +90,8 @@ class RemoteFunction(Generic[Returned]):
 
     def _binding(self, now: Engine) -> Binding:
         code, spec, retry_on = self._code, self._spec, self._retry_on
+        for hook in before_launch:
+            hook(code.name, spec.needs, False)
         if "max_retries" not in self._options:
             retries = opts.max_retries_from_environment()
             spec = spec if retries is None else msgspec.structs.replace(spec, max_retries=retries)

@@ -94,6 +94,7 @@ def attach() -> None:
     if stats := getattr(sys.modules["ray._raylet"], "StreamingGeneratorStats", None):
         generators.replies_by_package["ray.data"] = stats
     trials.make_preemptible()
+    trials.check_launches()
     methods = objects.METHODS | {context.RuntimeContext: {"worker": global_worker}}
     for cls, members in methods.items():
         for name, member in members.items():
