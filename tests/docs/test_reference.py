@@ -3,12 +3,14 @@
 import inspect
 import re
 
+import click
 import pytest
 
 import tidegate
 from scripts import reference
 from tests.manual import PAGES, ROOT
 from tidegate.api import options
+from tidegate.cli.main import main
 
 OPTIONS = (ROOT / "docs/options.md").read_text()
 NOT_FOR_USERS = {
@@ -35,6 +37,20 @@ def test_every_public_name_has_a_docstring_of_its_own():
         things |= {f"{name}.{short}": member for short, member in reference.members(cls).items()}
     assert len(things) > 300
     assert [name for name, thing in things.items() if not reference.own_docstring(thing)] == []
+
+
+def flags_of(command):
+    yield from (each for each in command.params if isinstance(each, click.Option))
+    if isinstance(command, click.Group):
+        context = click.Context(command)
+        for name in command.list_commands(context):
+            yield from flags_of(command.get_command(context, name))
+
+
+def test_every_flag_has_help():
+    flags = list(flags_of(main))
+    assert len(flags) > 50
+    assert [flag.opts for flag in flags if not (flag.help or flag.hidden)] == []
 
 
 def test_every_exception_of_ours_is_listed():

@@ -20,7 +20,14 @@ from tidegate.observe.text import plain
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _address = click.option("--address", help="Run on this cluster. [a new one on this machine]")
-_workers = click.option("--workers", type=click.IntRange(1), default=1, show_default=True)
+
+
+def _count(name: str, default: int, text: str, least: int = 1) -> Callable[[_F], _F]:
+    kind = click.IntRange(least)
+    return click.option(name, type=kind, default=default, show_default=True, help=text)
+
+
+_workers = _count("--workers", 1, "How many processes share the rows.")
 _READING = {
     "names": click.option(
         "--names",
@@ -100,10 +107,23 @@ def _save(model: Any, library: str, out: Path) -> None:
 @click.argument("data", nargs=-1, required=True)
 @click.option("--label", help="The column to predict. LibSVM files need none.")
 @_out("--out", "Where to save the model, in the library's own format.")
-@click.option("--rounds", type=click.IntRange(1), default=100, show_default=True)
+@_count("--rounds", 100, "How many rounds of boosting.")
 @_workers
-@click.option("--library", type=click.Choice(["xgboost", "lightgbm"]), default="xgboost")
-@click.option("--param", "params", multiple=True, callback=_parameters, metavar="KEY=VALUE")
+@click.option(
+    "--library",
+    type=click.Choice(["xgboost", "lightgbm"]),
+    default="xgboost",
+    show_default=True,
+    help="Which library grows the trees.",
+)
+@click.option(
+    "--param",
+    "params",
+    multiple=True,
+    callback=_parameters,
+    metavar="KEY=VALUE",
+    help="A parameter of the library, such as max_depth=4. Repeat it for more.",
+)
 @click.option("--valid", help="Data to score each round.")
 @click.option("--early-stopping-rounds", type=click.IntRange(1), help="Needs --valid.")
 @click.option("--weight", help="The column of weights.")
@@ -113,7 +133,7 @@ def _save(model: Any, library: str, out: Path) -> None:
 @_reading
 @click.option("--checkpoint-dir", help="Record each round here. The same command resumes.")
 @click.option("--max-memory", help="Each worker's limit, such as 2GB.")
-@click.option("--max-restarts", type=click.IntRange(-1), default=10, show_default=True)
+@_count("--max-restarts", 10, "How many deaths to survive; -1 for any number.", least=-1)
 @_out("--report", "Write the outcome, curves and events to this HTML file.", required=False)
 @_address
 @_plain_warnings()

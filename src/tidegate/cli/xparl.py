@@ -31,7 +31,12 @@ def xparl() -> None:
 
 
 @xparl.command()
-@click.option("--port", type=click.IntRange(1, 65535), required=True)
+@click.option(
+    "--port",
+    type=click.IntRange(1, 65535),
+    required=True,
+    help="The port by which programs name the cluster.",
+)
 @_worker_options
 @click.option("--gpu_cluster", is_flag=True, help="No effect: any cluster takes GPUs.")
 @click.option("--monitor_port", help="Prints how to start the dashboard on this port.")
