@@ -1,6 +1,6 @@
 """Runs the ledger among simulated peers, with messages late and processes dying, from one seed.
 
-Run many seeds with: python -m tests.simulation.world FIRST COUNT
+Run many seeds with: python -m tests.simulation.world FIRST COUNT [CHECK_EVERY]
 """
 
 import random
@@ -281,7 +281,7 @@ def simulate(seed):
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
+    first, count, World.check_every = map(int, [*sys.argv[1:], 1][:3])
     for each in range(first, first + count):
         simulate(each)
     print(f"{count} seeds passed")
