@@ -7,6 +7,7 @@ import contextlib
 import os
 import random
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -45,6 +46,11 @@ def say(outcome):
     os.write(1, f"{outcome}\n".encode())  # In one piece, whatever other threads print.
 
 
+def stacks():
+    command = [sys.executable, "-m", "tidegate", "stack", "--address", address]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=TIMEOUT_S).stdout
+
+
 def check(pairs):
     for ref, expected in pairs:
         try:
@@ -52,7 +58,7 @@ def check(pairs):
         except DOCUMENTED as error:
             say(type(getattr(error, "cause", error)).__name__)
         except exceptions.GetTimeoutError:
-            sys.exit(f"Hang: {tg.explain(ref)}\n{tg.explain()}")
+            sys.exit(f"Hang: {tg.explain(ref)}\n{tg.explain()}\n{stacks()}")
         else:
             assert np.all(found == expected), "a wrong answer"
             say("right")
