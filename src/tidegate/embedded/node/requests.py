@@ -19,7 +19,8 @@ from tidegate.embedded.poller import Poller
 _THREADS = {"write": 8, "restore": 4, "send": 4, "pull": 4}
 """Each kind has its own, since one may wait for another: a pull for another node's `send`."""
 
-_Job = tuple[Link, Callable[[], wire.Message]]
+_Work = Callable[[], wire.Message | None]
+_Job = tuple[Link, _Work]
 
 
 class StoreServer:
@@ -39,7 +40,7 @@ class StoreServer:
         self.arena = fileio.describe(self.store.arena.fd)
         self._lanes = {name: ThreadLane(name, count, self._run) for name, count in _THREADS.items()}
         self._unfinished = 0
-        self._from_threads: deque[tuple[Link, wire.Message, int]] = deque()
+        self._from_threads: deque[tuple[Link, wire.Message | None, int]] = deque()
         self._bell = descriptors.Bell()
         poller.register(self._bell.fd, self._send_posted)
 
@@ -55,9 +56,7 @@ class StoreServer:
 
     # Threads
 
-    def _start(
-        self, lane: str, link: Link, work: Callable[[], wire.Message]
-    ) -> wire.Failure | None:
+    def _start(self, lane: str, link: Link, work: _Work) -> wire.Failure | None:
         try:
             self._lanes[lane].append((link, work))
         except RuntimeError as error:
@@ -76,7 +75,7 @@ class StoreServer:
             sys.excepthook(*sys.exc_info())
             os._exit(1)
 
-    def _post(self, link: Link, message: wire.Message, finished: int) -> None:
+    def _post(self, link: Link, message: wire.Message | None, finished: int) -> None:
         self._from_threads.append((link, message, finished))
         self._bell.ring()
 
@@ -85,7 +84,7 @@ class StoreServer:
         while self._from_threads:
             link, message, finished = self._from_threads.popleft()
             self._unfinished -= finished
-            if not link.ended:
+            if message is not None and not link.ended:
                 self._poller.send(link, [message])
 
     # Clients

@@ -98,23 +98,34 @@ class Store:
                 raise NoRoom(self._explain(size_bytes, error)) from None
         return self._add(blob)
 
-    def seal(self, reader: Reader, blob_id: int, checksum: int, spare: bool = False) -> None:
+    def seal(self, reader: Reader, blob_id: int, checksum: int) -> None:
         with self._changed:
-            blob = self._blobs[blob_id]
-            blob.sealed, blob.spare = True, spare
-            if blob.extent is not None:
-                blob.extent.checksum = checksum
-            self._unpin(reader, blob)
-            self._changed.notify_all()
+            self._seal(reader, blob_id, checksum)
+
+    def seal_copy(self, reader: Reader, blob_id: int, checksum: int, keep: bool) -> None:
+        """Tell the head in the same step, or it might hear of the copy after the copy's end."""
+        with self._changed:
+            self._blobs[blob_id].spare = not keep
+            self._tell_head(wire.Copied(blob_id, keep))
+            self._seal(reader, blob_id, checksum)
+
+    def _seal(self, reader: Reader, blob_id: int, checksum: int) -> None:
+        blob = self._blobs[blob_id]
+        blob.sealed = True
+        if blob.extent is not None:
+            blob.extent.checksum = checksum
+        self._unpin(reader, blob)
+        self._changed.notify_all()
 
     def adopt(self, blob_id: int, keep: bool) -> bool:
-        """Say whether we have the blob. With `keep`, it is no longer a spare that we may drop."""
+        """Like `seal_copy`, if we have the blob already. Say whether we do."""
         with self._changed:
             blob = self._blobs.get(blob_id)
             if blob is None or not blob.sealed:
                 return False
             blob.spare = (blob.spare or blob.freed) and not keep
             blob.freed = False
+            self._tell_head(wire.Copied(blob_id, keep))
             return True
 
     def _add(self, blob: _Blob) -> Location:

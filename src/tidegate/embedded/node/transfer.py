@@ -10,11 +10,11 @@ from tidegate.embedded.link import Link
 from tidegate.embedded.node.store import NoRoom, Reader, Store
 
 
-def pull(store: Store, cluster_folder: str, order: wire.Pull) -> wire.Message:
-    """Carry out `order`, waiting as long as it takes, and return the report for the head."""
+def pull(store: Store, cluster_folder: str, order: wire.Pull) -> wire.CopyFailed | None:
+    """Carry out `order`, waiting as long as it takes. The store tells the head of a success."""
     source = order.source
     if store.adopt(source.blob, order.keep):
-        return wire.Copied(source.blob, order.keep)
+        return None
     writer = Reader(name="a copy from another node")
     try:
         # The source keeps the blob pinned until this link closes.
@@ -26,8 +26,8 @@ def pull(store: Store, cluster_folder: str, order: wire.Pull) -> wire.Message:
                 checksum = _copy(store, writer, source, place.file, place.offset)
                 link.receive()
                 if not link.ended:  # Or else the source has died, and its pin with it.
-                    store.seal(writer, source.blob, checksum, spare=not order.keep)
-                    return wire.Copied(source.blob, order.keep)
+                    store.seal_copy(writer, source.blob, checksum, order.keep)
+                    return None
     except NoRoom as error:
         return wire.CopyFailed(source.blob, source.node, error.failure)
     except (OSError, EOFError):
