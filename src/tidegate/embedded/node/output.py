@@ -14,6 +14,8 @@ from tidegate.embedded.poller import Poller
 
 _LABEL = re.compile(rb"\0([\x01-\x03][0-9a-f]{1,16} [^\0]{0,400})\0")
 """With this a worker says which of its tasks writes what follows (`worker/marks.py`)."""
+_CUT_LABEL = re.compile(rb"\0(?:[\x01-\x03][^\0]{0,417})?\Z")
+"""A pipe that fills up may take only the start of a write."""
 _LONGEST_LINE = 1 << 16
 
 
@@ -22,7 +24,7 @@ class OutputPipe:
         self.fd = descriptors.two_way_pipe()
         self.descriptor = fileio.describe(self.fd)
         self._worker, self._is_stderr = worker, is_stderr
-        self._partial = b""
+        self._partial = self._cut_label = b""
         self._task, self._label = self._begun = 0, ""
         """`_begun` is the task to which output without a mark belongs, if that is known."""
 
@@ -33,7 +35,10 @@ class OutputPipe:
         except BlockingIOError:
             data = b""
         found: list[wire.Output] = []
-        for index, piece in enumerate(_LABEL.split(data)):
+        pieces, self._cut_label = _LABEL.split(self._cut_label + data), b""
+        if not to_the_end and (cut := _CUT_LABEL.search(pieces[-1])):
+            pieces[-1], self._cut_label = pieces[-1][: cut.start()], cut[0]
+        for index, piece in enumerate(pieces):
             if index % 2:
                 kind, (task, _, label) = piece[0], piece[1:].partition(b" ")
                 if kind == wire.MARK_FAILED:  # What it printed last may tell why.
