@@ -131,6 +131,8 @@ class Client(Peer):
                 self.held[message.id] = message.value
             if isinstance(message, wire.Yielded):
                 self.outbox.append(wire.Consumed(message.stream, message.index + 1))
+        elif isinstance(message, wire.Notice):
+            self.world.is_warned |= "hold while they wait" in message.text
         elif isinstance(message, wire.InlineLimit):
             self.inline_limit = message.size_bytes
         elif isinstance(message, wire.Probe):

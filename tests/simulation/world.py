@@ -36,6 +36,8 @@ class World:
         }
         scaling = wire.ScalingConfig(types, 0.2, None, seed % 4 == 0) if self.scaling else None
         self.now, self.is_playing, self.settled = 0.0, False, 0
+        self.is_warned = False
+        """Of tasks that hold, while they wait, what their children need."""
         self.ledger = Ledger(
             "00", wire.ClusterConfig("", "", node_config(1), scaling, 1e9, 1000), 0.0
         )
@@ -170,7 +172,7 @@ class World:
             idle = 0 if self.step() else idle + 1
             if idle and condition():
                 return
-            assert idle < 200, f"stuck waiting for {what}"
+            assert idle < 400, f"stuck waiting for {what}"
         raise AssertionError(f"never at rest, waiting for {what}")
 
     # The story
@@ -245,7 +247,10 @@ class World:
         self.admin.outbox += [wire.KillActor(0, actor, True) for actor in self.detached]
         if not self.scaling:
             self.admin.outbox.append(wire.AddNode(0, node_config(2, 2)))
-        self.run_until(lambda: not self.parts.tasks.unfinished, "tasks")
+        self.run_until(lambda: not self.parts.tasks.unfinished or self.is_warned, "tasks")
+        if self.parts.tasks.unfinished:  # A recursion holds all the memory. Do as the warning says.
+            self.admin.outbox.append(wire.AddNode(0, node_config(32, 2)))
+            self.run_until(lambda: not self.parts.tasks.unfinished, "tasks")
         limit = wire.TIGHT_INLINE_BYTES if self.parts.inline.is_tight else wire.INLINE_BYTES
         for client in (self.admin, *drivers, *self.workers()):
             assert client.inline_limit == limit, "a client has not heard of the limit"

@@ -107,6 +107,23 @@ def test_smaller_tasks_pass_one_that_does_not_fit_but_cannot_starve_it():
         assert finished < 12
 
 
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_child_whose_memory_waiting_tasks_hold_between_them_is_warned_of(is_nested):
+    script = Script(CPU=2, memory=1000)
+    definition = script.define(needs(CPU=1, memory=400))
+    parents = [script.submit(definition) for _ in range(2)]
+    worker = script.running()[0].worker.number
+    parent = parents[0] if is_nested else 0
+    sender = worker if is_nested else script.driver
+    script.say(sender, wire.Submit(next(script.ids), definition, b"", [], [], parent))
+    script.say(worker, wire.Blocked(True))
+    script.wait(20)
+    assert script.warnings() == []  # The other may yet end.
+    script.say(script.running()[1].worker.number, wire.Blocked(True))
+    script.wait(20)
+    assert sum("hold while they wait in get()" in text for text in script.warnings()) == is_nested
+
+
 def test_task_that_can_never_fit_is_warned_of_and_holds_up_no_other():
     script = Script(CPU=1, memory=1000)
     small, medium = (script.define(needs(CPU=1, memory=size)) for size in (10, 900))

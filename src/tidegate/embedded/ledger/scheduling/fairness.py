@@ -43,11 +43,11 @@ def _has_its_turn(waited_s: float) -> bool:
     return waited_s >= _REVIEW_S and int(math.log2(waited_s / _REVIEW_S)) % 2 == 0
 
 
-def without_tasks(pool: ResourcePool) -> Resources:
+def without_tasks(pool: ResourcePool, but_waiting: bool = False) -> Resources:
     """Return what the pool will have free once its running tasks have ended."""
     resources = pool.resources.copy()
     for lease in pool.leases:
-        if not lease.sched_class.for_actor:
+        if not (lease.sched_class.for_actor or (but_waiting and lease.blocked)):
             resources.give(lease.held, lease.gpus)
     return resources
 

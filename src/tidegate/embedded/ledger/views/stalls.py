@@ -80,11 +80,19 @@ class Stalls:
         pools, demand = self._placer.candidates(sched_class), work.demand
         if not any(pool.resources.could_fit(demand) for pool in pools):
             return self._infeasible(what)
-        if waited_s < _WARN_IF_HELD_AFTER_S or any(without_tasks(p).fits(demand) for p in pools):
+        if waited_s < _WARN_IF_HELD_AFTER_S:
+            return None
+        if not any(without_tasks(pool).fits(demand) for pool in pools):
+            return (
+                f"{what}, which actors or placement groups hold. It waits until one of them ends. "
+                "Start fewer of them, or add resources."
+            )
+        could_start = any(without_tasks(pool, but_waiting=True).fits(demand) for pool in pools)
+        if could_start or not sched_class.depth:
             return None
         return (
-            f"{what}, which actors or placement groups hold. It waits until one of them ends. "
-            "Start fewer of them, or add resources."
+            f"{what}, which tasks hold while they wait in get(): they lend out only their CPUs. "
+            "If they wait for this one, it never starts. Have them hold less, or add resources."
         )
 
     def _infeasible(self, what: str) -> str:
