@@ -8,7 +8,7 @@ import xgboost
 from sklearn.metrics import log_loss
 
 from tests.conftest import all_is_given_back
-from tests.support import eventually
+from tests.support import Flag, eventually
 from tests.train import direct
 from tests.train.faults import Faults
 from tests.train.helpers import BINARY, kinds, make_table, same_model
@@ -65,6 +65,28 @@ def test_death_while_the_others_still_load_is_survived(data, tmp_path):
 
     result = train.fit(BINARY, data, 3, workers=2, _hook=hook)
     assert (kinds(result), [r.workers for r in result.history]) == (["death"], [2] * 3)
+
+
+def test_replacement_that_dies_is_replaced_while_the_others_are_in_a_long_round(data, tmp_path):
+    def hook(stage, worker, _):
+        if stage == "before load" and worker == 1:
+            loads.set(1)
+            if len(loads.lines()) == 2:
+                eventually((tmp_path / "long round").exists)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    class LongRound(Faults):
+        def before_iteration(self, model, epoch, evals_log):
+            if epoch == 4 and train.world_size() == 1:
+                eventually((tmp_path / "heard-3").exists)
+                (tmp_path / "long round").touch()
+                loads.wait(3)
+            return super().before_iteration(model, epoch, evals_log)
+
+    loads, faults = Flag(str(tmp_path / "loads")), LongRound(tmp_path, {2: 1}, 0)
+    options = {"callbacks": [faults], "on_progress": faults.listener(), "_hook": hook}
+    result = train.fit(BINARY, data, 6, workers=2, **options)
+    assert (kinds(result).count("death"), len(loads.lines())) == (2, 3)
 
 
 def test_waiting_and_skipping_rows_are_options(data, tmp_path):

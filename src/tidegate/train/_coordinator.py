@@ -281,6 +281,8 @@ class Coordinator:
         elif not self._progress.finished:
             self._count_restart(why)
         pool.remove(member)
+        if run is not None and member not in run.plan and not run.aborting:
+            pool.start_replacements()  # The others train on, and their round may be long.
         is_ending = self._run is not None and self._run.aborting and not self._progress.finished
         if is_ending and (plan := self._plan()):
             pool.is_in_place(plan)  # The survivors can load while their attempt is being ended.
