@@ -159,6 +159,15 @@ def test_request_that_cannot_be_honoured_is_refused(options, message):
 
 
 @pytest.mark.parametrize(
+    "module", ["dask.dataframe.dask_expr._collection", "modin.pandas.dataframe"]
+)
+def test_frame_of_another_runtime_is_refused_with_a_way_out(module):
+    frame = type("DataFrame", (), {"__module__": module, "iloc": None, "columns": ["x", "y"]})()
+    with pytest.raises(ValueError, match="Save it with to_parquet"):
+        train.fit(BINARY, train.Dataset(frame, "y"))
+
+
+@pytest.mark.parametrize(
     ("library", "objective"), [("xgboost", "binary:logistic"), ("lightgbm", "binary")]
 )
 def test_commands_train_report_and_predict(tmp_path, library, objective):

@@ -188,6 +188,11 @@ def _own_names(columns: list[str], names: list[str] | None) -> list[str]:
 def as_table_or_matrix(data: Any) -> Any:
     if isinstance(data, pa.Table):
         return data
+    if (package := type(data).__module__.partition(".")[0]) in ("dask", "dask_expr", "modin"):
+        raise ValueError(
+            f"data is a {type(data).__name__} of {package}, which training does not read. Save it "
+            "with to_parquet(), and give the files."
+        )
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         frame = data.rename(columns=str)
         sparse = [name for name, kind in frame.dtypes.items() if kind.name.startswith("Sparse")]
