@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -57,7 +56,7 @@ from tidegate.on_ray.introspection import endings
 from tidegate.on_ray.introspection.explain import explain
 from tidegate.on_ray.introspection.logs import Logs
 from tidegate.on_ray.introspection.snapshot import take_snapshot
-from tidegate.on_ray.introspection.tasks import Counts
+from tidegate.on_ray.introspection.tasks import Counts, await_own_reports
 from tidegate.on_ray.kv import KeyValueStore
 from tidegate.on_ray.payloads import CodePickler, as_value, dumps
 from tidegate.on_ray.refs import RayRef
@@ -158,7 +157,7 @@ class RayEngine:
         return take_snapshot(sections, limit, selection, self._task_counts, self._logs)
 
     def _last_snapshot(self) -> Snapshot:
-        time.sleep(self.snapshot_lag_s)
+        await_own_reports(self.snapshot_lag_s)
         taken = self._snapshot(LAST_SECTIONS, LAST_LIMIT, EVERYTHING)
         taken.clients = []
         taken.training = [mark_if_lost(job, set()) for job in taken.training]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -10,6 +11,7 @@ from typing import Any
 
 import ray
 from msgspec.structs import replace
+from ray._private.state import state as ray_state
 from ray.core.generated import common_pb2, gcs_pb2, gcs_service_pb2
 
 from tidegate.engine.records import TaskRecord
@@ -20,6 +22,8 @@ from tidegate.on_ray.introspection.rows import task_record
 
 ENDED = ("FINISHED", "FAILED")
 _HEAD_TIMEOUT_S = 5.0
+_MARKER = "tidegate-marker"
+_MARKER_TIMEOUT_S, _POLL_S = 15.0, 0.1
 
 
 class TaskTable:
@@ -27,7 +31,7 @@ class TaskTable:
         self._attempts: dict[str, list[Any]] = {}
         kinds = common_pb2.NORMAL_TASK, common_pb2.ACTOR_TASK
         for event in map(gcs_pb2.TaskEvents.FromString, rows):
-            if event.task_info.name and event.task_info.type in kinds:
+            if event.task_info.name not in ("", _MARKER) and event.task_info.type in kinds:
                 self._attempts.setdefault(event.task_id.hex(), []).append(event)
         errors: dict[str, Any] = {}
         for task_id, attempts in self._attempts.items():
@@ -60,6 +64,21 @@ def _with_error(task: TaskRecord, info: Any, reasons: dict[str, str]) -> TaskRec
         error=error.summary,
         traceback=error.traceback,
     )
+
+
+def await_own_reports(at_least_s: float) -> None:
+    """Wait until the table has all that this process knows of its tasks.
+
+    Its reports go in order, so that is when the table has a task that we submit now.
+    """
+    began = time.monotonic()
+    marker = ray.remote(num_cpus=0, name=_MARKER)(lambda: None).remote()
+    task_id, tables = marker.task_id().binary(), ray_state._connect_and_get_accessor()
+    time.sleep(at_least_s)
+    while not any(task_id in row for row in tables.get_task_events()):
+        if time.monotonic() > began + _MARKER_TIMEOUT_S:
+            return
+        time.sleep(_POLL_S)
 
 
 def count_forgotten() -> int:
