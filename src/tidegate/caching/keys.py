@@ -156,6 +156,6 @@ def first_difference(checks: Iterable[Check]) -> str | None:
 def difference_warning(name: str, difference: str) -> str:
     return (
         f"Results of {name}() are not kept, because a worker has another {difference} than its "
-        "caller. Workers import modules from their files, and see neither a reload nor a change "
-        "that the caller makes. Pass such a value as an argument, or start the program again."
+        "caller. Its file was edited and not reloaded, or the caller has changed the module, which "
+        "workers do not see. Pass such a value as an argument, or start the program again."
     )

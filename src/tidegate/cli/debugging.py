@@ -63,7 +63,8 @@ def debug(address: str | None, engine: str | None, only_list: bool, pid: int | N
             f"That process does not wait for a debugger. These do:{others}"
             if others
             else "Nothing on this host waits for a debugger. Call breakpoint() in a task or an "
-            "actor, or run the program with TIDEGATE_POST_MORTEM=1."
+            "actor, or run the program with TIDEGATE_POST_MORTEM=1 (on a Ray cluster that you "
+            "join, put that in the env_vars of its runtime_env)."
         )
     deadline = time.monotonic() + _NEXT_STOP_S
     while pid and time.monotonic() < deadline:  # A breakpoint in a loop comes again at once.
