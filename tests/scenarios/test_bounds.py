@@ -204,10 +204,13 @@ def test_one_get_of_many_far_objects_takes_few_threads():
 
 def test_workers_wait_while_the_driver_does_not_read_their_output(tmp_path):
     source = """
-        import os, signal, tidegate as tg
+        import os, psutil, signal, tidegate as tg
         @tg.remote
         def chatter():
             os.kill(driver, signal.SIGSTOP)
+            # An unbuffered Python that is stopped in the middle of a write drops the rest of it.
+            while psutil.Process(driver).status() != psutil.STATUS_STOPPED:
+                pass
             for number in range(4000):
                 print(number, "x" * 10_000)
         driver = os.getpid()

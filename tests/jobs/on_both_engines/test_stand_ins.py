@@ -72,7 +72,7 @@ def test_pool_replaces_actors_that_die_or_are_used_up(flag):
             pool.apply(os._exit, [1])
         with pytest.raises(ZeroDivisionError):
             pool.map(lambda number: 1 / number, [1, 0])
-        assert prepared.lines() == ["ready"] * 3
+        assert prepared.wait(4) == ["ready"] * 4  # The map's two calls have used up the third.
         with pytest.raises(TimeoutError):
             pool.apply_async(never.wait).get(0.05)
 
