@@ -8,7 +8,16 @@ import psutil
 import pytest
 
 import tidegate as tg
-from tests.support import MIB, command, eventually, marked_processes, run_script, write_script
+from tests.support import (
+    MIB,
+    command,
+    eventually,
+    is_running,
+    marked_processes,
+    run_script,
+    write_script,
+)
+from tidegate.cluster_utils import Cluster
 from tidegate.embedded import folder, log
 
 
@@ -83,6 +92,42 @@ def test_fault_in_spilling_is_named_and_loses_nothing(monkeypatch, tmp_path, cap
     err = capfd.readouterr().err
     assert "Spilling failed" in err
     assert "ZeroDivisionError" in err
+
+
+def test_call_that_outlives_its_node_for_a_moment_runs_again(flag):
+    started, node_is_dead = flag(), flag()
+
+    @tg.remote(max_restarts=1, max_task_retries=1, resources={"spot": 1})
+    class Writer:
+        def write(self):
+            started.set(os.getpid())
+            node_is_dead.wait()
+            try:
+                return len(tg.get(tg.put(bytes(MIB))))
+            except Exception as error:  # As a batch of `imap` does.
+                return repr(error)
+
+    with Cluster(initialize_head=True, connect=True) as cluster:
+        for _ in range(2):
+            cluster.add_node(num_cpus=1, resources={"spot": 1})
+        writer = Writer.remote()
+        call = writer.write.remote()
+        worker = psutil.Process(int(started.wait()[0]))
+        (node,) = (each for each in worker.parents() if each.name() == "tidegate-node")
+        slow_to_notice = [each for each in worker.parents() if each in marked_processes()]
+        for process in slow_to_notice:
+            process.suspend()
+        try:
+            eventually(lambda: {p.status() for p in slow_to_notice} == {psutil.STATUS_STOPPED})
+            node.kill()
+            eventually(lambda: not is_running(node.pid))
+            assert is_running(worker.pid)
+            node_is_dead.set()
+            eventually(lambda: not is_running(worker.pid) or call.future().done())
+        finally:
+            for process in slow_to_notice:
+                process.resume()
+        assert tg.get(call) == MIB
 
 
 def test_deleted_sockets_come_back(embedded):

@@ -73,9 +73,9 @@ def descendants(pid: int) -> list[int]:
     return found
 
 
-def is_exiting(thread: int) -> bool:
-    """A thread of ours that has been joined is still listed for a moment."""
-    fields = read_file(f"/proc/self/task/{thread}/stat").rpartition(b")")[2].split()
+def is_exiting(thread: int, pid: int | str = "self") -> bool:
+    """A thread that has been joined, or killed, is still listed for a moment."""
+    fields = read_file(f"/proc/{pid}/task/{thread}/stat").rpartition(b")")[2].split()
     return not fields or bool(int(fields[6]) & _PF_EXITING)
 
 

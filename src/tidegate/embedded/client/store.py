@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
 import mmap
 import os
 import weakref
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
-from tidegate._os import pages
+from tidegate._os import pages, processes
 from tidegate._os.mappings import MappedFile
 from tidegate.embedded import fileio, sockets, wire
 from tidegate.embedded.client.codec import Parts
 from tidegate.embedded.client.copying import LARGE_BYTES, copy_large
 from tidegate.embedded.client.failures import to_exception
-from tidegate.embedded.client.reactor import Action, IdQueue
+from tidegate.embedded.client.reactor import Action, IdQueue, Reactor
 from tidegate.embedded.client.refs import PRIVATE, Ref, References
 from tidegate.embedded.client.requests import Pending, Requests
 from tidegate.embedded.link import Link, frames
@@ -26,18 +28,39 @@ _AHEAD_UNDER_BYTES = 4 << 20
 _NODE_DIED = "The node that this process belongs to has died, and its store with it."
 
 
-def _mapped(file: wire.Descriptor, reuse: bool) -> MappedFile:
-    return MappedFile(functools.partial(fileio.borrowed, file, os.O_RDONLY), reuse)
+class _NodeFiles:
+    """Opens the node's files, and tells a dead node from other trouble."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor = reactor
+
+    def note_death(self) -> NoReturn:
+        """A worker exits here, and its call runs again elsewhere. An error would be for good."""
+        self._reactor.end(_NODE_DIED)
+        raise LocalRayletDiedError(_NODE_DIED) from None
+
+    @contextlib.contextmanager
+    def borrowed(self, file: wire.Descriptor, flags: int = os.O_RDWR) -> Iterator[int]:
+        try:
+            with fileio.borrowed(file, flags) as fd:
+                yield fd
+        except OSError:
+            if not processes.is_exiting(file.pid, file.pid):
+                raise
+            self.note_death()
+
+    def mapped(self, file: wire.Descriptor, reuse: bool) -> MappedFile:
+        return MappedFile(functools.partial(self.borrowed, file, os.O_RDONLY), reuse)
 
 
 class _Connection:
     """The link holds our pins, so it stays open, past the session's end, while any is in use."""
 
     def __init__(
-        self, link: Link, arena: mmap.mmap, arena_file: wire.Descriptor, ring_once: Action
+        self, link: Link, arena: mmap.mmap, arena_file: MappedFile, ring_once: Action
     ) -> None:
         self.link, self.arena, self.ring_once = link, arena, ring_once
-        self.arena_file = _mapped(arena_file, reuse=True)
+        self.arena_file = arena_file
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(arena))
         self.unpinned = IdQueue(wire.Unpin)
         self.pins: dict[int, weakref.ref[Pin]] = {}
@@ -85,7 +108,7 @@ class Pin(Pending):
 class StoreClient:
     def __init__(self, refs: References, cluster_folder: str) -> None:
         self._refs, self._head, self._reactor = refs, refs.head, refs.reactor
-        self._folder = cluster_folder
+        self._folder, self._files = cluster_folder, _NodeFiles(refs.reactor)
         self._requests = Requests(refs.reactor)
         self._connection: _Connection | None = None
         self._is_connected = False
@@ -103,7 +126,7 @@ class StoreClient:
             pin = None  # Given back first, for the same reason.
             pin = self._create(size, ahead=False)
             self._granted(pin)
-        checksum = _fill(pin, parts)
+        checksum = _fill(pin, parts, self._files)
         stored = wire.Stored(pin.blob, size, head.identity.node)
         ref = Ref(self._refs, next(head.ids), PRIVATE, stored, False)
         link, seal = pin.connection.link, frames([wire.Seal(pin.blob, checksum)])
@@ -149,7 +172,7 @@ class StoreClient:
             address = connection.address + place.offset
             view = connection.arena_file.window(address, place.offset, pin.size_bytes, pin)
         else:
-            pin.file = pin.file or _mapped(place.file, reuse=False)
+            pin.file = pin.file or self._files.mapped(place.file, reuse=False)
             view = pin.file.view(place.offset, pin.size_bytes, pin)
         connection.pins[pin.blob] = weakref.ref(pin)
         return view.toreadonly()
@@ -196,12 +219,13 @@ class StoreClient:
     def _open(self) -> _Connection:
         identity = self._head.identity
         try:
-            with fileio.borrowed(identity.arena) as fd:
+            with self._files.borrowed(identity.arena) as fd:
                 arena = pages.map_store(fd)
             link = Link(sockets.connect_patiently(self._folder, identity.node))
         except (FileNotFoundError, ConnectionError):
-            raise LocalRayletDiedError(_NODE_DIED) from None
-        connection = _Connection(link, arena, identity.arena, self._reactor.ring_once)
+            self._files.note_death()
+        arena_file = self._files.mapped(identity.arena, reuse=True)
+        connection = _Connection(link, arena, arena_file, self._reactor.ring_once)
         link.send([wire.Greet(identity.number, f"{self._head.context.title} (pid {os.getpid()})")])
         return connection
 
@@ -229,12 +253,12 @@ class StoreClient:
         self.close()
 
 
-def _fill(pin: Pin, parts: Parts) -> int:
+def _fill(pin: Pin, parts: Parts, files: _NodeFiles) -> int:
     """Copy the parts to their place, and return their checksum if that is in a file."""
     place: wire.Place = pin.answer
     if place.file is not None:
         try:
-            with fileio.borrowed(place.file) as fd:
+            with files.borrowed(place.file) as fd:
                 return fileio.write(fd, place.offset, parts.pieces)
         except OSError as error:
             raise OutOfDiskError(f"An object could not be written to disk: {error}") from None
