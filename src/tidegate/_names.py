@@ -11,7 +11,7 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest of `known`, or lists them all."""
     import difflib
 
-    names = sorted(known)
+    names = sorted(name for name in known if name[:1] != "_" or wrong[:1] == "_")
     nearest = difflib.get_close_matches(wrong, names, n=1)
     if nearest:
         return f"Did you mean {nearest[0]!r}?"

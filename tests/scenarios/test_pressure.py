@@ -59,7 +59,7 @@ def test_tasks_that_fit_alone_but_not_together_all_finish(flag):
 
 def test_task_that_does_not_fit_alone_fails(flag):
     tg.init(num_cpus=2, memory="200MiB")
-    with pytest.raises(OutOfMemoryError, match="of 200 MiB"):
+    with pytest.raises(OutOfMemoryError, match=r"of 200 MiB, and it held .* No other task"):
         tg.get(hold.options(max_retries=-1).remote(400, flag(), flag()))
 
 

@@ -111,4 +111,6 @@ def cancel(
 def _kind(value: object) -> str:
     if isinstance(value, ObjectRefGenerator):
         return "a generator, which gives references when you iterate over it"
+    if isinstance(value, ObjectRef):
+        return "a single one"
     return f"a value of type {type(value).__name__}"

@@ -194,9 +194,10 @@ def find(address: str, timeout_s: float = 0) -> str:
         logs = {os.path.join(_base(), name) for name in os.listdir(_base()) if ".log" in name}
         if orphaned := sorted(logs - set(map(log_path, clusters))):
             others += f" One that ended badly left a log: {', '.join(orphaned)}."
+    where = ": no tidegate program is running" if address == "auto" else f" at {address!r}"
     raise ConnectionError(
-        f"No cluster of yours was found at {address!r}.{others} Start one with `tidegate start "
-        "--head`, as the same user and with the same TMPDIR."
+        f"No cluster of yours was found{where}.{others} A program has one while it runs, and "
+        "`tidegate start --head` starts one that stays. Use the same user and the same TMPDIR."
     )
 
 

@@ -78,7 +78,10 @@ def imap(
     ):
         checks.flag(value, name)
     if isinstance(work, RemoteFunction | ActorClass):
+        is_actor = isinstance(work, ActorClass)
         work, options = work._code.target, {**work._options, **options}
+        if is_actor and not _is_built(work):
+            raise TypeError(f"imap calls an instance of {work.__name__}, so give it a __call__.")
     submitting.check_function(work, "imap")
     options, style = submitting.task_options(options, "imap"), messages.Style.IN_PLACE
     if _is_built(work):

@@ -25,6 +25,14 @@ if TYPE_CHECKING:
 
 _MAX_WORKS = 64
 _NOT_FOR_MAPS = ("num_returns", "_generator_backpressure_num_objects")
+_OF_POOLS = {
+    "chunksize": "Short calls are sent in batches by themselves.",
+    **dict.fromkeys(
+        ("max_workers", "processes"),
+        "As many run at once as there is room for: lower init(num_cpus=), or raise each one's "
+        "num_cpus.",
+    ),
+}
 
 
 def name_of(function: Any) -> str:
@@ -36,6 +44,8 @@ def name_of(function: Any) -> str:
 
 def task_options(options: opts.Options, what: str) -> dict[str, Any]:
     """Check the options of `@remote` for calls that each have one result."""
+    for name in options.keys() & _OF_POOLS:
+        raise ValueError(f"{name!r} is not an option of {what}. {_OF_POOLS[name]}")
     opts.check_names(options, opts.TASK, what)
     given = opts.merged({}, options)
     for name in _NOT_FOR_MAPS:

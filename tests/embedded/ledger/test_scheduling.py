@@ -124,6 +124,15 @@ def test_child_whose_memory_waiting_tasks_hold_between_them_is_warned_of(is_nest
     assert sum("hold while they wait in get()" in text for text in script.warnings()) == is_nested
 
 
+@pytest.mark.parametrize("lacking", ["GPU", "disk"])
+def test_warning_says_how_gpus_are_found_if_none_was(lacking):
+    script = Script(CPU=1)
+    script.submit(script.define(needs(**{lacking: 1})))
+    script.wait(1.3)
+    [warning] = script.warnings()
+    assert ("CUDA_VISIBLE_DEVICES" in warning) == (lacking == "GPU")
+
+
 def test_task_that_can_never_fit_is_warned_of_and_holds_up_no_other():
     script = Script(CPU=1, memory=1000)
     small, medium = (script.define(needs(CPU=1, memory=size)) for size in (10, 900))

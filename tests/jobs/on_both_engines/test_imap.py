@@ -78,6 +78,13 @@ def test_class_is_built_once_in_each_worker_and_dropped_at_the_end(flag):
         lambda: sorted(dropped.lines()) == sorted(set(built.lines())) == sorted(built.lines())
     )
     assert list(tg.imap(int, "123")) == [1, 2, 3]
+    with pytest.raises(TypeError, match="Model, so give it a __call__"):
+        tg.imap(tg.remote(type("Model", (), {"predict": lambda _, row: row})), [1])
+
+
+def test_options_of_other_pools_are_refused_with_what_to_do():
+    with pytest.raises(ValueError, match=r"'max_workers' is not .* lower init\(num_cpus"):
+        tg.imap(abs, [1], max_workers=1)
 
 
 @pytest.mark.not_on_ray

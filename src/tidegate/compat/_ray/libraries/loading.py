@@ -36,8 +36,8 @@ class Loader:
         spec = importlib.machinery.PathFinder.find_spec("ray", search_path)
         if spec is None or spec.origin is None:
             raise ModuleNotFoundError(
-                "Ray's libraries come with Ray, which is not installed. Install the ones that you "
-                f"need: pip install 'ray[tune,train,data,rllib]==2.{NEWEST}.*'.",
+                "Ray's libraries come with Ray, which is not installed. In a clone of tidegate, "
+                "run: pip install '.[ray-libraries]'",
                 name="ray",
             )
         _check_version(os.path.dirname(spec.origin))

@@ -99,11 +99,17 @@ class Pressure:
     def _stop(
         self, victim: Worker, used_bytes: int, pressure: wire.Pressure, gives_way: bool
     ) -> None:
+        declared_bytes = _declared_bytes(victim)
+        share = f"it held {format_size(used_bytes)}"
+        if 0 < declared_bytes < used_bytes:
+            share = (
+                f"at {format_size(used_bytes)} it was furthest over the "
+                f"{format_size(declared_bytes)} that it declared"
+            )
         text = (
             f"{title_of(victim)} (pid {victim.pid}) was stopped: its node was using "
-            f"{format_size(pressure.used_bytes)} of {format_size(pressure.limit_bytes)}, and at "
-            f"{format_size(used_bytes)} it was furthest over the "
-            f"{format_size(_declared_bytes(victim))} that it declared."
+            f"{format_size(pressure.used_bytes)} of {format_size(pressure.limit_bytes)}, "
+            f"and {share}."
         )
         self._history.record("kill", text, subject_of(victim))
         beside = _active_beside(victim)
@@ -113,12 +119,14 @@ class Pressure:
                 among = min(running.max_colocated_tasks or beside + 1, beside + 1)
                 self._tasks.limit_colocation(running, max(1, among // 2))
             memory.note_stopped(running, max(1, used_bytes))
+        # With no other task beside it, a later try would find no more room than this one did.
+        alone = beside <= 0 and not gives_way
         advice = " Hold less, or declare its need with memory= so that fewer run beside it."
+        if alone and running:
+            advice = " No other task ran there. Hold less, or give the node more: init(memory=)."
         if waiting := victim.node.blocked_tasks:
             advice += f" Tasks that wait in get() keep their memory too: its node has {waiting}."
         failure = wire.Failure("OutOfMemoryError", text + advice)
-        # With no other task beside it, a later try would find no more room than this one did.
-        alone = beside <= 0 and not gives_way
         reason = KillReason(
             failure,
             may_retry=not alone,

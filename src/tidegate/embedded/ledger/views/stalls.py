@@ -20,6 +20,7 @@ from tidegate.engine.specs import Demand
 
 _WARN_IF_HELD_AFTER_S = 15.0
 _MAX_WARNINGS_OF_A_CLASS = 8
+_NO_GPU = " A GPU is found only if `nvidia-smi -L` lists it, and CUDA_VISIBLE_DEVICES allows it."
 
 
 class Stalls:
@@ -79,7 +80,8 @@ class Stalls:
         what = f"{who} {name} needs {needs_of(work, sched_class)}"
         pools, demand = self._placer.candidates(sched_class), work.demand
         if not any(pool.resources.could_fit(demand) for pool in pools):
-            return self._infeasible(what)
+            has_gpus = any("GPU" in dict(node.config.total) for node in self._nodes.schedulable)
+            return self._infeasible(what) + _NO_GPU * ("GPU" in dict(demand) and not has_gpus)
         if waited_s < _WARN_IF_HELD_AFTER_S:
             return None
         if not any(without_tasks(pool).fits(demand) for pool in pools):
