@@ -67,6 +67,16 @@ def test_child_born_after_the_first_look_counts(monkeypatch, kernel_tells_of_bir
     assert used_bytes > 60 * MIB
 
 
+def test_growth_brings_the_next_look_forward():
+    code = "print(flush=True); input(); held = b'x' * (200 << 20); print(flush=True); input()"
+    with watched(code, 150 * MIB) as (guard, hog):
+        hog.stdout.readline()
+        assert not list(guard.check(0.0))
+        hog.stdin.write(b"\n")
+        hog.stdout.readline()
+        assert eventually(lambda: list(guard.check(0.0)))  # By the clock, no look is due.
+
+
 def test_shared_pages_count_once_when_children_end_during_a_look(monkeypatch):
     read_share = meminfo.proportional_bytes
 

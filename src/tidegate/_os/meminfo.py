@@ -147,9 +147,9 @@ def machine_memory_bytes() -> int:
     return _kib_fields("/proc/meminfo", b"MemTotal:")
 
 
-def machine_free_bytes() -> int:
-    """Leaves the page cache out, unlike what is available, but takes only a microsecond."""
-    return os.sysconf("SC_AVPHYS_PAGES") * PAGE_BYTES
+def machine_anonymous_bytes() -> int:
+    """Free memory would not show growth: each core keeps hundreds of MB of free pages apart."""
+    return _kib_fields("/proc/meminfo", b"AnonPages:")
 
 
 def machine_available_bytes() -> int:

@@ -11,7 +11,7 @@ from tidegate._sizes import MIB, format_size
 
 _FAST_GROWTH_BYTES_PER_S = 5500 * MIB
 """Looks allow for this. Huge pages can come several times as fast, so between looks come three
-glances at the machine's free memory, one call for all trees. If it has fallen, we look early."""
+glances at the machine's anonymous memory, one read for all trees. If it has moved, we look early."""
 _SUSPECT_BYTES = 16 * MIB
 _TICK_S = 0.004
 _LONGEST_GAP_S = 16 * _TICK_S
@@ -68,7 +68,7 @@ class _Tree:
         self.is_calm = False
         """The gauge's marked reading tells all, and has been checked in full."""
         self.look_at = self.gap_s = 0.0
-        self.free_at_look, self.used_bytes = 0, -1
+        self.churn_at_look, self.used_bytes = 0, -1
         self.mapped_bytes = self.shared_bytes = 0
         """What it had mapped when its own shared memory was last counted, and that count."""
         self.shared_look_at, self.was_reported = 0.0, False
@@ -89,7 +89,9 @@ class MemoryGuard:
         self._newest_pid = processes.newest_pid()
         self._unborn: list[int] = []
         self.next_check = self._look_at = math.inf
-        self._glance_s, self._most_free_at_look = _TICK_S, 0
+        self._glance_s, self._machine_bytes = _TICK_S, 0
+        self._churn_bytes = self._least_churn_at_look = 0
+        """The sum of the machine's rises and falls, since one process's end may hide growth."""
 
     def watch(self, pid: int, limit_bytes: int | None, inherited_bytes: int = 0) -> None:
         """What it has inherited from the process that forked it is not counted as its own."""
@@ -125,19 +127,21 @@ class MemoryGuard:
 
     def check(self, now: float) -> Iterator[tuple[int, int]]:
         """Yield the process id and use of each tree over its limit. Call `stop` on each."""
-        free, due = meminfo.machine_free_bytes(), now + _TICK_S / 2
-        if due >= self._look_at or free < self._most_free_at_look - _SUSPECT_BYTES:
+        before, self._machine_bytes = self._machine_bytes, meminfo.machine_anonymous_bytes()
+        self._churn_bytes += abs(self._machine_bytes - before)
+        churn, due = self._churn_bytes, now + _TICK_S / 2
+        if due >= self._look_at or churn > self._least_churn_at_look + _SUSPECT_BYTES:
             self._note_births()
             for tree in list(self._limited.values()):
-                if due >= tree.look_at or free < tree.free_at_look - _SUSPECT_BYTES:
+                if due >= tree.look_at or churn > tree.churn_at_look + _SUSPECT_BYTES:
                     # Most trees are idle. One whose figures are as they were needs no arithmetic.
                     is_alone = tree.is_listed and not tree.descendants
                     if not (tree.is_calm and is_alone and tree.gauge.is_as_marked()):
                         yield from self._look(tree, now)
-                    tree.free_at_look, tree.look_at = free, _on_grid(due, tree.gap_s)
+                    tree.churn_at_look, tree.look_at = churn, _on_grid(due, tree.gap_s)
             trees = self._limited.values()
             self._look_at = min([tree.look_at for tree in trees], default=math.inf)
-            self._most_free_at_look = max([tree.free_at_look for tree in trees], default=0)
+            self._least_churn_at_look = min([tree.churn_at_look for tree in trees], default=0)
             self._glance_s = max(_TICK_S, min([tree.gap_s for tree in trees], default=0) / 4)
         self.next_check = _on_grid(due, self._glance_s) if self._limited else math.inf
 
