@@ -14,7 +14,8 @@ from tidegate.embedded.wire import Message
 _SPIN_S = 0.0002
 _QUICK_S = 0.0004
 _SLOW_TURN_S = 0.001
-_CROWDED_S = 0.1
+_MIN_CROWDED_S, _MAX_CROWDED_S = 0.002, 0.1
+"""How long not to spin. It grows while the cores stay busy, so a passing process costs little."""
 
 
 class Poller:
@@ -24,6 +25,7 @@ class Poller:
         self._backlogged: dict[int, Link] = {}
         self._muted: set[int] = set()
         self._spins_from, self._crowded_until = math.inf, 0.0
+        self._crowded_s = _MIN_CROWDED_S
 
     def register(self, fd: int, on_readable: Callable[[], object]) -> None:
         known = fd in self._readers
@@ -78,7 +80,11 @@ class Poller:
                 sched_yield()
                 now = monotonic()
             if now > until + _SLOW_TURN_S:  # Others want the core, and a sleeper would go first.
-                self._spins_from = self._crowded_until = now + _CROWDED_S
+                is_lasting = began < self._crowded_until + _MAX_CROWDED_S / 10
+                self._crowded_s = (
+                    min(4 * self._crowded_s, _MAX_CROWDED_S) if is_lasting else _MIN_CROWDED_S
+                )
+                self._spins_from = self._crowded_until = now + self._crowded_s
             if events:
                 return events
         events = self.poll(timeout_s)
