@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import weakref
 
 from tidegate._os.calls import read_file
 from tidegate._os.pages import PAGE_BYTES
@@ -49,6 +50,21 @@ class MemoryGauge:
 
     def close(self) -> None:
         os.close(self._fd)
+
+
+class MachineGauge:
+    """Reads the anonymous memory of all processes, or 0 if the kernel does not tell.
+
+    Free memory would not show growth: each core keeps hundreds of MB of free pages apart.
+    """
+
+    def __init__(self) -> None:
+        self._fd = os.open("/proc/meminfo", os.O_RDONLY)
+        weakref.finalize(self, os.close, self._fd).atexit = False
+
+    def anonymous_bytes(self) -> int:
+        rest = os.pread(self._fd, 1024, 0).partition(b"AnonPages:")[2]
+        return int(rest.partition(b"kB")[0] or 0) * 1024
 
 
 class PeakGauge:
@@ -145,11 +161,6 @@ def has_swap() -> bool:
 
 def machine_memory_bytes() -> int:
     return _kib_fields("/proc/meminfo", b"MemTotal:")
-
-
-def machine_anonymous_bytes() -> int:
-    """Free memory would not show growth: each core keeps hundreds of MB of free pages apart."""
-    return _kib_fields("/proc/meminfo", b"AnonPages:")
 
 
 def machine_available_bytes() -> int:

@@ -11,10 +11,13 @@ from tidegate._sizes import MIB, format_size
 
 _FAST_GROWTH_BYTES_PER_S = 5500 * MIB
 """Looks allow for this. Huge pages can come several times as fast, so between looks come three
-glances at the machine's anonymous memory, one read for all trees. If it has moved, we look early."""
+glances at the machine's memory, one read for all trees. If it has moved, we look early."""
 _SUSPECT_BYTES = 16 * MIB
 _TICK_S = 0.004
 _LONGEST_GAP_S = 16 * _TICK_S
+_RESTING_GAP_S = 4 * _TICK_S
+"""With this gap, a tree cannot reach its limit unless the glances see it. If it is idle, it is
+left to them for four gaps."""
 _MAX_BIRTHS = 64
 _SHARED_LOOK_S = 0.25
 
@@ -89,7 +92,7 @@ class MemoryGuard:
         self._newest_pid = processes.newest_pid()
         self._unborn: list[int] = []
         self.next_check = self._look_at = math.inf
-        self._glance_s, self._machine_bytes = _TICK_S, 0
+        self._machine, self._machine_bytes, self._glance_s = meminfo.MachineGauge(), 0, _TICK_S
         self._churn_bytes = self._least_churn_at_look = 0
         """The sum of the machine's rises and falls, since one process's end may hide growth."""
 
@@ -127,7 +130,7 @@ class MemoryGuard:
 
     def check(self, now: float) -> Iterator[tuple[int, int]]:
         """Yield the process id and use of each tree over its limit. Call `stop` on each."""
-        before, self._machine_bytes = self._machine_bytes, meminfo.machine_anonymous_bytes()
+        before, self._machine_bytes = self._machine_bytes, self._machine.anonymous_bytes()
         self._churn_bytes += abs(self._machine_bytes - before)
         churn, due = self._churn_bytes, now + _TICK_S / 2
         if due >= self._look_at or churn > self._least_churn_at_look + _SUSPECT_BYTES:
@@ -136,9 +139,12 @@ class MemoryGuard:
                 if due >= tree.look_at or churn > tree.churn_at_look + _SUSPECT_BYTES:
                     # Most trees are idle. One whose figures are as they were needs no arithmetic.
                     is_alone = tree.is_listed and not tree.descendants
-                    if not (tree.is_calm and is_alone and tree.gauge.is_as_marked()):
+                    is_idle = tree.is_calm and is_alone and tree.gauge.is_as_marked()
+                    if not is_idle:
                         yield from self._look(tree, now)
-                    tree.churn_at_look, tree.look_at = churn, _on_grid(due, tree.gap_s)
+                    can_rest = is_idle and self._machine_bytes and tree.gap_s >= _RESTING_GAP_S
+                    gap_s = tree.gap_s * (4 if can_rest else 1)
+                    tree.churn_at_look, tree.look_at = churn, _on_grid(due, gap_s)
             trees = self._limited.values()
             self._look_at = min([tree.look_at for tree in trees], default=math.inf)
             self._least_churn_at_look = min([tree.churn_at_look for tree in trees], default=0)
