@@ -42,17 +42,18 @@ def started(*command, stdout=subprocess.DEVNULL):
 
 
 def cost_of(watchers, action, operations):
-    """Alternate short rounds with the watchers frozen and running, and compare the totals.
+    """Have the watchers frozen and running for a second each in turn, and compare the work done.
 
-    Their timers run on while they are frozen, so this counts up to twice their real work.
+    They refresh once a second, and their timers run on while they are frozen. In shorter turns
+    they would do two seconds' work in each watched one.
     """
-    seconds = {True: 0.0, False: 0.0}
-    for turn in range(80):
+    done = {True: 0.0, False: 0.0}
+    for turn in range(32):
         watched = turn % 4 in (1, 2)
         for watcher in watchers:
             watcher.resume() if watched else watcher.suspend()
-        seconds[watched] += 1 / measure.one_round(action, operations, 0.06)
-    return seconds[True] / seconds[False] - 1
+        done[watched] += measure.one_round(action, operations, 0.5)
+    return done[False] / done[True] - 1
 
 
 def cost_rows(server, url):
