@@ -3,7 +3,9 @@
 `python -m benchmarks.libraries [NAME ...]` runs some of them.
 """
 
+import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 from benchmarks import measure
@@ -44,6 +46,9 @@ def run(chosen=()):
         measure.console.print("Ray's libraries are left out: they need scripts/offline.")
         return
     adopt_orphans()
+    # Or whoever runs first would compile the libraries for both. A few files are not Python 3.
+    compile_all = [sys.executable, "-m", "compileall", "-j0", sysconfig.get_path("purelib")]
+    subprocess.run(compile_all, check=False, capture_output=True)
     header = ["program", "tidegate", "Ray", "time over Ray's", "memory over Ray's", ""]
     rows = [compare(name) for name in chosen or PROGRAMS]
     measure.show("Ray's libraries: time, CPU time and peak memory", header, rows)
