@@ -247,6 +247,8 @@ def test_page_shows_a_ray_program_to_its_end_and_outlives_it(tab, tmp_path):
             expect(tab.locator("#clients")).to_contain_text("script.py")
             program.communicate("no number\n")
             expect(tab.locator("#ending")).to_contain_text("has failed: ValueError")
+            expect(tab.locator("#link")).to_have_text("ended")
+            expect(tab.locator("#problem")).to_be_hidden()  # So the last snapshot has come.
             tab.locator("#failures").get_by_text("Reader.read").click()
             expect(tab.locator("#record .error")).to_contain_text("int(text)")
             assert server.poll() is None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -90,20 +90,20 @@ class _Sections:
         """Ask every node at once. One that fails or is slow is left out."""
         asked = [node for node in self._nodes if node["Alive"]]
         pool, stats = ThreadPoolExecutor(32), {}
-        calls = {
-            node["NodeID"]: pool.submit(
-                node_stats,
-                node["NodeManagerAddress"],
-                node["NodeManagerPort"],
-                self._with_references,
-            )
-            for node in asked
-        }
+
+        def ask(node: dict[str, Any]) -> Callable[[float], Any]:
+            where = node["NodeManagerAddress"], node["NodeManagerPort"]
+            try:
+                return pool.submit(node_stats, *where, self._with_references).result
+            except RuntimeError:  # A pool takes no work once the program is exiting.
+                return lambda _: node_stats(*where, self._with_references)
+
+        answers = {node["NodeID"]: ask(node) for node in asked}
         pool.shutdown(wait=False)
         deadline = time.monotonic() + _NODE_TIMEOUT_S
-        for node_id, call in calls.items():
+        for node_id, answer in answers.items():
             try:
-                stats[node_id] = call.result(max(0.0, deadline - time.monotonic()))
+                stats[node_id] = answer(max(0.0, deadline - time.monotonic()))
             except ImportError:
                 raise
             except Exception:

@@ -75,7 +75,8 @@ def await_own_reports(at_least_s: float) -> None:
     marker = ray.remote(num_cpus=0, name=_MARKER)(lambda: None).remote()
     task_id, tables = marker.task_id().binary(), ray_state._connect_and_get_accessor()
     time.sleep(at_least_s)
-    while not any(task_id in row for row in tables.get_task_events()):
+    name = _MARKER.encode()  # Only our report has it. The worker's may come first.
+    while not any(task_id in row and name in row for row in tables.get_task_events()):
         if time.monotonic() > began + _MARKER_TIMEOUT_S:
             return
         time.sleep(_POLL_S)
