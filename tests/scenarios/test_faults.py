@@ -50,7 +50,8 @@ def test_log_has_deaths_is_bounded_and_goes_with_a_clean_stop():
     with open(path, "a") as file:
         file.write("noise\n" * MIB + "last\n")
     head.resume()
-    eventually(lambda: os.path.getsize(path) <= log.MAX_BYTES and read(path).endswith("last\n"))
+    # The line about the driver's end may come after it.
+    eventually(lambda: os.path.getsize(path) <= log.MAX_BYTES and "noise\nlast\n" in read(path))
     command("stop")
     assert not os.path.exists(path)
 
