@@ -93,10 +93,11 @@ class _Sections:
 
         def ask(node: dict[str, Any]) -> Callable[[float], Any]:
             where = node["NodeManagerAddress"], node["NodeManagerPort"]
+            call = functools.partial(node_stats, *where, self._with_references)
             try:
-                return pool.submit(node_stats, *where, self._with_references).result
+                return pool.submit(call).result
             except RuntimeError:  # A pool takes no work once the program is exiting.
-                return lambda _: node_stats(*where, self._with_references)
+                return lambda _: call()
 
         answers = {node["NodeID"]: ask(node) for node in asked}
         pool.shutdown(wait=False)
