@@ -44,14 +44,14 @@ def test_log_has_deaths_is_bounded_and_goes_with_a_clean_stop():
     with tg.init("localhost:7001"), pytest.raises(tg.exceptions.WorkerCrashedError):
         tg.get(tg.remote(max_retries=0, name="doomed")(lambda: os._exit(3)).remote())
     eventually(lambda: "death: Task doomed" in read(path))
+    eventually(lambda: " exit: " in read(path))  # The driver's end, which is the head's last line.
     (head,) = marked_processes("tidegate-head")
     head.suspend()  # Or it may trim the log in the middle of this one huge write.
     eventually(lambda: head.status() == psutil.STATUS_STOPPED)
     with open(path, "a") as file:
         file.write("noise\n" * MIB + "last\n")
     head.resume()
-    # The line about the driver's end may come after it.
-    eventually(lambda: os.path.getsize(path) <= log.MAX_BYTES and "noise\nlast\n" in read(path))
+    eventually(lambda: os.path.getsize(path) <= log.MAX_BYTES and read(path).endswith("last\n"))
     command("stop")
     assert not os.path.exists(path)
 
