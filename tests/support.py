@@ -63,6 +63,19 @@ def marked_processes(name=None):
     return found
 
 
+def only_process(name):
+    """Return the test's one process of this name.
+
+    A child has its parent's name from the fork until it sets its own, so this waits for that.
+    """
+
+    def alone():
+        found = marked_processes(name)
+        return len(found) == 1 and found[0]
+
+    return eventually(alone)
+
+
 def write_script(folder, source, name="script.py"):
     path = folder / name
     path.write_text(textwrap.dedent(source))

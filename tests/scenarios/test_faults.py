@@ -14,6 +14,7 @@ from tests.support import (
     eventually,
     is_running,
     marked_processes,
+    only_process,
     run_script,
     write_script,
 )
@@ -45,7 +46,7 @@ def test_log_has_deaths_is_bounded_and_goes_with_a_clean_stop():
         tg.get(tg.remote(max_retries=0, name="doomed")(lambda: os._exit(3)).remote())
     eventually(lambda: "death: Task doomed" in read(path))
     eventually(lambda: " exit: " in read(path))  # The driver's end, which is the head's last line.
-    (head,) = marked_processes("tidegate-head")
+    head = only_process("tidegate-head")
     head.suspend()  # Or it may trim the log in the middle of this one huge write.
     eventually(lambda: head.status() == psutil.STATUS_STOPPED)
     with open(path, "a") as file:

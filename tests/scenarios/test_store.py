@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tidegate as tg
-from tests.support import MIB, eventually, marked_processes, write_script
+from tests.support import MIB, eventually, only_process, write_script
 from tidegate.exceptions import ObjectLostError
 
 
@@ -29,7 +29,7 @@ def store():
 
 def spill_files(folder):
     """The files have no names, so they are reached through the node's descriptors."""
-    (node,) = marked_processes("tidegate-node")
+    node = only_process("tidegate-node")
     found = []
     for fd in Path(f"/proc/{node.pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
@@ -216,7 +216,7 @@ def test_summary_has_the_callers_references_however_long_they_take_to_find(embed
 
 
 def test_idle_pages_go_back_to_the_system(embedded):
-    (node,) = marked_processes("tidegate-node")
+    node = only_process("tidegate-node")
     files = Path(f"/proc/{node.pid}/fd").iterdir()
     arena = next(path for path in files if "memfd:tidegate-store" in os.readlink(path))
     ref = tg.put(block(1, 50))

@@ -11,7 +11,14 @@ import numpy as np
 import pytest
 
 import tidegate as tg
-from tests.support import eventually, is_running, marked_processes, run_script, start_script
+from tests.support import (
+    eventually,
+    is_running,
+    marked_processes,
+    only_process,
+    run_script,
+    start_script,
+)
 from tidegate.exceptions import ActorDiedError, OwnerDiedError, RaySystemError, WorkerCrashedError
 
 BUSY_PROGRAM = """
@@ -83,7 +90,7 @@ def test_ctrl_c_that_the_driver_handles_spares_a_head_that_is_starting(tmp_path)
 @pytest.mark.parametrize("name", ["head", "launch", "node", "fork"])
 def test_killed_engine_process_makes_waiting_calls_raise(tmp_path, name):
     program = start_busy(tmp_path, "tg.get(running)")
-    (victim,) = marked_processes(f"tidegate-{name}")
+    victim = only_process(f"tidegate-{name}")
     victim.kill()
     _, err = program.communicate(timeout=60)
     assert "RaySystemError" in err
@@ -91,7 +98,7 @@ def test_killed_engine_process_makes_waiting_calls_raise(tmp_path, name):
 
 def test_driver_and_head_killed_together_leave_nothing(tmp_path):
     program = start_busy(tmp_path, "tg.get(running)")
-    (head,) = marked_processes("tidegate-head")
+    head = only_process("tidegate-head")
     head.suspend()
     program.kill()
     head.kill()
@@ -112,7 +119,7 @@ def test_every_kind_of_wait_raises_when_the_head_dies(embedded, flag):
 
     call, task = Stuck.remote().call.remote(), tg.remote(never.wait).remote()
     future, items = task.future(), tg.remote(stream).remote()
-    marked_processes("tidegate-head")[0].kill()
+    only_process("tidegate-head").kill()
     for waiting in (lambda: tg.get(call), lambda: tg.wait([task]), future.result, items.__next__):
         with pytest.raises(RaySystemError):
             waiting()

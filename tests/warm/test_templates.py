@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 import tidegate as tg
-from tests.support import eventually, marked_processes, printed
+from tests.support import eventually, marked_processes, only_process, printed
 
 
 @pytest.fixture
@@ -141,7 +141,7 @@ def test_death_of_a_template_costs_only_its_workers(install, flag):
     started, go = flag(), flag()
     ref = tg.remote(lambda: (started.set(), go.wait())[1]).remote()
     started.wait()
-    (template,) = marked_processes("tidegate-warm")
+    template = only_process("tidegate-warm")
     template.kill()
     started.wait(2)
     go.set()

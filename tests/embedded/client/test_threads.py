@@ -18,7 +18,7 @@ import pytest
 
 import tidegate as tg
 from tests.embedded.checks import assert_nothing_is_kept
-from tests.support import eventually, marked_processes, run_script
+from tests.support import eventually, only_process, run_script
 from tidegate.api.lifecycle import engine
 from tidegate.cluster_utils import Cluster
 from tidegate.embedded import wire
@@ -331,7 +331,7 @@ def test_async_for_ends_though_its_end_has_a_future(embedded, flag):
 
 @pytest.mark.parametrize("frozen", ["tidegate-head", "tidegate-node"])
 def test_get_keeps_its_timeout_while_the_engine_is_frozen(embedded, frozen):
-    (process,) = marked_processes(frozen)
+    process = only_process(frozen)
     stored, (foreign,) = tg.put(bytes(200_000)), tg.get(same.remote([same.remote(1)]))
     process.suspend()
     try:
