@@ -5,14 +5,12 @@ from __future__ import annotations
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 import ray
 from msgspec.structs import replace
-from ray._private.internal_api import node_stats
 from ray._private.state import state as ray_state
 from ray.core.generated import common_pb2, gcs_pb2
 
@@ -22,6 +20,7 @@ from tidegate.engine.selection import EVERYTHING, OF_WORK, Selection, fill, rare
 from tidegate.on_ray.introspection import WATCHERS_NAMESPACE, endings, outcomes
 from tidegate.on_ray.introspection.events import events
 from tidegate.on_ray.introspection.logs import Logs
+from tidegate.on_ray.introspection.node_stats import ask_nodes
 from tidegate.on_ray.introspection.rows import (
     group_record,
     own,
@@ -31,7 +30,6 @@ from tidegate.on_ray.introspection.rows import (
 from tidegate.on_ray.introspection.tasks import ENDED, Counts, TaskTable, count_forgotten
 from tidegate.on_ray.kv import KeyValueStore, Usage
 
-_NODE_TIMEOUT_S = 2.0
 _OF_TASKS = "tasks", "history", "failures"
 
 
@@ -87,29 +85,7 @@ class _Sections:
 
     @functools.cached_property
     def _node_stats(self) -> dict[str, Any]:
-        """Ask every node at once. One that fails or is slow is left out."""
-        asked = [node for node in self._nodes if node["Alive"]]
-        pool, stats = ThreadPoolExecutor(32), {}
-
-        def ask(node: dict[str, Any]) -> Callable[[float], Any]:
-            where = node["NodeManagerAddress"], node["NodeManagerPort"]
-            call = functools.partial(node_stats, *where, self._with_references)
-            try:
-                return pool.submit(call).result
-            except RuntimeError:  # A pool takes no work once the program is exiting.
-                return lambda _: call()
-
-        answers = {node["NodeID"]: ask(node) for node in asked}
-        pool.shutdown(wait=False)
-        deadline = time.monotonic() + _NODE_TIMEOUT_S
-        for node_id, answer in answers.items():
-            try:
-                stats[node_id] = answer(max(0.0, deadline - time.monotonic()))
-            except ImportError:
-                raise
-            except Exception:
-                continue
-        return stats
+        return ask_nodes([node for node in self._nodes if node["Alive"]], self._with_references)
 
     @functools.cached_property
     def _actors(self) -> list[Any]:
