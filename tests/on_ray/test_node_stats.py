@@ -1,8 +1,9 @@
 from tests.support import needs_ray, run_script
 
 
-def test_silent_node_holds_up_neither_an_exit_handler_nor_the_exit(tmp_path):
+def test_silent_node_holds_up_neither_an_exit_handler_nor_the_exit(tmp_path, monkeypatch):
     needs_ray()
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")  # No Ray runs, so there is no token.
     program = """
         import atexit, socket, threading
         from tidegate.on_ray.introspection.node_stats import ask_nodes
