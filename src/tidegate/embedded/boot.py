@@ -59,7 +59,9 @@ def run(owner_fd: int, lock_fd: int, origin: Any) -> None:
     def prepare_launcher() -> forkserver.PrepareChild:
         owner.close()  # Our death has to close it.
         from tidegate.embedded.node import main as node  # While the head loads the ledger.
+        from tidegate.embedded.warm import seeds
 
+        seeds.find_generators()  # Once for all nodes. Each would copy 6 MiB of pages to do it.
         return lambda *child: functools.partial(node.run, cluster, config, *child)
 
     launcher = forkserver.start("tidegate-launch", prepare_launcher, [lock_fd], unlock_and_tidy)
