@@ -38,6 +38,11 @@ def test_value_comes_back_equal(value):
     assert tg.get(same.remote(value)) == value
 
 
+def test_forgotten_get_raises_an_error_that_names_object_ref():
+    with pytest.raises(TypeError, match="'ObjectRef' and 'int'"):
+        same.remote(1) + 1
+
+
 def test_put_takes_a_copy():
     items = [1]
     ref = tg.put(items)

@@ -75,6 +75,9 @@ class RayRef(ObjectRef[Any]):
         return load_by_hand, (ray.cloudpickle.dumps(self),)
 
 
+RayRef.__name__ = "ObjectRef"  # For Python's own errors, as when a `get` is forgotten.
+
+
 def _is_in_a_task() -> bool:
     worker = ray.get_runtime_context().worker
     return bool(worker.mode == ray.WORKER_MODE and worker.actor_id.is_nil())

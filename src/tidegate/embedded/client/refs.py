@@ -134,6 +134,9 @@ class Ref(ObjectRef[Any]):
             pass
 
 
+Ref.__name__ = "ObjectRef"  # For Python's own errors, as when a `get` is forgotten.
+
+
 def _is_child_of_multiprocessing() -> bool:
     """While it loads what its parent has sent, such a child does not know its parent yet."""
     module = sys.modules.get("multiprocessing.process")
