@@ -163,6 +163,9 @@ def test_breakpoint_gives_a_prompt_and_the_driver_says_how(capfd):
     assert f"Task doubled (pid {stop.pid}) is at a breakpoint in doubled at {__file__}:" in said
     assert stat.S_IMODE(os.stat(current.engine.debug_folder).st_mode) == 0o700
     assert stop.description in run("debug", 1, status=1)
+    assert f"waits for `tidegate debug {stop.pid}`" in run("explain")
+    holding(stop.description, lambda: explained(ref))
+    assert "breakpoint" not in tidegate.explain("workers")
     output = run("debug", typed="where\np number + 100\n!number = 10\ncontinue\n")
     assert "104" in output
     assert "worker/tasks.py" not in output

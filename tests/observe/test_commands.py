@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -18,6 +19,14 @@ def start(*arguments):
 def test_without_a_cluster_the_exit_status_is_1(name):
     assert "No cluster of yours was found" in command(*name.split(), status=1)
     assert "--json" in command(*name.split(), "--help")
+
+
+def test_task_that_dies_again_and_again_hides_no_other_event_in_status(embedded):
+    for status, retries in [(3, 0), (4, 11)]:
+        tg.wait([tg.remote(max_retries=retries)(lambda code: os._exit(code)).remote(status)])
+    deaths = [line for line in command("status").splitlines() if " death " in line]
+    endings = [line.partition("exited with ")[2] for line in deaths]
+    assert endings == ["status 4. (and 11 before)", "status 3."]
 
 
 def test_every_view_shows_a_busy_cluster():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from tidegate.api.actors import ActorHandle
@@ -50,4 +52,16 @@ def sentences_on(watcher: Engine, subject: ObjectRef[Any] | str | None) -> list[
         from tidegate.observe import stacks
 
         sentences += stacks.what_actors_run(watcher, text)
+    if subject is None or " pid " in text:
+        sentences += _stopped_for_a_debugger(watcher, None if subject is None else text)
     return sentences
+
+
+def _stopped_for_a_debugger(watcher: Engine, text: str | None) -> Iterator[str]:
+    """Yield a sentence for each stop on this host, or for those in the processes of `text`."""
+    from tidegate.debugging import sockets
+
+    with contextlib.suppress(OSError):  # The folder is another user's, or has just gone.
+        for stop in sockets.waiting(watcher.debug_folder).values():
+            if text is None or f" pid {stop.pid} " in text:
+                yield f"{stop.description}, and waits for `tidegate debug {stop.pid}`."

@@ -8,13 +8,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from tidegate._sizes import format_size
 from tidegate.api.context import summed
 from tidegate.api.summary import aligned
 from tidegate.engine.wording import amount, amounts, counted
 
 if TYPE_CHECKING:
-    from tidegate.engine.records import LogRecord, NodeRecord, Snapshot
+    from tidegate.engine.records import EventRecord, LogRecord, NodeRecord, Snapshot
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _ROWS_IN_STATUS = 10
@@ -173,7 +175,8 @@ def status(address: str, taken: Snapshot) -> Iterator[str]:
     yield f"Stores: {used} of {room} in use, {spilled} spilled"
     sections: dict[str, Sequence[Any]] = {
         "nodes": sorted(taken.nodes, key=lambda node: node.state == "DEAD"),
-        **{kind: getattr(taken, kind) for kind in ("clients", "demand", "training", "events")},
+        **{kind: getattr(taken, kind) for kind in ("clients", "demand", "training")},
+        "events": list(_without_repeats(taken.events)),
     }
     for kind, rows in sections.items():
         if rows:
@@ -185,6 +188,16 @@ def status(address: str, taken: Snapshot) -> Iterator[str]:
     if failed or total["actors_failed"]:
         kind = "tasks" if failed else "actors"
         yield from ["", f"`tidegate list {kind} --state FAILED` says what has failed."]
+
+
+def _without_repeats(events: Sequence[EventRecord]) -> Iterator[EventRecord]:
+    """Keep the newest event of a kind for each task or actor, so that one hides no others."""
+    alike: dict[tuple[str, str], list[EventRecord]] = {}
+    for event in events:
+        alike.setdefault((event.kind, event.subject_id or event.message), []).append(event)
+    for newest, *older in alike.values():
+        line = newest.message.partition("\n")[0]
+        yield replace(newest, message=f"{line} (and {len(older):,} before)") if older else newest
 
 
 def _error_title(work: Any) -> str:
