@@ -66,6 +66,45 @@ def test_stopped_task_goes_first_and_holds_its_like_back():
     assert running(script) == tasks[1:3]
 
 
+def stop_one(script, mib_by_task):
+    """Report a shortage, and return the task that is stopped for it."""
+    workers = {task: script.parts.tasks.unfinished[task].worker for task in mib_by_task}
+    usage = {workers[task].number: mib * MIB for task, mib in mib_by_task.items()}
+    script.say(script.node, wire.Pressure(True, usage, 1, 1))
+    (stopped,) = (task for task, worker in workers.items() if worker.kill_reason)
+    script.exit(workers[stopped].number)
+    script.say(script.node, wire.Pressure(False, {}, 0, 1))
+    return stopped
+
+
+def test_tasks_of_a_function_take_turns_to_be_stopped_from_the_youngest():
+    script = with_room(100_000, cpus=4)
+    definition = script.define(max_retries=1)
+    old, young, small = (script.submit(definition) for _ in range(3))
+    stranger = script.submit(script.define(max_retries=1))
+    held = {old: 400, young: 300, small: 100, stranger: 300}
+    for expected in (young, old):
+        assert running(script) == sorted(held)
+        assert stop_one(script, held) == expected
+
+
+def test_only_active_task_is_not_stopped_in_place_of_a_larger_one_that_waits():
+    script = with_room(100_000, cpus=2)
+    definition = script.define(max_retries=1)
+    waits, works = script.submit(definition), script.submit(definition)
+    assert running(script) == [waits, works]
+    script.say(script.parts.tasks.unfinished[waits].worker.number, wire.Blocked(True))
+    assert stop_one(script, {waits: 400, works: 300}) == waits
+
+
+@pytest.mark.parametrize(("had", "needs"), [(100, 150), (300, 400), (420, 420), (600, 900)])
+def test_stopped_task_is_taken_to_grow_no_further_than_others_did(had, needs):
+    footprint = Footprint()
+    for mib in (30, 400, 30):
+        footprint.add(0, mib * MIB, 1.0)
+    assert footprint.need_after_stop(had * MIB) == needs * MIB
+
+
 def test_need_grows_with_a_large_input():
     script = with_room(1000)
     definition = taught(script, 100, [script.put(script.stored(10 * MIB))])

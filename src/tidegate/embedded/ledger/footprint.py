@@ -16,6 +16,10 @@ _KEPT = 0.97
 """What is left of the earlier tasks' weight after each new one."""
 _DEVIATIONS = 1.0
 """With two, very uneven tasks took twice as long; with none, a tenth of their runs were lost."""
+_STILL_GROWING = 1.5
+"""What we take a stopped task to need, in times what it had."""
+_ABOUT_THE_SAME = 1.1
+"""The node's reading of a worker may pass the worker's own of its task by this much."""
 
 
 class Estimate(NamedTuple):
@@ -30,13 +34,22 @@ def likely_peak_bytes(estimates: Iterable[Estimate]) -> float:
 
 
 class Footprint:
-    __slots__ = ("_covariance", "_input", "_input_variance", "_peak", "_peak_variance", "_weight")
+    __slots__ = (
+        "_covariance",
+        "_input",
+        "_input_variance",
+        "_largest",
+        "_peak",
+        "_peak_variance",
+        "_weight",
+    )
 
     def __init__(self) -> None:
-        self._weight = self._input = self._peak = 0.0
+        self._weight = self._input = self._peak = self._largest = 0.0
         self._input_variance = self._peak_variance = self._covariance = 0.0
 
     def add(self, input_bytes: int, peak_bytes: int, duration_s: float) -> None:
+        self._largest = max(self._largest, peak_bytes)
         weight = max(duration_s, 1e-4)
         self._weight = self._weight * _KEPT + weight
         new = weight / self._weight
@@ -51,6 +64,13 @@ class Footprint:
         """Take this for the need until a task has finished."""
         if not self._weight and peak_bytes > self.estimate(input_bytes).mean_bytes:
             self._input, self._peak = input_bytes, peak_bytes
+
+    def need_after_stop(self, used_bytes: int) -> float:
+        """It may have been growing still, but hardly past the most that any task ended with."""
+        grown = used_bytes * _STILL_GROWING
+        if used_bytes > self._largest * _ABOUT_THE_SAME:
+            return grown
+        return min(grown, max(used_bytes, self._largest))
 
     def estimate(self, input_bytes: int) -> Estimate:
         # Until inputs of different sizes say otherwise, the need is in proportion to a large input.

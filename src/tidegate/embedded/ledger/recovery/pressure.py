@@ -16,6 +16,8 @@ from tidegate.embedded.ledger.workers.processes import Workers, subject_of, titl
 _SMALL_BYTES = 32 << 20
 """A worker with no work is stopped first only if it has kept more than this."""
 _MAX_STOPS_OF_OLDER = 8
+_NEARLY_AS_LARGE = 0.5
+"""To stop a task in place of the largest, it must free this share of what that would."""
 _CROWDING_SHARE = 0.05
 """If its like hold less than this share of the memory, an actor is too large by itself."""
 
@@ -47,6 +49,8 @@ class Pressure:
                 victim = max(cheap, key=excess.__getitem__, default=victim)
             elif _active_beside(victim) <= 0:
                 stranger = self._waiting_stranger(victim, excess)
+            elif not _declared_bytes(victim):
+                victim = _cheapest_like(victim, excess)
             if not self._preempt_like(victim, usage, pressure):
                 self._stop(stranger or victim, usage[stranger or victim], pressure, bool(stranger))
 
@@ -137,8 +141,30 @@ class Pressure:
         self._workers.kill(victim, reason)
 
 
+def _cheapest_like(largest: Worker, excess: dict[Worker, int]) -> Worker:
+    """Of a function's tasks that are nearly as large, return the youngest of the least stopped.
+
+    A task that is stopped twice runs among far fewer, which leaves the other CPUs idle.
+    """
+    running = _running_in(largest)
+    if running is None or not _is_active(largest):  # Another may be the only one that runs.
+        return largest
+    costs = {
+        worker: (task.times_stopped, -task.order)
+        for worker, size_bytes in excess.items()
+        if size_bytes >= excess[largest] * _NEARLY_AS_LARGE and _can_run_again(worker)
+        if _is_active(worker) and (task := _running_in(worker))
+        if task.definition.code is running.definition.code
+    }
+    return min(costs, key=costs.__getitem__, default=largest)
+
+
 def _active_beside(worker: Worker) -> int:
-    return worker.node.active_tasks - (worker.lease is not None and not worker.lease.blocked)
+    return worker.node.active_tasks - _is_active(worker)
+
+
+def _is_active(worker: Worker) -> bool:
+    return worker.lease is not None and not worker.lease.blocked
 
 
 def _running_in(worker: Worker) -> Task | None:

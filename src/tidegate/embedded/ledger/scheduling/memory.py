@@ -17,8 +17,6 @@ from tidegate.embedded.ledger.resources import memory_of
 
 NOTABLE_BYTES = 16 * MIB
 """We begin to learn about a function once one of its tasks has taken this much."""
-_STILL_GROWING = 1.5
-"""What we take a stopped task to need, in times what it had."""
 _LIGHT_SHARE = 1 / 8
 """Tasks start unchecked if one on each CPU would take no more than this share of the room."""
 
@@ -31,7 +29,8 @@ def learn(task: Task, peak_bytes: int, duration_s: float) -> None:
 def note_stopped(task: Task, used_bytes: int) -> None:
     task.times_stopped += 1
     task.stopped_at_bytes = max(task.stopped_at_bytes, used_bytes)
-    _footprint_of(task).guess(_input_bytes(task), int(used_bytes * _STILL_GROWING))
+    footprint = _footprint_of(task)
+    footprint.guess(_input_bytes(task), int(footprint.need_after_stop(used_bytes)))
 
 
 def learned_bytes(work: Work) -> int:
@@ -109,7 +108,7 @@ def _estimate(task: Task) -> Estimate:
     if declared_bytes or footprint is None:
         return Estimate(declared_bytes)
     usual, own_bytes = footprint.estimate(_input_bytes(task)), task.stopped_at_bytes
-    return Estimate(own_bytes * _STILL_GROWING) if own_bytes > usual.mean_bytes else usual
+    return Estimate(footprint.need_after_stop(own_bytes)) if own_bytes > usual.mean_bytes else usual
 
 
 def _footprint_of(task: Task) -> Footprint:
