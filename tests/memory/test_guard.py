@@ -108,3 +108,21 @@ def test_forks_that_grow_alike_all_count():
         for _ in range(4):
             parent.stdout.readline()
         assert over_limit(guard)
+
+
+@pytest.mark.parametrize(("gib_per_s", "is_hasty"), [(2, False), (30, True)])
+def test_glances_come_sooner_for_a_second_after_a_fast_rise(monkeypatch, gib_per_s, is_hasty):
+    machine_bytes = 1 << 30
+    monkeypatch.setattr(meminfo.MachineGauge, "anonymous_bytes", lambda _: machine_bytes)
+    guard = MemoryGuard()
+    guard.watch(os.getpid(), 1 << 40)
+
+    def gap_after(now):
+        assert not list(guard.check(now))
+        return guard.next_check - now
+
+    usual = gap_after(64.0001)
+    machine_bytes += int(usual * gib_per_s * 2**30)
+    gaps = [gap_after(64.0001 + later) for later in (usual, 0.512, 2.048)]
+    assert [gap < usual / 4 for gap in gaps] == [is_hasty, is_hasty, False]
+    guard.forget(os.getpid())

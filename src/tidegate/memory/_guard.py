@@ -18,6 +18,10 @@ _LONGEST_GAP_S = 16 * _TICK_S
 _RESTING_GAP_S = 4 * _TICK_S
 """With this gap, a tree cannot reach its limit unless the glances see it. If it is idle, it is
 left to them for four gaps."""
+_MAX_RISE_BYTES = 48 * MIB
+"""Once the machine's memory is seen to rise fast, glances come before it can rise by more."""
+_MIN_GLANCE_S = 0.001
+_HASTE_LASTS_S = 1.0
 _MAX_BIRTHS = 64
 _SHARED_LOOK_S = 0.25
 
@@ -95,6 +99,7 @@ class MemoryGuard:
         self._machine, self._machine_bytes, self._glance_s = meminfo.MachineGauge(), 0, _TICK_S
         self._churn_bytes = self._least_churn_at_look = 0
         """The sum of the machine's rises and falls, since one process's end may hide growth."""
+        self._glanced_at, self._hasty_until, self._hasty_glance_s = 0.0, 0.0, math.inf
 
     def watch(self, pid: int, limit_bytes: int | None, inherited_bytes: int = 0) -> None:
         """What it has inherited from the process that forked it is not counted as its own."""
@@ -132,6 +137,7 @@ class MemoryGuard:
         """Yield the process id and use of each tree over its limit. Call `stop` on each."""
         before, self._machine_bytes = self._machine_bytes, self._machine.anonymous_bytes()
         self._churn_bytes += abs(self._machine_bytes - before)
+        self._note_rise(now, self._machine_bytes - before if before else 0)
         churn, due = self._churn_bytes, now + _TICK_S / 2
         if due >= self._look_at or churn > self._least_churn_at_look + _SUSPECT_BYTES:
             self._note_births()
@@ -149,7 +155,17 @@ class MemoryGuard:
             self._look_at = min([tree.look_at for tree in trees], default=math.inf)
             self._least_churn_at_look = min([tree.churn_at_look for tree in trees], default=0)
             self._glance_s = max(_TICK_S, min([tree.gap_s for tree in trees], default=0) / 4)
-        self.next_check = _on_grid(due, self._glance_s) if self._limited else math.inf
+        next_glance = min(_on_grid(due, self._glance_s), now + self._hasty_glance_s)
+        self.next_check = next_glance if self._limited else math.inf
+
+    def _note_rise(self, now: float, rise_bytes: int) -> None:
+        since_s, self._glanced_at = now - self._glanced_at, now
+        if now > self._hasty_until:
+            self._hasty_glance_s = math.inf
+        if rise_bytes > max(_SUSPECT_BYTES, since_s * _FAST_GROWTH_BYTES_PER_S):
+            gap_s = max(_MIN_GLANCE_S, since_s * _MAX_RISE_BYTES / rise_bytes)
+            self._hasty_glance_s = min(self._hasty_glance_s, gap_s)
+            self._hasty_until = now + _HASTE_LASTS_S
 
     def _look(self, tree: _Tree, now: float) -> Iterator[tuple[int, int]]:
         assert tree.limit_bytes is not None
