@@ -30,7 +30,14 @@ def test_tasks_are_counted_once_each_and_past_what_ray_remembers(flag):
     assert sorted(row.state for row in state.list_tasks()) == ["FAILED", "FINISHED"]
 
     plain = tg.remote(lambda: None)
-    tg.get([plain.remote() for _ in range(500)])
+    # Ray now forgets the attempt that succeeded, but not those before it.
+    for total in (40, 80, 120):
+        tg.get([plain.remote() for _ in range(40)])
+        eventually(lambda total=total: counts()[1] >= total - 1)
+    assert counts()[2] == 1
+    assert [row.state for row in state.list_tasks(limit=200)].count("FAILED") == 1
+
+    tg.get([plain.remote() for _ in range(380)])
     waiting = [plain.options(resources={"none has": 1}).remote() for _ in range(300)]
     # Ray does not say what it has forgotten: here also four attempts, and perhaps the driver.
     eventually(lambda: counts() in [(300, 505, 1), (300, 506, 1)])

@@ -41,7 +41,8 @@ def take_snapshot(
     logs: Logs | None = None,
 ) -> Snapshot:
     """The totals of tasks are filled in only if there are `counts` to keep them in."""
-    source, taken = _Sections(sections, logs), Snapshot(time.time())
+    source = _Sections(sections, logs, {} if counts is None else counts.recovered)
+    taken = Snapshot(time.time())
     # The command `status` asks for "usage", and shows all totals. Each costs a whole table.
     wanted: set[str] = {*sections}
     if {"usage", "demand"} <= wanted:
@@ -73,7 +74,10 @@ def _kind_of_failure(task: records.TaskRecord) -> tuple[str, str | None]:
 class _Sections:
     """Has a method for each section, and fetches each table once."""
 
-    def __init__(self, sections: Sequence[Section], logs: Logs | None) -> None:
+    def __init__(
+        self, sections: Sequence[Section], logs: Logs | None, recovered: dict[str, int]
+    ) -> None:
+        self._recovered = recovered
         self._logs, self._with_calls = logs, not set(sections).isdisjoint(_OF_TASKS)
         self._asks_nodes = "usage" in sections or "objects" in sections
         self._with_references = "objects" in sections
@@ -95,7 +99,7 @@ class _Sections:
 
     @functools.cached_property
     def _table(self) -> TaskTable:
-        return TaskTable(self._tables.get_task_events())
+        return TaskTable(self._tables.get_task_events(), self._recovered)
 
     @functools.cached_property
     def _jobs(self) -> list[Any]:
@@ -104,12 +108,13 @@ class _Sections:
         )
         return sorted(map(gcs_pb2.JobTableData.FromString, rows), key=lambda job: job.start_time)
 
-    def tasks_to_count(self) -> tuple[list[records.TaskRecord], int, int]:
+    def tasks_to_count(self) -> tuple[list[records.TaskRecord], int, int, bool]:
         # In this order, what changes between the looks makes the finished too few, not too many.
         forgotten, tasks = count_forgotten(), self._table.records
         nodes = self._node_stats.values() if forgotten else ()
         pending = sum(each.num_pending_tasks for node in nodes for each in node.core_workers_stats)
-        return tasks, forgotten, pending
+        is_whole = not forgotten or len(nodes) == sum(node["Alive"] for node in self._nodes)
+        return tasks, forgotten, pending, is_whole
 
     def nodes(self) -> Iterator[records.NodeRecord]:
         available, draining = (

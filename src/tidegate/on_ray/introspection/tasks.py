@@ -27,15 +27,18 @@ _MARKER_TIMEOUT_S, _POLL_S = 15.0, 0.1
 
 
 class TaskTable:
-    def __init__(self, rows: Iterable[bytes]) -> None:
+    def __init__(self, rows: Iterable[bytes], recovered: dict[str, int]) -> None:
+        """`recovered` is kept from one table to the next."""
         self._attempts: dict[str, list[Any]] = {}
         kinds = common_pb2.NORMAL_TASK, common_pb2.ACTOR_TASK
         for event in map(gcs_pb2.TaskEvents.FromString, rows):
             if event.task_info.name not in ("", _MARKER) and event.task_info.type in kinds:
                 self._attempts.setdefault(event.task_id.hex(), []).append(event)
+        for attempts in self._attempts.values():
+            attempts.sort(key=attrgetter("attempt_number"))
+        self._drop_leftovers(recovered)
         errors: dict[str, Any] = {}
         for task_id, attempts in self._attempts.items():
-            attempts.sort(key=attrgetter("attempt_number"))
             for event in attempts:
                 if event.state_updates.HasField("error_info"):
                     errors[task_id] = event.state_updates.error_info
@@ -46,6 +49,19 @@ class TaskTable:
             _with_error(task, errors[task.task_id], reasons) if task.task_id in errors else task
             for task in records
         ]
+
+    def _drop_leftovers(self, recovered: dict[str, int]) -> None:
+        """Ray forgets finished attempts first. A task that succeeded on a retry would then seem to
+        have failed, so note the number of that attempt while any other is left."""
+        for task_id, number in recovered.copy().items():
+            if task_id not in self._attempts:
+                recovered.pop(task_id, None)
+            elif self._attempts[task_id][-1].attempt_number < number:
+                del self._attempts[task_id]
+        for task_id, attempts in self._attempts.items():
+            last = attempts[-1]
+            if last.attempt_number and common_pb2.FINISHED in last.state_updates.state_ts_ns:
+                recovered[task_id] = last.attempt_number
 
     def with_output(self, task: TaskRecord) -> TaskRecord:
         lines, is_cut = read_output(
@@ -105,19 +121,22 @@ class Counts:
         self._finished = 0
         self._seen: dict[str, set[str]] = {"failed": set(), "cancelled": set()}
         self._forgotten: Counter[str] = Counter()
+        self.recovered: dict[str, int] = {}
 
-    def totals(self, read: Callable[[], tuple[list[TaskRecord], int, int]]) -> dict[str, int]:
-        """`read` gives the tasks, the number forgotten, and the number that owners call pending."""
+    def totals(self, read: Callable[[], tuple[list[TaskRecord], int, int, bool]]) -> dict[str, int]:
+        """`read` gives the tasks, the number forgotten, the number that owners call pending, and
+        whether every node has answered. If not, the finished may be too many, and are not kept."""
         with self._lock:  # Around the reading too, or an older table could follow a newer one.
-            tasks, forgotten, pending = read()
+            tasks, forgotten, pending, is_whole = read()
             ids = {task.task_id for task in tasks}
             unfinished = max(pending, sum(task.state not in ENDED for task in tasks))
             failed = self._count("failed", ids, (task for task in tasks if task.state == "FAILED"))
-            self._finished = max(self._finished, len(tasks) + forgotten - unfinished - failed)
+            finished = max(self._finished, len(tasks) + forgotten - unfinished - failed)
+            self._finished = finished if is_whole else self._finished
             return {
                 "tasks": unfinished,
                 "tasks_running": sum(task.state == "RUNNING" for task in tasks),
-                "tasks_finished": self._finished,
+                "tasks_finished": finished,
                 "tasks_failed": failed,
                 "tasks_cancelled": self._count("cancelled", ids, (t for t in tasks if t.cancelled)),
                 "tasks_forgotten": forgotten,
