@@ -195,7 +195,8 @@ def test_each_way_out_of_a_debugger_leaves_the_worker_fit():
     task = tidegate.remote(doubled)
     refs = [task.remote(1), task.remote(2)]
     first, second = stops(2)
-    assert run("debug", "--list").count("is at a breakpoint") == 2
+    listed = run("debug", "--list").splitlines()  # The driver's own notice may be among them.
+    assert first.description in listed and second.description in listed
     assert "Still waiting for a debugger: 1." in run("debug", second.pid, typed="next\n" * 9)
     line = doubled.__code__.co_firstlineno + 3
     run("debug", first.pid, typed=f"break {line}\n")  # The input ends, as with Ctrl-D.
@@ -217,7 +218,7 @@ def test_each_way_out_of_a_debugger_leaves_the_worker_fit():
     tidegate.cancel(ref)
     with pytest.raises(TaskCancelledError):
         tidegate.get(ref)
-    assert run("debug", "--list") == "Nothing waits.\n"
+    assert "Nothing waits." in run("debug", "--list").splitlines()
     assert tidegate.get([tidegate.remote(sys.gettrace).remote() for _ in range(4)]) == [None] * 4
 
 

@@ -74,3 +74,25 @@ def test_each_line_of_output_is_read_once():
         tg.remote(lambda: print(*(f"line {n}" for n in range(3000)), sep="\n", flush=True)).remote()
     )
     assert [len(found) for found in at_once(lambda _: lines(), 8)] == [3000] * 8
+
+
+def test_tasks_can_be_cancelled_just_as_their_replies_come():
+    """Bare Ray aborts the process within some hundred of these."""
+    same = tg.remote(lambda value: value)
+    for _ in range(100):
+        first, *others = [same.remote(1) for _ in range(5)]
+        others.append(same.remote(others[0]))
+        assert tg.get(first) == 1
+        for ref in others:
+            tg.cancel(ref)
+    assert tg.get(same.remote(2)) == 2
+
+
+def test_callback_of_a_future_can_cancel(flag):
+    release = flag()
+    never = tg.remote(resources={"none has": 1})(lambda: None).remote()
+    tg.remote(release.wait).remote().future().add_done_callback(lambda _: tg.cancel(never))
+    release.set()
+    with pytest.raises(tg.exceptions.TaskCancelledError):
+        tg.get(never, timeout=60)
+    assert tg.remote(abs).remote(-1).future().result(60) == 1

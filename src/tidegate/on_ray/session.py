@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import concurrent.futures
 import os
+import threading
+from collections.abc import Callable
 
 import ray
 
 from tidegate.exceptions import ENDED_SESSION, RaySystemError
 from tidegate.on_ray.dropped import Notifier
 
+_RAYS_THREAD_TIMEOUT_S = 1.0
 _FORKED = (
     "Ray cannot be used in a process that was forked from one that uses it. Make the call in the "
     "parent, or in a thread; for a DataLoader, give num_workers=0."
@@ -17,14 +20,12 @@ _FORKED = (
 
 
 class Session:
-    __slots__ = ("_last_seen", "_pid", "dropped", "ended", "last_dependent")
+    __slots__ = ("_pid", "_rays_thread", "dropped", "ended")
 
     def __init__(self) -> None:
         self.ended, self._pid = False, os.getpid()
         self.dropped = Notifier()
-        self.last_dependent: object = None
-        """A new object after each call that has references as arguments."""
-        self._last_seen: object = None
+        self._rays_thread = 0
 
     def check(self) -> None:
         if self.ended or not ray.is_initialized():
@@ -34,10 +35,29 @@ class Session:
         self.ended = True
         self.dropped.close()
 
-    def wait_until_calls_are_seen(self) -> None:
-        """Ray 2.61 aborts the process if a call with references as arguments is cancelled before
-        Ray's own thread has seen it. That thread works in order, and also completes futures."""
-        last = self.last_dependent
-        if last is not self._last_seen:
-            concurrent.futures.wait([ray.put(None).future()], timeout=1)
-            self._last_seen = last  # Only now, or another thread would not wait.
+    def on_rays_thread(self, action: Callable[[], object]) -> None:
+        """Run `action` on the thread that sends Ray's calls, takes replies and completes futures.
+
+        Ray aborts the process if a task is cancelled while that thread is dealing with it.
+        """
+        if threading.get_ident() == self._rays_thread:
+            action()
+            return
+        claim, done = threading.Lock(), concurrent.futures.Future[object]()
+
+        def run_once() -> None:
+            if claim.acquire(blocking=False):
+                try:
+                    done.set_result(action())
+                except BaseException as error:
+                    done.set_exception(error)
+
+        def there() -> None:
+            self._rays_thread = threading.get_ident()
+            run_once()
+
+        ready = ray.put(None)
+        ready._on_completed(lambda _, kept=ready: there())  # Ray aborts if it is freed before that.
+        concurrent.futures.wait([done], _RAYS_THREAD_TIMEOUT_S)
+        run_once()  # If a callback holds that thread up, perhaps the one that we are in.
+        done.result()

@@ -25,22 +25,17 @@ def call(session: Session, remote: Callable[..., Any], args: Any, kwargs: dict[s
     """Call one of Ray's `.remote`s, with Ray's own references in place of ours."""
     if session.ended:
         session.check()
-    is_dependent = False
     for arg in (*args, *kwargs.values()) if kwargs else args:
         if type(arg) not in PLAIN:
-            is_dependent = RayRef in map(type, (*args, *kwargs.values()))
             args = [_for_ray(each) for each in args]
             kwargs = {name: _for_ray(each) for name, each in kwargs.items()} if kwargs else kwargs
             break
     try:
-        made = remote(*args, **kwargs)
+        return remote(*args, **kwargs)
     except ray.exceptions.RayError as error:
         raise translated(error) from None
     except (TypeError, pickle.PicklingError) as error:  # The API has checked the signature.
         raise UnsendableArguments(error, dumps) from error
-    if is_dependent:
-        session.last_dependent = object()
-    return made
 
 
 def _for_ray(arg: Any) -> Any:

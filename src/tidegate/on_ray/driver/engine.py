@@ -261,8 +261,7 @@ class RayEngine:
 
     def cancel(self, item: Waitable, force: bool, recursive: bool) -> None:
         (inner,) = self._inner_of([item])
-        self.session.wait_until_calls_are_seen()
-        ray.cancel(inner, force=force, recursive=recursive)
+        self.session.on_rays_thread(lambda: ray.cancel(inner, force=force, recursive=recursive))
         if isinstance(item, RayStream):
             item.stop_when_dropped()
         elif isinstance(item, ObjectRef):
