@@ -130,8 +130,11 @@ def test_waiting_and_cancelled_tasks_are_counted_apart():
         now = snapshot("tasks").totals
         return [now[name] - before[name] for name in ("tasks", "tasks_running", "tasks_cancelled")]
 
-    eventually(lambda: not snapshot("tasks").totals["tasks"])
-    before, plain = snapshot("tasks").totals, tg.remote(lambda *_: None)
+    plain = tg.remote(lambda *_: None)
+    tg.get(last := plain.remote())  # Reports go in order, so those of earlier tests come before it.
+    made_by = last.task_id().hex()
+    eventually(lambda: made_by in [task.task_id for task in snapshot("history").history])
+    before = snapshot("tasks").totals
     stuck = plain.options(resources={"none has": 1}).remote()
     after = [plain.remote(stuck) for _ in range(3)]
     eventually(lambda: totals() == [4, 0, 0])
