@@ -49,6 +49,12 @@ def stops(count=1):
     return eventually(enough)
 
 
+def listed_stops():
+    """The command runs in the driver, whose own notices may come among its lines."""
+    lines = run("debug", "--list").splitlines()
+    return [line for line in lines if not line.startswith("(tidegate)")]
+
+
 def holding(text, read):
     return eventually(lambda: (found := read()) and text in found and found)
 
@@ -195,8 +201,7 @@ def test_each_way_out_of_a_debugger_leaves_the_worker_fit():
     task = tidegate.remote(doubled)
     refs = [task.remote(1), task.remote(2)]
     first, second = stops(2)
-    listed = run("debug", "--list").splitlines()  # The driver's own notice may be among them.
-    assert first.description in listed and second.description in listed
+    assert listed_stops() == [first.description, second.description]
     assert "Still waiting for a debugger: 1." in run("debug", second.pid, typed="next\n" * 9)
     line = doubled.__code__.co_firstlineno + 3
     run("debug", first.pid, typed=f"break {line}\n")  # The input ends, as with Ctrl-D.
@@ -218,7 +223,7 @@ def test_each_way_out_of_a_debugger_leaves_the_worker_fit():
     tidegate.cancel(ref)
     with pytest.raises(TaskCancelledError):
         tidegate.get(ref)
-    assert "Nothing waits." in run("debug", "--list").splitlines()
+    assert listed_stops() == ["Nothing waits."]
     assert tidegate.get([tidegate.remote(sys.gettrace).remote() for _ in range(4)]) == [None] * 4
 
 
