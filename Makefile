@@ -11,7 +11,7 @@ PIP ?= $(BIN)/python -m pip install --quiet --no-compile
 NEWEST_PYTHON ?= python3.15
 NEWEST := $(VENV)/newest
 LOWEST := $(VENV)/lowest
-QUICK := -m 'not slow' tests/test_*.py $(addprefix tests/, _os api caching conformance \
+QUICK := -m 'not slow' tests/test_*.py $(addprefix tests/, _os api cache conformance \
 	embedded/ledger embedded/node embedded/worker engine jobs/on_both_engines memory released)
 
 .PHONY: demo test test-quick test-newest test-lowest test-oldest-ray test-modin test-ray-libraries \

@@ -6,9 +6,10 @@ import atexit
 from typing import Any, NamedTuple, Self
 
 from tidegate.api import checks, cluster_config, lifecycle
-from tidegate.embedded import connect, folder
 from tidegate.embedded.client.engine import EmbeddedEngine
-from tidegate.embedded.launch import HeadProcess, node_config
+from tidegate.embedded.forking.launch import HeadProcess, node_config
+from tidegate.embedded.startup import connect
+from tidegate.embedded.transport import folder
 from tidegate.engine import current
 from tidegate.engine.specs import NodeSpec, ScalingSpec
 

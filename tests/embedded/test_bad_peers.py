@@ -5,8 +5,9 @@ import msgspec
 import pytest
 
 import tidegate as tg
-from tidegate.embedded import folder, sockets, wire
-from tidegate.embedded.link import Link
+from tidegate.embedded import wire
+from tidegate.embedded.transport import folder, sockets
+from tidegate.embedded.transport.link import Link
 
 
 @pytest.mark.parametrize("target", ["head", "1"], ids=["head", "node"])

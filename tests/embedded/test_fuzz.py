@@ -23,10 +23,11 @@ from tests.simulation.world import JOB, World
 from tests.support import eventually
 from tidegate._sizes import parse_size
 from tidegate.api import cluster_config
-from tidegate.embedded import folder, sockets, wire
+from tidegate.embedded import wire
 from tidegate.embedded.ledger.core import ProtocolError
 from tidegate.embedded.ledger.model import TaskDefinition, Worker
-from tidegate.embedded.link import Link
+from tidegate.embedded.transport import folder, sockets
+from tidegate.embedded.transport.link import Link
 from tidegate.train._checkpoint import Checkpoint
 
 TESTS = Path(__file__).parents[1]

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tidegate.embedded import wire
-from tidegate.embedded.link import Link
+from tidegate.embedded.transport.link import Link
 
 
 @given(st.lists(st.integers(0, 300_000), max_size=8))

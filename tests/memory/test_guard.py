@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import MIB, eventually, is_running
 from tidegate._os import meminfo, processes
-from tidegate.memory._guard import MemoryGuard
+from tidegate.limits.guard import MemoryGuard
 
 LATE_CHILD = """
 import os, signal

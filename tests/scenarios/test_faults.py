@@ -19,7 +19,7 @@ from tests.support import (
     write_script,
 )
 from tidegate.cluster_utils import Cluster
-from tidegate.embedded import folder, log
+from tidegate.embedded.transport import folder, log
 
 
 def start_cluster():

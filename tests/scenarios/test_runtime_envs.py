@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 import tidegate as tg
-from tidegate.embedded import packages
+from tidegate.embedded.client import packages
 from tidegate.exceptions import ActorDiedError, RuntimeEnvSetupError
 
 

@@ -13,7 +13,7 @@ import warnings
 import pytest
 
 from tidegate import train
-from tidegate.engine.errors import unpack_error
+from tidegate.serialization.errors import unpack_error
 from tidegate.train import _fit, _trainer
 from tidegate.train._attempt import TRAIN, Attempt, Holding, library
 from tidegate.train._schema import join

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar, overload
 
+from tidegate._bounded import cached
 from tidegate._names import suggest
 from tidegate.api import checks
 from tidegate.api import options as opts
@@ -22,12 +23,11 @@ from tidegate.api.signature import (
     invocation_decorator,
     parameters_of,
 )
-from tidegate.engine.caches import cached
 from tidegate.engine.ids import ActorID
-from tidegate.engine.instances import has_async_constructor
 from tidegate.engine.protocol import ActorClient, Code, Submit
 from tidegate.engine.refs import ActorReference
-from tidegate.engine.unsendable import UnsendableArguments
+from tidegate.serialization.unsendable import UnsendableArguments
+from tidegate.usercode.instances import has_async_constructor
 
 if TYPE_CHECKING:
     from tidegate.api.graphs import ClassNode

@@ -10,16 +10,17 @@ import os
 import warnings
 from typing import Any, NamedTuple
 
+from tidegate._bounded import cached
 from tidegate.api.lifecycle import engine
-from tidegate.caching import keys, results
-from tidegate.caching.keys import Key, Keyer
-from tidegate.caching.store import Entry, store_at
-from tidegate.engine import parcels, timeouts
-from tidegate.engine.caches import cached
-from tidegate.engine.pickler import Pickler
+from tidegate.cache import keys, results
+from tidegate.cache.keys import Key, Keyer
+from tidegate.cache.store import Entry, store_at
 from tidegate.engine.protocol import Code, Engine, Submit
 from tidegate.engine.specs import Needs, Placement, RetryOn, TaskSpec
 from tidegate.exceptions import RayError, TidegateWarning
+from tidegate.limits import timeouts
+from tidegate.serialization import attachments
+from tidegate.serialization.pickler import Pickler
 
 _MAX_BINDINGS = 64
 
@@ -87,13 +88,13 @@ class _Keeping:
     def _keep(self, key: Key, result: Any) -> None:
         names = {cls: name for name, cls in (key.classes | self._keyer.classes).items()}
         try:
-            packed = parcels.NamingPacker(Pickler, names).pack(result)
+            packed = attachments.NamingPacker(Pickler, names).pack(result)
         except Exception:  # The engine is about to say why.
             return
-        if isinstance(packed, parcels.Parcel) and packed.has_references:
+        if isinstance(packed, attachments.Parcel) and packed.has_references:
             _warn(results.references_warning(self._name))
         else:
-            entry: Entry = key.digest, parcels.flatten(packed)
+            entry: Entry = key.digest, attachments.flatten(packed)
             self._folder.use("put", self._name, [entry])
 
 

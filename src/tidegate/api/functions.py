@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import msgspec
 
+from tidegate._bounded import cached
 from tidegate.api import options as opts
 from tidegate.api.lifecycle import engine
 from tidegate.api.signature import Signature, callers_parameters, invocation_decorator
 from tidegate.engine import current
-from tidegate.engine.caches import cached
 from tidegate.engine.protocol import Binding, Code, Engine, Submit
-from tidegate.engine.unsendable import UnsendableArguments
+from tidegate.serialization.unsendable import UnsendableArguments
 
 if TYPE_CHECKING:
     from tidegate.api.graphs import FunctionNode

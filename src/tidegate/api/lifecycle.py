@@ -18,14 +18,19 @@ from tidegate._names import suggest
 from tidegate._sizes import MIB, parse_size
 from tidegate.api import announcing, checks
 from tidegate.api.resource_names import likely_meant
-from tidegate.engine import current, following, read_only
-from tidegate.engine.error_text import with_summary
+from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.engine.specs import InitSpec, NodeSpec
 from tidegate.exceptions import RayTaskError, TidegateWarning
+from tidegate.serialization import read_only
+from tidegate.serialization.error_text import with_summary
+from tidegate.usercode import reloads
 
 # By name, so that neither the API nor `import tidegate` depends on any engine.
-_ENGINES = {"embedded": "tidegate.embedded.connect", "ray": "tidegate.on_ray.driver.connect"}
+_ENGINES = {
+    "embedded": "tidegate.embedded.startup.connect",
+    "ray": "tidegate.on_ray.driver.connect",
+}
 
 _lock = RLock()
 
@@ -194,7 +199,7 @@ def init(
         connected: Engine = engine_module(engine).connect(spec)
         current.engine = connected
         if connected.is_driver:
-            following.start()
+            reloads.start()
             read_only.explain_when_uncaught()
             announcing.announce(connected)
         atexit.unregister(shutdown)
@@ -255,7 +260,7 @@ def shutdown() -> None:
                 ending.shutdown()
             finally:
                 current.engine = None
-                following.stop()
+                reloads.stop()
                 if screen := sys.modules.get("tidegate.debugging.screen"):
                     screen.close()
 

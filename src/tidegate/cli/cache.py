@@ -14,8 +14,8 @@ import click
 from tidegate._names import suggest
 from tidegate._sizes import format_size, parse_size
 from tidegate.api.summary import aligned
-from tidegate.caching import upkeep
-from tidegate.caching.store import Store
+from tidegate.cache import upkeep
+from tidegate.cache.store import Store
 from tidegate.observe.text import plain
 
 _folder = click.argument("folder", type=click.Path(file_okay=False))

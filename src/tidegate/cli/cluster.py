@@ -10,8 +10,9 @@ import click
 
 from tidegate.api import cluster_config
 from tidegate.api.lifecycle import node_spec
-from tidegate.embedded import connect, folder
-from tidegate.embedded.launch import HeadProcess, node_config
+from tidegate.embedded.forking.launch import HeadProcess, node_config
+from tidegate.embedded.startup import connect
+from tidegate.embedded.transport import folder
 from tidegate.embedded.wire import NodeConfig
 from tidegate.engine.specs import NodeSpec, ScalingSpec
 

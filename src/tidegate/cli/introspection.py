@@ -17,10 +17,10 @@ from tidegate._sizes import format_size
 from tidegate.api import lifecycle
 from tidegate.api.summary import aligned
 from tidegate.api.watching import watching
+from tidegate.debugging.wording import counted
 from tidegate.engine.protocol import Engine
 from tidegate.engine.records import LogRecord, Section
 from tidegate.engine.selection import BRIEF, Selection
-from tidegate.engine.wording import counted
 from tidegate.exceptions import RayError
 from tidegate.observe import text
 from tidegate.observe.explain import NOTHING_WAITS, sentences_on

@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from tidegate._os import descriptors, processes
 from tidegate.api import announcing
-from tidegate.engine.wording import describe_exit
+from tidegate.debugging.wording import describe_exit
 from tidegate.observe import relay, report
 from tidegate.observe.cluster_view import ClusterView
 from tidegate.observe.sampler import MAX_ENDED

@@ -10,7 +10,7 @@ import click
 from tidegate.cli import cluster
 from tidegate.compat._parl.client import local_form
 from tidegate.compat._parl.cluster import ClusterMonitor, worker_config
-from tidegate.embedded import folder
+from tidegate.embedded.transport import folder
 from tidegate.engine.specs import NodeSpec
 
 

@@ -10,9 +10,9 @@ import os
 import time
 from typing import Any
 
+from tidegate._import_hooks import when_imported
 from tidegate.debugging import reporter, screen
 from tidegate.engine import current
-from tidegate.engine.late_imports import when_imported
 
 _MAX_BARS, _MAX_CHARACTERS = 20, 300
 

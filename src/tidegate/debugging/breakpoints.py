@@ -7,9 +7,9 @@ import sys
 from types import FrameType
 from typing import Any
 
-from tidegate.engine import errors
-from tidegate.engine.late_imports import when_imported
+from tidegate._import_hooks import when_imported
 from tidegate.exceptions import RayError
+from tidegate.serialization import errors
 
 POST_MORTEM = "TIDEGATE_POST_MORTEM"
 RAYS_POST_MORTEM = "RAY_DEBUG_POST_MORTEM"

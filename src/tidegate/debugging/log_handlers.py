@@ -9,7 +9,7 @@ import pickle
 import sys
 from typing import Any
 
-from tidegate.engine import pickler
+from tidegate.serialization import pickler
 
 _BASIC = logging.Formatter(logging.BASIC_FORMAT)
 

@@ -17,9 +17,9 @@ from typing import Any
 import msgspec
 
 from tidegate import _libraries
+from tidegate._import_hooks import when_imported
 from tidegate._locks import RLock
-from tidegate.engine import following
-from tidegate.engine.late_imports import when_imported
+from tidegate.usercode import reloads
 
 ROOT = ""
 DEFAULT_ROOT_LEVEL = 30
@@ -61,7 +61,7 @@ class _Parcel:
 
 def along_with(target: Any) -> Any:
     """Return what to pickle in place of a function or class."""
-    if following.is_driver():
+    if reloads.is_driver():
         when_imported("logging", _on_import)
         _take()
     return target if _sent is None else _Parcel(target, *_sent)
@@ -84,12 +84,12 @@ def _noticed(change: Callable[..., None], loggings_folder: str) -> Callable[...,
     @functools.wraps(change)
     def change_and_notice(*args: Any, **kwargs: Any) -> None:
         change(*args, **kwargs)
-        if following.is_driver():
+        if reloads.is_driver():
             frame: FrameType | None = sys._getframe().f_back
             while frame and frame.f_code.co_filename.startswith(loggings_folder):
                 frame = frame.f_back
             if frame and not _libraries.is_library_file(frame.f_code.co_filename) and _take():
-                following.send_code_again()
+                reloads.send_code_again()
 
     return change_and_notice
 
@@ -135,7 +135,7 @@ def _unpack(target: Any, taken_at: int, encoded: bytes) -> Any:
     """This runs after the imports that `target` needs, so the driver's levels prevail."""
     global _sent, _received
     with _lock:
-        if not following.is_driver() and (_sent is None or taken_at > _sent[0]):
+        if not reloads.is_driver() and (_sent is None or taken_at > _sent[0]):
             _sent, _received = (taken_at, encoded), msgspec.msgpack.decode(encoded, type=Settings)
             when_imported("logging", _on_import)
             _apply()

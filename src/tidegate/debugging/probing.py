@@ -14,7 +14,7 @@ import msgspec
 from tidegate._os import processes
 from tidegate.debugging import stacks
 from tidegate.debugging.stacks import Stack
-from tidegate.engine.frames import parse_dump
+from tidegate.serialization.frames import parse_dump
 
 _POLL_S = 0.01
 _ANSWER_TIMEOUT_S = 0.5

@@ -20,8 +20,10 @@ import msgspec
 
 from tidegate._os import descriptors
 from tidegate.debugging import sockets
-from tidegate.engine import current, frames, timeouts
-from tidegate.engine.incidents import gist
+from tidegate.debugging.incidents import gist
+from tidegate.engine import current
+from tidegate.limits import timeouts
+from tidegate.serialization import frames
 
 _WAKE_EVERY_S = 0.5
 """A signal that another thread has taken, as that of a cancel may be, ends no wait."""

@@ -24,7 +24,7 @@ from typing import Any
 import msgspec
 
 from tidegate._os import descriptors, pages
-from tidegate.engine import frames
+from tidegate.serialization import frames
 
 FILE_NAME = "tidegate-stacks"
 SIGNAL = signal.SIGRTMIN + 8

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
-from tidegate.engine.captures import Captures, capture
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
 from tidegate.engine.selection import EVERYTHING, Selection
 from tidegate.engine.specs import (
@@ -42,23 +41,9 @@ class Code:
         """A class's methods that can be called remotely, and whether each is a generator."""
         self.engine: Engine | None = None
         self.exported: Any = None
-        self.captures: Captures | None = None
+        self.captures: Any = None
         self.bindings: dict[object, Binding] = {}
         """The API's own note of what an engine's `bind` has returned for this code."""
-
-    def export(self, engine: Engine, export: Callable[[], Any]) -> Any:
-        """Return what `export` makes of the code. It runs again when the code has changed."""
-        before = self.captures
-        if self.engine is not engine or before is None:
-            made = capture(export)
-        elif before.are_stale():
-            made = before.replace(self.name, export, self.exported)
-        else:
-            return self.exported
-        # Of threads that race, the first wins. There is no call here, so none comes in between.
-        if self.captures is before or self.engine is not engine:
-            (self.exported, self.captures), self.engine = made, engine
-        return self.exported
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Code, (self.target, self.name, self.methods)

@@ -11,8 +11,8 @@ from tidegate.jobs.messages import Style
 from tidegate.jobs.packing import Refs, Shipped
 
 if TYPE_CHECKING:
-    from tidegate.caching.keys import Keyer
-    from tidegate.caching.reach import Check
+    from tidegate.cache.keys import Keyer
+    from tidegate.usercode.reach import Check
 
 BATCH_S = 0.05
 """How long a batch should take. A task's own cost is then a hundredth of it, or on Ray a few."""

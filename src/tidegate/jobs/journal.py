@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from tidegate._os import pages
 from tidegate._sizes import KIB, MIB
-from tidegate.memory._guard import signal_tree
+from tidegate.limits.guard import signal_tree
 
 MAX_CALLS = 1000
 SLOT_BYTES = MIB

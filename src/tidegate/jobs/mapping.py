@@ -69,7 +69,7 @@ def imap(
         options: Those of `@remote`, for each item: `timeout_s`, `cache` and the rest.
     """
     # Before `init`, so that workers which are forked from this process have these modules.
-    from tidegate.jobs import lanes, messages, runner, stream, submitting
+    from tidegate.jobs import backends, messages, runner, stream, submitting
 
     for name, value in (
         ("ordered", ordered),
@@ -91,7 +91,7 @@ def imap(
     if not isinstance(inputs, Iterable) and not hasattr(inputs, "__getitem__"):
         raise TypeError(f"imap takes an iterable of inputs, not {inputs!r}.")
     now = engine()
-    submitter, places = submitting.Submitter(now, options), lanes.TaskLanes(now, options)
+    submitter, places = submitting.Submitter(now, options), backends.TaskLanes(now, options)
     items = stream.Stream(submitter, places, submitter.work(work, style), iter(inputs), ordered)
     start = functools.partial(
         runner.Runner, now, places, store=submitter.store, measures_memory=progress

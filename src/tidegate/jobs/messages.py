@@ -7,9 +7,9 @@ import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from tidegate.engine.parcels import Packed
 from tidegate.engine.refs import ObjectRef
 from tidegate.jobs.journal import Address, Ticket
+from tidegate.serialization.attachments import Packed
 
 ERROR = b"E"
 """Starts the record of a call that raised. Any other record is a flattened parcel."""

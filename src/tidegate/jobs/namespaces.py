@@ -69,7 +69,7 @@ def note_initialized() -> None:
 def _fingerprint(value: Any) -> object:
     import xxhash
 
-    from tidegate.engine.pickler import Pickler
+    from tidegate.serialization.pickler import Pickler
 
     class Fingerprinter(Pickler):
         def reducer_override(self, obj: Any) -> Any:

@@ -7,10 +7,8 @@ import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tidegate.engine import current, parcels
-from tidegate.engine.errors import earns_retry
-from tidegate.engine.incidents import describe_retry
-from tidegate.engine.parcels import Packed, Parcel
+from tidegate.debugging.incidents import describe_retry
+from tidegate.engine import current
 from tidegate.engine.specs import RetryOn
 from tidegate.exceptions import (
     OutOfMemoryError,
@@ -22,9 +20,12 @@ from tidegate.exceptions import (
 from tidegate.jobs import packing
 from tidegate.jobs.calls import Call, Work
 from tidegate.jobs.messages import ERROR
+from tidegate.serialization import attachments
+from tidegate.serialization.attachments import Packed, Parcel
+from tidegate.serialization.errors import earns_retry
 
 if TYPE_CHECKING:
-    from tidegate.caching.store import Store
+    from tidegate.cache.store import Store
 
 _PICKLE, _ERROR = 0x80, ERROR[0]
 
@@ -76,13 +77,13 @@ class Outcomes:
             done += 1
             finished.append(call)
             if keeps and call.key is not None and self._can_keep(call.work, packed):
-                entries.append((call.key, parcels.flatten(packing.with_lasting_names(packed))))
+                entries.append((call.key, attachments.flatten(packing.with_lasting_names(packed))))
         self.counts.done += done
         if self._store is not None and entries:
             self._store.put(calls[0].work.name, entries)
 
     def _load(self, call: Call, record: Packed) -> Any:
-        packed = parcels.unflatten(record) if isinstance(record, bytes) else record
+        packed = attachments.unflatten(record) if isinstance(record, bytes) else record
         assert isinstance(packed, Parcel)
         call.result, call.result_bytes = packing.load_result(packed), packed.size_bytes
         return packed
@@ -90,13 +91,13 @@ class Outcomes:
     def _can_keep(self, work: Work, packed: Packed) -> bool:
         if isinstance(packed, bytes) or not packed.has_references:
             return True
-        from tidegate.caching.results import references_warning
+        from tidegate.cache.results import references_warning
 
         self._warn(references_warning(work.name))
         return False
 
     def note_difference(self, work: Work, difference: str) -> None:
-        from tidegate.caching.keys import difference_warning
+        from tidegate.cache.keys import difference_warning
 
         self._warn(difference_warning(work.name, difference))
 

@@ -14,15 +14,15 @@ from typing import Any
 
 from xxhash import xxh3_128
 
-from tidegate.engine import parcels
-from tidegate.engine.errors import unpack_error
-from tidegate.engine.parcels import Packed, Parcel
 from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef
-from tidegate.engine.unsendable import value_error
 from tidegate.exceptions import RayError, RayTaskError
 from tidegate.jobs import namespaces
 from tidegate.jobs.messages import ERROR, UNPACKED, Shipment, ValueOf
+from tidegate.serialization import attachments
+from tidegate.serialization.attachments import Packed, Parcel
+from tidegate.serialization.errors import unpack_error
+from tidegate.serialization.unsendable import value_error
 
 Refs = tuple[ObjectRef[Any], ...]
 
@@ -45,7 +45,7 @@ class Shipped:
         return Shipment, tuple(self.shipment)
 
 
-class _CodePacker(parcels.Packer):
+class _CodePacker(attachments.Packer):
     def __init__(self, engine: Engine, shares_globals: bool) -> None:
         super().__init__(engine.pickler)
         self._shares_globals = shares_globals
@@ -106,7 +106,7 @@ def _sendable(engine: Engine, packed: Packed) -> tuple[Any, Refs, int]:
         elif type(attached) is Shipped:
             refs += attached.refs
     size_bytes = packed.size_bytes
-    if size_bytes < parcels.LARGE_BYTES:
+    if size_bytes < attachments.LARGE_BYTES:
         return packed, tuple(refs), size_bytes
     stored = engine.put(packed)
     return ValueOf(stored), (*refs, stored), size_bytes
@@ -161,15 +161,15 @@ def small_input(sent: Any) -> Any:
         return ...
     if type(sent) not in (bytes, Parcel):
         return sent
-    return parcels.unpack(sent, lambda each: each.code if type(each) is Shipped else each)
+    return attachments.unpack(sent, lambda each: each.code if type(each) is Shipped else each)
 
 
 def load_result(packed: Packed) -> Any:
-    return parcels.unpack(packed, _resolve)
+    return attachments.unpack(packed, _resolve)
 
 
 def load_error(record: bytes) -> RayTaskError:
-    return unpack_error(record[len(ERROR) :], lambda flat: load_result(parcels.unflatten(flat)))
+    return unpack_error(record[len(ERROR) :], lambda flat: load_result(attachments.unflatten(flat)))
 
 
 def _resolve(attachment: Any) -> Any:

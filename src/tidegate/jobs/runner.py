@@ -24,23 +24,23 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
 from typing import TYPE_CHECKING, Any
 
+from tidegate._cpu_release import wait_lending
 from tidegate._sizes import MIB
 from tidegate.api import lifecycle
 from tidegate.engine import current
-from tidegate.engine.lending import wait_lending
 from tidegate.engine.protocol import Engine
 from tidegate.exceptions import ENDED_SESSION, RayActorError, RayError, RaySystemError
 from tidegate.jobs import packing
+from tidegate.jobs.backends import Lanes
 from tidegate.jobs.calls import Batch, Call
 from tidegate.jobs.hosts import AllJournals
 from tidegate.jobs.journal import Progress, Ticket
-from tidegate.jobs.lanes import Lanes
 from tidegate.jobs.messages import Order, Reply, managers_authkey
 from tidegate.jobs.outcomes import Outcomes
 from tidegate.jobs.worker import SLICE_S
 
 if TYPE_CHECKING:
-    from tidegate.caching.store import Store
+    from tidegate.cache.store import Store
 
 _MAX_BATCH_BYTES = MIB
 _TICK_S = 0.05

@@ -10,8 +10,8 @@ from typing import Any
 
 from tidegate._sizes import MIB
 from tidegate.exceptions import RaySystemError
+from tidegate.jobs.backends import TaskLanes
 from tidegate.jobs.calls import Call, Work
-from tidegate.jobs.lanes import TaskLanes
 from tidegate.jobs.report import SHOW_EVERY_S, Report, naming_its_item
 from tidegate.jobs.runner import Runner
 from tidegate.jobs.submitting import Submitter, by_value

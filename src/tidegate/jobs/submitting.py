@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 from tidegate.api import options as opts
 from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef
-from tidegate.engine.unsendable import value_error
 from tidegate.exceptions import RayError
 from tidegate.jobs import packing
 from tidegate.jobs.calls import Call, Work
 from tidegate.jobs.messages import UNPACKED, Style, ValueOf, is_stateless
 from tidegate.jobs.packing import SMALL_INPUT_BYTES, InputPacker
+from tidegate.serialization.unsendable import value_error
 
 if TYPE_CHECKING:
-    from tidegate.caching.keys import Key
-    from tidegate.caching.store import Store
+    from tidegate.cache.keys import Key
+    from tidegate.cache.store import Store
 
 _MAX_WORKS = 64
 _NOT_FOR_MAPS = ("num_returns", "_generator_backpressure_num_objects")
@@ -80,7 +80,7 @@ class Submitter:
         self._indexes = itertools.count()
         self.store: Store | None = None
         if "cache" in options:
-            from tidegate.caching.store import store_at
+            from tidegate.cache.store import store_at
 
             self.store = store_at(options["cache"])
 
@@ -95,7 +95,7 @@ class Submitter:
             return last
         keyer = None
         if self.store is not None:
-            from tidegate.caching.keys import Keyer
+            from tidegate.cache.keys import Keyer
 
             own_env = opts.task_spec(name, False, self._options)[0].needs.runtime_env
             keyer = Keyer(function, name, own_env, self._engine.context().runtime_env)
@@ -139,7 +139,7 @@ class Submitter:
     def _looked_up(
         self, work: Work, value: Any, packer: InputPacker, key: Key
     ) -> tuple[Call, bool]:
-        from tidegate.caching import results
+        from tidegate.cache import results
 
         assert self.store is not None
         entry = self.store.get(key.digest)

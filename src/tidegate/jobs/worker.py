@@ -12,12 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tidegate._os import meminfo
-from tidegate.engine import current, parcels, timeouts
-from tidegate.engine.errors import pack_error
-from tidegate.engine.parcels import Parcel
-from tidegate.engine.pickler import Pickler
+from tidegate.engine import current
 from tidegate.engine.refs import ObjectRef
-from tidegate.engine.unsendable import value_error
 from tidegate.jobs import journal, namespaces
 from tidegate.jobs.messages import (
     ERROR,
@@ -29,6 +25,12 @@ from tidegate.jobs.messages import (
     Style,
     is_stateless,
 )
+from tidegate.limits import timeouts
+from tidegate.serialization import attachments
+from tidegate.serialization.attachments import Parcel
+from tidegate.serialization.errors import pack_error
+from tidegate.serialization.pickler import Pickler
+from tidegate.serialization.unsendable import value_error
 
 SLICE_S = 0.1
 """A batch that has run for this long gives back the calls that it has not begun."""
@@ -55,7 +57,7 @@ class _Run:
     def load(self, packed: Any, in_place: bool = False) -> Any:
         if type(packed) is Argument:
             packed = self.arguments[packed.ref_id]
-        value = parcels.unpack(packed, self._resolve, in_place)
+        value = attachments.unpack(packed, self._resolve, in_place)
         if namespaces.has_arrivals():
             namespaces.take_arrivals()
         return value
@@ -102,7 +104,7 @@ class _Run:
 
 @functools.lru_cache(8)
 def _difference(pickled_checks: bytes) -> str | None:
-    from tidegate.caching.keys import first_difference
+    from tidegate.cache.keys import first_difference
 
     return first_difference(pickle.loads(pickled_checks))
 
@@ -186,7 +188,7 @@ def _run_batch(order: Order, run: _Run) -> Reply:
     writer, inputs, began = run.writer, order.inputs, time.monotonic()
     attempts = writer.begin(order.ticket, len(inputs), difference is None) if writer else 0
     # What a cache keeps must load on either engine.
-    packer = parcels.NamingPacker(
+    packer = attachments.NamingPacker(
         run.pickler if order.pickled_checks is None else Pickler, run.names
     )
 
@@ -241,7 +243,7 @@ def _call_each(
     return records, None
 
 
-def _result_record(result: Any, name: str, packer: parcels.Packer) -> bytes | Parcel:
+def _result_record(result: Any, name: str, packer: attachments.Packer) -> bytes | Parcel:
     try:
         packed = packer.pack(result)
     except MemoryError:
@@ -250,12 +252,12 @@ def _result_record(result: Any, name: str, packer: parcels.Packer) -> bytes | Pa
         raise value_error(f"the result of {name}()", "result", result, error, packer.pack) from None
     if isinstance(packed, bytes):
         return packed
-    if packed.size_bytes >= parcels.LARGE_BYTES or packed.has_references:
+    if packed.size_bytes >= attachments.LARGE_BYTES or packed.has_references:
         return packed
-    return b"".join(parcels.flatten(packed))
+    return b"".join(attachments.flatten(packed))
 
 
-class _ErrorPacker(parcels.NamingPacker):
+class _ErrorPacker(attachments.NamingPacker):
     """An error is bytes alone, so a reference in it is pickled as if by hand."""
 
     def attachment_for(self, obj: Any) -> Any:
@@ -264,7 +266,9 @@ class _ErrorPacker(parcels.NamingPacker):
 
 def _error_record(error: Exception, name: str, run: _Run) -> bytes:
     packer = _ErrorPacker(Pickler, run.names)
-    _, packed = pack_error(error, name, lambda part: b"".join(parcels.flatten(packer.pack(part))))
+    _, packed = pack_error(
+        error, name, lambda part: b"".join(attachments.flatten(packer.pack(part)))
+    )
     return ERROR + packed
 
 

@@ -6,11 +6,11 @@ import time
 from typing import Any
 
 from tidegate.api.watching import watching
+from tidegate.debugging.wording import unknown_id
 from tidegate.engine.protocol import Engine
 from tidegate.engine.records import ActorRecord, TaskRecord
 from tidegate.engine.refs import ObjectRef
 from tidegate.engine.selection import Selection
-from tidegate.engine.wording import unknown_id
 from tidegate.observe.explain import plain_subject
 
 _POLL_S = 0.1

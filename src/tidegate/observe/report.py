@@ -13,10 +13,10 @@ import msgspec
 
 from tidegate.api import checks, lifecycle
 from tidegate.api.watching import watching
+from tidegate.debugging.wording import describe_program_end, program_name
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.engine.records import EventKind, EventRecord
-from tidegate.engine.wording import describe_program_end, program_name
 
 if TYPE_CHECKING:
     from tidegate.observe.cluster_view import ClusterView

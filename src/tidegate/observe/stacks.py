@@ -9,10 +9,10 @@ import msgspec
 
 from tidegate.debugging import probing
 from tidegate.debugging.stacks import Stack
+from tidegate.debugging.wording import listed
 from tidegate.engine.protocol import Engine
 from tidegate.engine.records import Snapshot
 from tidegate.engine.selection import BRIEF
-from tidegate.engine.wording import listed
 
 
 class Process(msgspec.Struct):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tidegate._sizes import format_size
 from tidegate.api.context import summed
 from tidegate.api.summary import aligned
-from tidegate.engine.wording import amount, amounts, counted
+from tidegate.debugging.wording import amount, amounts, counted
 
 if TYPE_CHECKING:
     from tidegate.engine.records import EventRecord, LogRecord, NodeRecord, Snapshot

@@ -14,9 +14,9 @@ import ray.exceptions as theirs
 
 from tidegate import exceptions as ours
 from tidegate._version import __version__
-from tidegate.engine.errors import earns_retry, pack_error, unpack_error
 from tidegate.engine.specs import RetryOn
 from tidegate.on_ray import kv
+from tidegate.serialization.errors import earns_retry, pack_error, unpack_error
 
 _MAX_CHARACTERS_IN_TABLE = 2000
 _DEATHS = (theirs.WorkerCrashedError, theirs.RayActorError)

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
+from tidegate._import_hooks import when_imported
 from tidegate.debugging import recording
-from tidegate.engine.late_imports import when_imported
 from tidegate.engine.metrics import MAX_BOUNDARIES, Kind, Series, Table
 from tidegate.on_ray.kv import KeyValueStore
 

@@ -12,14 +12,14 @@ import ray.cloudpickle
 from tidegate._os import orphans
 from tidegate._version import __version__
 from tidegate.debugging import log_settings
-from tidegate.engine import by_value, script
-from tidegate.engine.lazy_annotations import tolerating_annotations
-from tidegate.engine.pickler import reduce_for_session
 from tidegate.engine.protocol import Code
-from tidegate.engine.unsendable import value_error
 from tidegate.on_ray import flushing
 from tidegate.on_ray.buffers import private_views
 from tidegate.on_ray.errors import carried
+from tidegate.serialization.pickler import reduce_for_session
+from tidegate.serialization.unsendable import value_error
+from tidegate.usercode import by_value, script
+from tidegate.usercode.lazy_annotations import tolerating_annotations
 
 PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _FOR_RAY = PLAIN | {ray.ObjectRef, ray.ObjectRefGenerator}

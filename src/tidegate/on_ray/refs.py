@@ -10,13 +10,13 @@ from typing import Any
 import ray
 import ray.cloudpickle
 
+from tidegate._cpu_release import LendingFuture, wait_lending
 from tidegate.engine import current
-from tidegate.engine.errors import fit_for_await
 from tidegate.engine.ids import TaskID
-from tidegate.engine.lending import LendingFuture, wait_lending
 from tidegate.engine.refs import ObjectRef
 from tidegate.on_ray.errors import translated
 from tidegate.on_ray.session import Session
+from tidegate.serialization.errors import fit_for_await
 
 
 class RayRef(ObjectRef[Any]):

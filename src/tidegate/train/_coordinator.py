@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tidegate
-from tidegate.engine.errors import unpack_error
-from tidegate.engine.wording import describe_exit
+from tidegate.debugging.wording import describe_exit
 from tidegate.exceptions import RayError, TidegateWarning
+from tidegate.serialization.errors import unpack_error
 from tidegate.train._attempt import TRAIN, Attempt
 from tidegate.train._pool import Member, Plan, Policy, WorkerPool
 from tidegate.train._progress import Progress

@@ -25,7 +25,7 @@ import numpy as np
 from tidegate._os.meminfo import anonymous_bytes, machine_available_bytes
 from tidegate._os.pages import release_free_heap
 from tidegate._os.processes import die_with_parent, set_process_name, usable_cores
-from tidegate.engine.errors import pack_error
+from tidegate.serialization.errors import pack_error
 from tidegate.train import _trainer
 from tidegate.train._attempt import TRAIN, Attempt, Holding, Recipe, Use, library
 from tidegate.train._schema import Block, Shard, join

@@ -55,7 +55,7 @@ def train(
                 signal.pause()
         send("ended", cloudpickle.dumps(context.outbox))
     except BaseException as error:
-        from tidegate.engine.errors import pack_error
+        from tidegate.serialization.errors import pack_error
 
         text, packed = pack_error(error, "training", cloudpickle.dumps)
         if isinstance(error, PeerLost) or library.is_network_error(error):

@@ -21,7 +21,7 @@ import cloudpickle
 
 import tidegate
 from tidegate._os.pages import keep_heap_lean, release_free_heap
-from tidegate.engine.errors import pack_error
+from tidegate.serialization.errors import pack_error
 from tidegate.train import _context
 from tidegate.train._attempt import Hook
 from tidegate.train._schema import Block, Shard

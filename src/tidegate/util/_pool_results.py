@@ -10,7 +10,7 @@ from collections.abc import Callable
 from multiprocessing import TimeoutError
 from typing import Any, Self
 
-from tidegate.engine.lending import Lend
+from tidegate._cpu_release import Lend
 
 Callback = Callable[[Any], object] | None
 

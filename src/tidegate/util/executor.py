@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
 
+from tidegate._cpu_release import LendingFuture
 from tidegate._locks import RLock
 from tidegate.api import checks
 from tidegate.api import options as opts
 from tidegate.api.lifecycle import engine
 from tidegate.engine import current
-from tidegate.engine.lending import LendingFuture
 from tidegate.engine.protocol import Engine
-from tidegate.jobs import lanes, submitting
+from tidegate.jobs import backends, submitting
 from tidegate.jobs.calls import Call, Work
 from tidegate.jobs.messages import Style
 from tidegate.jobs.outcomes import is_death
@@ -64,7 +64,7 @@ class Executor(concurrent.futures.Executor):
             self._options = submitting.task_options(per_child | options, "Executor")
         else:
             submitting.check_function(initializer, "initializer=")
-            opts.check_names(options, lanes.POOL_OPTIONS, "an Executor that has an initializer")
+            opts.check_names(options, backends.POOL_OPTIONS, "an Executor that has an initializer")
             self._initializer, self._options = functools.partial(initializer, *initargs), options
         self._lock = RLock()
         self._session: _Session | None = None
@@ -86,14 +86,14 @@ class Executor(concurrent.futures.Executor):
                 weakref.finalize(self, self._session.runner.close).atexit = False
             return self._session
 
-    def _lanes(self, now: Engine) -> lanes.Lanes:
+    def _lanes(self, now: Engine) -> backends.Lanes:
         limit, options = self._limit, self._options
         if self._initializer is not None:
-            count = limit or lanes.default_processes(now)
-            return lanes.ActorLanes(now, options, count, self._initializer, self._max_calls)
+            count = limit or backends.default_processes(now)
+            return backends.ActorLanes(now, options, count, self._initializer, self._max_calls)
         if limit is not None and "num_cpus" not in options:
-            options = {**options, "num_cpus": lanes.cpu_share(now, limit)}
-        return lanes.TaskLanes(now, options, limit, is_elastic=True)
+            options = {**options, "num_cpus": backends.cpu_share(now, limit)}
+        return backends.TaskLanes(now, options, limit, is_elastic=True)
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Run `fn(*args, **kwargs)` in a worker, and return a future for its result."""
@@ -146,8 +146,8 @@ class _Mapped:
 class _Session:
     """An executor's part in one of tidegate's sessions."""
 
-    def __init__(self, now: Engine, places: lanes.Lanes, options: opts.Options) -> None:
-        self._actors = places if isinstance(places, lanes.ActorLanes) else None
+    def __init__(self, now: Engine, places: backends.Lanes, options: opts.Options) -> None:
+        self._actors = places if isinstance(places, backends.ActorLanes) else None
         self._submitter = submitting.Submitter(now, options, self._actors is not None)
         deliver = functools.partial(_deliver, self._actors)
         self.runner = Runner(now, places, deliver, self._submitter.store)
@@ -203,7 +203,7 @@ class _Future(LendingFuture):
         return is_cancelled
 
 
-def _deliver(actors: lanes.ActorLanes | None, calls: list[Call]) -> None:
+def _deliver(actors: backends.ActorLanes | None, calls: list[Call]) -> None:
     for call in calls:
         future, error, call.owner = call.owner, call.error, None
         if type(error) is CancelledError:

@@ -23,7 +23,7 @@ from tidegate.api import options as opts
 from tidegate.api.lifecycle import engine
 from tidegate.api.objects import put
 from tidegate.exceptions import RayTaskError, TidegateWarning
-from tidegate.jobs import lanes, submitting
+from tidegate.jobs import backends, submitting
 from tidegate.jobs.calls import Call, Work
 from tidegate.jobs.messages import Style, ValueOf
 from tidegate.jobs.runner import Runner
@@ -105,14 +105,14 @@ class _Session:
     def __init__(self, count: int, options: dict[str, Any], shared_from_bytes: int | None) -> None:
         now = engine()
         if "num_cpus" not in options:
-            options = {**options, "num_cpus": lanes.cpu_share(now, count)}
+            options = {**options, "num_cpus": backends.cpu_share(now, count)}
         self._submitter = submitting.Submitter(now, options)
         self._is_per_call = "timeout_s" in options or "cache" in options
         self._shared_from_bytes = shared_from_bytes
         self._works: dict[str, Work] = {}
         self.forget_code_and_arrays()
         self.runner = Runner(
-            now, lanes.TaskLanes(now, options, count), _deliver, self._submitter.store
+            now, backends.TaskLanes(now, options, count), _deliver, self._submitter.store
         )
 
     def forget_code_and_arrays(self) -> None:
@@ -153,7 +153,7 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             raise ValueError("n_jobs=0 has no meaning. Give -1 for all of the cluster's CPUs.")
         if n_jobs is None or n_jobs > 0:
             return n_jobs or 1
-        return max(1, lanes.default_processes(engine()) + 1 + n_jobs)
+        return max(1, backends.default_processes(engine()) + 1 + n_jobs)
 
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **settings: Any) -> int:
         count = self.effective_n_jobs(n_jobs)

@@ -16,7 +16,7 @@ from tidegate._locks import RLock
 from tidegate._sizes import MIB
 from tidegate.api import checks, lifecycle
 from tidegate.exceptions import RayActorError, RayTaskError
-from tidegate.jobs import lanes, submitting
+from tidegate.jobs import backends, submitting
 from tidegate.jobs.calls import Call, Work
 from tidegate.jobs.messages import Style
 from tidegate.jobs.runner import Runner
@@ -33,7 +33,7 @@ _BATCHES_AHEAD = 4
 class _Jobs:
     """All of a pool that its threads use. They must not keep the pool itself alive."""
 
-    def __init__(self, actors: lanes.ActorLanes) -> None:
+    def __init__(self, actors: backends.ActorLanes) -> None:
         engine = lifecycle.engine()
         self._submitter = submitting.Submitter(engine, {}, shares_globals=True)
         self._lock = RLock()
@@ -153,9 +153,9 @@ class Pool(multiprocessing.pool.ThreadPool):
             initializer = functools.partial(initializer, *initargs or ())
         lifecycle.init(ray_address, ignore_reinit_error=True)
         engine = lifecycle.engine()
-        self._processes = processes or lanes.default_processes(engine)
+        self._processes = processes or backends.default_processes(engine)
         self._maxtasksperchild = maxtasksperchild
-        actors = lanes.ActorLanes(
+        actors = backends.ActorLanes(
             engine, ray_remote_args or {}, self._processes, initializer, maxtasksperchild
         )
         try:

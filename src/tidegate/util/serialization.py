@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TextIO
 
-from tidegate.engine import current, serializers
-from tidegate.engine.unsendable import find_unsendable
+from tidegate.engine import current
+from tidegate.serialization.unsendable import find_unsendable
+from tidegate.usercode import serializers
 
 __all__ = [
     "FailureTuple",
@@ -50,7 +51,7 @@ def inspect_serializability(
 
     The search goes at least `depth` levels down.
     """
-    from tidegate.engine import pickler
+    from tidegate.serialization import pickler
 
     label = name or getattr(base_obj, "__name__", type(base_obj).__name__)
     found = find_unsendable(base_obj, str(label), pickler.dumps, depth)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tidegate.embedded.ledger.resources import Resources, add_up
-from tidegate.embedded.ledger.scheduling.packing import pack
+from tidegate.embedded.ledger.scheduling.bundles import pack
 from tidegate.engine.specs import to_demand
 
 amounts = st.fixed_dictionaries({"CPU": st.integers(1, 5), "x": st.integers(0, 2)}).map(to_demand)

@@ -2,7 +2,7 @@ import os
 
 from tidegate.embedded import wire
 from tidegate.embedded.node.output import OutputPipe
-from tidegate.embedded.worker.marks import _mark
+from tidegate.embedded.worker.output_tags import _mark
 
 
 def test_mark_is_read_whole_wherever_a_full_pipe_cuts_it():

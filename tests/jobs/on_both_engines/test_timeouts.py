@@ -51,7 +51,7 @@ def test_waiting_in_get_counts_and_the_tasks_that_it_started_end(flag):
     @tg.remote(timeout_s=0.5, max_retries=0)
     def parent():
         # Its own time starts once the child runs, however long a worker takes to start.
-        from tidegate.engine import timeouts
+        from tidegate.limits import timeouts
 
         timeouts.pause()
         ref = child.remote()

@@ -14,8 +14,9 @@ from tidegate.api.lifecycle import node_spec
 from tidegate.api.watching import snapshot
 from tidegate.cluster_utils import Cluster
 from tidegate.compat._parl.client import local_form
-from tidegate.embedded import connect, wire
-from tidegate.embedded.launch import node_config
+from tidegate.embedded import wire
+from tidegate.embedded.forking.launch import node_config
+from tidegate.embedded.startup import connect
 from tidegate.exceptions import RayError
 
 _LOOK_EVERY_S = 0.5

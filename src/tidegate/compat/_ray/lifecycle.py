@@ -11,7 +11,7 @@ import tidegate
 from tidegate.api.context import RuntimeContext
 from tidegate.api.lifecycle import Connection
 from tidegate.api.options import DEFAULT_LIFETIME
-from tidegate.embedded import folder
+from tidegate.embedded.transport import folder
 
 TUNING = frozenset(
     {
@@ -114,7 +114,7 @@ def put(value: Any, *, _owner: Any = None) -> tidegate.ObjectRef[Any]:
 
 
 def dumps(obj: Any, protocol: int | None = None, buffer_callback: Any = None) -> bytes:
-    from tidegate.engine import pickler
+    from tidegate.serialization import pickler
 
     return pickler.dumps(obj, protocol, buffer_callback)
 

@@ -13,8 +13,8 @@ import msgspec
 from tidegate.embedded import wire
 from tidegate.embedded.client.calls import Call, Lane
 from tidegate.embedded.client.channel import Channel
+from tidegate.embedded.client.encoding import Packer
 from tidegate.embedded.client.failures import to_exception
-from tidegate.embedded.client.packing import Packer
 from tidegate.embedded.client.refs import HELD, PRIVATE, WEAK, Ref, References
 from tidegate.embedded.client.requests import Pending
 from tidegate.embedded.client.sites import Site, Sites

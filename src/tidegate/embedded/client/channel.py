@@ -9,14 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 from tidegate._os import descriptors
-from tidegate.embedded import sockets, wire
+from tidegate.debugging.incidents import describe_retry
+from tidegate.embedded import wire
 from tidegate.embedded.client.calls import Call, Lane
 from tidegate.embedded.client.failures import of_actor
 from tidegate.embedded.client.refs import INLINE_BUDGET_BYTES, PRIVATE, Ref, References
-from tidegate.embedded.link import Link, frames
+from tidegate.embedded.transport import sockets
+from tidegate.embedded.transport.link import Link, frames
 from tidegate.embedded.wire import TIGHT_INLINE_BYTES
-from tidegate.engine.error_text import MAX_CHARACTERS, shortened
-from tidegate.engine.incidents import describe_retry
+from tidegate.serialization.error_text import MAX_CHARACTERS, shortened
 
 _RECORD_BYTES = 400
 """What a waiting call takes in the actor besides its message."""

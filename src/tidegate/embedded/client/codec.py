@@ -14,9 +14,9 @@ from typing import Any
 from tidegate._os.mappings import Window, aligned_copy
 from tidegate.embedded.client.refs import Ref, restore
 from tidegate.embedded.client.tensors import reduce_storage
-from tidegate.embedded.warm.libraries import Needs
+from tidegate.embedded.forking.libraries import Needs
 from tidegate.embedded.wire import INLINE_BYTES
-from tidegate.engine.pickler import Pickler, reduce_for_session
+from tidegate.serialization.pickler import Pickler, reduce_for_session
 
 PLAIN = frozenset({type(None), bool, int, float})
 NO_REFS: list[Ref] = []

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from time import monotonic
 
 from tidegate.debugging import screen
+from tidegate.debugging.incidents import Incidents, gist, kind_of
 from tidegate.embedded import wire
-from tidegate.engine.incidents import Incidents, gist, kind_of
 
 _BROUGHT_ABOUT = (
     "ActorPlacementGroupRemoved",

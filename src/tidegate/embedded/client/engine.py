@@ -13,14 +13,15 @@ from typing import Any, NoReturn, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from tidegate.embedded import folder, wire
+from tidegate.debugging.wording import unknown_id
+from tidegate.embedded import wire
 from tidegate.embedded.client import codec, interrupts, runtime_envs
 from tidegate.embedded.client.actors import ActorClient, Actors
 from tidegate.embedded.client.context import ExecutionContext
+from tidegate.embedded.client.encoding import Packer
 from tidegate.embedded.client.futures import Futures
 from tidegate.embedded.client.head import HeadClient
 from tidegate.embedded.client.loading import Loader
-from tidegate.embedded.client.packing import Packer
 from tidegate.embedded.client.reactor import Reactor
 from tidegate.embedded.client.refs import HELD, Ref, References
 from tidegate.embedded.client.services import Services
@@ -29,16 +30,17 @@ from tidegate.embedded.client.store import StoreClient
 from tidegate.embedded.client.streams import Stream, Streams
 from tidegate.embedded.client.tasks import Tasks
 from tidegate.embedded.client.waiting import Waiter
-from tidegate.embedded.launch import HeadProcess, warn_if_memory_is_unclear
-from tidegate.embedded.link import Link
+from tidegate.embedded.forking.launch import HeadProcess, warn_if_memory_is_unclear
+from tidegate.embedded.transport import folder
+from tidegate.embedded.transport.link import Link
 from tidegate.engine.metrics import Series
 from tidegate.engine.protocol import Code, Submit, Waitable
 from tidegate.engine.records import Context, GroupRecord, Section, Snapshot, TrainingRecord
 from tidegate.engine.refs import ObjectRef
 from tidegate.engine.selection import EVERYTHING, Selection
 from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, RetryOn, Selector, TaskSpec
-from tidegate.engine.wording import unknown_id
 from tidegate.exceptions import GetTimeoutError, RayError, TaskPlacementGroupRemoved
+from tidegate.usercode import captures
 
 _FAREWELL_S = 2.0
 _CANCELLED_CALL = (
@@ -237,7 +239,9 @@ class EmbeddedEngine:
     # Tasks and actors
 
     def _exported(self, code: Code) -> Ref:
-        exported: Ref = code.export(self, lambda: self.packer.export(code.target, code.name))
+        exported: Ref = captures.export(
+            code, self, lambda: self.packer.export(code.target, code.name)
+        )
         return exported
 
     def bind(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Submit:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tidegate import exceptions
 from tidegate.embedded import wire
-from tidegate.engine.errors import pack_error, unpack_error
+from tidegate.serialization.errors import pack_error, unpack_error
 
 on_preemption: list[Callable[[], None]] = []
 """Called as the error of a preempted actor is about to be raised."""

@@ -16,7 +16,7 @@ from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.client.loading import Loader, Search
 from tidegate.embedded.client.refs import Ref, References
 from tidegate.embedded.client.requests import Pending, when_answered
-from tidegate.engine.errors import fit_for_await
+from tidegate.serialization.errors import fit_for_await
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -42,7 +42,7 @@ class Futures:
         refs.reactor.after_end.append(self._fail_all)
 
     def create(self, ref: Ref) -> Future[Any]:
-        from tidegate.engine.lending import LendingFuture
+        from tidegate._cpu_release import LendingFuture
 
         promise = _Promise(
             LendingFuture(self._lend if self._refs.head.context.lends_cpu else None), ref

@@ -18,7 +18,7 @@ from tidegate.embedded.client.context import ExecutionContext
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.client.reactor import Condition, Handlers, IdQueue, Reactor
 from tidegate.embedded.client.requests import Pending, Requests
-from tidegate.embedded.link import ATOMIC_BYTES, FLAGS, Link, frames
+from tidegate.embedded.transport.link import ATOMIC_BYTES, FLAGS, Link, frames
 
 ROUND_TRIP_TIMEOUT_S = 1.0
 """An answer that takes no work gets this long, however short the caller's timeout."""

@@ -18,8 +18,8 @@ from typing import Any
 
 from tidegate._locks import RLock
 from tidegate._os import descriptors
-from tidegate.embedded.link import Link, frames
-from tidegate.embedded.poller import Poller
+from tidegate.embedded.transport.link import Link, frames
+from tidegate.embedded.transport.poller import Poller
 from tidegate.embedded.wire import Message
 from tidegate.exceptions import ENDED_SESSION, RaySystemError
 

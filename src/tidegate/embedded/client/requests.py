@@ -8,7 +8,7 @@ from typing import Any
 
 from tidegate.embedded import wire
 from tidegate.embedded.client.reactor import Action, Reactor
-from tidegate.embedded.link import Link, frames
+from tidegate.embedded.transport.link import Link, frames
 
 
 class Pending:

@@ -31,7 +31,7 @@ def _resolve(env: RuntimeEnv) -> RuntimeEnv:
     if _HOOK in entries:
         env = replace(env, setup_hook=_pickled_hook(entries[_HOOK]))
     if "pip" in entries or "uv" in entries:
-        from tidegate.embedded import packages
+        from tidegate.embedded.client import packages
 
         env = replace(env, package_folder=packages.provide(env.as_dict()))
     return env

@@ -14,14 +14,15 @@ from typing import Any, NoReturn
 
 from tidegate._os import pages, processes
 from tidegate._os.mappings import MappedFile
-from tidegate.embedded import fileio, sockets, wire
+from tidegate.embedded import wire
 from tidegate.embedded.client.codec import Parts
 from tidegate.embedded.client.copying import LARGE_BYTES, copy_large
 from tidegate.embedded.client.failures import to_exception
 from tidegate.embedded.client.reactor import Action, IdQueue, Reactor
 from tidegate.embedded.client.refs import PRIVATE, Ref, References
 from tidegate.embedded.client.requests import Pending, Requests
-from tidegate.embedded.link import Link, frames
+from tidegate.embedded.transport import fileio, sockets
+from tidegate.embedded.transport.link import Link, frames
 from tidegate.exceptions import LocalRayletDiedError, OutOfDiskError
 
 _AHEAD_UNDER_BYTES = 4 << 20

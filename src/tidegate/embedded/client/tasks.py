@@ -10,7 +10,7 @@ import cloudpickle
 import msgspec
 
 from tidegate.embedded import wire
-from tidegate.embedded.client.packing import Packer
+from tidegate.embedded.client.encoding import Packer
 from tidegate.embedded.client.refs import HELD, Ref, References
 from tidegate.embedded.client.sites import Sites
 from tidegate.embedded.client.streams import Streams

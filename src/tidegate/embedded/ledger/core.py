@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import Literal
 
 from tidegate.embedded import wire
+from tidegate.embedded.ledger.assembly import Parts
 from tidegate.embedded.ledger.base.outbox import Commands
 from tidegate.embedded.ledger.base.trace import Trace
 from tidegate.embedded.ledger.model import JobClient, ProtocolError, Task
-from tidegate.embedded.ledger.parts import Parts
 from tidegate.embedded.ledger.routes import message_routes, news_routes
 from tidegate.engine.records import EventRecord
 

@@ -23,8 +23,8 @@ from tidegate.embedded.ledger.states import (
     TaskState,
     WorkerState,
 )
-from tidegate.engine.error_text import ErrorText
 from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, Placement, TaskSpec
+from tidegate.serialization.error_text import ErrorText
 
 Request = tuple["Client", int]
 """Who waits for a reply, and the number that it gave its request."""

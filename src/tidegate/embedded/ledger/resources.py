@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from tidegate.debugging.wording import amounts
 from tidegate.engine.specs import UNIT, Demand, Selector, parse_condition, to_amounts
-from tidegate.engine.wording import amounts
 
 GpuShares = tuple[tuple[int, int], ...]
 """Amounts by the index of a node's GPU."""

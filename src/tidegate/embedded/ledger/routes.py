@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tidegate.embedded import wire
+from tidegate.embedded.ledger.assembly import Parts
 from tidegate.embedded.ledger.base import agenda
 from tidegate.embedded.ledger.base.trace import id_reader
 from tidegate.embedded.ledger.model import Actor, Client, Group, JobClient, Node, Task, Worker
-from tidegate.embedded.ledger.parts import Parts
 from tidegate.embedded.ledger.states import NodeState
 
 _Handler = Callable[[Any, Any], None]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 
 from tidegate._os import pages
-from tidegate.embedded import fileio, wire
-from tidegate.embedded.call_ring import RING_BYTES, SLOTS, RingReader
+from tidegate.embedded import wire
+from tidegate.embedded.transport import fileio
+from tidegate.embedded.transport.call_ring import RING_BYTES, SLOTS, RingReader
 
 _MAX_ENDED = 10_000
 """In one report of all actors. The head would keep no more."""

@@ -11,21 +11,22 @@ from dataclasses import dataclass
 import msgspec
 
 from tidegate._os import descriptors, processes
-from tidegate.embedded import folder, forkserver, sockets, wire
-from tidegate.embedded.link import Link
+from tidegate.embedded import wire
+from tidegate.embedded.forking import forkserver, inherited
+from tidegate.embedded.forking.birth import resize_thread_pools
 from tidegate.embedded.node.call_rings import CallRings
 from tidegate.embedded.node.output import Outputs
 from tidegate.embedded.node.pressure import PressureGauge
 from tidegate.embedded.node.requests import StoreServer
+from tidegate.embedded.node.template_process import prepare_child
 from tidegate.embedded.node.templates import Templates
-from tidegate.embedded.poller import Poller
-from tidegate.embedded.template import prepare_child
-from tidegate.embedded.warm import inherited
-from tidegate.embedded.warm.worker import resize_thread_pools
+from tidegate.embedded.transport import folder, sockets
+from tidegate.embedded.transport.link import Link
+from tidegate.embedded.transport.poller import Poller
 from tidegate.embedded.worker import environment
 from tidegate.engine.specs import NODE_ID_LABEL
-from tidegate.engine.timeouts import Watchdog
-from tidegate.memory._guard import MemoryGuard
+from tidegate.limits.guard import MemoryGuard
+from tidegate.limits.timeouts import Watchdog
 
 _TRIM_EVERY_S = 3.0
 

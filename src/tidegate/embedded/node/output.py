@@ -8,9 +8,10 @@ import re
 from dataclasses import dataclass
 
 from tidegate._os import descriptors
-from tidegate.embedded import fileio, wire
-from tidegate.embedded.link import Link
-from tidegate.embedded.poller import Poller
+from tidegate.embedded import wire
+from tidegate.embedded.transport import fileio
+from tidegate.embedded.transport.link import Link
+from tidegate.embedded.transport.poller import Poller
 
 _LABEL = re.compile(rb"\0([\x01-\x03][0-9a-f]{1,16} [^\0]{0,400})\0")
 """With this a worker says which of its tasks writes what follows (`worker/marks.py`)."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Set
 
 from tidegate._os import cgroups, meminfo
 from tidegate.embedded import wire
-from tidegate.memory._guard import MemoryGuard, next_look
+from tidegate.limits.guard import MemoryGuard, next_look
 
 _SHORT_FROM = 0.85
 _SHORT_UNTIL = 0.80

@@ -9,12 +9,13 @@ from collections import deque
 from collections.abc import Callable
 
 from tidegate._os import descriptors
-from tidegate.embedded import fileio, wire
-from tidegate.embedded.lanes import ThreadLane
-from tidegate.embedded.link import Link
+from tidegate.embedded import wire
 from tidegate.embedded.node import transfer
 from tidegate.embedded.node.store import Location, NoRoom, Reader, Store
-from tidegate.embedded.poller import Poller
+from tidegate.embedded.transport import fileio
+from tidegate.embedded.transport.link import Link
+from tidegate.embedded.transport.poller import Poller
+from tidegate.embedded.worker.concurrency_groups import ThreadLane
 
 _THREADS = {"write": 8, "restore": 4, "send": 4, "pull": 4}
 """Each kind has its own, since one may wait for another: a pull for another node's `send`."""

@@ -8,8 +8,9 @@ import threading
 from dataclasses import dataclass
 
 from tidegate._os import descriptors, pages
-from tidegate.embedded import fileio, wire
+from tidegate.embedded import wire
 from tidegate.embedded.node.arena import whole_pages
+from tidegate.embedded.transport import fileio
 
 _FILE_BYTES = 64 << 20
 """Objects share a file until it is this long."""

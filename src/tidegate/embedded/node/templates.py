@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 import msgspec
 
 from tidegate.embedded import wire
-from tidegate.embedded.link import Link
-from tidegate.embedded.poller import Poller
-from tidegate.embedded.warm import hazards, libraries
+from tidegate.embedded.forking import hazards, libraries
+from tidegate.embedded.transport.link import Link
+from tidegate.embedded.transport.poller import Poller
 from tidegate.embedded.worker.environment import needs_fresh_interpreter
 from tidegate.engine.specs import RuntimeEnv
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 
-from tidegate.embedded import fileio, sockets, wire
-from tidegate.embedded.link import Link
+from tidegate.embedded import wire
 from tidegate.embedded.node.store import NoRoom, Reader, Store
+from tidegate.embedded.transport import fileio, sockets
+from tidegate.embedded.transport.link import Link
 
 
 def pull(store: Store, cluster_folder: str, order: wire.Pull) -> wire.CopyFailed | None:

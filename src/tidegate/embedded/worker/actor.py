@@ -21,22 +21,23 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from tidegate._os import processes
-from tidegate.embedded import call_ring, fileio, sockets, wire
+from tidegate.embedded import wire
 from tidegate.embedded.client import codec
 from tidegate.embedded.client.failures import to_failure
 from tidegate.embedded.client.refs import Ref
-from tidegate.embedded.lanes import AsyncLane, ThreadLane
-from tidegate.embedded.link import Link
+from tidegate.embedded.transport import call_ring, fileio, sockets
+from tidegate.embedded.transport.link import Link
 from tidegate.embedded.worker import setup_hook
 from tidegate.embedded.worker.callers import Caller, Callers
+from tidegate.embedded.worker.concurrency_groups import AsyncLane, ThreadLane
 from tidegate.embedded.worker.generators import Producer
 from tidegate.embedded.worker.host import Host, Packed, hand_over
 from tidegate.embedded.worker.unrolling import Unfinished
-from tidegate.engine import instances
-from tidegate.engine.error_text import shortened
-from tidegate.engine.function_names import full_name
 from tidegate.engine.specs import STREAMING, SYSTEM_GROUP
 from tidegate.exceptions import AsyncioActorExit
+from tidegate.serialization.error_text import shortened
+from tidegate.usercode import instances
+from tidegate.usercode.function_names import full_name
 
 
 class _Exit(SystemExit):

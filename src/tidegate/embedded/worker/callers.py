@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tidegate.embedded import wire
 from tidegate.embedded.client.reactor import Reactor
-from tidegate.embedded.link import Link
+from tidegate.embedded.transport.link import Link
 
 _ALL_WINDOWS_BYTES = 2 * wire.MAX_WINDOW_BYTES
 """What earlier callers have sent under larger shares comes on top: half of this a doubling."""

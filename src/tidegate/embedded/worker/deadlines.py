@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from tidegate.embedded import fileio, sockets, wire
-from tidegate.embedded.link import Link
-from tidegate.engine import timeouts
+from tidegate.embedded import wire
+from tidegate.embedded.transport import fileio, sockets
+from tidegate.embedded.transport.link import Link
+from tidegate.limits import timeouts
 
 
 def watched_stopwatch(cluster_folder: str, identity: wire.ClientIdentity) -> timeouts.Stopwatch:

@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from tidegate._os import pages
-from tidegate.embedded import fileio, wire
-from tidegate.embedded.launch import python_command
+from tidegate.embedded import wire
+from tidegate.embedded.forking.launch import python_command
+from tidegate.embedded.transport import fileio
 
 _THREAD_POOLS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR")
 _READ_AT_START = ("LD_", "PYTHON", "MALLOC_", "GLIBC_", "LC_")

@@ -17,19 +17,20 @@ import msgspec
 from tidegate._locks import RLock
 from tidegate._os import files, processes
 from tidegate.debugging import bars, breakpoints, stacks
-from tidegate.embedded import folder, sockets, wire
+from tidegate.embedded import wire
 from tidegate.embedded.client.codec import PLAIN
 from tidegate.embedded.client.context import ExecutionContext
 from tidegate.embedded.client.engine import EmbeddedEngine
 from tidegate.embedded.client.refs import WEAK, Ref
-from tidegate.embedded.link import Link
-from tidegate.embedded.warm.worker import Imports
+from tidegate.embedded.forking.birth import Imports
+from tidegate.embedded.transport import folder, sockets
+from tidegate.embedded.transport.link import Link
 from tidegate.embedded.worker import unrolling
 from tidegate.embedded.worker.generators import Producer
-from tidegate.embedded.worker.marks import Marks
+from tidegate.embedded.worker.output_tags import Marks
 from tidegate.engine import current
-from tidegate.engine.errors import earns_retry
 from tidegate.engine.specs import MethodSpec, Needs, Placement, TaskSpec, to_amounts
+from tidegate.serialization.errors import earns_retry
 
 NONE = pickle.dumps(None, 5)
 _BUSY_AFTER_S = 0.1

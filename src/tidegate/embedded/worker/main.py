@@ -9,13 +9,13 @@ import os
 import msgspec
 
 from tidegate._os import orphans, processes
-from tidegate.embedded import forkserver, wire
-from tidegate.embedded.warm import seeds
-from tidegate.embedded.warm import worker as warm
+from tidegate.embedded import wire
+from tidegate.embedded.forking import birth as warm
+from tidegate.embedded.forking import forkserver, seeds
 from tidegate.embedded.worker import environment, shared_memory
 from tidegate.embedded.worker.actor import ActorHost
 from tidegate.embedded.worker.tasks import TaskHost
-from tidegate.engine import by_value
+from tidegate.usercode import by_value
 
 _Settings = tuple[wire.JobConfig, wire.WorkerKind, dict[bytes, bytes]]
 

@@ -17,17 +17,18 @@ from types import FrameType, GeneratorType
 from typing import Any
 
 from tidegate._os import descriptors, meminfo, processes
-from tidegate.embedded import fileio, wire
+from tidegate.embedded import wire
 from tidegate.embedded.client import codec
 from tidegate.embedded.client.interrupts import interrupt_main_thread
 from tidegate.embedded.client.loading import ArgumentLost
 from tidegate.embedded.client.refs import Ref
+from tidegate.embedded.transport import fileio
 from tidegate.embedded.worker import deadlines, recursion, setup_hook
 from tidegate.embedded.worker.host import Host, Packed, hand_over
 from tidegate.embedded.worker.leftovers import Leftovers
 from tidegate.embedded.worker.unrolling import Unfinished
-from tidegate.engine.function_names import full_name
 from tidegate.engine.specs import STREAMING
+from tidegate.usercode.function_names import full_name
 
 _COLLECT_IF_IDLE_S = 1.0
 _IMPORT_POLL_S = 0.01

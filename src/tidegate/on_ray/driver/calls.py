@@ -11,7 +11,6 @@ import ray.cloudpickle
 
 from tidegate.engine.protocol import Submit
 from tidegate.engine.specs import STREAMING, MethodSpec, RetryOn, TaskSpec
-from tidegate.engine.unsendable import UnsendableArguments
 from tidegate.on_ray.driver import options
 from tidegate.on_ray.errors import translated
 from tidegate.on_ray.payloads import PLAIN, as_value, dumps
@@ -19,6 +18,7 @@ from tidegate.on_ray.refs import RayRef, load_by_hand
 from tidegate.on_ray.session import Session
 from tidegate.on_ray.streams import RayStream
 from tidegate.on_ray.worker import actors
+from tidegate.serialization.unsendable import UnsendableArguments
 
 
 def call(session: Session, remote: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

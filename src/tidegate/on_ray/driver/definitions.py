@@ -6,11 +6,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.engine.caches import cached
+from tidegate._bounded import cached
 from tidegate.engine.protocol import Code, Engine
 from tidegate.engine.specs import ActorSpec, RetryOn, TaskSpec
 from tidegate.on_ray.payloads import Payload
 from tidegate.on_ray.worker import actors, tasks
+from tidegate.usercode import captures
 
 _MAX_DEFINITIONS = 64
 """For one function or class. Each holds a copy of its code."""
@@ -42,4 +43,4 @@ class Definitions:
         return cached(made, key, lambda: actors.stand_in(*parts), _MAX_DEFINITIONS)
 
     def _exported(self, code: Code) -> tuple[Payload, dict[object, Any]]:
-        return code.export(self._engine, lambda: (Payload.of(code), {}))  # type: ignore[no-any-return]
+        return captures.export(code, self._engine, lambda: (Payload.of(code), {}))  # type: ignore[no-any-return]

@@ -15,7 +15,7 @@ import msgspec
 import ray
 
 from tidegate._locks import RLock
-from tidegate.engine import current, serializers
+from tidegate.engine import current
 from tidegate.engine.metrics import Series
 from tidegate.engine.protocol import Code, Submit, Waitable
 from tidegate.engine.records import (
@@ -43,8 +43,7 @@ from tidegate.engine.specs import (
     TaskSpec,
     to_amounts,
 )
-from tidegate.engine.unsendable import value_error
-from tidegate.on_ray import mail, metrics
+from tidegate.on_ray import driver_messages, metrics
 from tidegate.on_ray.buffers import forget_the_store
 from tidegate.on_ray.driver import addresses, calls, groups, options
 from tidegate.on_ray.driver.calls import RayActorClient
@@ -64,6 +63,8 @@ from tidegate.on_ray.session import Session
 from tidegate.on_ray.streams import RayStream
 from tidegate.on_ray.worker import debugging
 from tidegate.on_ray.worker.actors import interface_of
+from tidegate.serialization.unsendable import value_error
+from tidegate.usercode import serializers
 
 _inner, _session = attrgetter("inner"), attrgetter("ray_session")
 _MAX_CANCELLED = 1000
@@ -96,7 +97,7 @@ class RayEngine:
         self._flusher = Flusher() if owns_ray else None
         self.session = Session()
         job_id = self._ray_context.get_job_id()
-        self._mailbox = mail.Mailbox(job_id, shows_bars) if self.is_driver else None
+        self._mailbox = driver_messages.Mailbox(job_id, shows_bars) if self.is_driver else None
         self._context = ContextReader(self._base_env)
         self._definitions = Definitions(self, attach)
         self._cancelled: deque[str] = deque(maxlen=_MAX_CANCELLED)
@@ -191,13 +192,13 @@ class RayEngine:
             raise translated(error) from None
 
     def tell_driver(self, kind: str, line: str) -> None:
-        mail.post(mail.Incident(kind, line))
+        driver_messages.post(driver_messages.Incident(kind, line))
 
     def show_bars(self, lines: list[str]) -> None:
-        mail.post_bars(lines)
+        driver_messages.post_bars(lines)
 
     def add_metrics(self, changes: list[Series]) -> None:
-        mail.post(mail.Metrics(changes))
+        driver_messages.post(driver_messages.Metrics(changes))
 
     def read_metrics(self) -> list[Series]:
         self.session.check()

@@ -19,9 +19,9 @@ import msgspec
 import ray
 
 from tidegate._os import descriptors, processes
-from tidegate.engine import timeouts
-from tidegate.engine.wording import describe_timeout
-from tidegate.memory._guard import MemoryGuard, over_limit_message, signal_tree
+from tidegate.debugging.wording import describe_timeout
+from tidegate.limits import timeouts
+from tidegate.limits.guard import MemoryGuard, over_limit_message, signal_tree
 from tidegate.on_ray.guard import reports
 from tidegate.on_ray.guard.status import MAX_STATUS_BYTES, Status
 from tidegate.on_ray.kv import KeyValueStore

@@ -7,8 +7,8 @@ import time
 import msgspec
 
 from tidegate._sizes import format_size
-from tidegate.engine.incidents import gist, kind_of
-from tidegate.on_ray import mail
+from tidegate.debugging.incidents import gist, kind_of
+from tidegate.on_ray import driver_messages
 from tidegate.on_ray.guard.status import Status
 from tidegate.on_ray.kv import KeyValueStore, Kill, Usage, excuse_key, timeout_key
 
@@ -31,7 +31,7 @@ def record_kill(kv: KeyValueStore, status: Status, text: str, is_timeout: bool) 
     kv.put("kill", f"{time.time():.6f}", msgspec.msgpack.encode(Kill(reason, keys)))
     if keys and not is_timeout:  # The id of a task or an actor ends with that of its job.
         job_id = (status.actor_id or status.task_ids[0])[-_JOB_ID_DIGITS:]
-        mail.post(mail.Incident(kind_of(text), gist(text)), job_id, kv)
+        driver_messages.post(driver_messages.Incident(kind_of(text), gist(text)), job_id, kv)
 
 
 def forget_old_kills(kv: KeyValueStore) -> None:

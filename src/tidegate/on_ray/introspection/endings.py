@@ -15,11 +15,11 @@ from collections.abc import Callable, Iterator
 import msgspec
 import ray
 
-from tidegate.engine.error_text import shortened
+from tidegate.debugging.wording import DID_NOT_SHUT_DOWN, describe_program_end, program_name
 from tidegate.engine.records import EventRecord, Snapshot
-from tidegate.engine.wording import DID_NOT_SHUT_DOWN, describe_program_end, program_name
 from tidegate.on_ray.flushing import wait_for_lock
 from tidegate.on_ray.kv import KeyValueStore
+from tidegate.serialization.error_text import shortened
 
 _MAX_PROGRAMS = 200
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from tidegate.debugging.wording import actor_title
 from tidegate.engine.records import ActorRecord, EventRecord
-from tidegate.engine.wording import actor_title
 from tidegate.on_ray.kv import KeyValueStore, Kill
 
 _MAX_KILLS = 1000

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tidegate._sizes import format_size
+from tidegate.debugging.wording import amounts, group_title, listed, sentence, unknown_id
 from tidegate.engine.records import ActorRecord, GroupRecord, NodeRecord, Snapshot, TaskRecord
 from tidegate.engine.selection import BRIEF
-from tidegate.engine.wording import amounts, group_title, listed, sentence, unknown_id
 from tidegate.on_ray.introspection.snapshot import take_snapshot
 
 _TASK_ID_DIGITS = 48

@@ -7,9 +7,9 @@ from typing import Any
 
 from ray.core.generated import common_pb2
 
-from tidegate.engine import error_text
-from tidegate.engine.error_text import ErrorText
 from tidegate.on_ray.errors import without_colour
+from tidegate.serialization import error_text
+from tidegate.serialization.error_text import ErrorText
 
 _CARRIED = re.compile(r"^tidegate\.on_ray\.errors\.(\w+): ", re.MULTILINE)
 _DECLINED = {"OverLimit": "OutOfMemoryError", "OverTime": "TaskTimeoutError"}

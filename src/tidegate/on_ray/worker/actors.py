@@ -12,11 +12,11 @@ from typing import Any
 
 import ray
 
-from tidegate.engine import instances
 from tidegate.engine.specs import ActorSpec
 from tidegate.on_ray.errors import carried
 from tidegate.on_ray.payloads import Payload, as_result
 from tidegate.on_ray.worker import generators, limits, names, retries
+from tidegate.usercode import instances
 
 RETRY_KEYWORD = "_tidegate_retry_on"
 UNROLL = "_tidegate_unroll"

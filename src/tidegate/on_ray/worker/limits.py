@@ -6,9 +6,9 @@ import functools
 
 import ray
 
-from tidegate.engine import timeouts
+from tidegate.debugging.wording import actor_title
 from tidegate.engine.specs import TaskSpec
-from tidegate.engine.wording import actor_title
+from tidegate.limits import timeouts
 from tidegate.on_ray import kv
 from tidegate.on_ray.errors import OverLimit, OverTime
 from tidegate.on_ray.guard.link import GuardLink

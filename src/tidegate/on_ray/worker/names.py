@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tidegate.engine.function_names import full_name
+from tidegate.usercode.function_names import full_name
 
 _full_names: dict[str, str] = {}
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import ray
 
-from tidegate.engine.incidents import describe_retry
-from tidegate.on_ray import mail
+from tidegate.debugging.incidents import describe_retry
+from tidegate.on_ray import driver_messages
 from tidegate.on_ray.errors import Retryable
 
 
 def note_error(error: Exception, who: str, max_retries: int) -> Exception:
     """Return `error`, which the running call is about to raise."""
     if isinstance(error, Retryable) and not 0 <= max_retries <= _attempt():
-        mail.post(mail.Incident(*describe_retry(who, error.text)))
+        driver_messages.post(driver_messages.Incident(*describe_retry(who, error.text)))
     return error
 
 
@@ -21,7 +21,7 @@ def note_start(class_name: str) -> None:
     actor_id = ray.get_runtime_context().get_actor_id()
     if restarts := ray._private.state.actors(actor_id).get("NumRestarts"):
         line = f"Actor {class_name} has lost its process, and starts again (restart {restarts:,})."
-        mail.post(mail.Incident(f"Actor {class_name} restarts", line))
+        driver_messages.post(driver_messages.Incident(f"Actor {class_name} restarts", line))
 
 
 def _attempt() -> int:

@@ -10,8 +10,8 @@ _STAY_RAYS = tuple(f"{_CORE}.{name}:" for name in ("refused", "runtime_env", "se
 """What these stand in for needs no cluster, so the originals serve."""
 
 _PICKLING = {
-    "CloudPickler": "tidegate.engine.pickler:Pickler",
-    "Pickler": "tidegate.engine.pickler:Pickler",
+    "CloudPickler": "tidegate.serialization.pickler:Pickler",
+    "Pickler": "tidegate.serialization.pickler:Pickler",
     "dump": f"{_HERE}.serialization:dump",
     "dumps": f"{_CORE}.lifecycle:dumps",
 }

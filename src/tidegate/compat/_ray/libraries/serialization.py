@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import IO, Any
 
-from tidegate.engine import pickler
+from tidegate.serialization import pickler
 
 
 def dump(

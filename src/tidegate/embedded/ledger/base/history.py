@@ -11,8 +11,8 @@ from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.model import Scope
-from tidegate.engine.error_text import shortened
 from tidegate.engine.records import ActorRecord, EventKind, EventRecord
+from tidegate.serialization.error_text import shortened
 
 MAX_EVENTS = 1000
 MAX_DEAD_ACTORS = 1000

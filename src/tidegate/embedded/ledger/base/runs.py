@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from tidegate.engine.error_text import ErrorText
+from tidegate.serialization.error_text import ErrorText
 
 
 class Run(Struct, gc=False):

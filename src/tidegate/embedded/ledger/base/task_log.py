@@ -13,9 +13,9 @@ from msgspec import structs
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.call_batches import CallBatch
 from tidegate.embedded.ledger.base.runs import Run
-from tidegate.engine import error_text
-from tidegate.engine.error_text import ErrorText
 from tidegate.engine.records import MAX_OUTPUT_LINES
+from tidegate.serialization import error_text
+from tidegate.serialization.error_text import ErrorText
 
 MAX_ENDED = 10_000
 """Of each of: tasks that succeeded, calls that did, failures, and failures that others caused."""

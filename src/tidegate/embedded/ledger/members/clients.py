@@ -5,7 +5,7 @@ from __future__ import annotations
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.ids import Ids
-from tidegate.embedded.ledger.base.journal import Journal
+from tidegate.embedded.ledger.base.job_output import Journal
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.model import Client, JobClient, Node, Preload, Scope, Worker
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tidegate.debugging.wording import DID_NOT_SHUT_DOWN, describe_program_end
 from tidegate.embedded.ledger.base.agenda import Agenda, PeerGone
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.members.clients import Clients
@@ -12,7 +13,6 @@ from tidegate.embedded.ledger.recovery.jobs import JobEndings
 from tidegate.embedded.ledger.work.callers import Callers
 from tidegate.embedded.ledger.work.streams import Streams
 from tidegate.embedded.ledger.workers.processes import Workers
-from tidegate.engine.wording import DID_NOT_SHUT_DOWN, describe_program_end
 
 
 class Departures:

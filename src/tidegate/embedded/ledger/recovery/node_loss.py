@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tidegate.debugging.wording import describe_exit
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.agenda import Agenda, NodeFailedToStart, PeerGone
 from tidegate.embedded.ledger.base.clock import Clock
@@ -14,7 +15,6 @@ from tidegate.embedded.ledger.recovery.worker_loss import WorkerLoss
 from tidegate.embedded.ledger.scheduling.groups import Groups
 from tidegate.embedded.ledger.states import NodeState
 from tidegate.embedded.ledger.work.dispatch import Dispatcher
-from tidegate.engine.wording import describe_exit
 
 
 def drain_deadline(node: Node) -> object:

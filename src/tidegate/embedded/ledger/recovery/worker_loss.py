@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tidegate.debugging.wording import describe_exit, describe_timeout
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.model import KillReason, Node, Worker
@@ -16,8 +17,7 @@ from tidegate.embedded.ledger.work.dispatch import Dispatcher
 from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.embedded.ledger.workers.pools import WorkerPools
 from tidegate.embedded.ledger.workers.processes import Workers, subject_of, title_of
-from tidegate.engine.wording import describe_exit, describe_timeout
-from tidegate.memory._guard import over_limit_message
+from tidegate.limits.guard import over_limit_message
 
 
 class WorkerLoss:

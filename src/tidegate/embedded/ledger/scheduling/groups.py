@@ -28,8 +28,8 @@ from tidegate.embedded.ledger.model import (
 )
 from tidegate.embedded.ledger.objects.references import Objects, check_id
 from tidegate.embedded.ledger.resources import Resources, outline
+from tidegate.embedded.ledger.scheduling.bundles import pack, pack_by_label, taking_order
 from tidegate.embedded.ledger.scheduling.leases import Leases
-from tidegate.embedded.ledger.scheduling.packing import pack, pack_by_label, taking_order
 from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.states import GroupState
 from tidegate.engine.records import GroupRecord

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from tidegate._sizes import format_size
+from tidegate.debugging.wording import listed, sentence
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.history import History
@@ -25,7 +26,6 @@ from tidegate.embedded.ledger.views.shortages import Shortages
 from tidegate.embedded.ledger.work.actors import Actors
 from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.embedded.ledger.workers.processes import Workers
-from tidegate.engine.wording import listed, sentence
 
 _MAX_SUBJECTS = 10
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Set
 from typing import Any
 
 from tidegate._sizes import format_size
+from tidegate.debugging.wording import listed
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.members.clients import Clients
@@ -24,7 +25,6 @@ from tidegate.embedded.ledger.views.names import function_of, name_of
 from tidegate.embedded.ledger.work.actors import Actors
 from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.engine.records import ReferenceRecord
-from tidegate.engine.wording import listed
 
 
 class Holders:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from tidegate.debugging.wording import group_title
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.model import Group, SchedulingClass, Task, Work
 from tidegate.embedded.ledger.resources import describe
-from tidegate.engine.wording import group_title
 
 
 def function_of(work: Work) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from tidegate._sizes import format_size
+from tidegate.debugging.wording import listed, sentence
 from tidegate.embedded.ledger.autoscaler.planning import Planner
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.members.nodes import Nodes
@@ -21,7 +22,6 @@ from tidegate.embedded.ledger.scheduling.memory import (
 from tidegate.embedded.ledger.scheduling.placement import Placer, may_start
 from tidegate.embedded.ledger.states import GroupState, NodeState
 from tidegate.embedded.ledger.views.names import group_name, name_of, needs_of
-from tidegate.engine.wording import listed, sentence
 
 
 def _is_tight(node: Node, sched_class: SchedulingClass) -> bool:

@@ -14,7 +14,7 @@ from tidegate.embedded.ledger.autoscaler.decisions import Autoscaler
 from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.base.ids import Ids
-from tidegate.embedded.ledger.base.journal import Journal
+from tidegate.embedded.ledger.base.job_output import Journal
 from tidegate.embedded.ledger.base.task_log import TaskLog
 from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.members.nodes import Nodes

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.base.ids import Ids
-from tidegate.embedded.ledger.base.journal import Journal
+from tidegate.embedded.ledger.base.job_output import Journal
 from tidegate.embedded.ledger.base.runs import Run
 from tidegate.embedded.ledger.base.task_log import TaskLog
 from tidegate.embedded.ledger.model import Task, Worker
@@ -21,10 +21,10 @@ from tidegate.embedded.ledger.work.actors import Actors
 from tidegate.embedded.ledger.work.calls import ActorUse, Calls
 from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.embedded.ledger.workers.processes import Workers, started_tasks
-from tidegate.engine.error_text import ErrorText
 from tidegate.engine.records import MAX_OUTPUT_LINES, ActorRecord, TaskRecord
 from tidegate.engine.selection import Selection, rare_first
 from tidegate.engine.specs import to_amounts
+from tidegate.serialization.error_text import ErrorText
 
 
 def _kind_of_failure(run: Run) -> tuple[str, str | None]:

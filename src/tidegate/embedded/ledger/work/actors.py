@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from tidegate.debugging.incidents import gist, kind_of
+from tidegate.debugging.wording import actor_title
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.agenda import Agenda, DetachedActorDied
 from tidegate.embedded.ledger.base.clock import Clock
@@ -20,10 +22,8 @@ from tidegate.embedded.ledger.states import ActorState
 from tidegate.embedded.ledger.work.callers import Callers
 from tidegate.embedded.ledger.workers.pools import WorkerPools
 from tidegate.embedded.ledger.workers.processes import Workers
-from tidegate.engine.incidents import gist, kind_of
 from tidegate.engine.records import ActorRecord
 from tidegate.engine.specs import to_amounts
-from tidegate.engine.wording import actor_title
 
 _WAITING, _QUEUED, _STARTING, _ALIVE, _BACKING_OFF, _DEAD = ActorState
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tidegate.debugging.incidents import describe_retry, gist, kind_of
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.agenda import Agenda
 from tidegate.embedded.ledger.base.clock import Clock
@@ -35,7 +36,6 @@ from tidegate.embedded.ledger.states import TaskState
 from tidegate.embedded.ledger.work.definitions import Definitions
 from tidegate.embedded.ledger.workers.pools import WorkerPools
 from tidegate.embedded.ledger.workers.processes import started_tasks
-from tidegate.engine.incidents import describe_retry, gist, kind_of
 from tidegate.engine.specs import STREAMING
 
 _WAITING, _QUEUED, _SENT, _DONE = TaskState

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import islice
 
+from tidegate.debugging.wording import actor_title
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.history import History
@@ -14,7 +15,6 @@ from tidegate.embedded.ledger.model import KillReason, Node, ProtocolError, Task
 from tidegate.embedded.ledger.objects.inline import InlineBudget
 from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.states import WorkerState
-from tidegate.engine.wording import actor_title
 
 _STARTING, _IDLE, _BUSY, _LEAVING = WorkerState
 

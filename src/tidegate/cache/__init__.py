@@ -1,0 +1,1 @@
+"""Private: keeps finished results in a folder, under keys made of the code and the arguments."""

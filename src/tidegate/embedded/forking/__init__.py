@@ -1,0 +1,1 @@
+"""Makes the engine's processes, by a fork wherever that is safe."""

@@ -1,0 +1,166 @@
+"""Forking the engine from the driver: when that is safe, and what the child then forgets."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import gc
+import os
+import resource
+import signal
+import sys
+import threading
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from tidegate._os import meminfo
+from tidegate._sizes import MIB, format_size
+from tidegate.embedded.forking import hazards, libraries, seeds
+from tidegate.usercode import serializers
+
+T = TypeVar("T")
+
+_MAX_HEAP_BYTES = 512 * MIB
+_kept: list[object] = []
+"""The driver's objects. Their finalizers must not run here too."""
+_has_asked = False
+
+
+def obstacle(memory_bytes: int) -> str | None:
+    """Return why this process must not be forked for a cluster, or None."""
+    global _has_asked
+    is_repeat, _has_asked = _has_asked, True
+    if is_repeat:
+        return "it has called init() before"
+    if threading.current_thread() is not threading.main_thread():
+        return "init() was not called on its main thread"
+    monitoring: Any = getattr(sys, "monitoring", None)
+    if (
+        sys.gettrace()
+        or sys.getprofile()
+        or (monitoring and any(map(monitoring.get_tool, range(6))))
+    ):
+        return "a debugger or profiler is attached"
+    if reason := hazards.before_fork():
+        return reason
+    heap_bytes = meminfo.anonymous_bytes(os.getpid())
+    if heap_bytes > min(_MAX_HEAP_BYTES, memory_bytes // 8):
+        return f"it holds {format_size(heap_bytes)}, which its copy would keep for good"
+    from tidegate.embedded.forking.effects import changes_to_libraries
+
+    return changes_to_libraries(sys._getframe())
+
+
+def forget_the_driver(own_fds: frozenset[int], users: Mapping[str, object]) -> None:
+    """Make a child of the driver look like a new interpreter that has imported some libraries."""
+    _close_files(own_fds)
+    _reset_signals()
+    _reset_exit_handlers()
+    _kept.append(users)
+    for name in users:
+        del sys.modules[name]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    seeds.searched.move_to_end()
+    sys.argv[:] = ["-c"]
+    sys.path_importer_cache.clear()
+    _reset_logging()
+    # Libraries add filters for their own messages or categories, and programs for all.
+    filters: Any = warnings.filters
+    filters[:] = [
+        (action, text, category, module, line)
+        for action, text, category, module, line in filters
+        if text or module or category.__module__ != "builtins" or _is_default(action, category)
+    ]
+    with contextlib.redirect_stderr(None):  # The driver has said which of them are invalid.
+        warnings._processoptions(sys.warnoptions)  # type: ignore[attr-defined]
+    _kept.append(serializers.custom.copy())
+    serializers.custom.clear()
+    gc.freeze()
+
+
+def _is_default(action: str, category: type) -> bool:
+    quiet = DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning
+    return action == "ignore" and category in quiet
+
+
+def _close_files(own_fds: frozenset[int]) -> None:
+    """Their numbers stay taken, since the driver's objects still have them."""
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd not in own_fds and fd not in (2, nowhere) and os.path.lexists(f"/proc/self/fd/{fd}"):
+            os.dup2(nowhere, fd, inheritable=fd < 2)
+    if nowhere > 2:
+        os.close(nowhere)
+    _kept.extend((sys.stdin, sys.stdout, sys.stderr))
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+
+
+def _reset_signals() -> None:
+    signal.set_wakeup_fd(-1)
+    faulthandler.disable()
+    for number in signal.valid_signals():
+        if callable(handler := signal.getsignal(number)):
+            _kept.append(handler)
+            signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+
+
+class _Everything:
+    """Equals every exit handler, and keeps it, where `atexit._clear` would drop its object."""
+
+    def __eq__(self, handler: object) -> bool:
+        _kept.append(handler)
+        return True
+
+
+def _reset_exit_handlers() -> None:
+    atexit.unregister(_Everything())  # type: ignore[arg-type]
+    finalize: Any = weakref.finalize
+    _kept.append(finalize._registry)
+    finalize._registry, finalize._registered_with_atexit = {}, False
+    if "logging" in sys.modules:
+        atexit.register(sys.modules["logging"].shutdown)
+    if "multiprocessing.util" in sys.modules:
+        atexit.register(sys.modules["multiprocessing.util"]._exit_function)
+
+
+def _reset_logging() -> None:
+    logging: Any = sys.modules.get("logging")
+    if logging is None:
+        return
+    loggers = logging.root.manager.loggerDict
+    theirs = [logging.root]
+    theirs += [loggers.pop(n) for n in list(loggers) if libraries.package_of(n) not in sys.modules]
+    handlers = [handler for each in theirs for handler in getattr(each, "handlers", ())]
+    _kept.append((theirs, handlers))
+    logging._handlerList[:] = [ref for ref in logging._handlerList if ref() not in handlers]
+    logging.root.handlers = []
+    logging.root.setLevel(logging.WARNING)
+
+
+def on_a_new_thread(fork: Callable[[], T]) -> T:
+    """A child that is forked there has none of the driver's stack, context or thread's state."""
+    outcome: list[Any] = []
+    done = _thread.allocate_lock()
+    done.acquire()
+
+    def run() -> None:
+        try:
+            _thread.stack_size(before)
+            outcome.append(fork())
+        finally:
+            done.release()
+
+    limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    before = _thread.stack_size(limit if 8 * MIB < limit < 256 * MIB else 8 * MIB)
+    _thread.start_new_thread(run, ())
+    done.acquire()
+    result: T = outcome[0]
+    return result

@@ -1,0 +1,1 @@
+"""Private: stops the work that passes its limit of memory or time."""

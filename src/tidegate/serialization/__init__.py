@@ -1,0 +1,1 @@
+"""Private: values and errors to bytes and back."""
