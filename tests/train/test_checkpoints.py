@@ -1,4 +1,4 @@
-"""A checkpoint resumes its own job and no other. What release 0.2.0 stored still works."""
+"""A checkpoint resumes its own job and no other. What each release stored still works."""
 
 import errno
 import functools
@@ -17,7 +17,7 @@ import pytest
 import xgboost
 
 from tests.train import direct
-from tests.train.formats import jobs
+from tests.train.formats import jobs, jobs_v2
 from tests.train.helpers import kinds
 from tidegate import train
 from tidegate.exceptions import TidegateWarning
@@ -211,3 +211,38 @@ def test_checkpoint_of_an_array_from_the_first_release_resumes(tmp_path):
     result = direct.fit(params, data, 4, checkpoint_dir=tmp_path)
     assert result.events[0].round == 2
     assert result.model.get_dump() == direct.fit(params, data, 4).model.get_dump()
+
+
+@pytest.mark.parametrize("name", jobs_v2.NAMES)
+def test_checkpoints_and_models_of_the_second_release_give_what_they_gave(
+    name, tmp_path, monkeypatch
+):
+    expected, options = pd.read_csv(jobs.HERE / "predictions-v2.csv"), jobs_v2.job(name, tmp_path)
+    library, suffix = (xgboost, "json") if "xgboost" in name else (lightgbm, "txt")
+    saved = library.Booster(model_file=str(jobs.HERE / f"{name}-v2.{suffix}"))
+    found = train.predict(saved, options["data"])[:60]
+    np.testing.assert_allclose(found, expected[f"{name} saved"], 1e-6)
+
+    shutil.copy(jobs.HERE / f"{name}-v2.log", tmp_path / "rounds.log")
+    fit = functools.partial(train.fit, rounds=jobs.ROUNDS, checkpoint_dir=tmp_path, **options)
+    if "custom" in name and sys.version_info[:2] != (3, 11):  # It knows functions by bytecode.
+        with pytest.raises(ValueError, match="other objective"):
+            fit()
+        return
+    result = fit()
+    assert result.events[0].round == jobs.SAVED_ROUNDS
+    found = train.predict(result.model, options["data"])[:60]
+    np.testing.assert_allclose(found, expected[f"{name} resumed"], 1e-6)
+    if "custom" in name:
+        monkeypatch.setitem(jobs_v2.WEIGHTS, "under", 3.0)
+        with pytest.raises(ValueError, match="other objective"):
+            fit()
+
+
+@pytest.mark.filterwarnings("ignore:.*If you are loading a serialized model")
+@pytest.mark.parametrize("library", jobs_v2.LIBRARIES)
+def test_estimators_pickled_by_the_second_release_predict_what_they_did(library):
+    estimator = pickle.loads((jobs.HERE / f"{library}-classifier-v2.pickle").read_bytes())
+    found = estimator.predict_proba(jobs.frame().drop(columns="y"))[:60, 1]
+    expected = pd.read_csv(jobs.HERE / "predictions-v2.csv")[f"{library} classifier"]
+    np.testing.assert_allclose(found, expected, 1e-6)
