@@ -137,8 +137,8 @@ def worker_bytes(folder):
     peaks = []
 
     def sample(_):
-        keeper = next(p for p in measure.family() if p.name() == "tidegate-keeper")
-        peaks.append(measure.pss_bytes([keeper.parent(), keeper, *keeper.children()]))
+        holder = next(p for p in measure.family() if p.name() == "tidegate-shards")
+        peaks.append(measure.pss_bytes([holder.parent(), holder, *holder.children()]))
 
     with tg.init(num_cpus=2):
         train.fit(PARAMS, train.Dataset(folder, "y"), 8, workers=WORKERS, on_progress=sample)

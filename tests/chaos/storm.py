@@ -32,7 +32,7 @@ SILENCE_LIMIT_S = 3
 DEAF = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
 """A driver ignores Ctrl-C until it is ready for it."""
 NAMES = {
-    "worker": ("tidegate-worker", "tidegate-keeper", "tg:"),
+    "worker": ("tidegate-worker", "tidegate-shards", "tg:"),
     "template": ("tidegate-warm",),
     "fork-server": ("tidegate-fork",),
     "head": ("tidegate-head",),

@@ -28,7 +28,7 @@ from tidegate.embedded.ledger.core import ProtocolError
 from tidegate.embedded.ledger.model import TaskDefinition, Worker
 from tidegate.embedded.transport import folder, sockets
 from tidegate.embedded.transport.link import Link
-from tidegate.train._checkpoint import Checkpoint
+from tidegate.train._checkpoints.log import Checkpoint
 
 TESTS = Path(__file__).parents[1]
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "400"))

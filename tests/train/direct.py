@@ -14,10 +14,11 @@ import pytest
 
 from tidegate import train
 from tidegate.serialization.errors import unpack_error
-from tidegate.train import _fit, _trainer
-from tidegate.train._attempt import TRAIN, Attempt, Holding, library
+from tidegate.train import _fit
+from tidegate.train._data.discovery import spread
+from tidegate.train._elastic import trainer
+from tidegate.train._elastic.attempt import TRAIN, Attempt, Holding, library
 from tidegate.train._schema import join
-from tidegate.train._tables.discovery import spread
 
 
 def fit(*arguments, dies_after=None, **options):
@@ -69,7 +70,7 @@ def _rank(pool, attempt, homes, line):
         targets = join([block.targets() for block in blocks])
         held = pool.library.hold(pool.recipe, blocks, use, 1)
         data[name].append(Holding(shards, targets, held))
-    _trainer.train(pool.library, pool.recipe, attempt, data, line, lambda: False)
+    trainer.train(pool.library, pool.recipe, attempt, data, line, lambda: False)
 
 
 def _attempt(pool, progress, plan, rounds):

@@ -3,8 +3,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tidegate import train
+from tidegate.train._data.discovery import discover
 from tidegate.train._schema import join
-from tidegate.train._tables.discovery import discover
 
 BINARY = {"objective": "binary:logistic", "max_depth": 4}
 

@@ -21,7 +21,7 @@ from tests.train.formats import jobs, jobs_v2
 from tests.train.helpers import kinds
 from tidegate import train
 from tidegate.exceptions import TidegateWarning
-from tidegate.train._identity import digest
+from tidegate.train._checkpoints.version2 import digest
 
 pytestmark = pytest.mark.usefixtures("shared")
 
@@ -132,7 +132,7 @@ def test_digest_follows_code_and_values_but_not_their_place_or_process(tmp_path)
     program = """
         import functools, logging, threading, numpy as np
         from scipy.special import expit
-        from tidegate.train._identity import digest
+        from tidegate.train._checkpoints.version2 import digest
         LOCK, LOG, WEIGHTS = threading.Lock(), logging.getLogger("x"), np.arange(5000.0)
         class Loss:
             def __call__(self, scores, rows, floor=0.5):

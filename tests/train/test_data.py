@@ -13,7 +13,7 @@ from tests.support import command
 from tests.train import direct
 from tests.train.helpers import BINARY, coded, kinds, make_table, write_files
 from tidegate import train
-from tidegate.train._tables.discovery import discover
+from tidegate.train._data.discovery import discover
 
 pytestmark = pytest.mark.usefixtures("shared")
 

@@ -13,13 +13,13 @@ from tests.train import direct
 from tests.train.faults import Faults
 from tests.train.helpers import BINARY, kinds, make_table, same_model
 from tidegate import train
-from tidegate.train._pool import WorkerPool
+from tidegate.train._elastic.pool import WorkerPool
 from tidegate.train._xgboost import parameters
 
 pytestmark = pytest.mark.usefixtures("shared")
 
 
-@pytest.mark.parametrize("frozen", [os.getpid, os.getppid], ids=["trainer", "keeper"])
+@pytest.mark.parametrize("frozen", [os.getpid, os.getppid], ids=["trainer", "holder"])
 def test_frozen_worker_is_replaced(data, tmp_path, frozen):
     faults = Faults(tmp_path, {3: 1}, 2, lambda: os.kill(frozen(), signal.SIGSTOP))
     result = train.fit(BINARY, data, 8, workers=2, callbacks=[faults], freeze_timeout_s=2)

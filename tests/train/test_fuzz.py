@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from tests.damage import ROUNDS, damaged
-from tidegate.train._checkpoint import FILE_NAME, Checkpoint
+from tidegate.train._checkpoints.log import FILE_NAME, Checkpoint
 
 JOB = {"parameters": {"max_depth": 3}}
 RECORDS = [{"round": number, "trees": "x" * 20 * number} for number in range(12)]

@@ -85,7 +85,7 @@ def _out(name: str, text: str, required: bool = True) -> Callable[[_F], _F]:
 
 
 def _local_files(what: str, sources: Iterable[str | None]) -> Iterator[tuple[str, str]]:
-    from tidegate.train._tables.files import find
+    from tidegate.train._data.files import find
 
     for source in sources:
         if source is not None and ("://" not in source or source.startswith("file://")):
@@ -149,7 +149,7 @@ def train(
     from rich import progress
     from rich.console import Console
 
-    from tidegate.train._checkpoint import FILE_NAME
+    from tidegate.train._checkpoints.log import FILE_NAME
 
     if options["early_stopping_rounds"] and not valid:
         raise click.UsageError("--early-stopping-rounds needs --valid.")
@@ -210,7 +210,7 @@ def predict(
     import pyarrow.csv
     import pyarrow.parquet
 
-    from tidegate.train._attempt import library
+    from tidegate.train._elastic.attempt import library
 
     refuse_clashes({"--out": out}, [("the model", model), *_local_files("the data", data)])
     saved = model.read_bytes()

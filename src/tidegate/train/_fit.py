@@ -17,16 +17,16 @@ from tidegate._names import suggest
 from tidegate._sizes import parse_size
 from tidegate.api.lifecycle import engine
 from tidegate.exceptions import RayError, TidegateWarning
-from tidegate.train import _attempt
-from tidegate.train._attempt import TRAIN, Hook, Recipe
-from tidegate.train._checkpoint import Checkpoint
-from tidegate.train._coordinator import Coordinator, Rules
+from tidegate.train._checkpoints.log import Checkpoint
 from tidegate.train._curves import Curves
 from tidegate.train._dataset import Dataset
-from tidegate.train._pool import Policy, WorkerPool
+from tidegate.train._elastic import attempt
+from tidegate.train._elastic.attempt import TRAIN, Hook, Recipe
+from tidegate.train._elastic.coordinator import Coordinator, Rules
+from tidegate.train._elastic.pool import Policy, WorkerPool
+from tidegate.train._elastic.progress import EarlyStopping, Progress
 from tidegate.train._predict import library_of
 from tidegate.train._prepare import NEEDS_LABEL, Job, complete, discover_all
-from tidegate.train._progress import EarlyStopping, Progress
 from tidegate.train._result import Event, Result, Round, TrainingError
 
 _NO_METRIC = (
@@ -91,7 +91,7 @@ def fit(
         start_from: A model to which the rounds are added.
         on_progress: Called here, in the driver, with each `Round` and `Event`.
     """
-    backend, params, evals = _attempt.library(library), dict(params), evals or {}
+    backend, params, evals = attempt.library(library), dict(params), evals or {}
     if callable(params.get("objective")):
         if objective is not None:
             raise ValueError("There are two objectives: one in params, and objective=. Give one.")

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 import tidegate
-from tidegate.train._attempt import Hook, library
+from tidegate.train._data.discovery import discover, gather
+from tidegate.train._data.layout import Layout
 from tidegate.train._dataset import Dataset
+from tidegate.train._elastic.attempt import Hook, library
 from tidegate.train._schema import Shard
-from tidegate.train._tables.discovery import discover, gather
-from tidegate.train._tables.layout import Layout
 
 
 def library_of(model: Any, what: str = "The model") -> str:

@@ -11,16 +11,16 @@ import numpy as np
 import xxhash
 
 from tidegate.exceptions import TidegateWarning
-from tidegate.train import _identity, _version1
-from tidegate.train._attempt import TRAIN, Recipe, library
-from tidegate.train._checkpoint import Checkpoint
-from tidegate.train._columns import match, with_columns_numbered
+from tidegate.train._checkpoints import version1, version2
+from tidegate.train._checkpoints.log import Checkpoint
+from tidegate.train._data.columns import match, with_columns_numbered
+from tidegate.train._data.discovery import discover
+from tidegate.train._data.inference import Traits
+from tidegate.train._data.layout import Layout
+from tidegate.train._data.scan import Sampling, scan
 from tidegate.train._dataset import Dataset
-from tidegate.train._scan import Sampling, scan
+from tidegate.train._elastic.attempt import TRAIN, Recipe, library
 from tidegate.train._schema import VERSION, Schema
-from tidegate.train._tables.discovery import discover
-from tidegate.train._tables.inference import Traits
-from tidegate.train._tables.layout import Layout
 
 NEEDS_LABEL = "Data to train or evaluate on must be a train.Dataset with a label (--label)."
 _BOUNDS = {"label_lower_bound", "label_upper_bound"}
@@ -91,7 +91,7 @@ def complete(
     summary = scan(layout, tasks, sampling, checkpoint is not None)
     if checkpoint is not None and checkpoint.version == 1:
         max_bin = int(recipe.params.get("max_bin", 256 if job.library == "xgboost" else 255))
-        edges, fingerprint = _version1.edges_and_fingerprint(layout, max_bin, tasks)
+        edges, fingerprint = version1.edges_and_fingerprint(layout, max_bin, tasks)
         _claim_version1(checkpoint, job, layouts, fingerprint)
     elif checkpoint is not None:
         _claim(checkpoint, job, layouts, summary.checksum, tasks)
@@ -114,16 +114,16 @@ def _claim(
     steering = [c for c in job.callbacks if isinstance(c, library(job.library).STEERING_CALLBACKS)]
     described = {
         "library": job.library,
-        "parameters": _identity.as_json(job.params),
-        "data": _identity.digest(
+        "parameters": version2.as_json(job.params),
+        "data": version2.digest(
             [checksum, layouts[TRAIN].schema.dumps(), job.data._feature_weights]
         ),
         "evals": [[name, checksums.get(name, checksum)] for name in job.evals],
-        "objective": _identity.digest(job.objective),
-        "metric": _identity.digest(job.metric),
+        "objective": version2.digest(job.objective),
+        "metric": version2.digest(job.metric),
         "start_from": job.start and xxhash.xxh3_64_hexdigest(job.start),
-        "callbacks that steer training": _identity.digest(steering),
-        "callbacks": _identity.digest(job.callbacks),
+        "callbacks that steer training": version2.digest(steering),
+        "callbacks": version2.digest(job.callbacks),
     }
     # One that only logs or saves may well differ from run to run, as by a folder's name.
     had_a_say = any(record["stop"] or record["steered"] for record in checkpoint.rounds)

@@ -17,8 +17,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 
 import tidegate
 from tidegate.exceptions import TidegateWarning
-from tidegate.train import _attempt
 from tidegate.train._dataset import Dataset
+from tidegate.train._elastic import attempt
 from tidegate.train._fit import even_share, fit
 from tidegate.train._predict import predict
 
@@ -223,7 +223,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             **options | (self.options or {}),
         )
         self.booster_ = self.result_.model
-        schema = _attempt.library(self.library).schema_of(self.booster_)
+        schema = attempt.library(self.library).schema_of(self.booster_)
         self.n_features_in_ = len(schema.features)
         self.__dict__.pop("feature_names_in_", None)
         if schema.named:
@@ -233,7 +233,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _scores(self, X: Any, **how: Any) -> Any:
         check_is_fitted(self)
         rows = _rows(X)
-        width = len(_attempt.library(self.library).schema_of(self.booster_).features)
+        width = len(attempt.library(self.library).schema_of(self.booster_).features)
         if hasattr(rows, "dtype") and rows.shape[1] != width:
             raise ValueError(
                 f"X has {rows.shape[1]} features, but {type(self).__name__} is expecting {width} "
@@ -250,7 +250,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if self.library == "lightgbm":
             values = self.booster_.feature_importance(kind).astype(float)
         else:
-            names = _attempt.library(self.library).schema_of(self.booster_).features
+            names = attempt.library(self.library).schema_of(self.booster_).features
             scores = self.booster_.get_score(importance_type=kind)
             values = np.array([scores.get(name, 0.0) for name in names])
         return values / (values.sum() or 1)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tidegate.train import Dataset
+from tidegate.train._data.discovery import discover
+from tidegate.train._data.inference import Traits
 from tidegate.train._dataset import ROLES
 from tidegate.train._schema import Block, Schema, join
-from tidegate.train._tables.discovery import discover
-from tidegate.train._tables.inference import Traits
 
 Data = Any
 

@@ -1,4 +1,4 @@
-"""LightGBM's part in elastic training: see `_attempt.Library`."""
+"""LightGBM's part in elastic training: see `_elastic.attempt.Library`."""
 
 import lightgbm
 

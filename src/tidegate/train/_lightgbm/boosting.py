@@ -17,11 +17,20 @@ import lightgbm
 import numpy as np
 
 from tidegate._os.processes import usable_cores
-from tidegate.train import _metrics
-from tidegate.train._attempt import TRAIN, Attempt, Holding, Meet, Recipe, Step, Use, targets_of
+from tidegate.train._elastic import metrics
+from tidegate.train._elastic.attempt import (
+    TRAIN,
+    Attempt,
+    Holding,
+    Meet,
+    Recipe,
+    Step,
+    Use,
+    targets_of,
+)
+from tidegate.train._elastic.metrics import Gathered, Means, Result, Scorer
 from tidegate.train._lightgbm import datasets, quantiles
 from tidegate.train._lightgbm.models import load, with_objective
-from tidegate.train._metrics import Gathered, Means, Result, Scorer
 from tidegate.train._schema import Block
 
 _HEAD_START_S = 0.01
@@ -230,7 +239,7 @@ def boost(
             return
         if peers is None or peers.is_root:
             trees = training.grow(objective)
-            scores = _metrics.scores(recipe, lambda dataset: training.evaluators[dataset]())
+            scores = metrics.scores(recipe, lambda dataset: training.evaluators[dataset]())
             if peers is not None:
                 peers.broadcast((trees, scores))
         else:

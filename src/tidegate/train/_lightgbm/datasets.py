@@ -8,7 +8,7 @@ import lightgbm
 import numpy as np
 
 from tidegate._os.pages import anonymous_file
-from tidegate.train._columns import spelt_for_library
+from tidegate.train._data.columns import spelt_for_library
 from tidegate.train._schema import Block, Schema, join
 
 _OF_SCORES = (

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import lightgbm
 import numpy as np
 
-from tidegate.train._attempt import Recipe
+from tidegate.train._elastic.attempt import Recipe
+from tidegate.train._elastic.metrics import is_by_query
 from tidegate.train._lightgbm import datasets, parameters
-from tidegate.train._metrics import is_by_query
 from tidegate.train._schema import Block
 
 if TYPE_CHECKING:
-    from tidegate.train._scan import Sampling, Summary
+    from tidegate.train._data.scan import Sampling, Summary
 
 _MEANS = (
     "l1",
@@ -44,7 +44,7 @@ _MAX_ROWS = (1 << 31) - 1
 
 def sampling(params: dict[str, Any], rows: int, values_per_row: float, width: int) -> Sampling:
     """Return the very rows that LightGBM would draw."""
-    from tidegate.train._scan import Sampling  # Workers load no pyarrow.
+    from tidegate.train._data.scan import Sampling  # Workers load no pyarrow.
 
     names = ("bin_construct_sample_cnt", "data_random_seed", "seed", "verbosity")
     text = " ".join(f"{name}={params[name]}" for name in names if name in params).encode()

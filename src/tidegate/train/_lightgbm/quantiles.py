@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tidegate.train._attempt import Holding, Recipe, shards_of, targets_of
-from tidegate.train._leaves import leaf_quantiles
-from tidegate.train._peers import Peers, Rows
+from tidegate.train._elastic.attempt import Holding, Recipe, shards_of, targets_of
+from tidegate.train._elastic.leaves import leaf_quantiles
+from tidegate.train._elastic.peers import Peers, Rows
 
 NAMES = ("regression_l1", "quantile", "mape")
 

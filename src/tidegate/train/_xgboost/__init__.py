@@ -1,4 +1,4 @@
-"""XGBoost's part in elastic training: see `_attempt.Library`."""
+"""XGBoost's part in elastic training: see `_elastic.attempt.Library`."""
 
 import xgboost
 

@@ -10,8 +10,8 @@ from typing import Any
 import xgboost
 
 from tidegate._os.processes import usable_cores
-from tidegate.train import _metrics
-from tidegate.train._attempt import (
+from tidegate.train._elastic import metrics
+from tidegate.train._elastic.attempt import (
     TRAIN,
     Attempt,
     Holding,
@@ -23,7 +23,7 @@ from tidegate.train._attempt import (
 )
 from tidegate.train._xgboost import matrices, parameters
 from tidegate.train._xgboost.growth import Growth, growth_for
-from tidegate.train._xgboost.lanes import Lanes
+from tidegate.train._xgboost.rank_threads import RankThreads
 from tidegate.train._xgboost.scoring import evaluator
 
 
@@ -41,7 +41,7 @@ class _Callbacks:
         def call(model: Any) -> None:
             for callback in self._callbacks:
                 model = getattr(callback, stage)(model)
-            self._growth.lanes.all[0].booster = model
+            self._growth.ranks.all[0].booster = model
 
         self._with_config_shared(call, stage == "before_training")
 
@@ -54,13 +54,13 @@ class _Callbacks:
         return any(stops)
 
     def _with_config_shared(self, call: Any, more_follows: bool = True) -> None:
-        """They get the first lane's booster. What they set there must reach the other lanes."""
+        """They get the first rank's booster. What they set there must reach the other ranks."""
         if not self._callbacks:
             return
         growth, model = self._growth, self._growth.model
-        before = growth.lanes.apart(model.save_config)
+        before = growth.ranks.apart(model.save_config)
         call(model)
-        if more_follows and (after := growth.lanes.apart(growth.model.save_config)) != before:
+        if more_follows and (after := growth.ranks.apart(growth.model.save_config)) != before:
             self.have_steered = True
             growth.configure(after)
 
@@ -69,10 +69,10 @@ def boost(
     recipe: Recipe, attempt: Attempt, data: dict[str, list[Holding]], meet: Meet
 ) -> Iterator[Step]:
     objective, metric, given = pickle.loads(recipe.user_code)
-    threads, ranks = int(recipe.params.get("nthread", 0)), sum(attempt.holdings)
+    threads, world_size = int(recipe.params.get("nthread", 0)), sum(attempt.holdings)
     threads = threads if threads > 0 else recipe.threads
     if parameters.is_on_gpu(recipe.params):  # Ranks cannot share one.
-        held, ranks = data[TRAIN], attempt.world_size
+        held, world_size = data[TRAIN], attempt.world_size
         blocks = [block for each in held for block in each.data]
         data = data | {TRAIN: [Holding(shards_of(held), targets_of(held), blocks)]}
 
@@ -84,9 +84,11 @@ def boost(
 
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         binning = thread.submit(bin_the_rest)
-        lanes = Lanes(attempt, data[TRAIN], ranks, threads, meet, bool(objective or given))
+        ranks = RankThreads(
+            attempt, data[TRAIN], world_size, threads, meet, bool(objective or given)
+        )
     binning.result()
-    growth = growth_for(recipe, lanes)(recipe, attempt, lanes, data)
+    growth = growth_for(recipe, ranks)(recipe, attempt, ranks, data)
     datasets = dict.fromkeys(recipe.evals.values())
     evaluators = {dataset: evaluator(recipe, growth, metric, dataset) for dataset in datasets}
     callbacks = _Callbacks(given, growth)
@@ -95,7 +97,7 @@ def boost(
         if callbacks.around_round("before_iteration", done):
             break
         growth.grow(objective)
-        scores = _metrics.scores(recipe, lambda dataset: evaluators[dataset]())
+        scores = metrics.scores(recipe, lambda dataset: evaluators[dataset]())
         for score in scores:
             by_metric = callbacks.log.setdefault(score.dataset, {})
             by_metric.setdefault(score.metric, []).append(score.value)

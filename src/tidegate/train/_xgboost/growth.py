@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from tidegate.train._attempt import TRAIN, Attempt, Holding, Recipe, shards_of, targets_of
-from tidegate.train._leaves import leaf_quantiles
-from tidegate.train._peers import Rows
+from tidegate.train._elastic.attempt import TRAIN, Attempt, Holding, Recipe, shards_of, targets_of
+from tidegate.train._elastic.leaves import leaf_quantiles
+from tidegate.train._elastic.peers import Rows
 from tidegate.train._xgboost import matrices, parameters
-from tidegate.train._xgboost.lanes import Lane, Lanes
 from tidegate.train._xgboost.models import merge
+from tidegate.train._xgboost.rank_threads import RankThread, RankThreads
 
 Gradients = tuple[Any, Any]
 
@@ -24,9 +24,9 @@ class Growth:
     """For objectives in which a row's gradient is its own, or XGBoost sums over all workers."""
 
     def __init__(
-        self, recipe: Recipe, attempt: Attempt, lanes: Lanes, data: dict[str, list[Holding]]
+        self, recipe: Recipe, attempt: Attempt, ranks: RankThreads, data: dict[str, list[Holding]]
     ) -> None:
-        self.lanes, self.data, self._recipe = lanes, data, recipe
+        self.ranks, self.data, self._recipe = ranks, data, recipe
         self.params = params = parameters.for_library(recipe.params)
         self._reseeds = parameters.samples_columns(params)
         self._share: float | None = None
@@ -39,26 +39,26 @@ class Growth:
         params.pop("base_score", None)
         evaluated = [each.data for name, held in data.items() if name != TRAIN for each in held]
 
-        def start(lane: Lane) -> int:
-            own = params | {"nthread": lane.threads}
+        def start(rank: RankThread) -> int:
+            own = params | {"nthread": rank.threads}
             if attempt.model is None:
                 own["base_score"] = recipe.initial_score
-            cached = [lane.matrix, *(evaluated if lane is lanes.all[0] else ())]
-            lane.booster = xgboost.Booster(own, cached, attempt.model and bytearray(attempt.model))
-            lane.booster.feature_names = matrices.described(recipe.schema)["feature_names"]
-            lane.booster.save_config()  # Configures it, which all ranks must do together.
-            return int(lane.booster.num_boosted_rounds())
+            cached = [rank.matrix, *(evaluated if rank is ranks.all[0] else ())]
+            rank.booster = xgboost.Booster(own, cached, attempt.model and bytearray(attempt.model))
+            rank.booster.feature_names = matrices.described(recipe.schema)["feature_names"]
+            rank.booster.save_config()  # Configures it, which all ranks must do together.
+            return int(rank.booster.num_boosted_rounds())
 
-        self._index = lanes.each(start)[0]
+        self._index = ranks.each(start)[0]
 
     @property
     def model(self) -> Any:
         """The booster that callbacks get."""
-        return self.lanes.all[0].booster
+        return self.ranks.all[0].booster
 
     def configure(self, config: str) -> None:
-        """Give all lanes the parameters that a callback has set."""
-        self.lanes.each(lambda lane: _configure(lane.booster, config, lane.threads))
+        """Give all ranks the parameters that a callback has set."""
+        self.ranks.each(lambda rank: _configure(rank.booster, config, rank.threads))
 
     def margins(self, dataset: str) -> Any:
         """Return the untransformed predictions for this worker's rows, or None if it has none."""
@@ -66,50 +66,50 @@ class Growth:
 
     def _predict(self, dataset: str, **how: Any) -> list[Any]:
         if dataset == TRAIN:
-            return self.lanes.each(lambda lane: lane.booster.predict(lane.matrix, **how))
+            return self.ranks.each(lambda rank: rank.booster.predict(rank.matrix, **how))
         held = self.data[dataset]
-        return self.lanes.apart(lambda: [self.model.predict(each.data, **how) for each in held])
+        return self.ranks.apart(lambda: [self.model.predict(each.data, **how) for each in held])
 
     def grow(self, objective: Callable[..., Gradients] | None) -> None:
         index, given = self._index, self._gradients(objective)
 
-        def step(lane: Lane) -> None:
+        def step(rank: RankThread) -> None:
             if self._reseeds:  # Before 3.3, the column sampler takes a seed only when it is made.
-                lane.booster.load_config(lane.booster.save_config())
+                rank.booster.load_config(rank.booster.save_config())
             if given is not None:
-                kept = self._kept(lane.holding)
-                grad, hess = (_masked(each, kept, lane.matrix.num_row()) for each in given[lane])
-                lane.booster.boost(lane.matrix, index, grad=grad, hess=hess)
+                kept = self._kept(rank.holding)
+                grad, hess = (_masked(each, kept, rank.matrix.num_row()) for each in given[rank])
+                rank.booster.boost(rank.matrix, index, grad=grad, hess=hess)
             else:
-                self._update(lane, lane.booster)
+                self._update(rank, rank.booster)
 
-        self.lanes.each(step)
+        self.ranks.each(step)
         self._index += 1
 
     def last_trees(self) -> bytes:
         last = slice(self._index - 1, self._index)
-        return self.lanes.apart(lambda: bytes(self.model[last].save_raw("json")))
+        return self.ranks.apart(lambda: bytes(self.model[last].save_raw("json")))
 
     def _gradients(
         self, objective: Callable[..., Gradients] | None
-    ) -> dict[Lane, Gradients] | None:
+    ) -> dict[RankThread, Gradients] | None:
         if objective is None:
             return None
         margins = self._predict(TRAIN, output_margin=True, training=True)
-        pairs = zip(self.lanes.all, margins, strict=True)
-        return {lane: objective(own, lane.matrix) for lane, own in pairs}
+        pairs = zip(self.ranks.all, margins, strict=True)
+        return {rank: objective(own, rank.matrix) for rank, own in pairs}
 
-    def _update(self, lane: Lane, booster: Any) -> Any:
+    def _update(self, rank: RankThread, booster: Any) -> Any:
         """Boost a round with the built-in objective. Return the weights that the rows had in it."""
-        given, kept = lane.holding.targets.weight, self._kept(lane.holding)
+        given, kept = rank.holding.targets.weight, self._kept(rank.holding)
         if kept is None:
-            booster.update(lane.matrix, self._index)
+            booster.update(rank.matrix, self._index)
             return given
         weights = kept.astype(np.float32) if given is None else kept * given
-        lane.matrix.set_weight(weights)
-        booster.update(lane.matrix, self._index)
-        if self.lanes.is_alone and TRAIN in self._recipe.evals.values():
-            lane.matrix.set_weight(np.ones_like(weights) if given is None else given)
+        rank.matrix.set_weight(weights)
+        booster.update(rank.matrix, self._index)
+        if self.ranks.is_alone and TRAIN in self._recipe.evals.values():
+            rank.matrix.set_weight(np.ones_like(weights) if given is None else given)
         return weights
 
     def _kept(self, holding: Holding) -> Any:
@@ -120,9 +120,9 @@ class Growth:
         draws = (np.random.PCG64(seed).advance(a).random_raw(b - a) for a, b in holding.shards)
         return np.concatenate([each < np.uint64(self._share * 2.0**64) for each in draws])
 
-    def _by_lane(self, array: Any) -> dict[Lane, Any]:
-        ends = np.cumsum([lane.matrix.num_row() for lane in self.lanes.all])
-        return dict(zip(self.lanes.all, np.split(array, ends[:-1]), strict=True))
+    def _by_rank(self, array: Any) -> dict[RankThread, Any]:
+        ends = np.cumsum([rank.matrix.num_row() for rank in self.ranks.all])
+        return dict(zip(self.ranks.all, np.split(array, ends[:-1]), strict=True))
 
 
 def _joined(arrays: list[Any]) -> Any:
@@ -144,7 +144,7 @@ class CoxGrowth(Growth):
 
     @functools.cached_property
     def _rows(self) -> Rows:
-        return Rows(self.lanes.peers, shards_of(self.data[TRAIN]))
+        return Rows(self.ranks.peers, shards_of(self.data[TRAIN]))
 
     @functools.cached_property
     def _targets(self) -> tuple[Any, Any, Any]:
@@ -152,7 +152,7 @@ class CoxGrowth(Growth):
         order = None if whole.label is None else np.argsort(np.abs(whole.label), kind="stable")
         return whole.label, whole.weight, order
 
-    def _gradients(self, objective: Any) -> dict[Lane, Gradients]:
+    def _gradients(self, objective: Any) -> dict[RankThread, Gradients]:
         label, weight, order = self._targets
         margins = self._rows.gather(self.margins(TRAIN))
         hazards = self._rows.gather(_joined(self._predict(TRAIN)))
@@ -161,8 +161,8 @@ class CoxGrowth(Growth):
             pairs = np.empty((len(order), 2))
             pairs[order] = _cox(label[order], margins[order], hazards[order])
             pairs = (pairs if weight is None else pairs * weight[:, None]).astype(np.float32)
-        by_lane = self._by_lane(self._rows.scatter(pairs))
-        return {lane: (own[:, 0].copy(), own[:, 1].copy()) for lane, own in by_lane.items()}
+        by_rank = self._by_rank(self._rows.scatter(pairs))
+        return {rank: (own[:, 0].copy(), own[:, 1].copy()) for rank, own in by_rank.items()}
 
 
 def _cox(label: Any, margins: Any, hazards: Any) -> Any:
@@ -185,14 +185,14 @@ class QuantileGrowth(Growth):
     """Sets the leaves from all rows. Trees cannot be changed, so each round has a new booster."""
 
     def __init__(
-        self, recipe: Recipe, attempt: Attempt, lanes: Lanes, data: dict[str, list[Holding]]
+        self, recipe: Recipe, attempt: Attempt, ranks: RankThreads, data: dict[str, list[Holding]]
     ) -> None:
-        super().__init__(recipe, attempt, lanes, data)
-        self._rows = Rows(lanes.peers, shards_of(data[TRAIN]))
+        super().__init__(recipe, attempt, ranks, data)
+        self._rows = Rows(ranks.peers, shards_of(data[TRAIN]))
         self._pieces = [attempt.model] if attempt.model else []
         self._shown = len(self._pieces)
         self._margins = {name: self._predict(name, output_margin=True) for name in data}
-        self._config = lanes.apart(self.model.save_config)
+        self._config = ranks.apart(self.model.save_config)
         learner = json.loads(self._config)["learner"]
         self._intercept = {"base_score": learner["learner_model_param"]["base_score"]}
         alphas = learner["objective"].get("quantile_loss_param")
@@ -205,7 +205,7 @@ class QuantileGrowth(Growth):
             self._pieces, self._shown = [merge(self._pieces)], 1
             attributes = booster.attributes()
             booster.load_model(bytearray(self._pieces[0]))
-            self.lanes.apart(lambda: _configure(booster, self._config, self.lanes.all[0].threads))
+            self.ranks.apart(lambda: _configure(booster, self._config, self.ranks.all[0].threads))
             booster.set_attr(**attributes)
         return booster
 
@@ -216,23 +216,23 @@ class QuantileGrowth(Growth):
         return _joined(self._margins[dataset])
 
     def grow(self, objective: Any) -> None:
-        margins = dict(zip(self.lanes.all, self._margins[TRAIN], strict=True))
+        margins = dict(zip(self.ranks.all, self._margins[TRAIN], strict=True))
 
-        def step(lane: Lane) -> tuple[bytes, Any, Any]:
-            lane.matrix.set_base_margin(margins[lane])
-            booster = xgboost.Booster(self.params | self._intercept, [lane.matrix])
-            _configure(booster, self._config, lane.threads)
-            weights = self._update(lane, booster)
-            leaves = booster.predict(lane.matrix, pred_leaf=True).reshape(len(margins[lane]), -1)
+        def step(rank: RankThread) -> tuple[bytes, Any, Any]:
+            rank.matrix.set_base_margin(margins[rank])
+            booster = xgboost.Booster(self.params | self._intercept, [rank.matrix])
+            _configure(booster, self._config, rank.threads)
+            weights = self._update(rank, booster)
+            leaves = booster.predict(rank.matrix, pred_leaf=True).reshape(len(margins[rank]), -1)
             return bytes(booster.save_raw("json")), leaves, weights
 
-        models, leaves, weights = zip(*self.lanes.each(step), strict=True)
+        models, leaves, weights = zip(*self.ranks.each(step), strict=True)
         piece = self._with_true_leaves(
             models[0],
             np.concatenate(leaves),
             None if weights[0] is None else np.concatenate(weights),
         )
-        self.lanes.apart(lambda: self._add(piece))
+        self.ranks.apart(lambda: self._add(piece))
         self._pieces.append(piece)
         self._last, self._index = piece, self._index + 1
 
@@ -276,8 +276,8 @@ def _quantile(alpha: float, ordered: Any, weights: Any) -> float:
     return float(low) + fraction * float(high - low)
 
 
-def growth_for(recipe: Recipe, lanes: Lanes) -> type[Growth]:
-    if lanes.is_alone or recipe.has_objective:
+def growth_for(recipe: Recipe, ranks: RankThreads) -> type[Growth]:
+    if ranks.is_alone or recipe.has_objective:
         return Growth
     if recipe.objective in parameters.QUANTILE_LEAVES:
         return QuantileGrowth

@@ -10,8 +10,8 @@ import numpy as np
 import scipy.sparse
 import xgboost
 
-from tidegate.train._attempt import Recipe, Use
-from tidegate.train._columns import spelt_for_library
+from tidegate.train._data.columns import spelt_for_library
+from tidegate.train._elastic.attempt import Recipe, Use
 from tidegate.train._schema import Block, Schema, join
 from tidegate.train._xgboost import parameters
 

@@ -11,14 +11,14 @@ import numpy as np
 import xgboost
 
 from tidegate._names import suggest
-from tidegate.train._attempt import Recipe
-from tidegate.train._metrics import is_by_query
+from tidegate.train._elastic.attempt import Recipe
+from tidegate.train._elastic.metrics import is_by_query
 from tidegate.train._schema import Block
 from tidegate.train._xgboost import matrices, parameters
-from tidegate.train._xgboost.lanes import route_log
+from tidegate.train._xgboost.rank_threads import route_log
 
 if TYPE_CHECKING:
-    from tidegate.train._scan import Sampling, Summary
+    from tidegate.train._data.scan import Sampling, Summary
 
 MAX_WHOLE_VALUES = 32_000_000
 """XGBoost sketches a table of up to this many values whole, as it would by itself."""
@@ -31,7 +31,7 @@ _MEANS = re.compile(
 
 
 def sampling(params: dict[str, Any], rows: int, values_per_row: float, width: int) -> Sampling:
-    from tidegate.train._scan import Sampling  # Workers load no pyarrow.
+    from tidegate.train._data.scan import Sampling  # Workers load no pyarrow.
 
     fitting = max(MIN_SAMPLE_ROWS, int(MAX_WHOLE_VALUES / values_per_row))
     if rows <= fitting:
@@ -42,7 +42,7 @@ def sampling(params: dict[str, Any], rows: int, values_per_row: float, width: in
 
 
 def prepare(recipe: Recipe, summary: Summary, edges: Any) -> list[str]:
-    from tidegate.train._scan import as_rows
+    from tidegate.train._data.scan import as_rows
 
     route_log()
     inherited = parameters.of_objective(recipe.start) if recipe.start else {}

@@ -8,8 +8,8 @@ from typing import Any
 
 import xgboost
 
-from tidegate.train._attempt import Recipe, targets_of
-from tidegate.train._metrics import Gathered, Means, Result, Scorer
+from tidegate.train._elastic.attempt import Recipe, targets_of
+from tidegate.train._elastic.metrics import Gathered, Means, Result, Scorer
 from tidegate.train._schema import Block
 from tidegate.train._xgboost import matrices
 from tidegate.train._xgboost.growth import Growth
@@ -35,28 +35,28 @@ def _rises(metric: str) -> bool:
 def evaluator(
     recipe: Recipe, growth: Growth, metric: Any, dataset: str
 ) -> Callable[[], list[Result]]:
-    lanes, held = growth.lanes, growth.data[dataset]
-    if lanes.is_alone and len(held) == 1:
+    ranks, held = growth.ranks, growth.data[dataset]
+    if ranks.is_alone and len(held) == 1:
         return lambda: _results(growth.model, held[0].data, metric, recipe.has_objective)
 
     def scorer_of(targets: Block) -> Scorer:
         """A booster without trees predicts whatever margins its matrix has."""
         params = {name: value for name, value in growth.params.items() if name not in _OF_FEATURES}
         params |= {"base_score": recipe.initial_score, "nthread": recipe.threads}
-        matrix = lanes.apart(lambda: matrices.without_features(targets, 1, recipe.threads))
-        booster = lanes.apart(lambda: xgboost.Booster(params, [matrix]))
-        lanes.apart(lambda: booster.predict(matrix, training=True))  # From 3.5, it must be set up.
+        matrix = ranks.apart(lambda: matrices.without_features(targets, 1, recipe.threads))
+        booster = ranks.apart(lambda: xgboost.Booster(params, [matrix]))
+        ranks.apart(lambda: booster.predict(matrix, training=True))  # From 3.5, it must be set up.
 
         def score(margins: Any) -> list[Result]:
             matrix.set_base_margin(margins)
             return _results(booster, matrix, metric, recipe.has_objective)
 
-        return lambda margins: lanes.apart(lambda: score(margins))
+        return lambda margins: ranks.apart(lambda: score(margins))
 
     if metric is not None or not recipe.metrics_are_means:
-        gathered = Gathered(lanes.peers, held, scorer_of)
+        gathered = Gathered(ranks.peers, held, scorer_of)
         return lambda: gathered(growth.margins(dataset))
-    means = Means(lanes.peers, targets_of(held), matrices.query_weights)
+    means = Means(ranks.peers, targets_of(held), matrices.query_weights)
     own = functools.cache(lambda: scorer_of(targets_of(held)))
 
     def evaluate() -> list[Result]:

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from tidegate.train._columns import key_of
-from tidegate.train._tables.request import Request
+from tidegate.train._data.columns import key_of
+from tidegate.train._data.request import Request
 
 Row = tuple[int, list[str]]
 """The number of a record's last line, and its cells."""

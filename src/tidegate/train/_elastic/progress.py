@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.train._attempt import Library, Step
-from tidegate.train._checkpoint import Checkpoint
+from tidegate.train._checkpoints.log import Checkpoint
+from tidegate.train._elastic.attempt import Library, Step
 from tidegate.train._result import Event, Result, Round
 from tidegate.train._schema import Schema
 

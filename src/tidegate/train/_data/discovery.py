@@ -12,15 +12,15 @@ import numpy as np
 import tidegate
 from tidegate._names import suggest
 from tidegate.exceptions import RayTaskError, TidegateWarning
-from tidegate.train._columns import match
+from tidegate.train._data import inference, libsvm
+from tidegate.train._data.columns import match
+from tidegate.train._data.inference import Traits
+from tidegate.train._data.inputs import parts_of
+from tidegate.train._data.inspection import CATEGORIES, DATES, NUMBERS, Finding, inspect, runs
+from tidegate.train._data.layout import Layout, Source
+from tidegate.train._data.request import Request, choose
 from tidegate.train._dataset import Dataset
 from tidegate.train._schema import VERSION, Schema
-from tidegate.train._tables import inference, libsvm
-from tidegate.train._tables.inference import Traits
-from tidegate.train._tables.inspection import CATEGORIES, DATES, NUMBERS, Finding, inspect, runs
-from tidegate.train._tables.layout import Layout, Source
-from tidegate.train._tables.parts import parts_of
-from tidegate.train._tables.request import Request, choose
 
 T = TypeVar("T")
 

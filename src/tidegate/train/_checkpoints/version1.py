@@ -12,10 +12,10 @@ import numpy as np
 import xxhash
 
 import tidegate
-from tidegate.train._scan import as_rows
+from tidegate.train._data.discovery import gather
+from tidegate.train._data.layout import Layout
+from tidegate.train._data.scan import as_rows
 from tidegate.train._schema import Block, Shard, join
-from tidegate.train._tables.discovery import gather
-from tidegate.train._tables.layout import Layout
 
 _MAX_SAMPLE_ROWS, _MIN_SAMPLE_ROWS, _SAMPLE_VALUES = 200_000, 20_000, 20_000_000
 

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tidegate.train._tables import cells, libsvm
-from tidegate.train._tables.coding import is_text, is_time
-from tidegate.train._tables.parts import READING_ERRORS, Part
-from tidegate.train._tables.request import BadData, Choice, Request, choose
+from tidegate.train._data import column_types, libsvm
+from tidegate.train._data.coding import is_text, is_time
+from tidegate.train._data.inputs import READING_ERRORS, Part
+from tidegate.train._data.request import BadData, Choice, Request, choose
 
 MAX_CATEGORIES = 10_000
 NUMBERS, DATES, CATEGORIES = "numbers", "dates", "categories"
@@ -87,7 +87,7 @@ def _read(finding: Finding, request: Request) -> None:
         raise BadData("a sparse matrix cannot have categorical columns")
     if part.file is not None and part.dialect is not None:
         typed = [name for name in choice.used if name not in choice.categorical and name != group]
-        finding.problems |= cells.classify(
+        finding.problems |= column_types.classify(
             part.file, part.dialect, typed, request, finding.warnings
         )
     columns = [name for name in choice.used if name not in finding.problems]

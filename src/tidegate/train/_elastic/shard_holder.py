@@ -26,14 +26,14 @@ from tidegate._os.meminfo import anonymous_bytes, machine_available_bytes
 from tidegate._os.pages import release_free_heap
 from tidegate._os.processes import die_with_parent, set_process_name, usable_cores
 from tidegate.serialization.errors import pack_error
-from tidegate.train import _trainer
-from tidegate.train._attempt import TRAIN, Attempt, Holding, Recipe, Use, library
+from tidegate.train._elastic import trainer
+from tidegate.train._elastic.attempt import TRAIN, Attempt, Holding, Recipe, Use, library
 from tidegate.train._schema import Block, Shard, join
 
 _HEARTBEAT_S = 0.2
 
 
-class _Keeper:
+class _ShardHolder:
     def __init__(self, worker: Connection, name: str) -> None:
         # Both libraries would load scikit-learn, which takes longer than all else together.
         sys.modules["sklearn"] = None  # type: ignore[assignment]
@@ -126,14 +126,14 @@ class _Keeper:
             for dataset, holding in self._groups[group].items():
                 data[dataset].append(holding)
         ours, theirs = Pipe()
-        keeper, pid = os.getpid(), os.fork()
+        holder, pid = os.getpid(), os.fork()
         if pid:
             self._children[ours] = pid, attempt.number
             return
         try:
-            die_with_parent(keeper)
+            die_with_parent(holder)
             self._worker.close()
-            _trainer.train(
+            trainer.train(
                 self._library, self._recipe, attempt, data, theirs, lambda: bool(self._pausing[0])
             )
             signal.pause()
@@ -168,8 +168,8 @@ def _is_stopped(child: tuple[int, int]) -> bool:
 
 
 def main(fd: int, name: str) -> None:
-    set_process_name("tidegate-keeper")
+    set_process_name("tidegate-shards")
     try:
-        _Keeper(Connection(fd), name).serve()
+        _ShardHolder(Connection(fd), name).serve()
     except (EOFError, ConnectionError):  # The worker has gone.
         os._exit(0)

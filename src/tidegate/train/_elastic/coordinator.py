@@ -13,9 +13,9 @@ import tidegate
 from tidegate.debugging.wording import describe_exit
 from tidegate.exceptions import RayError, TidegateWarning
 from tidegate.serialization.errors import unpack_error
-from tidegate.train._attempt import TRAIN, Attempt
-from tidegate.train._pool import Member, Plan, Policy, WorkerPool
-from tidegate.train._progress import Progress
+from tidegate.train._elastic.attempt import TRAIN, Attempt
+from tidegate.train._elastic.pool import Member, Plan, Policy, WorkerPool
+from tidegate.train._elastic.progress import Progress
 from tidegate.train._result import Report, TrainingError
 
 _GATHER_S = 0.5
@@ -161,7 +161,7 @@ class Coordinator:
                         self._hear(member, kind, details)
         limit_s = self._rules.freeze_timeout_s
         for member in [member for member in self._pool.members if member.groups]:
-            # A keeper that is still starting gets far longer: it may be loading from a slow disk.
+            # A holder that is still starting gets far longer: it may be loading from a slow disk.
             silent_s = self._now() - (member.heard_at or self._now())
             if (
                 silent_s > (limit_s if member.idle_bytes else 60 + limit_s)

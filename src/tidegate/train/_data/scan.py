@@ -9,10 +9,10 @@ import numpy as np
 import xxhash
 
 import tidegate
-from tidegate.train._distinct import DistinctValues
+from tidegate.train._data.discovery import gather
+from tidegate.train._data.distinct import DistinctValues
+from tidegate.train._data.layout import Layout
 from tidegate.train._schema import Block, Shard, join
-from tidegate.train._tables.discovery import gather
-from tidegate.train._tables.layout import Layout
 
 MAX_TARGET_ROWS = 4_000_000
 """The score from which boosting starts is that of all labels, or of a sample of this many."""

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tidegate._names import suggest
-from tidegate.train._columns import match
+from tidegate.train._data.columns import match
 from tidegate.train._schema import VERSION, Schema
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tidegate.train._tables.files import File
+from tidegate.train._data.files import File
 
 LABEL, QUERY = "label", "qid"
 _LINE = re.compile(r"[-+\d.eE]+(\s+qid:\d+)?(\s+\d+:[^\s:]+)*")

@@ -11,10 +11,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tidegate.train._tables import dates, delimited
-from tidegate.train._tables.dialect import Dialect
-from tidegate.train._tables.files import File
-from tidegate.train._tables.request import Request
+from tidegate.train._data import dates, delimited
+from tidegate.train._data.dialect import Dialect
+from tidegate.train._data.files import File
+from tidegate.train._data.request import Request
 
 _EMPTY_OF_1 = ["", "na", "n/a", "#n/a", "nan", "null", "<na>"]
 _EMPTY = {1: pa.array(_EMPTY_OF_1), 2: pa.array([*_EMPTY_OF_1, "\\n", "(null)", "<null>"])}

@@ -13,8 +13,8 @@ import tidegate
 from tidegate._os.pages import release_free_heap
 from tidegate.engine import current
 from tidegate.train import _context
-from tidegate.train._attempt import Attempt, Holding, Library, Recipe
-from tidegate.train._peers import PeerLost, Peers
+from tidegate.train._elastic.attempt import Attempt, Holding, Library, Recipe
+from tidegate.train._elastic.peers import PeerLost, Peers
 
 
 def train(
@@ -22,20 +22,20 @@ def train(
     recipe: Recipe,
     attempt: Attempt,
     data: dict[str, list[Holding]],
-    keeper: Connection,
+    holder: Connection,
     should_pause: Callable[[], bool],
 ) -> None:
     """Return when there is no more to say. The process must then stay, for its peers' sake."""
 
     def send(kind: str, *details: Any) -> None:
-        keeper.send_bytes(cloudpickle.dumps((kind, attempt.number, *details)))
+        holder.send_bytes(cloudpickle.dumps((kind, attempt.number, *details)))
 
     def meet(own: Any) -> tuple[list[Any], Peers]:
         peers = Peers(attempt.host, attempt.rank, attempt.world_size)
         if attempt.world_size == 1:
             return [own], peers
         send("met", (own, peers.invitation))
-        told = keeper.recv()
+        told = holder.recv()
         peers.invitation = told[0][1]
         return [point for point, _ in told], peers
 

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import tidegate
+from tidegate.train._data import column_types, files, libsvm
+from tidegate.train._data.dialect import Dialect, sniff
+from tidegate.train._data.request import Request
 from tidegate.train._dataset import Dataset
 from tidegate.train._schema import VERSION
-from tidegate.train._tables import cells, files, libsvm
-from tidegate.train._tables.dialect import Dialect, sniff
-from tidegate.train._tables.request import Request
 
 READING_ERRORS = (OSError, ValueError, pa.ArrowException, *files.UNPACKING_ERRORS)
 _BATCH_ROWS = 16_384
@@ -159,7 +159,9 @@ class Part:
                     matrix.resize(matrix.shape[0], len(self.columns))
                 yield Batch(table, matrix)
         elif self.dialect is not None and self.columns:
-            yield from map(Batch, cells.tables(self.file, self.dialect, columns, self.version))
+            yield from map(
+                Batch, column_types.tables(self.file, self.dialect, columns, self.version)
+            )
         elif self.columns:
             groups = [index for index, end in enumerate(self.breaks[1:]) if end > start]
             with self._parquet() as parquet:

@@ -10,8 +10,8 @@ from tidegate._names import import_extra, suggest
 from tidegate.train._schema import Block, Schema, Shard, join
 
 if TYPE_CHECKING:
-    from tidegate.train._peers import Peers
-    from tidegate.train._scan import Sampling, Summary
+    from tidegate.train._data.scan import Sampling, Summary
+    from tidegate.train._elastic.peers import Peers
 
 Hook = Callable[[str, int, Any], None]
 """Is called in a worker's own process with a stage, the worker's index and what it has at hand."""

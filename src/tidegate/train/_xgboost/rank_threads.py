@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 
 import xgboost
 
-from tidegate.train._attempt import Attempt, Holding, Meet
+from tidegate.train._elastic.attempt import Attempt, Holding, Meet
 
 T = TypeVar("T")
 
-_kept_for_ever: list[Lanes] = []
+_kept_for_ever: list[RankThreads] = []
 """A thread that ends shuts its collective down, which can hang. This process is killed instead."""
 
 
@@ -36,7 +36,7 @@ def _thread() -> concurrent.futures.ThreadPoolExecutor:
 
 
 @dataclass(eq=False)
-class Lane:
+class RankThread:
     holding: Holding
     threads: int
     booster: Any = None
@@ -47,25 +47,25 @@ class Lane:
         return self.holding.data
 
 
-class Lanes:
+class RankThreads:
     """Whatever may make a booster talk to the others must run in `each`, or else in `apart`."""
 
     def __init__(
         self,
         attempt: Attempt,
         holdings: list[Holding],
-        ranks: int,
+        world_size: int,
         threads: int,
         meet: Meet,
         has_user_code: bool,
     ) -> None:
         rows = sum(holding.targets.rows for holding in holdings)
-        self.all = [Lane(h, max(1, round(threads * h.targets.rows / rows))) for h in holdings]
-        self.is_alone = ranks == 1
+        self.all = [RankThread(h, max(1, round(threads * h.targets.rows / rows))) for h in holdings]
+        self.is_alone = world_size == 1
         _kept_for_ever.append(self)
         route_log()
         self._apart = _thread()
-        sizes = {"trees": ranks, "user": attempt.world_size if has_user_code else 1}
+        sizes = {"trees": world_size, "user": attempt.world_size if has_user_code else 1}
         self._trackers = {
             name: xgboost.RabitTracker(size, attempt.host, sortby="task")
             for name, size in sizes.items()
@@ -85,14 +85,14 @@ class Lanes:
                 xgboost.collective.init(dmlc_task_id=task, **points[name])
 
         with contextlib.redirect_stdout(io.StringIO()):  # It prints its rank.
-            entering = [lane.thread.submit(enter, "trees", i) for i, lane in enumerate(self.all)]
+            entering = [rank.thread.submit(enter, "trees", i) for i, rank in enumerate(self.all)]
             enter("user", 0)
             _results(entering)
 
-    def each(self, work: Callable[[Lane], T]) -> list[T]:
+    def each(self, work: Callable[[RankThread], T]) -> list[T]:
         if self.is_alone:
             return [work(self.all[0])]
-        return _results([lane.thread.submit(work, lane) for lane in self.all])
+        return _results([rank.thread.submit(work, rank) for rank in self.all])
 
     def apart(self, work: Callable[[], T]) -> T:
         """Run it outside any collective."""
@@ -100,7 +100,7 @@ class Lanes:
 
 
 def _results(futures: list[concurrent.futures.Future[T]]) -> list[T]:
-    """Raise the first error at once, since the other lanes may wait for the one that failed."""
+    """Raise the first error at once, since the other ranks may wait for the one that failed."""
     for future in concurrent.futures.as_completed(futures):
         future.result()
     return [future.result() for future in futures]

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 import tidegate
+from tidegate.train._data.coding import Coder, numbers
+from tidegate.train._data.inputs import Batch, Part
 from tidegate.train._schema import Block, Schema, Shard, join
-from tidegate.train._tables.coding import Coder, numbers
-from tidegate.train._tables.parts import Batch, Part
 
 
 @dataclass

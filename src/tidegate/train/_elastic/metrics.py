@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tidegate.train._attempt import Holding, Recipe, Score, shards_of, targets_of
-from tidegate.train._peers import Peers, Rows
+from tidegate.train._elastic.attempt import Holding, Recipe, Score, shards_of, targets_of
+from tidegate.train._elastic.peers import Peers, Rows
 from tidegate.train._schema import Block
 
 Result = tuple[str, float, bool]

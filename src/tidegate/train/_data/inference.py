@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tidegate.train._data.coding import number_in
+from tidegate.train._data.inspection import DATES, MAX_CATEGORIES, Finding
 from tidegate.train._schema import Schema
-from tidegate.train._tables.coding import number_in
-from tidegate.train._tables.inspection import DATES, MAX_CATEGORIES, Finding
 
 Found = list[tuple[Finding, str]]
 """One column: each part that has it, with the part's name for it."""

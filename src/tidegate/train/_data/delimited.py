@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from tidegate.train._tables.dialect import Dialect, is_number, records
-from tidegate.train._tables.files import File
+from tidegate.train._data.dialect import Dialect, is_number, records
+from tidegate.train._data.files import File
 
 _BLOCK_BYTES = 1 << 20
 _BLOCK_ROWS = 8192

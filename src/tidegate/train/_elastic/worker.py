@@ -1,4 +1,4 @@
-"""The actor behind each training worker. It reads shards, and relays to and from its keeper."""
+"""The actor behind each training worker. It reads shards, and relays for its shard holder."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ import tidegate
 from tidegate._os.pages import keep_heap_lean, release_free_heap
 from tidegate.serialization.errors import pack_error
 from tidegate.train import _context
-from tidegate.train._attempt import Hook
+from tidegate.train._elastic.attempt import Hook
 from tidegate.train._schema import Block, Shard
 
 _MAX_READERS = 4
@@ -42,18 +42,19 @@ class Worker:
         keep_heap_lean()
         ours, theirs = socket.socketpair()
         program = (
-            f"import sys; sys.path[:] = {sys.path!r}; from tidegate.train._keeper import main; "
+            f"import sys; sys.path[:] = {sys.path!r}; "
+            "from tidegate.train._elastic.shard_holder import main; "
             f"main({theirs.fileno()}, {library!r})"
         )
         self._process = subprocess.Popen(
             [sys.executable, "-c", program], pass_fds=[theirs.fileno()]
         )
         theirs.close()
-        self._keeper = Connection(ours.detach())
+        self._holder = Connection(ours.detach())
         for target in (self._listen, self._load_for_ever):
             threading.Thread(target=target, daemon=True).start()
         # While the data is inspected, and not in a thread: NumPy's import is not safe in two.
-        importlib.import_module("tidegate.train._tables.discovery")
+        importlib.import_module("tidegate.train._data.discovery")
 
     @tidegate.method(concurrency_group="news")
     def news(self) -> Iterator[list[tuple[Any, ...]]]:
@@ -69,7 +70,7 @@ class Worker:
     def order(self, *message: Any) -> None:
         with self._sending:
             try:
-                self._keeper.send(message)
+                self._holder.send(message)
             except OSError:  # `_listen` reports it.
                 pass
 
@@ -79,10 +80,10 @@ class Worker:
         pickled = pickle.dumps(block, 5, buffer_callback=buffers.append)
         views = [buffer.raw() for buffer in buffers]
         with self._sending, contextlib.suppress(OSError):  # `_listen` reports it.
-            self._keeper.send(("take", dataset, shard, pickled, [len(view) for view in views]))
+            self._holder.send(("take", dataset, shard, pickled, [len(view) for view in views]))
             for view in views:
                 while view:
-                    view = view[os.write(self._keeper.fileno(), view) :]
+                    view = view[os.write(self._holder.fileno(), view) :]
 
     def prepare(self, recipe: Any) -> None:
         self._loads.put(lambda: self.order("prepare", recipe))
@@ -106,7 +107,7 @@ class Worker:
         def load() -> None:
             import pyarrow
 
-            from tidegate.train._tables.discovery import spread
+            from tidegate.train._data.discovery import spread
 
             self._reach("before load")
             with concurrent.futures.ThreadPoolExecutor(min(threads, _MAX_READERS)) as readers:
@@ -141,6 +142,6 @@ class Worker:
     def _listen(self) -> None:
         try:
             while True:
-                self._news.put(self._keeper.recv())
+                self._news.put(self._holder.recv())
         except (EOFError, OSError):
             self._news.put(("lost", self._process.wait()))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tidegate.train._peers import Rows
+from tidegate.train._elastic.peers import Rows
 
 Quantile = Callable[[Any, Any], float]
 """Takes sorted residuals, and their weights or None."""

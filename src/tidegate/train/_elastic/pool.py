@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import tidegate
 from tidegate.state import snapshot
-from tidegate.train._attempt import TRAIN, Hook
-from tidegate.train._clock import WakingClock
+from tidegate.train._data.discovery import spread
+from tidegate.train._data.layout import Layout
+from tidegate.train._elastic.attempt import TRAIN, Hook
+from tidegate.train._elastic.clock import WakingClock
+from tidegate.train._elastic.worker import Worker
 from tidegate.train._schema import Shard
-from tidegate.train._tables.discovery import spread
-from tidegate.train._tables.layout import Layout
-from tidegate.train._worker import Worker
 
 Key = tuple[str, Shard]
 Policy = Literal["hand_over", "wait", "skip_rows"]

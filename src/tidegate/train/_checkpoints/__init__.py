@@ -1,0 +1,1 @@
+"""The log of finished rounds, and how it knows its own job, in each format."""

@@ -1,0 +1,1 @@
+"""Runs the rounds on workers that may die, freeze, come and go."""
