@@ -91,7 +91,8 @@ def test_warm_workers_can_use_cuda_whatever_the_driver_did(tmp_path, before):
     run_script(tmp_path, program)
 
 
-def test_training_on_a_gpu_outlives_a_death(tmp_path):
+@pytest.mark.parametrize("evals", ["None", "{'valid': train.Dataset(valid, 'y')}"])
+def test_training_on_a_gpu_outlives_a_death(tmp_path, evals):
     needs_namespace()
     program = f"""
         import sys
@@ -108,8 +109,23 @@ def test_training_on_a_gpu_outlives_a_death(tmp_path):
 
         callbacks = [IsOnTheGpu(), Faults({str(tmp_path)!r}, {{5: 0}}, 0)]
         data, valid = train.Dataset(make_table(), "y"), make_table(seed=1)
-        result = train.fit(BINARY, data, 20, gpus_per_worker=1, callbacks=callbacks)
+        options = dict(gpus_per_worker=1, callbacks=callbacks, evals={evals})
+        result = train.fit(BINARY, data, 20, **options)
         assert "death" in kinds(result) and len(result.history) == 20
         assert roc_auc_score(valid["y"], train.predict(result.model, valid)) > 0.9
     """
     run_script(tmp_path, program)
+
+
+def test_two_training_workers_on_one_gpu_are_refused_at_once(tmp_path):
+    needs_namespace()
+    program = """
+        import numpy as np, tidegate
+        from tidegate import train
+
+        tidegate.init(num_gpus=1)
+        x = np.random.default_rng(0).random((500, 3))
+        train.fit({}, train.Dataset(x, x[:, 0]), 2, workers=2, min_workers=2, gpus_per_worker=0.5)
+    """
+    said = run_script(tmp_path, program, status=1).stderr
+    assert "gpus_per_worker=1" in said and "max_restarts" not in said

@@ -14,6 +14,7 @@ from tidegate.debugging.wording import describe_exit
 from tidegate.exceptions import RayError, TidegateWarning
 from tidegate.serialization.errors import unpack_error
 from tidegate.train._elastic.attempt import TRAIN, Attempt
+from tidegate.train._elastic.peers import LOOPBACK
 from tidegate.train._elastic.pool import Member, Plan, Policy, WorkerPool
 from tidegate.train._elastic.progress import Progress
 from tidegate.train._result import Report, TrainingError
@@ -138,8 +139,10 @@ class Coordinator:
             for member in plan
         ]
         model = progress.model_so_far()
+        is_on_one_machine = len({member.host for member in plan}) == 1
         for rank, member in enumerate(plan):
-            place = rank, member.slot, member.host, list(member.groups), holdings
+            host = LOOPBACK if is_on_one_machine else member.host
+            place = rank, member.slot, host, list(member.groups), holdings
             member.order(
                 "train", Attempt(run.number, *place, progress.done, model, pool.threads_in(plan))
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import warnings
 from collections.abc import Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Listener
@@ -12,7 +13,23 @@ from typing import Any
 
 import numpy as np
 
+from tidegate._os import listeners
+from tidegate.exceptions import TidegateWarning
 from tidegate.train._schema import Block, Shard
+
+LOOPBACK = "127.0.0.1"
+
+
+def listen_only_on(host: str, library: Any) -> None:
+    """Call it before the library's own collective forms. `library` is its handle from ctypes."""
+    if host == LOOPBACK:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # Between GPUs, XGBoost uses NCCL.
+    if not listeners.confine(library, host):
+        text = (
+            f"{library._name} cannot be made to listen on {host} alone, and listens on all "
+            "interfaces. Install the library's own wheel, or use one worker."
+        )
+        warnings.warn(text, TidegateWarning, stacklevel=2)
 
 
 class PeerLost(Exception):

@@ -57,8 +57,9 @@ def train(
     except BaseException as error:
         from tidegate.serialization.errors import pack_error
 
+        is_broken = isinstance(error, PeerLost) or library.is_network_error(error)
         text, packed = pack_error(error, "training", cloudpickle.dumps)
-        if isinstance(error, PeerLost) or library.is_network_error(error):
+        if is_broken:
             send("broken", text)
         else:
             send("raised", packed)

@@ -29,6 +29,7 @@ from tidegate.train._elastic.attempt import (
     targets_of,
 )
 from tidegate.train._elastic.metrics import Gathered, Means, Result, Scorer
+from tidegate.train._elastic.peers import listen_only_on
 from tidegate.train._lightgbm import datasets, quantiles
 from tidegate.train._lightgbm.models import load, with_objective
 from tidegate.train._schema import Block
@@ -111,9 +112,8 @@ class _Training:
     def _network(self, attempt: Attempt, meet: Meet) -> dict[str, Any]:
         if self._is_alone:
             return {}
-        with (
-            socket.socket() as probe
-        ):  # It is held until all have one, so that no two are the same.
+        listen_only_on(attempt.host, lightgbm.basic._LIB)
+        with socket.socket() as probe:  # Held until all have one, so that no two are the same.
             probe.bind((attempt.host, 0))
             points, self._peers = meet(probe.getsockname()[:2])
         # A rank dials those above it, and sleeps for 0.2 s if one does not listen yet.

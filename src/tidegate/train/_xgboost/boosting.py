@@ -26,9 +26,22 @@ from tidegate.train._xgboost.growth import Growth, growth_for
 from tidegate.train._xgboost.rank_threads import RankThreads
 from tidegate.train._xgboost.scoring import evaluator
 
+_LASTING_FAULTS = {
+    "running on same CUDA": "Give each worker a GPU of its own, with gpus_per_worker=1.",
+    "Failed to load NCCL": "Several workers with GPUs need NCCL. Install it, or use one worker.",
+}
+"""What XGBoost's collective says where a restart cannot help, and what can."""
+
 
 def is_network_error(error: BaseException) -> bool:
-    return isinstance(error, xgboost.core.XGBoostError) and "collective/" in str(error)
+    """Where it only looks like one, add a note on what to do."""
+    if not isinstance(error, xgboost.core.XGBoostError):
+        return False
+    for words, advice in _LASTING_FAULTS.items():
+        if words in str(error):
+            error.add_note(advice)
+            return False
+    return "collective/" in str(error)
 
 
 class _Callbacks:
@@ -76,18 +89,19 @@ def boost(
         blocks = [block for each in held for block in each.data]
         data = data | {TRAIN: [Holding(shards_of(held), targets_of(held), blocks)]}
 
-    def bin_the_rest() -> None:
-        for each in (each for each in data[TRAIN] if isinstance(each.data, list)):
-            each.data = matrices.binned(
-                recipe, each.data, min(attempt.setup_threads, usable_cores())
-            )
+    def make_the_rest() -> None:
+        setup_threads = min(attempt.setup_threads, usable_cores())
+        for name, held in data.items():
+            make = matrices.binned if name == TRAIN else matrices.unbinned
+            for each in (each for each in held if isinstance(each.data, list)):
+                each.data = make(recipe, each.data, setup_threads)
 
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        binning = thread.submit(bin_the_rest)
+        making = thread.submit(make_the_rest)
         ranks = RankThreads(
             attempt, data[TRAIN], world_size, threads, meet, bool(objective or given)
         )
-    binning.result()
+    making.result()
     growth = growth_for(recipe, ranks)(recipe, attempt, ranks, data)
     datasets = dict.fromkeys(recipe.evals.values())
     evaluators = {dataset: evaluator(recipe, growth, metric, dataset) for dataset in datasets}

@@ -105,11 +105,18 @@ def _make_up_for_bins(
 
 
 def hold(recipe: Recipe, blocks: list[Block], use: Use, threads: int) -> Any:
-    if use == "own" and not parameters.is_on_gpu(recipe.params):
-        return binned(recipe, blocks, threads)
-    if use != "evaluated":
-        return blocks  # The attempt bins them, while it waits for its collective to form.
-    # Not binned: values beyond those of the training rows would be scored as other values.
+    """Return a matrix, or the blocks where the attempt is to make it.
+
+    Making any matrix starts CUDA, which the forks of this process could then not use. Rows that
+    are taken over are binned while the attempt waits for its collective to form.
+    """
+    if parameters.is_on_gpu(recipe.params) or use == "taken over":
+        return blocks
+    return (binned if use == "own" else unbinned)(recipe, blocks, threads)
+
+
+def unbinned(recipe: Recipe, blocks: list[Block], threads: int) -> Any:
+    """For evals: in bins, values beyond those of the training rows would be scored as others."""
     whole = join(blocks)
     blocks.clear()
     keywords = described(recipe.schema) | info(whole)

@@ -17,7 +17,9 @@ from typing import Any, TypeVar
 
 import xgboost
 
+from tidegate._os.listeners import address_toward
 from tidegate.train._elastic.attempt import Attempt, Holding, Meet
+from tidegate.train._elastic.peers import listen_only_on
 
 T = TypeVar("T")
 
@@ -73,11 +75,12 @@ class RankThreads:
         }
         for tracker in self._trackers.values():
             tracker.start()
-        if (
-            self._trackers
-        ):  # `worker_args` sleeps for 0.1 s if the tracker's thread has not run yet.
-            time.sleep(0.003)
+        if self._trackers:
+            time.sleep(0.003)  # Or `worker_args` sleeps for 0.1 s, as the tracker has not run yet.
         (points, *_), self.peers = meet({n: t.worker_args() for n, t in self._trackers.items()})
+        for point in points.values():
+            # The tracker tells the others the address from which this worker has called it.
+            listen_only_on(address_toward(point["dmlc_tracker_uri"]), xgboost.core._LIB)
 
         def enter(name: str, index: int) -> None:
             if name in points:
