@@ -106,11 +106,12 @@ def test_files_as_people_save_them_read_like_clean_ones(saved):
     assert coded(saved(long))[1] == [['say, "when"', "z" * 200_000]]
 
 
-def test_other_encodings_are_read_with_a_warning_or_when_they_are_given(saved):
+def test_encodings_that_could_only_be_guessed_must_be_given(saved):
     late = "town,y\n" + "Graz,0\n" * 30_000 + "Köln,1\n"
-    for text in (CLEAN, late):
-        with pytest.warns(TidegateWarning, match="read as Windows-1252"):
-            assert coded(saved(text.encode("cp1252")))[1] == [["Graz", "Köln"]]
+    for text, line in ((CLEAN, 2), (late, 30_002)):
+        with pytest.raises(ValueError, match=rf"line {line} .* encoding=.*'cp1252'"):
+            coded(saved(text.encode("cp1252")))
+        assert coded(saved(text.encode("cp1252")), encoding="cp1252")[1] == [["Graz", "Köln"]]
     assert coded(saved(late))[1] == [["Graz", "Köln"]]
     japanese = saved("town,y\n大阪、北区,0\n京都,1\n".encode("shift_jis"))
     with pytest.raises(ValueError, match=r"line 2 .* encoding="):
@@ -134,6 +135,7 @@ def test_bad_data_is_refused_with_its_file_and_cause(saved, tmp_path):
         (CLEAN + "2,Graz\n", "Expected 3 columns, but line 5 has 2"),
         (CLEAN + "inf,Graz,1\n", "infinite"),
         ('size,town,y\n"1,200",Graz,1\n', "two ways. Give decimal="),
+        ("size;town;y\n2,400;Graz;1\n95;Graz;0\n", "two ways. Give decimal="),
         ("size;town;y\n4.100;Graz;1\n95;Graz;0\n", "two ways. Give decimal="),
         (CLEAN + '2,"Graz,1\n3,Linz,0\n4,"Wels,1\n', "a quote in line 5"),
         (CLEAN + '2,"Graz,1\n3,Linz 5",0\n', "a quote in line 5"),
@@ -240,14 +242,67 @@ def test_file_to_predict_for_loses_no_row_in_silence(saved):
         train.predict(model, saved("a,b\n1,0\n,\n0,1\n"))
 
 
-def test_row_of_totals_is_warned_about(saved):
+def test_row_of_totals_is_left_out_where_it_is_surely_one_and_else_refused(saved):
     rows = "town,area,y\nGraz,10,1\nLinz,25,0\nWels,30,1\n"
-    for last in ("Total,,2", ",65,2"):
-        with pytest.warns(TidegateWarning, match="data row 4 .* looks like a total"):
+    for last in ("Total,,2", "Summe:,65,", "TOTAL,65,2\n,,\n"):
+        with pytest.warns(TidegateWarning, match="data row 4 .* is left out"):
+            assert coded(saved(rows + last)) == coded(saved(rows))
+    for last in ("Total,21.7,0.67", ",65,2"):
+        with pytest.raises(ValueError, match=r"data row 4 .* looks like a total"):
             coded(saved(rows + last))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         coded(saved(rows + "Steyr,65,1"))
+        assert coded(saved("op,y\nsum,1\nmax,0\nsum,5\n"))[0]["y"] == "[1.0, 0.0, 5.0]"
+
+
+def test_order_of_a_date_is_settled_by_the_file_or_the_option_or_asked_for(saved):
+    def read(cells, **options):
+        return coded(saved("day,y\n" + "".join(f"{c},1\n" for c in cells.split())), **options)
+
+    for cells, dayfirst, meant in [
+        ("24-01-15 23-12-30", False, "2024-01-15 2023-12-30"),
+        ("24-01-15 23-12-30", True, "2015-01-24 2030-12-23"),
+        ("99-01-15 23-12-30", None, "1999-01-15 2023-12-30"),
+        ("15/01/24 28/12/23", None, "2024-01-15 2023-12-28"),
+        ("01.02.2024", None, "2024-02-01"),
+        ("01.02.2024", False, "2024-01-02"),
+        ("12.25.2024 01.02.2024", None, "2024-12-25 2024-01-02"),
+        ("1.12.24 11.12.24", None, "2024-12-01 2024-12-11"),
+        ("1.12.24 2.12.24", True, "2024-12-01 2024-12-02"),
+    ]:
+        assert read(cells, dayfirst=dayfirst) == read(meant), cells
+    for cells in ("24-01-15 23-12-30", "24/01/15 23/12/30", "19.01.01 24.12.01"):
+        with pytest.raises(ValueError, match=r"or the year first\. Give dayfirst="):
+            read(cells)
+    with pytest.raises(ValueError, match="do not all have the month first: see '25/01/24'"):
+        read("25/01/24 03/02/24", dayfirst=False)
+    with pytest.raises(ValueError, match="a date or a version"):
+        read("1.2.10 1.3.11")
+
+
+def test_row_that_begins_with_a_hash_is_no_comment(saved):
+    rows = "#1022,5,1\nA7,6,0\n#1024,7,0\n"
+    for short in ("#1023,6", "#1023"):
+        with pytest.raises(ValueError, match=f"line 5 has .: '{short}'"):
+            coded(saved(f"order,items,y\n{rows}{short}\n"))
+    for content in (rows, f"{rows}# exported in May, by hand\n"):
+        found = coded(saved(content), names=["order", "items", "y"], ignore=["order"])
+        assert found[0]["items"] == "[5.0, 6.0, 7.0]"
+    assert coded(saved(f"{CLEAN}#end\n# 3 rows, 2024\n")) == EXPECTED
+
+
+def test_index_that_pandas_saved_is_no_feature_unless_it_is_asked_for(tmp_path):
+    import polars
+
+    frame = pd.DataFrame({"x": [1.0, 2, 3], "y": [0, 1, 1]}, [7, 3, 5])
+    frame.to_parquet(path := tmp_path / "rows.parquet")
+    frame.to_csv(text := tmp_path / "rows.csv")
+    table, named = pq.read_table(path), pa.Table.from_pandas(frame.rename_axis("id"))
+    bare = table.replace_schema_metadata()
+    for source in (path, table, bare, named, polars.read_parquet(path), polars.read_csv(text)):
+        assert coded(source) == coded(frame)
+    assert coded(named, features=["x", "id"])[0]["id"] == "[7.0, 3.0, 5.0]"
 
 
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm"])

@@ -33,9 +33,10 @@ class Dataset:
         missing: A number that stands for a missing value, besides NaN and empty cells.
         format: "parquet", "csv" or "libsvm". By default each file's content decides.
         names: The names of the columns of CSV files that have no header, or of an array.
-        encoding: Of text files. By default UTF-8, UTF-16, UTF-32 and Windows-1252 are told apart.
+        encoding: Of text files that are not UTF-8, UTF-16 or UTF-32, such as "cp1252".
         decimal: "." or ",", for CSV files that leave it in doubt.
-        dayfirst: Whether 01/02/2024 is in February, for CSV files that leave it in doubt.
+        dayfirst: Whether 01/02/2024 is in February, for CSV files that leave it in doubt. If not,
+            the month comes first, or the year where the month cannot, as in 24-01-15.
         filesystem: A pyarrow file system in which to look for `source`.
     """
 

@@ -58,6 +58,7 @@ class _Tally:
 
     numbers: int = 0
     dates: int = 0
+    days: set[str] = field(default_factory=set)
     words: int = 0
     some_numbers: set[Any] = field(default_factory=set)
     some_words: set[str] = field(default_factory=set)
@@ -96,14 +97,11 @@ class _Tally:
 
     def _add_others(self, cells: Any, version: int) -> None:
         if version > 1:
-            day, month = dates.parse(cells, True), dates.parse(cells, False)
-            is_date = pc.or_(day.is_valid(), month.is_valid())
-            self.dates += is_date.true_count
-            self.note("date", cells, is_date)
-            self.note("day first", cells, pc.and_not(is_date, month.is_valid()))
-            self.note("month first", cells, pc.and_not(is_date, day.is_valid()))
-            self.note("either first", cells, pc.not_equal(day, month))
-            cells = cells.filter(pc.invert(is_date))
+            days = dates.days_in(cells)
+            self.days.update(pc.unique(days).drop_null().to_pylist())
+            self.dates += len(days) - days.null_count
+            self.note("date", cells, days.is_valid())
+            cells = cells.filter(days.is_null())
         is_dressed = pc.match_substring_regex(pc.utf8_lower(cells), _DRESSED_UP[version])
         self.numbers += is_dressed.true_count
         self.words += len(cells) - is_dressed.true_count
@@ -168,18 +166,19 @@ def classify(
     """
     tallies = {name: _Tally() for name in columns if name in dialect.names}
     places = {name: dialect.names.index(name) for name in tallies}
-    spans_lines, rows, blank = False, 0, None
+    spans_lines, rows, blank, hash_marks = False, 0, None, set()
     for batch in delimited.columns(file, dialect):
         for name, tally in tallies.items():
             tally.add(batch[places[name]], request.version)
         joined = pc.binary_join_element_wise(*batch, "")
         spans_lines = spans_lines or pc.any(pc.match_substring_regex(joined, "[\r\n]")).as_py()
+        hash_marks |= delimited.hash_marks(batch[0])
         filled = delimited.is_filled(batch)
         if blank is None and filled.false_count:
             blank = rows + pc.index(filled, False).as_py()
         rows += filled.true_count
-    if spans_lines:
-        delimited.check_rows(file, dialect)
+    if spans_lines or hash_marks:
+        delimited.check_rows(file, dialect, hash_marks)
     if request.to_predict and blank is not None and blank < rows:
         warnings.append(f"data row {blank + 1} has only empty cells. Such rows get no prediction")
     found = {name: tally.problem(request.version) for name, tally in tallies.items()}
@@ -196,8 +195,12 @@ def classify(
     dialect.numeric, dialect.dates = set(numeric), set(dated)
     if doubt := _choose_decimal(dialect, numeric, request):
         problems |= dict.fromkeys(numeric, doubt)
-    if doubt := _choose_order(dialect, dated, request.dayfirst):
-        problems |= dict.fromkeys(dated, doubt)
+    try:
+        dialect.date_order = dates.choose_order(
+            {n: t.days for n, t in dated.items()}, request.dayfirst
+        )
+    except ValueError as error:
+        problems |= dict.fromkeys(dated, str(error))
     return problems
 
 
@@ -216,24 +219,12 @@ def _choose_decimal(dialect: Dialect, tallies: dict[str, _Tally], request: Reque
         return f"its numbers do not all have one decimal mark: see {shown}"
     comma = _example(tallies, "comma")
     if dialect.delimiter == ";":
-        doubt = _example(tallies, "point")
+        doubt = (comma or _example(tallies, "point")) if request.version > 1 else None
     else:  # Whoever writes 1.200 as a fraction does not write 870 without one.
         doubt = comma or (_example(tallies, "round", "whole") if dialect.delimiter != "," else None)
     if len(possible) == 2 and doubt and (request.version > 1 or doubt == comma):
         return f"{doubt} can be read in two ways. Give decimal='.' or ','"
     dialect.decimal = possible[-1] if comma else possible[0]
-    return None
-
-
-def _choose_order(dialect: Dialect, tallies: dict[str, _Tally], given: bool | None) -> str | None:
-    against = {True: _example(tallies, "month first"), False: _example(tallies, "day first")}
-    possible = [first for first in (True, False) if not against[first] and given in (None, first)]
-    if not possible:
-        shown = " and ".join(filter(None, against.values()))
-        return f"its dates do not all have the {'day' if given else 'month'} first: see {shown}"
-    if len(possible) == 2 and (doubt := _example(tallies, "either first")):
-        return f"the date {doubt} can be read in two ways. Give dayfirst=True or False"
-    dialect.dayfirst = possible[0]
     return None
 
 
@@ -255,7 +246,7 @@ def _composed(cells: Any) -> Any:
 
 def _typed(cells: Any, name: str, dialect: Dialect, version: int) -> Any:
     if name in dialect.dates:
-        return dates.parse(cells, dialect.dayfirst)
+        return dates.parse(cells, dialect.date_order)
     if name not in dialect.numeric:
         return _composed(_blanked(cells, _EMPTY[version]))
     if dialect.decimal == "." and (plain := _plain_numbers(cells)) is not None:

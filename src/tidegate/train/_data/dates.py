@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
-from typing import Any
+import re
+from collections.abc import Collection
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+Order = Literal["day", "month", "year"]
+"""Which comes first, in a date of three numbers that does not begin with four digits."""
 
 _PATTERN = (
     r"(?i)^(?P<day>\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}\.?[- ][a-z]{3,9}[-, ]+\d{2,4}"
@@ -16,24 +22,70 @@ _PATTERN = (
     r" *(?P<half>[ap]m)? *(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<east>\d\d):?(?P<more>\d\d)?)?)?$"
 )
 _PLAIN = ("%Y-%m-%d", "%d-%b-%Y", "%d-%B-%Y", "%d-%b-%y", "%b-%d-%Y", "%B-%d-%Y")
-_BY_DAYFIRST = {True: ("%d-%m-%Y", "%d-%m-%y"), False: ("%m-%d-%Y", "%m-%d-%y")}
+_FORMATS: dict[Order, tuple[str, ...]] = {
+    "day": ("%d-%m-%Y", "%d-%m-%y"),
+    "month": ("%m-%d-%Y", "%m-%d-%y"),
+    "year": ("%y-%m-%d",),
+}
 _EPOCH = datetime.datetime(1970, 1, 1)
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _days(text: str, dayfirst: bool) -> int | None:
-    fields = "".join(c if c.isalnum() else " " for c in text).split()
-    if "." in text and len(text) < 8:  # A version, such as 1.2.10.
-        return None
-    for form in (*_PLAIN, *_BY_DAYFIRST[dayfirst or "." in text]):
-        try:
-            return (datetime.datetime.strptime("-".join(fields), form) - _EPOCH).days
-        except ValueError:
-            pass
+def _days(text: str, order: Order) -> int | None:
+    for form in (*_PLAIN, *_FORMATS[order]):
+        with contextlib.suppress(ValueError):
+            return (datetime.datetime.strptime(re.sub(r"\W+", "-", text), form) - _EPOCH).days
     return None
 
 
-def parse(texts: Any, dayfirst: bool) -> Any:
+def days_in(texts: Any) -> Any:
+    """Return each date's text without its time of day, and null for what is no date."""
+    coded = pc.struct_field(pc.extract_regex(texts, _PATTERN), "day").dictionary_encode()
+    found = coded.dictionary.to_pylist()
+    valid = [day if any(_days(day, o) is not None for o in _FORMATS) else None for day in found]
+    return pa.array(valid, pa.string()).take(coded.indices)
+
+
+def _may_begin_with_year(days: Collection[str]) -> bool:
+    """Nearly any 15/01/24 could. It counts only where its last number varies as days do."""
+    short = [day for day in days if re.fullmatch(r"\d\d\W\d\d?\W\d\d", day)]
+    if not short or "-" in short[0]:
+        return True
+    firsts, lasts = {int(day[:2]) for day in short}, {int(day[-2:]) for day in short}
+    are_ends_of_months = lasts <= {1, 28, 29, 30, 31}
+    return are_ends_of_months or max(firsts) - min(firsts) < max(lasts) - min(lasts)
+
+
+def choose_order(columns: dict[str, set[str]], dayfirst: bool | None) -> Order:
+    """Return the order that fits all of a file's dates, or raise ValueError if in doubt."""
+    shown = {day: f"{day!r} in {name!r}" for name, days in columns.items() for day in sorted(days)}
+    for days in columns.values() if dayfirst is None else ():
+        if all("." in day and len(day) < 8 for day in days):
+            raise ValueError(
+                f"{shown[min(days)]} may be a date or a version. Give dayfirst=, or list the "
+                "column in categorical="
+            )
+    allowed: list[Order] = [
+        o for o in _FORMATS if dayfirst is None or dayfirst == (o == "day")
+        if o != "year" or _may_begin_with_year(shown)
+    ]  # fmt: skip
+    against = {o: next((shown[d] for d in shown if _days(d, o) is None), None) for o in allowed}
+    possible = [order for order in allowed if not against[order]]
+    if not possible:
+        examples = " and ".join(dict.fromkeys(filter(None, against.values())))
+        raise ValueError(f"its dates do not all have the {allowed[0]} first: see {examples}")
+    for day, where in shown.items() if dayfirst is None else ():
+        # With points between its numbers, the month comes first only where nothing else fits.
+        rivals = [order for order in possible if order != "month" or "." not in day]
+        if len({_days(day, order) for order in rivals}) > 1:
+            raise ValueError(
+                f"the date {where} can be read with the {' or the '.join(rivals)} first. Give "
+                f"dayfirst=True for the day, or False for the {possible[1]}, or write 2024-12-31"
+            )
+    return possible[0]
+
+
+def parse(texts: Any, order: Order) -> Any:
     """Return timestamps, with null for what is no date. One with a zone is turned into UTC."""
     parts = pc.extract_regex(texts, _PATTERN)
 
@@ -46,7 +98,7 @@ def parse(texts: Any, dayfirst: bool) -> Any:
     if parts.null_count == len(parts):
         return pa.nulls(len(parts), pa.timestamp("us"))
     coded = part("day").dictionary_encode()
-    days = pa.array([_days(day, dayfirst) for day in coded.dictionary.to_pylist()], pa.int64())
+    days = pa.array([_days(day, order) for day in coded.dictionary.to_pylist()], pa.int64())
     hours, half = number("hours"), pc.utf8_lower(part("half"))
     of_half = pc.if_else(pc.equal(hours, 12), 0.0, hours)
     of_half = pc.if_else(pc.equal(half, "pm"), pc.add(of_half, 12), of_half)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from tidegate.train._data.dialect import Dialect, is_number, records
+from tidegate.train._data.dialect import Dialect, is_comment, is_number, records
 from tidegate.train._data.files import File
 
 _BLOCK_BYTES = 1 << 20
@@ -48,13 +48,23 @@ def is_filled(batch: list[Any]) -> Any:
     return pc.not_equal(pc.binary_join_element_wise(*batch, ""), "")
 
 
-def _can_be_skipped(text: str) -> bool:
-    return not text.strip(" \t,;|\x1a") or text.startswith("#")
+def hash_marks(firsts: Any) -> set[bool]:
+    """Of the cells that begin with `#`, as comments do, say whether a space follows it."""
+    marked = firsts.filter(pc.starts_with(firsts, "#"))
+    return set(pc.unique(pc.starts_with(marked, "# ")).to_pylist())
+
+
+def _can_be_skipped(cells: list[str]) -> bool:
+    return not "".join(cells).strip(" \t,;|\x1a") or is_comment(cells)
 
 
 def _by_arrow(file: File, dialect: Dialect) -> Iterator[list[Any]]:
     slots = [str(index) for index in range(len(dialect.names))]
     is_utf8 = dialect.encoding in ("ascii", "utf-8", "utf-8-sig")
+
+    def skip_or_fail(row: Any) -> str:
+        return "skip" if _can_be_skipped(row.text.split(dialect.delimiter)) else "error"
+
     with file.open() as stream:
         try:
             batches = pyarrow.csv.open_csv(
@@ -69,7 +79,7 @@ def _by_arrow(file: File, dialect: Dialect) -> Iterator[list[Any]]:
                 pyarrow.csv.ParseOptions(
                     delimiter=dialect.delimiter,
                     newlines_in_values=True,
-                    invalid_row_handler=lambda r: "skip" if _can_be_skipped(r.text) else "error",
+                    invalid_row_handler=skip_or_fail,
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(slots, pa.string())),
             )
@@ -85,9 +95,7 @@ def _by_python(file: File, dialect: Dialect) -> Iterator[list[Any]]:
     with file.open_text(dialect.encoding) as text:
         lines = itertools.islice(_without_mark(text), dialect.skipped_lines, None)
         found = (cells for _, cells in records(lines, dialect.delimiter))
-        rows = (
-            cells for cells in found if len(cells) == width or not _can_be_skipped("".join(cells))
-        )
+        rows = (cells for cells in found if len(cells) == width or not _can_be_skipped(cells))
         while batch := list(itertools.islice(rows, _BLOCK_ROWS)):
             if {len(cells) for cells in batch} != {width}:
                 raise ValueError("its rows differ in length")
@@ -98,8 +106,11 @@ def _without_mark(lines: Iterator[str]) -> Iterator[str]:
     return itertools.chain([next(lines, "").removeprefix("\ufeff")], lines)
 
 
-def check_rows(file: File, dialect: Dialect) -> None:
-    """Raise an error with the line of the first row that is not whole. It is slow."""
+def check_rows(file: File, dialect: Dialect, marks: Collection[bool] = ()) -> None:
+    """Raise an error with the line of the first row that is not whole. It is slow.
+
+    `marks` are the `hash_marks` of the whole rows. A line that begins as those do is no comment.
+    """
     width, first = len(dialect.names), dialect.skipped_lines + 1
     pending: list[str] = []
 
@@ -113,7 +124,9 @@ def check_rows(file: File, dialect: Dialect) -> None:
             for _, cells in records(lines, dialect.delimiter):
                 if len(pending) > 1 and _are_rows(pending, dialect):
                     break
-                if len(cells) != width and not _can_be_skipped("".join(cells)):
+                is_like_rows = pending[0].startswith("#") and pending[0].startswith("# ") in marks
+                is_no_row = _can_be_skipped(cells) and not is_like_rows
+                if len(cells) != width and not is_no_row:
                     raise ValueError(
                         f"Expected {width} columns, but line {first} has {len(cells)}: "
                         f"{pending[0].strip()[:80]!r}. Mend or delete it"

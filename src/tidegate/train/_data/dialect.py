@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from tidegate.train._data.columns import key_of
+from tidegate.train._data.dates import Order
 from tidegate.train._data.request import Request
 
 Row = tuple[int, list[str]]
@@ -32,7 +33,7 @@ class Dialect:
     is_padded: bool = False
     """Whether spaces stand before quotes or between cells, which Arrow's reader cannot skip."""
     decimal: str = "."
-    dayfirst: bool = False
+    date_order: Order = "day"
     numeric: set[str] = field(default_factory=set)
     dates: set[str] = field(default_factory=set)
     may_repeat_header: bool = False
@@ -50,8 +51,10 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()))
 
 
-def _is_comment(cells: list[str]) -> bool:
-    return bool(re.match(r"#(?![A-Z/0]+[!?]?$)", cells[0]))  # But not #N/A or #DIV/0!
+def is_comment(cells: list[str]) -> bool:
+    """A row may begin with `#1023` or `#N/A`, but not with `# `, and it has further cells."""
+    is_alone = not any(map(str.strip, cells[1:]))
+    return bool(re.match(r"#(?![A-Z/0]+[!?]?$)" if is_alone else r"#+(\s|$)", cells[0]))
 
 
 def _head(text: str, delimiter: str) -> list[Row]:
@@ -61,7 +64,7 @@ def _head(text: str, delimiter: str) -> list[Row]:
         for line, cells in records(io.StringIO(text, newline=""), delimiter):
             if any(map(str.strip, cells)) and not re.fullmatch(r"sep=.?", delimiter.join(cells)):
                 rows.append((line, cells))
-                comments += comments == len(rows) - 1 < _MAX_COMMENTS and _is_comment(cells)
+                comments += comments == len(rows) - 1 < _MAX_COMMENTS and is_comment(cells)
             if len(rows) == _HEAD_ROWS + comments:
                 break
     except csv.Error:  # Reading the rows will say where.
@@ -71,7 +74,7 @@ def _head(text: str, delimiter: str) -> list[Row]:
 
 def _usual_width(rows: list[Row]) -> tuple[int, int]:
     """Return the commonest number of cells above 1, and how many rows have it."""
-    widths = Counter(len(c) for _, c in reversed(rows) if len(c) > 1 and not _is_comment(c))
+    widths = Counter(len(c) for _, c in reversed(rows) if len(c) > 1 and not is_comment(c))
     return widths.most_common(1)[0] if widths else (1, 0)
 
 
@@ -87,7 +90,7 @@ def _named_header(rows: list[Row], expected: set[str]) -> int | None:
     def merit(place: int) -> tuple[int, bool, int, bool]:
         cells = rows[place][1]
         named = len(expected.intersection(map(key_of, cells)))
-        return named, abs(len(cells) - width) <= 1, _filled(cells), not _is_comment(cells)
+        return named, abs(len(cells) - width) <= 1, _filled(cells), not is_comment(cells)
 
     # Up to the second row of the usual width that has numbers: a header may have some too.
     numeric = (i for i, (_, c) in enumerate(rows) if len(c) == width and any(map(is_number, c)))
@@ -99,7 +102,7 @@ def _named_header(rows: list[Row], expected: set[str]) -> int | None:
 def _first_full_row(rows: list[Row], width: int) -> int | None:
     """Return the place of the first row that is no title or comment."""
     places = [i for i, (_, cells) in enumerate(rows) if len(cells) == width]
-    plain = [i for i in places if not _is_comment(rows[i][1])] or places
+    plain = [i for i in places if not is_comment(rows[i][1])] or places
     enough = min(max((_filled(rows[i][1]) for i in plain), default=0), max(2, width * 0.6))
     return next((i for i in plain if _filled(rows[i][1]) >= enough), None)
 
@@ -159,7 +162,7 @@ def sniff(text: str, encoding: str, request: Request, warnings: list[str]) -> Di
 
 def _may_be_row_names(text: str, skipped: int, rows: list[Row], delimiter: str) -> bool:
     """Tell R's row names from the first half of a cell, as of 1,5 or New York without quotes."""
-    firsts = [cells[0] for _, cells in rows if not _is_comment(cells)]
+    firsts = [cells[0] for _, cells in rows if not is_comment(cells)]
     lines = itertools.islice(io.StringIO(text, newline=""), skipped, None)
     is_quoted = next(filter(str.strip, lines), "").startswith('"')
     are_counted = firsts == [str(number + 1) for number in range(len(firsts))]
@@ -168,7 +171,7 @@ def _may_be_row_names(text: str, skipped: int, rows: list[Row], delimiter: str) 
 
 def _aligned(header: list[str], rows: list[Row], has_row_names: bool) -> list[str]:
     """Return a name for each cell of the rows, where the header is one longer or shorter."""
-    body = [cells for _, cells in rows if not _is_comment(cells)]
+    body = [cells for _, cells in rows if not is_comment(cells)]
     widths = {len(cells) for cells in body[:-1] or body}  # The last may have been cut off.
     if widths == {len(header) - 1} and not header[-1].strip():
         return header[:-1]
@@ -210,6 +213,6 @@ def _lines_above_data(rows: list[Row], names: list[str]) -> int:
         return line
     # A row with numbers is data, however few of its cells are filled.
     titles = itertools.takewhile(
-        lambda row: _is_comment(row[1]) or not any(map(is_number, row[1])), rows[:place]
+        lambda row: is_comment(row[1]) or not any(map(is_number, row[1])), rows[:place]
     )
     return max((line for line, _ in titles), default=0)

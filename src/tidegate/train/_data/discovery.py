@@ -134,7 +134,7 @@ def _features(dataset: Dataset, findings: list[Finding], request: Request) -> li
     first = next((finding for finding in findings if finding.choice.features), findings[0])
     if request.known is None and not first.choice.features and not first.problems:
         raise ValueError(f"{first.part.name} has no column to learn from, besides its label.")
-    columns = [*first.part.columns, *first.part.outer_keys]
+    columns = [*first.part.columns, *first.part.on_request]
     ignored = [] if dataset._may_lack_ignored else dataset._ignore
     for option, names in {"ignore": ignored, "categorical": dataset._categorical}.items():
         for name in (n for n in names if first.choice.features and not match([n], columns)):

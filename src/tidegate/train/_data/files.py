@@ -29,9 +29,8 @@ _CODECS = {
     rb"\x28\xb5\x2f\xfd": "zstd",
     rb"\x04\x22\x4d\x18": "lz4",
 }
-_NOT_ASCII = re.compile(rb"[\x80-\xff]((?s:.*)\0)?[^\n]*\n?")  # With UTF-16, all that follows.
 _CHUNK_BYTES = 1 << 16
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 UNPACKING_ERRORS = (EOFError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 
 
@@ -82,27 +81,26 @@ class File:
             yield io.TextIOWrapper(buffered, encoding, errors, newline="")
 
     def detect_encoding(self) -> str:
-        """Show chardet the file up to the end of its first line that is not ASCII."""
+        """Tell which of Unicode's it is. Older encodings can only be guessed, and must be given."""
         import chardet
 
         with self.open() as stream:
-            sample = chunk = stream.read(_CHUNK_BYTES)
-            while chunk and chunk.isascii():
-                chunk = stream.read(_CHUNK_BYTES)
-            if found := _NOT_ASCII.search(chunk := chunk + stream.read(8)):
-                sample = chunk[: found.end()]
-        encoding = chardet.detect(sample.rstrip(b"\x1a"), include_encodings=_ENCODINGS)["encoding"]
+            sample = stream.read(_CHUNK_BYTES).rstrip(b"\x1a")
+        encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"]
         if encoding is None:
             raise ValueError(
                 "it is neither Parquet nor text. Save it as CSV, or give its encoding="
             )
-        return encoding
+        return encoding if encoding.lower().startswith("utf") else "utf-8"
 
     def describe_undecodable(self, encoding: str) -> str:
         where = "it"
         with contextlib.suppress(UnicodeError), self.open_text(encoding, "replace") as lines:
             where = next((f"line {n}" for n, line in enumerate(lines, 1) if "\ufffd" in line), "it")
-        return f"{where} is not {encoding} text. Give the file's encoding=, or save it as UTF-8"
+        return (
+            f"{where} is not {encoding} text. Save it as UTF-8, or give its encoding=, which is "
+            "'cp1252' for what Excel saves in Western Europe and the Americas"
+        )
 
 
 class _Readable(io.RawIOBase):

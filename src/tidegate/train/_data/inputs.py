@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,7 +23,9 @@ from tidegate.train._schema import VERSION
 
 READING_ERRORS = (OSError, ValueError, pa.ArrowException, *files.UNPACKING_ERRORS)
 _BATCH_ROWS = 16_384
+_NO_END = 1 << 62
 _HEAD_CHARACTERS = 1 << 20
+_UNNAMED_INDEX = re.compile(r"(__index_level_\d+__)?")
 
 
 @dataclass
@@ -52,8 +55,8 @@ class Part:
     ref: Any = None
     keys: dict[str, Any] = field(default_factory=dict)
     """What the `key=value` folders in its path say."""
-    outer_keys: list[str] = field(default_factory=list)
-    """Those above the dataset's own folder, which are columns only where they are asked for."""
+    on_request: list[str] = field(default_factory=list)
+    """Columns only where they are asked for: keys above the dataset's folder, and a saved index."""
     columns: list[str] = field(default_factory=list)
     is_matrix: bool = False
     is_sparse: bool = False
@@ -64,6 +67,9 @@ class Part:
     encoding: str = "utf-8"
     dialect: Dialect | None = None
     version: int = VERSION
+    ends_at: int = _NO_END
+    """The row of totals, if it has one."""
+    _index: list[str] = field(default_factory=list)
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -76,6 +82,7 @@ class Part:
         self.version = request.version
         if self.file is None:
             self._open_stored(request.names)
+            self.on_request = self._index
             return
         with self.file.open() as stream:
             magic = stream.read(4)
@@ -89,14 +96,14 @@ class Part:
         if request.version == 1 or self.is_matrix or not self.columns:
             self.keys = {}
         self.keys = {key: value for key, value in self.keys.items() if key not in self.columns}
-        self.outer_keys = [key for key in self.outer_keys if key in self.keys]
-        self.columns += [key for key in self.keys if key not in self.outer_keys]
+        self.on_request = [key for key in self.on_request if key in self.keys] + self._index
+        self.columns += [key for key in self.keys if key not in self.on_request]
 
     def _open_stored(self, names: list[str] | None) -> None:
         data = self._data()
         self.is_matrix, self.is_sparse = not isinstance(data, pa.Table), hasattr(data, "nnz")
         if not self.is_matrix:
-            self.columns = _own_names(data.column_names, names)
+            self._take_names(data.schema, names)
             return
         self.widen(data.shape[1], names)
         self.bytes_per_row = 8 * data.nnz / max(1, data.shape[0]) if self.is_sparse else 0
@@ -109,12 +116,19 @@ class Part:
     def _open_parquet(self, names: list[str] | None) -> None:
         self.format = "parquet"
         with self._parquet() as parquet:
-            index = (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", [])
-            self.columns = _own_names(
-                [n for n in parquet.schema_arrow.names if n not in index], names
-            )
+            self._take_names(parquet.schema_arrow, names)
             sizes = (parquet.metadata.row_group(i).num_rows for i in range(parquet.num_row_groups))
             self.breaks = [0, *itertools.accumulate(sizes)]
+
+    def _take_names(self, schema: Any, names: list[str] | None) -> None:
+        """Polars and Ray Data may drop pandas' note of its index, but keep the name that it got."""
+        noted = (schema.pandas_metadata or {}).get("index_columns", [])
+        self._index = [n for n in schema.names if n in noted or _UNNAMED_INDEX.fullmatch(n)]
+        self.columns = [name for name in schema.names if name not in self._index]
+        if names not in (None, self.columns, schema.names):
+            raise ValueError(
+                "it names its columns itself. Leave out names=, or choose with features="
+            )
 
     def _open_text(self, file: files.File, request: Request, warnings: list[str]) -> None:
         self.encoding = codecs.lookup(request.encoding or file.detect_encoding()).name
@@ -123,8 +137,6 @@ class Part:
                 head = text.read(_HEAD_CHARACTERS).removeprefix("\ufeff")
         except UnicodeError:
             raise ValueError(file.describe_undecodable(self.encoding)) from None
-        if self.encoding == "cp1252" and request.encoding is None:
-            warnings.append("it is not UTF-8, and is read as Windows-1252. Say so with encoding=")
         self.format = self.format or ("libsvm" if libsvm.is_libsvm(head) else "csv")
         if self.format == "libsvm":
             self.is_matrix = self.is_sparse = True
@@ -132,9 +144,10 @@ class Part:
         self.dialect = sniff(head, self.encoding, request, warnings)
         self.columns = [name for name in self.dialect.names if name]
 
-    def read(self, columns: list[str], start: int = 0, stop: int = 1 << 62) -> Iterator[Batch]:
+    def read(self, columns: list[str], start: int = 0, stop: int = _NO_END) -> Iterator[Batch]:
         """Yield the rows in batches: of `columns`, or slices of the whole matrix."""
         at = max((row for row in self.breaks if row <= start), default=0)
+        stop = min(stop, self.ends_at)
         stored = [name for name in columns if name not in self.keys] or self.columns[:1]
         for batch in self._batches(stored, start):
             rows = batch.rows
@@ -179,12 +192,6 @@ class Part:
             source = stream if isinstance(stream, pa.NativeFile) and stream.seekable() else None
             source = source or pa.BufferReader(stream.read())  # It was packed.
             yield pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True)
-
-
-def _own_names(columns: list[str], names: list[str] | None) -> list[str]:
-    if names is not None and names != columns:
-        raise ValueError("it names its columns itself. Leave out names=, or choose with features=")
-    return columns
 
 
 def as_table_or_matrix(data: Any) -> Any:
@@ -245,5 +252,5 @@ def parts_of(dataset: Dataset) -> list[Part]:
     inner = files.folder_keys(["/".join(part.name.split("/")[depth:]) for part in on_disk])
     every = files.folder_keys([part.name for part in on_disk])
     for part, own, keys in zip(on_disk, inner, every, strict=True):
-        part.keys, part.outer_keys = keys, [key for key in keys if key not in own]
+        part.keys, part.on_request = keys, [key for key in keys if key not in own]
     return parts

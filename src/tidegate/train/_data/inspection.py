@@ -19,7 +19,7 @@ from tidegate.train._data.request import BadData, Choice, Request, choose
 
 MAX_CATEGORIES = 10_000
 NUMBERS, DATES, CATEGORIES = "numbers", "dates", "categories"
-_TOTAL = re.compile(r"(?i)(grand |sub-?)?(totals?|totale|totaal|sum|summe|suma|gesamt|合计|合計):?")
+_TOTAL = r"(?i)^(grand |sub-?)?(totals?|totale|totaal|sum|summe|suma|gesamt|合计|合計):?$"
 
 
 @dataclass
@@ -81,7 +81,7 @@ def _read(finding: Finding, request: Request) -> None:
     if part.is_matrix and request.roles:
         role, names = next(iter(request.roles.items()))
         raise BadData(f"it has no column {names[0]!r}, given as {role}. Give its values")
-    choice = finding.choice = choose(request, part.columns, part.outer_keys)
+    choice = finding.choice = choose(request, part.columns, part.on_request)
     group = choice.roles.get("group", [None])[0]
     if part.is_sparse and choice.categorical:
         raise BadData("a sparse matrix cannot have categorical columns")
@@ -91,11 +91,33 @@ def _read(finding: Finding, request: Request) -> None:
             part.file, part.dialect, typed, request, finding.warnings
         )
     columns = [name for name in choice.used if name not in finding.problems]
+    if finding.problems and not columns:
+        return
+    before = dict(finding.problems)
+    totals = _note_rows(finding, request, columns)
+    is_called_so, adds_up = totals.is_called_a_total(), totals.adds_up()
+    shown = ", ".join(f"{v:g}" if isinstance(v, float) else str(v) for v in totals.last[:6])
+    row = f"its last row, data row {finding.rows} ({shown}),"
+    if is_called_so and adds_up:
+        part.ends_at = finding.rows - 1
+        left_out = f"{row} is the total of the others, and is left out"
+        vars(finding).update(
+            vars(Finding(part, choice, problems=before, warnings=finding.warnings))
+        )
+        finding.warnings.append(left_out)
+        _note_rows(finding, request, columns)
+    elif is_called_so or totals.adds_up_beyond_chance():
+        finding.problems["total"] = (
+            f"{row} looks like a total. Delete it, or if it is none, move it up"
+        )
+
+
+def _note_rows(finding: Finding, request: Request, columns: list[str]) -> _Totals:
+    part, choice = finding.part, finding.choice
+    group = choice.roles.get("group", [None])[0]
     places = {name: part.columns.index(name) for name in choice.categorical if part.is_matrix}
     roles = {name: role for role, names in choice.roles.items() for name in names}
     totals = _Totals()
-    if finding.problems and not columns:
-        return
     for batch in part.read(columns):
         if part.is_matrix:
             arrays = {n: pa.array(batch.matrix[:, i], from_pandas=True) for n, i in places.items()}
@@ -111,12 +133,7 @@ def _read(finding: Finding, request: Request) -> None:
         if part.dialect is not None:
             totals.add(arrays)
         finding.rows += batch.rows
-    if totals.end_in_a_total(finding.rows):
-        shown = ", ".join(f"{v:g}" if isinstance(v, float) else str(v) for v in totals.last[:6])
-        finding.warnings.append(
-            f"its last row, data row {finding.rows} ({shown}), looks like a total, but is used "
-            "like any other. Delete it if it is one"
-        )
+    return totals
 
 
 def _note_role(array: Any, role: str, first_row: int) -> str | None:
@@ -196,6 +213,7 @@ class _Totals:
         self._sums: dict[str, float] = defaultdict(float)
         self._counts: dict[str, int] = defaultdict(int)
         self._last: dict[str, Any] = {}
+        self._called_so: dict[str, int] = defaultdict(int)
 
     @property
     def last(self) -> list[Any]:
@@ -208,15 +226,30 @@ class _Totals:
                 values = array.to_numpy(zero_copy_only=False)
                 self._sums[name] += np.nansum(values)
                 self._counts[name] += int(np.count_nonzero(np.nan_to_num(values)))
+            elif is_text(array.type):
+                self._called_so[name] += (
+                    pc.sum(pc.match_substring_regex(array, _TOTAL)).as_py() or 0
+                )
 
-    def end_in_a_total(self, rows: int) -> bool:
+    def is_called_a_total(self) -> bool:
+        """A word that earlier rows have too is a category like any other."""
+        return any(
+            count == 1 and re.match(_TOTAL, self._last[name] or "")
+            for name, count in self._called_so.items()
+        )
+
+    def adds_up(self, terms: int = 2) -> int:
+        """Count the columns whose last value is the sum of the others, of `terms` or more."""
         last = self._last
-        sums = sum(
-            self._counts[name] > 2 and bool(last[name]) and np.isclose(2 * last[name], total, 1e-6)
+        return sum(
+            self._counts[name] > terms
+            and bool(last[name])
+            and np.isclose(2 * last[name], total, 1e-6)
             for name, total in self._sums.items()
         )
-        is_called_so = any(isinstance(v, str) and _TOTAL.fullmatch(v) for v in last.values())
-        return is_called_so or sums >= (1 if rows > 20 else max(2, len(self._sums) - 1))
+
+    def adds_up_beyond_chance(self) -> bool:
+        return self.adds_up(20) > 0 or self.adds_up() >= max(2, len(self._sums) - 1)
 
 
 def runs(ids: Any, first_row: int) -> tuple[Any, Any]:
