@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from contextlib import closing
 
 import lightgbm
 import numpy as np
@@ -21,6 +22,7 @@ from tests.train.formats import jobs, jobs_v2
 from tests.train.helpers import kinds
 from tidegate import train
 from tidegate.exceptions import TidegateWarning
+from tidegate.train._checkpoints.log import Checkpoint
 from tidegate.train._checkpoints.version2 import digest
 
 pytestmark = pytest.mark.usefixtures("shared")
@@ -132,7 +134,8 @@ def test_digest_follows_code_and_values_but_not_their_place_or_process(tmp_path)
     program = """
         import functools, logging, threading, numpy as np
         from scipy.special import expit
-        from tidegate.train._checkpoints.version2 import digest
+        from tidegate.train._checkpoints.log import Checkpoint
+from tidegate.train._checkpoints.version2 import digest
         LOCK, LOG, WEIGHTS = threading.Lock(), logging.getLogger("x"), np.arange(5000.0)
         class Loss:
             def __call__(self, scores, rows, floor=0.5):
@@ -157,6 +160,24 @@ def test_digest_follows_code_and_values_but_not_their_place_or_process(tmp_path)
         ("arange(5000.0)", "arange(1, 5001.0)"),
     ):
         assert digest_of("a.py", program.replace(old, new)) != first
+
+
+def test_file_system_without_locks_works_and_two_runs_do_not_mix(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    with closing(Checkpoint(tmp_path)) as first:
+        first.claim({})
+        first.append({"round": 0})
+        with closing(Checkpoint(tmp_path)) as second:
+            second.claim({})
+            first.append({"round": 1})
+            with pytest.raises(ValueError, match="Another run is using"):
+                second.append({"round": 1})
+        first.append({"round": 2})
+    with closing(Checkpoint(tmp_path)) as later:
+        assert later.rounds == [{"round": number} for number in range(3)]
 
 
 def test_full_disk_names_the_folder_and_loses_no_round(tmp_path):

@@ -53,7 +53,9 @@ class Checkpoint:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ValueError(f"Another run is using {self._path}. Give each its own.") from None
+            raise self._in_use() from None
+        except OSError:  # A file system without locks. `_write` notices another run.
+            pass
         self._file.seek(0)
         data = self._file.read()
         if not _MAGIC.startswith(data[: len(_MAGIC)]):
@@ -62,6 +64,9 @@ class Checkpoint:
         if records and records[0]["version"] > VERSION:
             raise ValueError(f"{self._path} was written by a later tidegate. Upgrade to use it.")
         return records, end
+
+    def _in_use(self) -> ValueError:
+        return ValueError(f"Another run is using {self._path}. Give each its own.")
 
     def claim(self, job: dict[str, Any], may_differ: tuple[str, ...] = ()) -> list[str]:
         """Make it ready for more rounds of `job`, or raise ValueError if it is of another job.
@@ -77,7 +82,7 @@ class Checkpoint:
                 "same; to start anew, delete it or choose another checkpoint_dir."
             )
         with self._writing():
-            self._file.truncate(self._end if self.job else 0)
+            self._end = self._file.truncate(self._end if self.job else 0)
             if not self.job:
                 self._write(_MAGIC)
         if not self.job:
@@ -113,8 +118,13 @@ class Checkpoint:
         self._synced_at = time.monotonic()
 
     def _write(self, data: bytes) -> None:
+        """Append it, unless another run has written since this one did."""
         while data:
-            data = data[self._file.write(data) :]
+            count = self._file.write(data)
+            if (start := self._file.tell() - count) != self._end:
+                self._file.truncate(start)
+                raise self._in_use()
+            data, self._end = data[count:], start + count
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
