@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tidegate._os import processes
+from tidegate._os import processes, procfs
 from tidegate.debugging import stacks
 from tidegate.debugging.stacks import Stack
 from tidegate.serialization.frames import parse_dump
@@ -41,7 +41,7 @@ class _Probe:
         while not _try_lock(self._file) and time.monotonic() < deadline:  # Another asks just now.
             time.sleep(_POLL_S)
         os.ftruncate(self._file, 0)
-        pipe = os.open(f"/proc/{pid}/fd/{pipe_fd}", os.O_WRONLY | os.O_NONBLOCK)
+        pipe = os.open(procfs.descriptor_path(pipe_fd, pid), os.O_WRONLY | os.O_NONBLOCK)
         try:
             os.write(pipe, self._question)
         finally:
@@ -65,10 +65,9 @@ class _Probe:
 
 
 def _find(pid: int) -> tuple[str, int, int]:
-    for fd in os.listdir(f"/proc/{pid}/fd"):
-        with contextlib.suppress(OSError):
-            if found := _LINK.match(os.readlink(path := f"/proc/{pid}/fd/{fd}")):
-                return path, int(found[1]), int(found[2])
+    for fd, name in procfs.open_files(pid).items():
+        if found := _LINK.match(name):
+            return procfs.descriptor_path(fd, pid), int(found[1]), int(found[2])
     raise FileNotFoundError
 
 

@@ -9,8 +9,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tidegate._os import descriptors
-from tidegate._os.calls import read_file
+from tidegate._os import descriptors, procfs
 from tidegate._os.mappings import MappedFile, address_of, aligned_copy
 from tidegate._sizes import KIB
 
@@ -65,39 +64,27 @@ def _region_of(start: int, end: int) -> _Region | None:
         _close(gone)
         with contextlib.suppress(ValueError):
             _regions.remove(gone)
-    with open("/proc/self/maps", "rb") as maps:
-        lines = [line.split() for line in maps if b"/plasma" in line]
-    for span, flags, offset, _, inode, *_ in lines:
-        low, high = (int(part, 16) for part in span.split(b"-"))
-        if low <= start and end <= high and flags.endswith(b"s"):
-            name = _link(f"/proc/self/map_files/{low:x}-{high:x}")
-            file = _file_of_raylet(name, int(inode)) if name else None
-            _regions.append(region := _Region(low, high, int(offset, 16), name, file))
+    for low, high, offset, inode in procfs.shared_mappings(b"/plasma"):
+        if low <= start and end <= high:
+            name = procfs.file_mapped_at(low, high)
+            file = _file_of_raylet(name, inode) if name else None
+            _regions.append(region := _Region(low, high, offset, name, file))
             return region
     return None
 
 
 def _is_mapped(region: _Region) -> bool:
     """When its store is full, Ray maps further files, and later others in their place."""
-    return _link(f"/proc/self/map_files/{region.start:x}-{region.end:x}") == region.name
-
-
-def _link(path: str) -> str | None:
-    try:
-        return os.readlink(path)
-    except OSError:
-        return None
+    return procfs.file_mapped_at(region.start, region.end) == region.name
 
 
 def _file_of_raylet(name: str, inode: int) -> MappedFile | None:
     """The file is deleted, and only the raylet keeps it open."""
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
+    for pid in procfs.processes_named("raylet"):
         with contextlib.suppress(OSError):
-            if read_file(f"/proc/{pid}/comm") == b"raylet\n":
-                for fd in os.listdir(f"/proc/{pid}/fd"):
-                    if _link(f"/proc/{pid}/fd/{fd}") == name:
-                        borrow = functools.partial(_borrowed, int(pid), int(fd), inode)
-                        return MappedFile(borrow, reuse=name.startswith("/dev/shm/"))
+            for fd in (fd for fd, path in procfs.open_files(pid).items() if path == name):
+                borrow = functools.partial(_borrowed, pid, fd, inode)
+                return MappedFile(borrow, reuse=name.startswith("/dev/shm/"))
     return None
 
 

@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import ray
 
-from tidegate._os import descriptors, processes
+from tidegate._os import descriptors, processes, procfs
 from tidegate.debugging.wording import describe_timeout
 from tidegate.limits import timeouts
 from tidegate.limits.guard import MemoryGuard, over_limit_message, signal_tree
@@ -94,7 +94,7 @@ class _Guard:
             if worker.status.deadline_fd >= 0 and not worker.is_timed:
                 worker.is_timed = True
                 with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It has died.
-                    path = f"/proc/{worker.pid}/fd/{worker.status.deadline_fd}"
+                    path = procfs.descriptor_path(worker.status.deadline_fd, worker.pid)
                     self._watchdog.watch(worker.pid, os.open(path, os.O_RDWR))
         except (OSError, msgspec.DecodeError):  # Its end reads as an empty message.
             self._forget(worker)

@@ -9,7 +9,7 @@ import threading
 
 import ray
 
-from tidegate._os.calls import read_file
+from tidegate._os import procfs
 from tidegate.debugging import bars, breakpoints, stacks
 
 
@@ -43,8 +43,7 @@ def _keep_rays_debugger_out() -> None:
     """It listens on a network port. Ray has written its own hook over the user's choice."""
     if os.environ.pop(breakpoints.RAYS_POST_MORTEM, "") == "1":
         os.environ[breakpoints.POST_MORTEM] = "1"
-    entries = os.fsdecode(read_file(f"/proc/{os.getppid()}/environ")).split("\0")
-    of_node = dict(entry.partition("=")[::2] for entry in entries)
+    of_node = procfs.environment_at_start(os.getppid())
     given = of_node | ray.get_runtime_context().runtime_env.get("env_vars", {})
     chosen = given.get("PYTHONBREAKPOINT", "")
     os.environ["PYTHONBREAKPOINT"] = "" if chosen.startswith("ray.") else chosen

@@ -8,6 +8,7 @@ import lightgbm
 import numpy as np
 
 from tidegate._os.pages import anonymous_file
+from tidegate._os.procfs import descriptor_path
 from tidegate.train._data.columns import spelt_for_library
 from tidegate.train._schema import Block, Schema, join
 
@@ -55,7 +56,7 @@ def load(saved: bytes, params: dict[str, Any]) -> Any:
     with open(anonymous_file("bins", len(saved)), "wb") as file:
         file.write(saved)
         file.flush()
-        return lightgbm.Dataset(f"/proc/self/fd/{file.fileno()}", params=params).construct()
+        return lightgbm.Dataset(descriptor_path(file.fileno()), params=params).construct()
 
 
 def without_features(
