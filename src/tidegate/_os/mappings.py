@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from tidegate._os import pages
+from tidegate._os import forks, pages
 
 ALIGNMENT = 64
 _MAX_IDLE = 64
@@ -80,6 +80,7 @@ class MappedFile:
         """Return a view of the part at `offset`, which is mapped at `address` already."""
         window: Any = Window.from_address(address)
         window.file, window.offset, window.owner = self, offset, owner
+        forks.keep_for_children(window)
         return memoryview(window).cast("B")[:size_bytes]
 
     def view(

@@ -249,7 +249,8 @@ class StoreClient:
         self._connection = self._ahead = None
 
     def disown(self) -> None:
-        if self._connection is not None:
+        """While we read blobs, our copy of the link keeps their pins, should the parent die."""
+        if self._connection is not None and not self._connection.pins:
             self._connection.link.close()
         self.close()
 
