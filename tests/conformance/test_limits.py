@@ -153,3 +153,13 @@ def test_untouched_and_store_pages_do_not_count(flag):
     go_on.set()  # That it is stopped now shows that the guard was looking all along.
     with pytest.raises(OutOfMemoryError, match=r"used 2\d\d MiB, over its max_memory of 200 MiB"):
         tg.get(result)
+
+
+def test_wait_in_c_that_the_request_for_a_stack_ends_is_still_a_timeout(tmp_path):
+    def nap():
+        return ctypes.CDLL(None).sleep(600)  # The seconds that were left when a signal came.
+
+    task = tg.remote(timeout_s=0.3, cache=tmp_path / "cache")(nap)
+    for _ in range(2):
+        with pytest.raises(TimeoutError, match="in nap"):
+            tg.get(task.remote())

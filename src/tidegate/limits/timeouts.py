@@ -1,7 +1,8 @@
 """`timeout_s`: a worker keeps its deadline in shared memory, and another process watches that.
 
-So a timed call costs two writes to memory, and stopping it needs neither the GIL nor its consent.
-The watcher first sends a signal, on which faulthandler writes the stacks behind the deadline.
+So a timed call costs little more than two writes to memory, and stopping it needs neither the GIL
+nor its consent. The watcher first sends a signal, on which faulthandler writes the stacks behind
+the deadline.
 """
 
 from __future__ import annotations
@@ -33,6 +34,7 @@ _SIGNAL = signal.SIGRTMIN + 7
 _LOOK_EVERY_S = 0.05
 _STACK_POLL_S = 0.005
 _STACK_TIMEOUT_S = 1.0
+_KILL_TIMEOUT_S = 60.0
 _MAX_STACK_BYTES = 1 << 20
 _LAST_FRAME = re.compile(r'timeouts\.py", line \S+ in (run|call|_steps)\n|\n  \.\.\.')
 """Our call of the user's function, or the mark of a stack that is too deep to be written whole."""
@@ -61,10 +63,15 @@ class Stopwatch:
         self._words[_DEADLINE] = time.monotonic() + timeout_s
 
     def stop(self) -> None:
-        """Once the watcher suspects us, we wait: its kill must not hit the next call."""
+        """Past the deadline this never returns: the watcher's signal may have ended a wait in C,
+        and what the call made of that is no result."""
         words = self._words
+        if 0 < words[_DEADLINE] <= time.monotonic():
+            time.sleep(_KILL_TIMEOUT_S)
+            os.write(2, b"A call has passed its timeout_s, and nothing has come to stop it.\n")
+            os._exit(1)
         words[_DEADLINE] = 0
-        while words[_SUSPECTED]:
+        while words[_SUSPECTED]:  # The watcher's kill must not hit the next call.
             time.sleep(_STACK_POLL_S)
 
     @contextlib.contextmanager
