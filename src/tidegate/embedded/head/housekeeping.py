@@ -48,7 +48,7 @@ class Housekeeping:
         with contextlib.suppress(OSError):
             present.update(os.listdir(self._folder))
         try:
-            if self._origin not in present:
+            if not {self._origin, folder.lock_name(self._lock_fd)} <= present:
                 folder.restore(self._folder, self._origin, self._lock_fd)
         except OSError as error:
             if str(error) != self._complaint:

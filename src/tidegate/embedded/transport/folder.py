@@ -1,24 +1,35 @@
 """The private folder that holds a cluster's sockets. Its name is the port in the address.
 
-A cluster's processes hold a lock on its folder. One that nobody holds is stale, and is swept up.
+A cluster's processes hold a listening socket in it, its lock, which nobody accepts on. A folder
+whose lock refuses connections is stale, and is swept up. This needs no `flock`, which some file
+systems lack. A socket means nothing to another host that shares the folder, so its name says whose
+it is.
 """
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
+import errno
+import functools
 import os
+import re
 import socket
 import stat
 import time
 from collections.abc import Iterator
 from typing import Literal
 
+from tidegate._os import descriptors
+from tidegate._os.calls import read_file
+
 HEAD_SOCKET = "head"
 
 Origin = Literal["script", "object", "command"]
 """What started a cluster: `init`, a `Cluster`, or `tidegate start`. An empty file is named so."""
 
+_LOCK = re.compile(r"lock-\w+-(\w*)-(.*)")
+"""A random word, and then `_this_host`."""
+_UNFINISHED = ".new"
 _LOCAL_HOSTS = ("", "localhost", "127.0.0.1", "::1", "[::1]", "0.0.0.0")
 
 
@@ -43,102 +54,163 @@ def open_private(path: str) -> int:
     return fd
 
 
+@functools.cache
+def _this_host() -> tuple[str, str]:
+    """A restart changes the first, and a container the second."""
+    boot = read_file("/proc/sys/kernel/random/boot_id").decode()[:8]
+    return boot, re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)[:56]
+
+
 @contextlib.contextmanager
-def _locked_base(base: str) -> Iterator[None]:
-    while True:
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(base, 0o700)
-        try:
-            fd = open_private(base)
-        except FileNotFoundError:  # The last cluster to stop removed it just now.
-            continue
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            if os.path.isdir(base) and os.path.samestat(os.fstat(fd), os.stat(base)):
-                yield
-                return
-        finally:
-            os.close(fd)
-
-
-def _is_live(path: str) -> bool:
+def _opened(path: str) -> Iterator[int]:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError:
-        return False
-    try:
-        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
+        yield fd
     finally:
         os.close(fd)
+
+
+def _other_host(names: list[str]) -> str | None:
+    boot, host = _this_host()
+    locks = filter(None, map(_LOCK.fullmatch, names))
+    return next((lock[2] for lock in locks if lock[1] != boot and lock[2] != host), None)
+
+
+def _is_held(folder_fd: int, names: list[str]) -> bool:
+    """With no lock in it, as after a cleaner's visit, the head's own socket tells."""
+    for name in list(filter(_LOCK.fullmatch, names)) or [HEAD_SOCKET]:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(descriptors.short_path(folder_fd, name)) in (0, errno.EAGAIN):
+                return True
     return False
 
 
-def _delete(path: str) -> None:
-    with contextlib.suppress(OSError):
-        for entry in list(os.scandir(path)):
-            if entry.is_dir(follow_symlinks=False):  # What Ray's libraries keep for a session.
+def _is_live(path: str) -> bool:
+    with contextlib.suppress(OSError), _opened(path) as fd:
+        return _is_held(fd, os.listdir(fd))
+    return False
+
+
+def _delete_if_stale(path: str) -> None:
+    """All goes through one descriptor, since a new folder may take the name at any moment."""
+    with contextlib.suppress(OSError), _opened(path) as fd:
+        names = os.listdir(fd)
+        is_new = path.endswith(_UNFINISHED) and os.fstat(fd).st_mtime > time.time() - 3600
+        if is_new or _other_host(names) or _is_held(fd, names):
+            return
+        for name in sorted(names, key=lambda name: bool(_LOCK.fullmatch(name))):
+            try:
+                os.unlink(name, dir_fd=fd)
+            except FileNotFoundError:  # Another sweeps too.
+                pass
+            except IsADirectoryError:  # What Ray's libraries keep for a session.
                 import shutil
 
-                shutil.rmtree(entry)
-            else:
-                os.unlink(entry)
+                shutil.rmtree(name, dir_fd=fd)
         os.rmdir(path)
 
 
 def _sweep(base: str) -> None:
     for name in os.listdir(base):
-        if not _is_live(os.path.join(base, name)):
-            _delete(os.path.join(base, name))
+        _delete_if_stale(os.path.join(base, name))
 
 
 def create(port: int | None, origin: Origin) -> tuple[str, int]:
     """Make a cluster's folder. Return its path, and the descriptor that holds its lock."""
     base = _base()
-    with _locked_base(base):
+    with contextlib.suppress(FileNotFoundError):
+        os.close(open_private(base))
         _sweep(base)
-        taken = os.listdir(base)
-        if str(port) in taken:
-            raise ValueError(
-                f"A cluster is running at localhost:{port} already. Connect to it, stop it with "
-                f"`tidegate stop --address localhost:{port}`, or choose another port."
+    while True:
+        path = os.path.join(base, str(port or 20_000 + int.from_bytes(os.urandom(4)) % 40_000))
+        try:
+            return path, _make(path, origin)
+        except FileExistsError:
+            if port is not None:
+                raise ValueError(_why_taken(path)) from None
+
+
+def _why_taken(path: str) -> str:
+    address = address_of(path)
+    with contextlib.suppress(OSError):
+        if host := _other_host(os.listdir(path)):
+            return (
+                f"The host {host}, which shares {path}, has a cluster at {address}. Choose "
+                "another port, or set TMPDIR to a folder of this host's own."
             )
-        while port is None or str(port) in taken:
-            port = 20_000 + int.from_bytes(os.urandom(4)) % 40_000
-        path = os.path.join(base, str(port))
-        return path, _make(path, origin)
+    return (
+        f"A cluster is running at {address} already. Connect to it, stop it with "
+        f"`tidegate stop --address {address}`, or choose another port."
+    )
 
 
 def _make(path: str, origin: Origin) -> int:
-    os.mkdir(path, 0o700)
-    lock = open_private(path)
-    fcntl.flock(lock, fcntl.LOCK_EX)
-    _mark(path, origin)
+    """The folder gets its name only once it is locked, and only if no other has that name."""
+    base = os.path.dirname(path)
+    draft = os.path.join(base, os.urandom(8).hex() + _UNFINISHED)
+    while not os.path.isdir(draft):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(base, 0o700)
+        with contextlib.suppress(FileNotFoundError):  # The last cluster to stop removed it.
+            os.close(open_private(base))
+            os.mkdir(draft, 0o700)
+    with contextlib.ExitStack() as undo:
+        undo.callback(_discard, draft)
+        lock = _lock(draft, origin)
+        undo.callback(os.close, lock)
+        try:
+            os.rename(draft, path)
+        except OSError as error:
+            if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                raise FileExistsError(f"another cluster has taken {path}") from None
+            raise
+        undo.pop_all()
     return lock
+
+
+def _discard(draft: str) -> None:
+    import shutil
+
+    shutil.rmtree(draft, ignore_errors=True)
+
+
+def _lock(path: str, origin: Origin) -> int:
+    name = "lock-{}-{}-{}".format(os.urandom(4).hex(), *_this_host())
+    with _opened(path) as fd, socket.socket(socket.AF_UNIX) as lock:
+        lock.bind(descriptors.short_path(fd, name))
+        lock.listen(0)
+        _mark(path, origin)
+        return lock.detach()
 
 
 def _mark(path: str, origin: Origin) -> None:
     os.close(os.open(os.path.join(path, origin), os.O_CREAT, 0o600))
 
 
+def lock_name(lock: int) -> str:
+    with socket.socket(fileno=os.dup(lock)) as copy:
+        return os.path.basename(str(copy.getsockname()))
+
+
 def restore(path: str, origin: Origin, lock: int) -> None:
     """Make a running cluster's folder again after it was deleted, and have `lock` hold that."""
-    with _locked_base(os.path.dirname(path)):
-        if not os.path.exists(path):
-            new_lock = _make(path, origin)
-            os.dup2(new_lock, lock, inheritable=False)
-            os.close(new_lock)
-        elif os.path.samestat(os.fstat(lock), os.stat(path)):
-            _mark(path, origin)
-        else:
-            raise FileExistsError(f"another cluster has taken {path}")
+    locks = list(filter(_LOCK.fullmatch, os.listdir(path))) if os.path.exists(path) else None
+    if not locks:
+        new_lock = _make(path, origin) if locks is None else _lock(path, origin)
+        os.dup2(new_lock, lock, inheritable=False)
+        os.close(new_lock)
+    elif lock_name(lock) in locks:
+        _mark(path, origin)
+    else:
+        raise FileExistsError(f"another cluster has taken {path}")
 
 
 def tidy(path: str) -> None:
     """Remove a stopped cluster's folder, and the folder above it if that was the last."""
     base = os.path.dirname(path)
-    with contextlib.suppress(OSError), _locked_base(base):
+    with contextlib.suppress(OSError):
+        os.close(open_private(base))
         _sweep(base)
         os.rmdir(base)
 
@@ -163,12 +235,9 @@ def running(origin: Origin | None = None) -> list[str]:
 
 
 def wait_until_stopped(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_SH)
-        finally:
-            os.close(fd)
+    with contextlib.suppress(FileNotFoundError), _opened(path) as fd:
+        while _is_held(fd, os.listdir(fd)):
+            time.sleep(0.002)
     tidy(path)
 
 
