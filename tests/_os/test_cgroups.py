@@ -14,7 +14,8 @@ from tidegate._os import cgroups
                 "pod/memory.max": "max",
                 "pod/app/memory.max": "536870912",
                 "pod/app/memory.current": "1000",
-                "pod/app/memory.stat": "anon 600\nactive_file 100\ninactive_file 200",
+                "pod/app/memory.stat": "active_file 100\ninactive_file 150\nslab_reclaimable 50",
+                "pod/app/memory.oom.group": "1",
             },
         ),
         (
@@ -24,7 +25,8 @@ from tidegate._os import cgroups
                 "cpu/cpu.cfs_period_us": "100000",
                 "memory/memory.limit_in_bytes": "536870912",
                 "memory/memory.usage_in_bytes": "1000",
-                "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 300",
+                "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 250",
+                "memory/memory.kmem.usage_in_bytes": "50",
             },
         ),
     ],
@@ -37,3 +39,4 @@ def test_defaults_follow_a_containers_limits(tmp_path, membership, files):
     limits = cgroups.Cgroups(str(tmp_path), str(tmp_path / "membership"))
     assert (cgroups.cpu_count(limits), cgroups.memory_bytes(limits)) == (1, 1 << 29)
     assert limits.memory_in_use(limits.memory_limit()[1]) == 700
+    assert limits.dies_as_a_whole() == ("pod/app/memory.oom.group" in files)

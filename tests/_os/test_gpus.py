@@ -70,6 +70,15 @@ def test_gpus_are_those_that_cuda_would_see(monkeypatch, tmp_path, mock):
         assert (gpus.gpu_count(), gpus.gpu_model()) == found, setting
 
 
+def test_container_counts_only_the_gpus_whose_device_files_it_has(monkeypatch, tmp_path):
+    mock_proc(monkeypatch, tmp_path)
+    for minor, file in enumerate(sorted(tmp_path.glob("proc/*/information"))):
+        file.write_text(f"{file.read_text()}Device Minor: \t {minor}\n")
+    monkeypatch.setattr(gpus, "_DEVICE_STEM", tmp_path / "nvidia")
+    (tmp_path / "nvidia2").touch()
+    assert (gpus.gpu_count(), gpus.gpu_model()) == (1, "Tesla T4")
+
+
 def test_wsl_without_an_nvidia_card_has_no_gpu():
     assert (gpus.gpu_count(), gpus.gpu_model()) == (0, None)
 

@@ -126,3 +126,15 @@ def test_glances_come_sooner_for_a_second_after_a_fast_rise(monkeypatch, gib_per
     gaps = [gap_after(64.0001 + later) for later in (usual, 0.512, 2.048)]
     assert [gap < usual / 4 for gap in gaps] == [is_hasty, is_hasty, False]
     guard.forget(os.getpid())
+
+
+def test_lone_process_is_not_stopped_on_a_figure_that_may_be_off(monkeypatch):
+    """On 256 cores the kernel's quick count can be 512 MiB off."""
+    monkeypatch.setattr(meminfo, "counting_error_bytes", lambda: 512 * MIB)
+    monkeypatch.setattr(meminfo, "has_swap", lambda: False)
+    monkeypatch.setattr(meminfo.MemoryGauge, "resident_bytes", lambda _: 300 * MIB)
+    code = "held = b'x' * (40 << 20); print(flush=True); input()"
+    for limit_bytes, is_over in ((100 * MIB, False), (30 * MIB, True)):
+        with watched(code, limit_bytes) as (guard, process):
+            process.stdout.readline()
+            assert bool(list(guard.check(time.monotonic()))) == is_over

@@ -47,9 +47,16 @@ class Cgroups:
         stat = dict(zip(words[::2], words[1::2], strict=False))
         cache = sum(
             int(stat.get(b"total_" + key, stat.get(key, b"0")))
-            for key in (b"active_file", b"inactive_file")
+            for key in (b"active_file", b"inactive_file", b"slab_reclaimable")
         )
+        # Version 1 does not say which part of the kernel's memory is cache. Nearly all of it is.
+        cache += int(read_file(f"{folder}/memory.kmem.usage_in_bytes") or 0)
         return int(used or 0) - cache
+
+    def dies_as_a_whole(self) -> bool:
+        """Say whether the kernel, out of memory, kills all our processes, as under Kubernetes."""
+        flags = (read_file(f"{folder}/memory.oom.group") for folder in self._folders("memory"))
+        return b"1" in map(bytes.strip, flags)
 
     def _folders(self, controller: str) -> Iterator[str]:
         if controller in self._paths:

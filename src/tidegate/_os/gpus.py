@@ -9,6 +9,7 @@ from typing import NamedTuple
 _DRIVER_FILES = "/dev/nvidiactl", "/dev/dxg"
 """The second is WSL's, where there is no /proc/driver/nvidia."""
 _PROC_FOLDER = "/proc/driver/nvidia/gpus"
+_DEVICE_STEM = "/dev/nvidia"
 _WSL_FOLDER = "/usr/lib/wsl/lib"
 _SMI_TIMEOUT_S = 10
 
@@ -83,17 +84,24 @@ def _from_nvml() -> list[Gpu]:
 
 
 def _from_proc() -> list[Gpu]:
-    """A GPU that nothing has opened yet may have "Unknown" for a model, and "?" in its UUID."""
-    found = []
+    """A GPU that nothing has opened yet may have "Unknown" for a model, and "?" in its UUID.
+
+    In a container, /proc lists the host's GPUs, and only their device files say which are ours.
+    """
+    found, is_all = [], True
     try:
         for name in sorted(os.listdir(_PROC_FOLDER)):
             with open(os.path.join(_PROC_FOLDER, name, "information")) as file:
                 facts = dict(re.findall(r"(?m)^([^:\n]+):[ \t]*(.*?)[ \t]*$", file.read()))
+            minor = facts.get("Device Minor")
+            if minor and not os.access(f"{_DEVICE_STEM}{minor}", os.R_OK | os.W_OK):
+                is_all = False
+                continue
             uuid, model = facts.get("GPU UUID", ""), facts.get("Model", "")
             found.append(Gpu("" if "?" in uuid else uuid, model.replace("Unknown", "") or None))
     except OSError:
         return []
-    return found
+    return found if is_all else _from_nvidia_smi() or found  # A file may be made at first use.
 
 
 def _from_nvidia_smi() -> list[Gpu]:

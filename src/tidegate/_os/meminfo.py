@@ -95,6 +95,18 @@ def anonymous_bytes(pid: int) -> int:
     return _kib_fields(f"/proc/{pid}/status", b"RssAnon:", b"VmSwap:")
 
 
+def exact_anonymous_bytes(pid: int) -> int:
+    """As `anonymous_bytes`, but counted page by page, which is slow. 0 if that cannot be done."""
+    return _kib_fields(f"/proc/{pid}/smaps_rollup", b"Anonymous:", b"Swap:")
+
+
+@functools.cache
+def counting_error_bytes() -> int:
+    """Return how far off the quick figures may be: each core adds its count to them in batches."""
+    cores = os.cpu_count() or 1
+    return cores * max(32, 2 * cores) * PAGE_BYTES
+
+
 def own_peak_bytes() -> int:
     """Return this process's highest resident memory, less the files and shared pages now mapped."""
     highest, *not_own = _kib_sizes("/proc/self/status", b"VmHWM:", b"RssFile:", b"RssShmem:")

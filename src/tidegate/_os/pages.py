@@ -9,7 +9,7 @@ import mmap
 import os
 import resource
 
-from tidegate._os.calls import last_error, libc
+from tidegate._os.calls import last_error, libc, read_file
 
 PAGE_BYTES = mmap.PAGESIZE
 
@@ -78,7 +78,22 @@ def discard_pages(mapping: mmap.mmap, offset: int, size_bytes: int) -> None:
 def discard_in_file(fd: int, offset: int, size_bytes: int) -> None:
     """Make a range of shared memory zeros again, and give its pages back where that can be done."""
     if libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, offset, size_bytes):
-        os.pwrite(fd, bytes(size_bytes), offset)
+        end = offset + size_bytes
+        while offset < end:
+            offset += os.pwrite(fd, bytes(min(end - offset, 1 << 20)), offset)
+
+
+def is_overcommit_strict() -> bool:
+    """If so, the first write to a page of shared memory may be refused, and that by SIGBUS."""
+    return read_file("/proc/sys/vm/overcommit_memory").strip() == b"2"
+
+
+def reserve(fd: int, offset: int, size_bytes: int) -> bool:
+    """Give a range of shared memory its pages now. Say whether there were any to give."""
+    while libc.fallocate(fd, 0, offset, size_bytes):
+        if ctypes.get_errno() != errno.EINTR:
+            return False
+    return True
 
 
 def map_file(fd: int, offset: int, size_bytes: int) -> int:

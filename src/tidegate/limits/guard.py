@@ -173,6 +173,9 @@ class MemoryGuard:
         if used > tree.limit_bytes and tree.descendants:
             allowed_bytes = tree.limit_bytes + tree.inherited_bytes
             used = self._measure_exactly(tree, allowed_bytes) - tree.inherited_bytes
+        elif 0 < used - tree.limit_bytes <= meminfo.counting_error_bytes():
+            exact_bytes = meminfo.exact_anonymous_bytes(tree.pid)
+            used = exact_bytes - tree.inherited_bytes if exact_bytes else used
         tree.is_calm = False
         if used > tree.limit_bytes:
             yield tree.pid, used

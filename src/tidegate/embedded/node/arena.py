@@ -18,6 +18,7 @@ class Arena:
         self.capacity_bytes = whole_pages(capacity_bytes)
         self.fd = pages.anonymous_file("tidegate-store", self.capacity_bytes)
         self._mapping = pages.map_store(self.fd)
+        self._must_reserve = pages.is_overcommit_strict()
         self._starts, self._lengths = [0], [self.capacity_bytes]
         self._taken: dict[int, int] = {}
         self._recent_top = 0
@@ -28,6 +29,8 @@ class Arena:
         for index, length in enumerate(self._lengths):
             if length >= size_bytes:
                 offset = self._starts[index]
+                if self._must_reserve and not pages.reserve(self.fd, offset, size_bytes):
+                    return None
                 self._starts[index] += size_bytes
                 self._lengths[index] -= size_bytes
                 if length == size_bytes:

@@ -11,7 +11,9 @@ from tidegate.limits.guard import MemoryGuard, next_look
 _SHORT_FROM = 0.85
 _SHORT_UNTIL = 0.80
 _CRITICAL_FROM = 0.95
-_PLANNED_UP_TO = 0.9
+_CRITICAL_FROM_IF_FATAL = 0.9
+"""Where the kernel would kill the whole container, and not the one worker, we act sooner."""
+_PLANNED_MARGIN = 0.05
 _ROOM_EVERY_S = 1.0
 _OURS_AT_LEAST = 0.1
 """If our workers hold less than this share, the shortage is not theirs to relieve."""
@@ -21,7 +23,11 @@ class PressureGauge:
     def __init__(self, guard: MemoryGuard, budget_bytes: int | None) -> None:
         self._guard, self._budget_bytes = guard, budget_bytes
         self._machine_bytes = meminfo.machine_memory_bytes()
-        container = cgroups.Cgroups().memory_limit()
+        limits = cgroups.Cgroups()
+        container = limits.memory_limit()
+        self._critical_from = (
+            _CRITICAL_FROM_IF_FATAL if limits.dies_as_a_whole() else _CRITICAL_FROM
+        )
         self._container = container if container and container[0] < self._machine_bytes else None
         self._short = False
         self._room_bytes = -1
@@ -32,7 +38,7 @@ class PressureGauge:
         gauges = self._outer_gauges()
         if self._budget_bytes is not None:
             gauges.append((self._workers_bytes(self._budget_bytes), self._budget_bytes))
-        headroom = min(int(limit * _CRITICAL_FROM) - used for used, limit in gauges)
+        headroom = min(int(limit * self._critical_from) - used for used, limit in gauges)
         self.next_check = next_look(now, headroom, longest_s=1.1)
 
         used, limit = max(gauges, key=lambda gauge: gauge[0] / gauge[1])
@@ -43,7 +49,7 @@ class PressureGauge:
         usage = {}
         if short and not self._short:
             self.next_check = max(self.next_check, now + 0.1)
-        elif used > limit * _CRITICAL_FROM:
+        elif used > limit * self._critical_from:
             usage = {workers_by_pid[pid]: size for pid, size in by_pid.items()}
         if usage or self._short != was_short:
             return wire.Pressure(self._short, usage, used, limit)
@@ -58,7 +64,8 @@ class PressureGauge:
         others = [(used - tasks_bytes, limit) for used, limit in self._outer_gauges()]
         if self._budget_bytes is not None:
             others.append((actors_bytes, self._budget_bytes))
-        room = max(0, min(int(limit * _PLANNED_UP_TO) - used for used, limit in others))
+        share = self._critical_from - _PLANNED_MARGIN
+        room = max(0, min(int(limit * share) - used for used, limit in others))
         if abs(room - self._room_bytes) <= room // 50:
             return None
         self._room_bytes = room
