@@ -92,6 +92,12 @@ def test_requirements_file_names_others_beside_it_and_its_hashes_hold(tmp_path, 
     assert not packages.provide({"pip": [f"pytest=={pytest.__version__} --hash=sha256:{digest}"]})
 
 
+@pytest.mark.parametrize("quiet", ["--quiet", "-qq"])
+def test_quiet_installer_still_installs(tmp_path, quiet):
+    wanted = {"packages": [write_wheel(tmp_path, "gadget", "1.0")], "pip_install_options": [quiet]}
+    assert os.path.exists(f"{packages.provide({'pip': wanted})}/gadget.py")
+
+
 def test_wheel_that_is_built_again_is_installed_again(tmp_path):
     for number in (1, 2):
         wheel = write_wheel(tmp_path, "gadget", "1.0", f"BUILD = {number}")

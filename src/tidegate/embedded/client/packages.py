@@ -31,6 +31,7 @@ _CACHE = "tidegate/packages-v1"
 _DEFAULT_TIMEOUT_S = 600
 _WORKING_DIR = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
 _PATH_OPTION = re.compile(r"(-[rcf]|--requirement|--constraint|--find-links)[\s=]*(.+)")
+_QUIET = re.compile("-q+|--quiet")
 
 
 def provide(env: Mapping[str, Any]) -> str:
@@ -73,7 +74,9 @@ def _read_request(env: Mapping[str, Any]) -> tuple[list[str], list[str]]:
         raise TypeError(
             f"runtime_env's {tool} takes a list of requirements or a file's path, not {lines!r}."
         )
-    return list(_flatten(lines, env, tool)), list(given.get(options_key) or ())
+    # We read what uv says, and print none of it.
+    options = [each for each in given.get(options_key) or () if not _QUIET.fullmatch(each)]
+    return list(_flatten(lines, env, tool)), options
 
 
 def _flatten(
@@ -166,6 +169,11 @@ def _install(lines: list[str], options: list[str], env: Mapping[str, Any], home:
     # Only a dry run in the present environment says what that lacks.
     plan = run(lines, "--dry-run", "--break-system-packages")
     missing = re.findall(r"^ \+ (.+)$", plan, re.MULTILINE)
+    if not missing and "Would make no changes" not in plan:
+        raise RuntimeEnvSetupError(
+            f"With the install options {options}, uv does not say what it would install. Leave "
+            f"out any that changes its output. It said: {plan!r}"
+        )
     missing = [re.sub(r"==\S+ \(from (.+)\)", r" @ \1", line) for line in missing]
     hashed = {_name_in(line): line for line in lines if "--hash" in line}
     missing = [hashed.get(_name_in(line), line) for line in missing]
