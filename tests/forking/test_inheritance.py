@@ -129,7 +129,7 @@ def test_context_around_init_does_not_reach_workers(tmp_path):
         assert (one[3], two[3]) == (1, 2)
         print(tidegate.explain("workers"))
         """
-    assert COPIED in run_script(tmp_path, source).stdout
+    assert "inside a `with` block" in run_script(tmp_path, source).stdout
 
 
 @pytest.mark.parametrize(

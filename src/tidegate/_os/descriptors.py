@@ -50,6 +50,13 @@ def two_way_pipe() -> int:
         os.close(write_end)
 
 
+def write_all(fd: int, data: bytes) -> None:
+    """A signal, or a limit, can cut a write short also where it may block."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(fd, rest) :]
+
+
 class Bell:
     """A descriptor that any thread, signal handler or finalizer can make readable."""
 

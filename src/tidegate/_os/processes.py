@@ -7,9 +7,11 @@ import functools
 import os
 import signal
 
+from tidegate._os import affinity
 from tidegate._os.calls import libc, read_file
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_PR_GET_DUMPABLE, _PR_SET_DUMPABLE = 3, 4
 _PF_EXITING = 4
 
 
@@ -23,6 +25,19 @@ def die_with_parent(parent_pid: int) -> None:
 def adopt_orphans(adopt: bool = True) -> None:
     """Become the parent of any descendant whose own parent ends."""
     libc.prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
+
+
+def is_dumpable() -> bool:
+    """A change of user closes a process, and its forks, to /proc for all but root."""
+    return bool(libc.prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1) or os.geteuid() == 0
+
+
+def become_effective_user() -> None:
+    """In a new program whose parent had changed only its effective ids: keep no others."""
+    if not is_dumpable():
+        os.setresgid(*[os.getegid()] * 3)
+        os.setresuid(*[os.geteuid()] * 3)
+        libc.prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)
 
 
 def set_process_name(name: str) -> None:
@@ -119,7 +134,7 @@ def parent_of(pid: int) -> int | None:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
+    return len(affinity.given_cores())
 
 
 def prefer_as_oom_victim() -> None:

@@ -21,9 +21,9 @@ import msgspec
 from tidegate._os import descriptors
 from tidegate.debugging import sockets
 from tidegate.debugging.incidents import gist
+from tidegate.debugging.stacks import users_frames
 from tidegate.engine import current
 from tidegate.limits import timeouts
-from tidegate.serialization import frames
 
 _WAKE_EVERY_S = 0.5
 """A signal that another thread has taken, as that of a cancel may be, ends no wait."""
@@ -69,7 +69,7 @@ class _Debugger(pdb.Pdb):
 
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> Any:
         stack, index = super().get_stack(f, t)
-        kept = frames.users(stack, lambda entry: _place(entry[0])) or stack
+        kept = users_frames(stack, lambda entry: _place(entry[0])) or stack
         return kept, kept.index(stack[index]) if stack[index] in kept else len(kept) - 1
 
     def interaction(self, *args: Any) -> None:
@@ -109,7 +109,7 @@ def _place(frame: FrameType) -> tuple[str, str]:
 
 
 def _users(stack: list[tuple[FrameType, int]]) -> list[tuple[FrameType, int]]:
-    return frames.users(stack, lambda entry: _place(entry[0]))
+    return users_frames(stack, lambda entry: _place(entry[0]))
 
 
 def stop_in(frame: FrameType, folder: str) -> None:

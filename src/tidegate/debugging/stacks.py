@@ -17,14 +17,17 @@ import signal
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
+from tidegate import _libraries
 from tidegate._os import descriptors, pages
 from tidegate.serialization import frames
+
+T = TypeVar("T")
 
 FILE_NAME = "tidegate-stacks"
 SIGNAL = signal.SIGRTMIN + 8
@@ -59,7 +62,7 @@ class Responder:
         """Write the stacks between two copies of the last question."""
         try:
             question = os.read(self.fd, 1 << 16)[-QUESTION_BYTES:]
-            os.write(self._file, question + msgspec.json.encode(_stacks()) + question)
+            descriptors.write_all(self._file, question + msgspec.json.encode(_stacks()) + question)
         except Exception:  # A look must never end the worker. Whoever asked goes on to the signal.
             pass
 
@@ -72,9 +75,20 @@ def frame_at(file: str, line: int, function: str) -> Frame:
     return Frame(file, line, function, source)
 
 
+def users_frames(stack: Iterable[T], place: Callable[[T], tuple[str, str]]) -> list[T]:
+    """A worker that is a copy of its driver has the driver's frames beneath its own."""
+    own: list[T] = []
+    for frame in stack:
+        path, name = place(frame)
+        if name == "run_and_exit" and _libraries.is_our_file(path):
+            own.clear()
+        own.append(frame)
+    return frames.users(own, place)
+
+
 def condense(found: list[list[tuple[str, int, str]]]) -> list[Stack]:
     """Keep the user's frames, and count equal stacks."""
-    kept = (frames.users(each, lambda place: (place[0], place[2])) for each in found)
+    kept = (users_frames(each, lambda place: (place[0], place[2])) for each in found)
     counts = Counter(tuple(_both_ends(each)) for each in kept if each)
     return [
         Stack(tuple(frame_at(*place) for place in places), count)

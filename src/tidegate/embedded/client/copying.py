@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 from typing import Any
 
 from tidegate._locks import RLock
-from tidegate._os import pages, processes
+from tidegate._os import pages
 from tidegate._os.mappings import address_of
 
 LARGE_BYTES = 4 << 20
@@ -23,7 +24,7 @@ def _copy(target: int, source: int, size_bytes: int) -> None:
 def copy_large(target: int, piece: Any) -> None:
     """Other threads run meanwhile. None still writes once this has returned or raised."""
     source, size = address_of(piece), len(piece)
-    count = max(1, min(_MAX_THREADS, processes.usable_cores(), size // _LEAST_SHARE_BYTES))
+    count = max(1, min(_MAX_THREADS, len(os.sched_getaffinity(0)), size // _LEAST_SHARE_BYTES))
     share = -(-size // count)
     shares = [(target + at, source + at, min(share, size - at)) for at in range(0, size, share)]
     writing = [RLock() for _ in shares[1:]]

@@ -14,13 +14,14 @@ from tidegate.embedded.forking import libraries
 _MIN_NEW_MODULES = 10
 """Fewer are quicker to import again than a new template is to make."""
 _VARIABLES = {"openblas": "OPENBLAS", "mkl": "MKL", "blis": "BLIS"}
+_OPENCV = "OPENCV_FOR_THREADS_NUM"
 
 _pools_set_for: dict[str, str] = {}
 
 
 def _thread_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    names = (f"{pool}_NUM_THREADS" for pool in ("OMP", "NUMEXPR", *_VARIABLES.values()))
-    return {name: environ[name] for name in names if name in environ}
+    names = [f"{pool}_NUM_THREADS" for pool in ("OMP", "NUMEXPR", "NUMBA", *_VARIABLES.values())]
+    return {name: environ[name] for name in (*names, _OPENCV) if name in environ}
 
 
 def note_thread_pools() -> None:
@@ -52,6 +53,13 @@ def resize_thread_pools(environ: Mapping[str, str] = os.environ) -> None:
     ):
         if name in sys.modules and count(pool):
             getattr(sys.modules[name], setter)(count(pool))
+    if "cv2" in sys.modules and variables.get(_OPENCV, "").isdecimal():
+        sys.modules["cv2"].setNumThreads(int(variables[_OPENCV]))
+    if "numba" in sys.modules:  # Its layer has not started, or we would not have been forked.
+        config = sys.modules["numba"].config
+        config.reload_config()
+        if layer := sys.modules.get("numba.np.ufunc.parallel"):
+            vars(layer)["NUM_THREADS"] = config.NUMBA_NUM_THREADS
 
 
 def enter_thread() -> None:
@@ -88,9 +96,9 @@ class Imports:
 
         def note_and_put(name: Any, value: Any) -> None:
             frame: Any = sys._getframe(1)
-            while frame.f_back and not libraries.is_third_party(
-                frame.f_globals.get("__name__", "")
-            ):
+            while frame.f_back and frame.f_code.co_name != "run_and_exit":
+                if libraries.is_third_party(frame.f_globals.get("__name__", "")):
+                    break
                 frame = frame.f_back
             self._is_altered |= not _libraries.is_library_file(frame.f_code.co_filename)
             putenv(name, value)

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 from tidegate._os import meminfo, processes
 from tidegate.embedded import wire
+from tidegate.embedded.forking import hazards
 from tidegate.embedded.transport.link import Link
 
 PrepareChild = Callable[[int, bytes], Callable[[], object]]
@@ -163,6 +164,7 @@ class _Server:
         self._link.close()
         for fd in self._own_fds:
             os.close(fd)
+        hazards.reopen_input_files()
         main()
 
     def _reap(self) -> None:

@@ -11,7 +11,7 @@ import time
 import warnings
 from collections.abc import Callable
 
-from tidegate._os import cgroups, descriptors, gpus, meminfo, pages
+from tidegate._os import affinity, cgroups, descriptors, gpus, meminfo, pages
 from tidegate._sizes import MIB, format_size
 from tidegate._version import __version__
 from tidegate.embedded import wire
@@ -158,8 +158,9 @@ class HeadProcess:
         self.folder, lock = folder.create(port, origin)
         ours, theirs = socket.socketpair()
         try:
-            forked = fork and fork(theirs.fileno(), lock)
-            self.pid = forked or self._spawn(theirs.fileno(), lock, origin)
+            with affinity.unbound():
+                forked = fork and fork(theirs.fileno(), lock)
+                self.pid = forked or self._spawn(theirs.fileno(), lock, origin)
         finally:
             os.close(lock)
             theirs.close()

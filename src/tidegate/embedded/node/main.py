@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import os
 import time
@@ -12,7 +11,7 @@ import msgspec
 
 from tidegate._os import descriptors, processes
 from tidegate.embedded import wire
-from tidegate.embedded.forking import forkserver, inherited
+from tidegate.embedded.forking import forkserver
 from tidegate.embedded.forking.birth import resize_thread_pools
 from tidegate.embedded.node.call_rings import CallRings
 from tidegate.embedded.node.output import Outputs
@@ -33,8 +32,7 @@ _TRIM_EVERY_S = 3.0
 
 def run(cluster: str, config: wire.ClusterConfig, number: int, payload: bytes) -> None:
     # First of all, while we have one thread and nothing open.
-    start = functools.partial(forkserver.start, "tidegate-fork", _prepare_server)
-    server = inherited.on_a_new_thread(start) if config.is_forked_from_driver else start()
+    server = forkserver.start("tidegate-fork", _prepare_server)
     processes.set_process_name("tidegate-node")
     gc.enable()
     node_config = msgspec.msgpack.decode(payload, type=wire.NodeConfig)

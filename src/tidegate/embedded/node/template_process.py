@@ -110,7 +110,7 @@ def _is_library(package: str) -> bool:
 
 
 def _threads_after_a_fork() -> str | None:
-    if hazards.after_fork() is None:
+    if not hazards.native_threads():
         return None
     pid = forkserver.fork_quietly()
     if not pid:

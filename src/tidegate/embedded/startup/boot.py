@@ -32,6 +32,7 @@ def _leave_the_terminal() -> None:
 def main() -> None:
     """In a new interpreter. Descriptor 3 leads to its owner, and 4 locks its folder."""
     gc.disable()
+    processes.become_effective_user()
     for name in os.listdir("/dev/fd"):  # Whatever else the owner let us inherit.
         if int(name) > 4:
             os.closerange(int(name), int(name) + 1)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from typing import NoReturn
 
-from tidegate._os import pages
+from tidegate._os import affinity, descriptors, pages
 from tidegate.embedded import wire
 from tidegate.embedded.forking.launch import python_command
 from tidegate.embedded.transport import fileio
@@ -23,6 +23,8 @@ _has_entered = False
 
 def environ_for(job: wire.JobConfig, kind: wire.WorkerKind) -> dict[bytes, bytes]:
     environ = {os.fsdecode(key): os.fsdecode(value) for key, value in job.environ.items()}
+    for key in affinity.BINDING_VARIABLES:  # All workers would bind to the same first core.
+        environ.pop(key, None)
     for key, value in kind.runtime_env.env_vars:
         environ[key] = _expand(value, environ)
     if packages := kind.runtime_env.package_folder:
@@ -35,7 +37,7 @@ def environ_for(job: wire.JobConfig, kind: wire.WorkerKind) -> dict[bytes, bytes
 
 
 def with_thread_counts(environ: dict[str, str], threads: int) -> dict[str, str]:
-    names = ["POLARS_MAX_THREADS"]
+    names = ["POLARS_MAX_THREADS", "NUMBA_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"]
     if "OMP_NUM_THREADS" not in environ:  # The others fall back on it, so the user's word holds.
         names += (f"{pool}_NUM_THREADS" for pool in _THREAD_POOLS)
     return dict.fromkeys(names, str(threads)) | environ
@@ -64,7 +66,7 @@ def start_interpreter(
 ) -> NoReturn:
     """Become a new interpreter that runs a module's `main`, which calls `read_payload`."""
     fd = pages.anonymous_file("tidegate-start", 0)
-    os.write(fd, payload)
+    descriptors.write_all(fd, payload)
     os.set_inheritable(fd, True)
     command = python_command(module, str(fd), *arguments)
     os.execve(command[0], command, environ)

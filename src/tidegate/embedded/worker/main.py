@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import os
+import sys
 
 import msgspec
 
@@ -51,8 +52,12 @@ def run_worker(payload: bytes, fresh: bool = False) -> None:
     if not fresh:
         try:
             environment.redirect_output(start)
-        except (FileNotFoundError, ProcessLookupError, PermissionError):
-            return  # The node ended as we were born.
+        except (FileNotFoundError, ProcessLookupError, PermissionError) as error:
+            node = start.stdout.pid
+            if not processes.is_exiting(node, node):  # Or else it ended as we were born.
+                text = f"A worker cannot reach its node's files, which it needs /proc for: {error}"
+                print(f"(tidegate) {text}", file=sys.stderr, flush=True)
+            return
         os.setpgid(0, 0)  # A task that signals its group must not hit the engine.
         processes.adopt_orphans()  # So that all that we start stays below us, and is counted.
         processes.prefer_as_oom_victim()

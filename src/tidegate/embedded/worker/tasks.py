@@ -182,7 +182,7 @@ class TaskHost(Host):
             if self._cancelled == run.id:
                 failure.value, wants_retry = wire.cancelled(spec.name), False
             elif not spec.num_returns:
-                os.write(2, failure.value.text.encode(errors="replace"))
+                descriptors.write_all(2, failure.value.text.encode(errors="replace"))
             packed = [failure] * abs(spec.num_returns)
         self._running = 0
         is_plain = len(packed) == 1 and type(packed[0]) is bytes
