@@ -103,3 +103,21 @@ def test_cancel_stops_a_generator_as_the_warning_says(kind, flags):
     tg.cancel(stream)
     del stream
     flags[1].wait(timeout_s=20)
+
+
+def test_word_that_could_not_be_left_is_left_later(flags, monkeypatch):
+    from tidegate.on_ray.kv import KeyValueStore
+
+    put, refusals = KeyValueStore.put, [ConnectionError("Ray's head is out of reach")]
+
+    def put_at_the_second_try(store, kind, *arguments):
+        if kind == "dropped" and refusals:
+            raise refusals.pop()
+        return put(store, kind, *arguments)
+
+    monkeypatch.setattr(KeyValueStore, "put", put_at_the_second_try)
+    stream = make("task").options(_generator_backpressure_num_objects=2).remote(*flags)
+    assert tg.get(next(stream)) == 1
+    del stream
+    flags[1].wait()
+    assert not refusals

@@ -12,6 +12,7 @@ import math
 import queue
 import threading
 import time
+from collections import deque
 from typing import Any
 
 import msgspec
@@ -45,6 +46,7 @@ class Notifier:
 
     def __init__(self) -> None:
         self._news: queue.SimpleQueue[Dropped | None] = queue.SimpleQueue()
+        self._untold: deque[Dropped] = deque()
         self._running: dict[Any, Dropped] = {}
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
@@ -71,20 +73,26 @@ class Notifier:
         kv = KeyValueStore()
         with contextlib.suppress(Exception):
             kv.delete_older("dropped", Drop, _STALE_AFTER_S)
-        while self._take_news(kv):
+        goes_on = True
+        while goes_on:
+            goes_on = self._take_news()
             with contextlib.suppress(Exception):  # Ray's head is out of reach; try again.
-                self._follow_up(kv)
+                while self._untold and ray.is_initialized():
+                    self._leave_word(kv, self._untold[0])
+                    self._untold.popleft()
+                if goes_on:
+                    self._follow_up(kv)
+        self._untold.clear()
         self._running.clear()
 
-    def _take_news(self, kv: KeyValueStore) -> bool:
+    def _take_news(self) -> bool:
         """Return whether the session goes on."""
         is_holding = any(each.stream is not None for each in self._running.values())
-        timeout_s = _POLL_S if is_holding else 1.0 if self._running else None
+        timeout_s = _POLL_S if is_holding or self._untold else 1.0 if self._running else None
         with contextlib.suppress(queue.Empty):
             dropped = self._news.get(timeout=timeout_s)
             while dropped is not None and ray.is_initialized():
-                with contextlib.suppress(Exception):
-                    self._leave_word(kv, dropped)
+                self._untold.append(dropped)
                 dropped = self._news.get_nowait()
             return False
         return bool(ray.is_initialized())

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tidegate._names import import_extra
+from tidegate._os import affinity
 from tidegate.engine.specs import InitSpec, NodeSpec
 from tidegate.exceptions import TidegateWarning
 from tidegate.on_ray.driver.addresses import reach
@@ -57,11 +60,29 @@ def _connect(spec: InitSpec) -> RayEngine:
         path = [os.path.abspath(entry) for entry in reversed(sys.path)]  # Ray puts each first.
         job = ray.job_config.JobConfig(_py_driver_sys_path=path)
         options |= _node(spec.node)
-        with usage_stats.left_out():
+        with usage_stats.left_out(), _on_loopback(ray), affinity.unbound():
             ray.init("local", include_dashboard=False, job_config=job, **options)
     else:
         _join(ray, spec.address, options)
     return RayEngine(owns_ray=True, shows_bars=spec.log_to_driver)
+
+
+@contextlib.contextmanager
+def _on_loopback(ray: Any) -> Iterator[None]:
+    """Ray takes its outward address in place of 127.0.0.1, unless it is told that it may form no
+    cluster. Its processes read that from the environment, and this one has read it already."""
+    constants = ray._private.ray_constants
+    name = constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    was_enabled, before = constants.ENABLE_RAY_CLUSTER, os.environ.get(name)
+    constants.ENABLE_RAY_CLUSTER, os.environ[name] = False, "0"
+    try:
+        yield
+    finally:
+        constants.ENABLE_RAY_CLUSTER = was_enabled
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 def watch(address: str) -> RayEngine:
