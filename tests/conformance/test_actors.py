@@ -325,3 +325,15 @@ def test_actor_can_call_itself_through_its_context():
 
     assert tg.get(log.run.remote(introspect)) == ("me", log._actor_id.hex())
     eventually(lambda: tg.get(log.read.remote()) == ["from myself"])
+
+
+def test_get_if_exists_says_when_the_actor_runs_other_code(recwarn):
+    def version(answer):
+        return tg.remote(name="versioned", get_if_exists=True)(type("A", (), {"answer": answer}))
+
+    first = version(lambda _: 1).remote()
+    assert version(lambda _: 1).remote() == first
+    assert not [each for each in recwarn if "other code" in str(each.message)]
+    with pytest.warns(UserWarning, match="'versioned' that runs other code"):
+        assert tg.get(version(lambda _: 2).remote().answer.remote()) == 1
+    tg.kill(first)

@@ -6,10 +6,13 @@ import functools
 import inspect
 import os
 import pickle
+import sys
+import warnings
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar, overload
 
+from tidegate import _libraries
 from tidegate._bounded import cached
 from tidegate._names import suggest
 from tidegate.api import checks
@@ -26,6 +29,7 @@ from tidegate.api.signature import (
 from tidegate.engine.ids import ActorID
 from tidegate.engine.protocol import ActorClient, Code, Submit
 from tidegate.engine.refs import ActorReference
+from tidegate.exceptions import TidegateWarning
 from tidegate.serialization.unsendable import UnsendableArguments
 from tidegate.usercode.instances import has_async_constructor
 
@@ -56,6 +60,8 @@ class _Interface(NamedTuple):
     methods: dict[str, _MethodInfo]
     groups: tuple[str, ...]
     max_task_retries: int
+    code_digest: bytes = b""
+    """For an actor that has a name, and so may be met by a later version of its program."""
 
 
 _BUILT_IN = {
@@ -235,6 +241,25 @@ def _describe(cls: type) -> tuple[dict[str, _MethodInfo], bool]:
     return methods, is_async
 
 
+def _code_digest(cls: type) -> bytes:
+    """Of its methods alone: globals may differ between processes of one program."""
+    import xxhash
+
+    def plain(value: object) -> object:
+        if isinstance(value, CodeType):
+            return value.co_code, value.co_names, list(map(plain, value.co_consts))
+        return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+
+    declared = {name: inspect.getattr_static(cls, name, None) for name in dir(cls)}
+    functions = {name: getattr(each, "__func__", each) for name, each in declared.items()}
+    codes = {
+        name: plain(getattr(inspect.unwrap(each), "__code__", None))
+        for name, each in functions.items()
+        if inspect.isfunction(each)
+    }
+    return xxhash.xxh3_64_digest(ascii(codes).encode())
+
+
 class ActorClass(Generic[T]):
     """What `@remote` makes of a class."""
 
@@ -271,7 +296,26 @@ class ActorClass(Generic[T]):
             made = engine().create_actor(self._code, self._spec, self._interface, args, kwargs)
         except UnsendableArguments as problem:
             raise self._signature.explain(problem, args, kwargs) from problem.cause
+        if self._spec.name or self._options.get("lifetime") == "detached":
+            self._warn_of_surprises(_load_interface(self._interface), _load_interface(made[1]))
         return ActorHandle(*made)
+
+    def _warn_of_surprises(self, wanted: _Interface, found: _Interface) -> None:
+        if found.code_digest != wanted.code_digest:
+            text = (
+                f"get_if_exists found an actor named {self._spec.name!r} that runs other code than "
+                f"this {wanted.class_name}. To replace it, kill() it and start it again."
+            )
+        elif self._options.get("lifetime") == "detached" and engine().owns_cluster:
+            if _libraries.is_library_file(sys._getframe(2).f_code.co_filename):
+                return  # Nothing that the user could change.
+            text = (
+                f"{wanted.class_name} is detached, but ends with this program, as its cluster "
+                'does. To keep it, start a cluster first, and join that with init("auto").'
+            )
+        else:
+            return
+        warnings.warn(text, TidegateWarning, stacklevel=3)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> ClassNode:
         """Return an actor of this class as a step of a graph, without starting it."""
@@ -301,7 +345,8 @@ class ActorClass(Generic[T]):
         import cloudpickle
 
         retries = self._options.get("max_task_retries", 0)
-        return cloudpickle.dumps(_Interface(name, methods, groups, retries))  # type: ignore[no-any-return]
+        digest = _code_digest(self._code.target) if self._spec.name else b""
+        return cloudpickle.dumps(_Interface(name, methods, groups, retries, digest))  # type: ignore[no-any-return]
 
     @property
     def __ray_actor_class__(self) -> type[T]:

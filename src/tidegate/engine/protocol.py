@@ -70,6 +70,10 @@ class Engine(Protocol):
     def is_driver(self) -> bool: ...
 
     @property
+    def owns_cluster(self) -> bool:
+        """Whether the cluster ends with this process."""
+
+    @property
     def snapshot_lag_s(self) -> float:
         """How long it can take until snapshots have a task's end."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from itertools import islice
 from sys import _getframe
 from time import monotonic
@@ -93,11 +94,14 @@ class Actors:
         self._channels: dict[int, Channel] = {}
         self.calls: dict[int, Call] = {}
         """Our unfinished calls, to all actors."""
+        self._counted: tuple[int, list[int]] = 0, []
+        """The last round of counting, and the calls that were unfinished as it began."""
         refs.head.handlers |= {
             wire.ActorUp: self._on_up,
             wire.ActorDown: self._on_down,
             wire.Delivered: self._on_delivered,
             wire.ListCalls: self._on_list_calls,
+            wire.CountCalls: self._on_count_calls,
             wire.CancelCall: lambda order: self.cancel(order.id, order.recursive),
         }
         refs.reactor.after_interrupt.append(self._advance_all)
@@ -313,6 +317,18 @@ class Actors:
         self._head.post(
             wire.CallsListed(ask.number, len(self.calls), list(map(Call.listed, calls)))
         )
+
+    def _on_count_calls(self, ask: wire.CountCalls) -> None:
+        """A generator that nobody will read, or a cancelled call, is not worth waiting for."""
+        keys = self._counted[1] if self._counted[0] == ask.round else list(self.calls)
+        calls = [
+            call
+            for call in map(self.calls.get, keys)
+            if call and not call.cancelled and call.method.spec.num_returns != STREAMING
+        ]
+        self._counted = ask.round, [call.id for call in calls]
+        by_actor = dict(Counter(call.lane.actor for call in calls))
+        self._head.post(wire.CallsListed(ask.number, len(calls), [], by_actor))
 
     def _advance_all(self) -> None:
         for channel in list(self._channels.values()):

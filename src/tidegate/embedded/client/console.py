@@ -24,16 +24,22 @@ _UNFETCHED = "An error was never fetched with get():"
 
 
 class Console:
-    """`after` is the reactor's."""
+    """`after` is the reactor's. `on_closed` is called once nothing reads our standard output."""
 
-    def __init__(self, after: Callable[[float, Callable[[], object]], None]) -> None:
+    def __init__(
+        self, after: Callable[[float, Callable[[], object]], None], on_closed: Callable[[], object]
+    ) -> None:
         self._after, self._incidents = after, Incidents()
+        self._on_closed: Callable[[], object] = on_closed
         self.shows_sources = True
 
     def show_output(self, output: wire.Output) -> None:
         prefix = f"({output.label} pid={output.pid})" if output.label else f"(pid={output.pid})"
         prefix = f"{prefix} " if self.shows_sources else ""
-        _show("".join(f"{prefix}{line}\n" for line in output.lines), output.is_stderr)
+        text = "".join(f"{prefix}{line}\n" for line in output.lines)
+        if not _show(text, output.is_stderr) and not output.is_stderr:
+            self._on_closed()
+            self._on_closed = bool
 
     def show_bars(self, bars: wire.Bars) -> None:
         screen.show(str(bars.worker), bars.lines)
@@ -68,11 +74,15 @@ class Console:
         _show(f"(tidegate) {text}\n")
 
 
-def _show(text: str, is_stderr: bool = True) -> None:
+def _show(text: str, is_stderr: bool = True) -> bool:
+    """Return False if the stream's reader has gone."""
     stream = sys.stderr if is_stderr else sys.stdout
     try:
         encoding = getattr(stream, "encoding", None) or "utf-8"
         stream.write(text.encode(encoding, "replace").decode(encoding))
         stream.flush()
+    except BrokenPipeError:
+        return False
     except (OSError, ValueError, AttributeError, RuntimeError):  # Closed, missing or mid-write.
         pass
+    return True

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from tidegate.debugging.wording import unknown_id
 from tidegate.embedded import wire
-from tidegate.embedded.client import codec, interrupts, runtime_envs
+from tidegate.embedded.client import codec, finishing, interrupts, runtime_envs
 from tidegate.embedded.client.actors import ActorClient, Actors
 from tidegate.embedded.client.context import ExecutionContext
 from tidegate.embedded.client.encoding import Packer
@@ -80,7 +80,7 @@ class EmbeddedEngine:
     ) -> None:
         """`process` is the head's, if the cluster ends with us. Start the reactor when ready."""
         self.folder, self._identity, self._context = cluster_folder, identity, context
-        self._process = process
+        self._process, self._has_failed = process, False
         reactor = self.reactor = Reactor()
         head = self.head = HeadClient(reactor, link, identity, context)
         sites = Sites(head)
@@ -124,6 +124,18 @@ class EmbeddedEngine:
         return self._identity.number == self._identity.job
 
     @property
+    def owns_cluster(self) -> bool:
+        return self._process is not None
+
+    def own_pids(self) -> set[int]:
+        """Return the children that this process has for the engine's sake."""
+        return {self._process.pid} if self._process else set()
+
+    def own_fds(self) -> set[int]:
+        """Return its descriptors, but for shared memory. `disown` closes them in a child."""
+        return self.reactor.poller.descriptors() | self.head.descriptors()
+
+    @property
     def debug_folder(self) -> str:
         return self.folder
 
@@ -132,6 +144,8 @@ class EmbeddedEngine:
             if self._context.job is not None:
                 if self._process is None and self.reactor.ended is None:
                     self.actors.hand_over_all(_FAREWELL_S)
+                if not self._has_failed:
+                    finishing.finish_calls(self.head, of_all_jobs=self._process is not None)
                 self._flush_workers(of_all_jobs=self._process is not None)
                 self.flush_output()
         except RayError:
@@ -204,6 +218,7 @@ class EmbeddedEngine:
         return lambda: last.answer and msgspec.msgpack.decode(last.answer.body, type=Snapshot)
 
     def tell_of_end(self, error: str | None) -> None:
+        self._has_failed = error is not None
         self.head.post(wire.Leaving(error))
 
     def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:

@@ -50,7 +50,7 @@ class HeadClient:
         self._bell_fd: int | None = None
         self._has_written = False
         """Since we last rang the head's bell."""
-        console = self.console = Console(reactor.after)
+        console = self.console = Console(reactor.after, lambda: self.post(wire.StdoutClosed()))
         self.handlers: Handlers = {
             wire.Reply: self._requests.on_answer,
             wire.InlineLimit: self._on_inline_limit,
@@ -186,6 +186,9 @@ class HeadClient:
                 os.write(self._bell_fd, self.identity.number.to_bytes(8, sys.byteorder))
             except OSError:
                 pass
+
+    def descriptors(self) -> set[int]:
+        return {self.link.fd} if self._bell_fd is None else {self.link.fd, self._bell_fd}
 
     def _on_gone(self) -> None:
         self.reactor.end(_HEAD_DIED)

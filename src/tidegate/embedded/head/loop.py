@@ -23,6 +23,14 @@ from tidegate.embedded.transport.poller import Poller
 _LAST_WRITE_TIMEOUT_S = 0.5
 
 
+def _write_tickets(pipe: int, tickets: list[int]) -> list[int]:
+    """Return those that did not fit. Past a user's quota for pipes, one may hold just 4 KiB."""
+    try:
+        return tickets[os.write(pipe, struct.pack(f"{len(tickets)}Q", *tickets)) // 8 :]
+    except BlockingIOError:
+        return tickets
+
+
 class Head:
     def __init__(
         self,
@@ -128,20 +136,23 @@ class Head:
         while self._running:
             commands = self._ledger.settle(self._now())
             own = commands.pop(wire.HEAD, None)
+            unsent: list[tuple[int, list[int]]] = []
             for number, messages in commands.items():
                 link = self._links.get(number)
                 if link is not None:
                     if number in self._tickets:
                         tickets = [m.ticket for m in messages if type(m) is wire.Run]
                         if tickets:
-                            packed = struct.pack(f"{len(tickets)}Q", *tickets)
-                            os.write(self._tickets[number], packed)
+                            if rest := _write_tickets(self._tickets[number], tickets):
+                                unsent.append((number, rest))
                             self._batching.consider_worker(number, link, messages)
                     if not link.send(messages):
                         self._on_backlog(number, link, messages)
-            if own is None:
+            if own is None and not unsent:
                 break
-            for command in own:
+            for number, rest in unsent:  # A worker skips a task for which it finds no ticket.
+                self._ledger.handle(number, list(map(wire.GaveBack, reversed(rest))), self._now())
+            for command in own or ():
                 self._obey(command)
         return self._running
 

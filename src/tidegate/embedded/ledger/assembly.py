@@ -231,4 +231,4 @@ class Parts:
             autoscaler,
             holders,
         )
-        self.questions = Questions(ids, outbox, surveys, explainer, snapshots)
+        self.questions = Questions(ids, outbox, clients, surveys, explainer, snapshots)

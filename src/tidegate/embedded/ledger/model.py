@@ -73,6 +73,10 @@ class Scope(Record, weakref=True):
     # Owner: members/clients.py
     ended: bool = False
 
+    # Owner: workers/
+    has_stdout: bool = True
+    """False once nothing reads its driver's standard output."""
+
     # Owner: work/tasks.py
     tasks: dict[Task, None] = {}
     """The unfinished ones."""
@@ -505,6 +509,8 @@ class Worker(JobClient, kw_only=True):
     """When it began its running task."""
     stalled: bool = False
     """Its running task has blocked or proved slow, so none should wait behind it."""
+    ignored_s: float = 0.0
+    """For how long, since it last finished one, it has had tasks and started none."""
     stuck: wire.Stuck | None = None
     """The `get` that has held it up for a while."""
 

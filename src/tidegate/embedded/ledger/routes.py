@@ -65,6 +65,7 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.Leaving: parts.clients.on_leaving,
         wire.Explain: parts.questions.on_explain,
         wire.ExplainWorkers: parts.preloads.on_explain,
+        wire.CountUnfinished: parts.questions.on_count_unfinished,
         wire.FlushWorkers: parts.flushes.on_flush,
         wire.FlushLogs: parts.questions.on_flush_logs,
         wire.ClientReport: parts.surveys.on_client_report,
@@ -77,6 +78,7 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.CreateActor: parts.actors.on_create,
         wire.FindActor: parts.actors.on_find,
         wire.CallUnanswered: parts.calls.on_unanswered,
+        wire.StdoutClosed: parts.workers.on_stdout_closed,
         wire.CallsListed: parts.surveys.on_calls_listed,
         wire.CreateGroup: parts.groups.on_create,
         wire.FindGroup: parts.groups.on_find,
@@ -160,11 +162,21 @@ def news_routes(parts: Parts) -> dict[type[agenda.News], Callable[[Any], None]]:
         parts.flushes.stop_waiting_for(news.number)
         parts.questions.forget(news.number)
 
+    def on_head_node_silent(news: agenda.HeadNodeSilent) -> None:
+        text = (
+            f"The cluster's first node (pid {parts.nodes.head.pid}) has been silent for "
+            f"{news.silent_s:g} s. Work that needs it waits until it goes on."
+        )
+        for client in parts.clients.connected.values():
+            if type(client) is JobClient:
+                parts.history.warn(client.scope, text)
+
     def on_detached_actor_died(news: agenda.DetachedActorDied) -> None:
         parts.jobs.end(news.scope, "the detached actor that started it died")
 
     return {
         agenda.NodeStateChanged: on_node_state_changed,
+        agenda.HeadNodeSilent: on_head_node_silent,
         agenda.NodeUseChanged: on_node_use_changed,
         agenda.NodeFailedToStart: lambda news: parts.autoscaler.note_failed_start(news.node),
         agenda.TransferEnded: lambda _: parts.drains.advance_soon(),

@@ -33,6 +33,9 @@ class Poller:
         if not known:
             self._epoll.register(fd, READABLE)
 
+    def descriptors(self) -> set[int]:
+        return {self._epoll.fileno(), *self._readers}
+
     def unregister(self, fd: int) -> None:
         self._backlogged.pop(fd, None)
         self._muted.discard(fd)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from tidegate.embedded.wire.base import Failure, Message, Request
 from tidegate.engine.metrics import Series
@@ -141,6 +141,13 @@ class ListCalls(Message):
     limit: int
 
 
+class CountCalls(Message):
+    """See `CountUnfinished`."""
+
+    number: int
+    round: int
+
+
 class ListedCall(Struct, array_like=True, gc=False):
     id: int
     name: str
@@ -155,6 +162,8 @@ class CallsListed(Message):
     probe: int
     count: int
     calls: list[ListedCall]
+    by_actor: dict[int, int] = field(default_factory=dict)
+    """In answer to `CountCalls`."""
 
 
 class NodeReport(Message):

@@ -345,6 +345,18 @@ class FindGroup(Request):
 FLUSH_TIMEOUT_S = 5.0
 
 
+class StdoutClosed(Message):
+    """From a driver, and on to its workers: nothing reads what they print, as after `| head`."""
+
+
+class CountUnfinished(Request):
+    """The sender's job is about to end, or with `of_all_jobs`, the cluster. The answer is how many
+    actor calls and tasks that would drop. Calls count if they were made before `round` began."""
+
+    of_all_jobs: bool
+    round: int
+
+
 class FlushWorkers(Request):
     """The sender's job is about to end, or with `of_all_jobs`, the cluster."""
 

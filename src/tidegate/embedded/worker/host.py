@@ -56,6 +56,7 @@ class Host(ExecutionContext):
         self.head, self.reactor = self.engine.head, self.engine.reactor
         self.head.handlers[wire.Retire] = self._on_retire
         self.head.handlers[wire.Flush] = self._on_flush
+        self.head.handlers[wire.StdoutClosed] = lambda _: self.marks.break_stdout()
         self._exit_handlers = atexit._ncallbacks()
         self._is_dismissed = self._is_flushing = self._has_begun_exit = False
         self.reactor.after_end.append(lambda: os._exit(1))

@@ -41,6 +41,15 @@ class Marks:
         self.starts_left -= 1
         self._write(_mark(wire.MARK_BEGINS, *((task, label) if self.starts_left else (0, ""))))
 
+    def break_stdout(self) -> None:
+        """From now on `print` raises BrokenPipeError, as it would in the driver."""
+        with contextlib.suppress(OSError, ValueError):
+            if self._files[0].leads_to_node():
+                read_end, write_end = os.pipe()
+                os.close(read_end)
+                os.dup2(write_end, 1)
+                os.close(write_end)
+
     def fail(self) -> None:
         self._write(_mark(wire.MARK_FAILED, 0, ""))
 
@@ -52,7 +61,8 @@ class Marks:
                 if file.leads_to_node():
                     poller.register(file, select.POLLOUT)
         for fd, _ in poller.poll(0):
-            os.write(fd, mark)
+            with contextlib.suppress(BrokenPipeError):
+                os.write(fd, mark)
 
 
 def _mark(kind: int, task: int, label: str) -> bytes:

@@ -114,6 +114,11 @@ class RayEngine:
     def debug_folder(self) -> str:
         return debugging.debug_folder()
 
+    @property
+    def owns_cluster(self) -> bool:
+        node = ray._private.worker._global_node
+        return self.is_driver and node is not None and bool(node.is_head())
+
     def shutdown(self) -> None:
         self.session.end()
         if self._mailbox is not None:

@@ -31,6 +31,10 @@ class NodeStateChanged(News):
     pass
 
 
+class HeadNodeSilent(News):
+    silent_s: float
+
+
 class NodeUseChanged(News):
     """Work or objects have come to, or left, a node that drains or that the autoscaler started."""
 

@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections import deque
 
 from tidegate.embedded import wire
-from tidegate.embedded.ledger.base.agenda import Agenda, NodeStateChanged, NodeUseChanged
+from tidegate.embedded.ledger.base.agenda import (
+    Agenda,
+    HeadNodeSilent,
+    NodeStateChanged,
+    NodeUseChanged,
+)
 from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
@@ -136,8 +141,10 @@ class Nodes:
         limit_s = self._silence_limit_s
         for node in self.living.values():
             node.silent_checks += 1
-            if node.silent_checks > wire.HEARTBEATS_PER_LIMIT:
+            if node.silent_checks > wire.HEARTBEATS_PER_LIMIT and node is not self.head:
                 self._kill(node, f"it was silent for {limit_s:g} s")
+            elif node.silent_checks == wire.HEARTBEATS_PER_LIMIT + 1:  # No other can stand in.
+                self._agenda.news.append(HeadNodeSilent(limit_s))
         self._clock.after(limit_s / wire.HEARTBEATS_PER_LIMIT, self._listen_for_silence)
 
     def _kill(self, node: Node, why: str) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
-from tidegate.embedded.ledger.model import Client
+from tidegate.embedded.ledger.members.clients import Clients
+from tidegate.embedded.ledger.model import Client, JobClient
 from tidegate.embedded.ledger.views.explain import Explainer
 from tidegate.embedded.ledger.views.holders import describe_private
 from tidegate.embedded.ledger.views.snapshot import Snapshots
@@ -20,10 +21,16 @@ _MAX_CALLS_LISTED = 10_000
 
 class Questions:
     def __init__(
-        self, ids: Ids, outbox: Outbox, surveys: Surveys, explainer: Explainer, snapshots: Snapshots
+        self,
+        ids: Ids,
+        outbox: Outbox,
+        clients: Clients,
+        surveys: Surveys,
+        explainer: Explainer,
+        snapshots: Snapshots,
     ) -> None:
         self._ids, self._reply, self._surveys = ids, outbox.reply, surveys
-        self._explainer, self._snapshots = explainer, snapshots
+        self._clients, self._explainer, self._snapshots = clients, explainer, snapshots
         self.awaiting_end: dict[int, int] = {}
         """By client, its request for the last snapshot."""
 
@@ -47,6 +54,28 @@ class Questions:
             listed = min((inspect.limit or 0) + 1 if is_plain else 1 << 62, _MAX_CALLS_LISTED)
         asks_around = probe.objects or calls or probe.usage
         self._surveys.begin(client.number, probe if asks_around else None, answer, listed)
+
+    def on_count_unfinished(self, client: Client, count: wire.CountUnfinished) -> None:
+        own = client.scope if isinstance(client, JobClient) else None
+        members = [
+            each
+            for each in self._clients.connected.values()
+            if isinstance(each, JobClient) and (count.of_all_jobs or each.scope is own)
+        ]
+
+        def answer(survey: Survey) -> None:
+            scopes = {each.scope for each in members}
+            ending = {actor.id for scope in scopes for actor in scope.actors}
+            calls = sum(number for actor, number in survey.counts if actor in ending)
+            # A generator that has yielded was left by its reader, and a rerun has given its result.
+            tasks = sum(
+                task.cancel is None and not task.rerun and not task.yielded
+                for task in (own.tasks if own else ())
+            )
+            self._reply(client.number, count.request, (calls, tasks))
+
+        callers = [each.number for each in members if each.watching]
+        self._surveys.count_calls(client.number, callers, count.round, answer)
 
     def on_await_end(self, client: Client, wish: wire.AwaitEnd) -> None:
         self.awaiting_end[client.number] = wish.request

@@ -36,6 +36,8 @@ class Survey(Struct, eq=False):
     unanswered: list[tuple[int, wire.ListedCall]] = []
     """Actor calls, each with its caller's job."""
     unanswered_count: int = 0
+    counts: list[tuple[int, int]] = []
+    """Actors, each with how many calls one caller is waiting for."""
 
 
 class Surveys:
@@ -71,6 +73,15 @@ class Surveys:
         if asker not in asked:  # Its own report is awaited however long it takes.
             self._conclude_in(_TIMEOUT_S if asked else 0, number)
 
+    def count_calls(
+        self, asker: int, callers: list[int], round_: int, conclude: Callable[[Survey], None]
+    ) -> None:
+        number = self._ids.next_order()
+        self.open[number] = Survey(set(), conclude, asker, silent_callers=set(callers))
+        for caller in callers:
+            self._outbox.send(caller, wire.CountCalls(number, round_))
+        self._conclude_in(_TIMEOUT_S if callers else 0, number)
+
     def on_node_report(self, node: Node, report: wire.NodeReport) -> None:
         survey = self.open.get(report.probe)
         if survey is not None:
@@ -90,6 +101,7 @@ class Surveys:
         if survey is not None:
             survey.unanswered += ((caller.scope.job, call) for call in listed.calls)
             survey.unanswered_count += listed.count
+            survey.counts += listed.by_actor.items()
             survey.silent_callers.discard(caller.number)
             if not survey.silent and not survey.silent_callers:
                 self._conclude_in(0, listed.probe)

@@ -29,6 +29,8 @@ _MAX_UNASSIGNED = 8
 """Leases of one class that may wait for workers. It keeps work that takes nothing in the queue."""
 _MAX_PASSED = 64
 """Tasks of one class that may step aside at one time, for want of the memory that they need."""
+_START_TIMEOUT_S = 2.0
+"""A worker that starts no task for so long is frozen, or a leftover thread holds its GIL."""
 
 
 class Dispatcher:
@@ -55,6 +57,7 @@ class Dispatcher:
         self._placer, self._fairness, self._workers, self._pools = placer, fairness, workers, pools
         self._definitions, self._tasks, self._cancelling = definitions, tasks, cancelling
         self._actors, self._prefetcher = actors, prefetcher
+        self._checks_starts = False
 
     # Placing
 
@@ -107,9 +110,23 @@ class Dispatcher:
         worker.progress_at, worker.stalled = self._clock.now, False
         if isinstance(work, Task):
             self._tasks.send_to(worker, work)
+            if not self._checks_starts:
+                self._checks_starts = True
+                self._check_starts(self._clock.now - _START_TIMEOUT_S)
         else:
             self._actors.start(work, worker)
             self._pools.expect_another_actor(worker.worker_pool)
+
+    def _check_starts(self, checked_up_to: float) -> None:
+        """Try once to take back each task that has gone long without news. One that runs stays."""
+        up_to = self._clock.now - _START_TIMEOUT_S
+        busy = [worker for worker in self._workers.all.values() if worker.tasks]
+        for worker in busy:
+            if checked_up_to < worker.progress_at <= up_to:
+                self._outbox.send(wire.HEAD, wire.TakeBack(worker.number))
+        self._checks_starts = bool(busy)
+        if busy:
+            self._clock.after(_START_TIMEOUT_S / 2, lambda: self._check_starts(up_to))
 
     def _fail_if_hopeless(self, sched_class: SchedulingClass) -> None:
         while sched_class.queue:
@@ -149,6 +166,7 @@ class Dispatcher:
         halved_s = worker.pace_s / 2
         worker.pace_s = done.duration_s if done.duration_s > halved_s else halved_s
         worker.progress_at, worker.stalled, worker.stuck = self._clock.now, False, None
+        worker.ignored_s = 0.0
         definition, lease = task.definition, worker.lease
         if definition.spec.max_calls and self._definitions.is_last_call(worker, definition):
             self._workers.retire(worker)
@@ -176,6 +194,10 @@ class Dispatcher:
             self._tasks.take_back(worker, ticket)
             worker.stalled = True
         self._cancelling.interrupt(worker)
+        if took.tickets and not worker.tasks and not worker.suspended:
+            worker.ignored_s += self._clock.now - worker.progress_at
+            if worker.ignored_s >= _START_TIMEOUT_S:
+                self._workers.retire(worker, deadline=True)
         self._after_taking_back(worker)
 
     def _after_taking_back(self, worker: Worker) -> None:

@@ -11,7 +11,15 @@ from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.members.clients import Clients
-from tidegate.embedded.ledger.model import KillReason, Node, ProtocolError, Task, Worker, WorkerPool
+from tidegate.embedded.ledger.model import (
+    JobClient,
+    KillReason,
+    Node,
+    ProtocolError,
+    Task,
+    Worker,
+    WorkerPool,
+)
 from tidegate.embedded.ledger.objects.inline import InlineBudget
 from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.states import WorkerState
@@ -79,6 +87,8 @@ class Workers:
             raise ProtocolError("A worker attaches once, with its process id.")
         self._clients.attach(worker, pid)
         self._inline.greet(worker)
+        if not worker.scope.has_stdout:
+            self._outbox.send(worker.number, wire.StdoutClosed())
         if worker.state is _STARTING:
             self._set_state(worker, _IDLE)
             worker.worker_pool.failed_starts = 0
@@ -89,6 +99,12 @@ class Workers:
 
     def on_leftovers(self, worker: Worker, leftovers: wire.Leftovers) -> None:
         worker.leftover_bytes = leftovers.size_bytes
+
+    def on_stdout_closed(self, driver: JobClient, closed: wire.StdoutClosed) -> None:
+        driver.scope.has_stdout = False
+        for worker in self.all.values():
+            if worker.scope is driver.scope and worker.pid:
+                self._outbox.send(worker.number, closed)
 
     def on_warning(self, node: Node, warning: wire.WorkerWarning) -> None:
         worker = node.workers.get(warning.worker)
