@@ -15,7 +15,7 @@ QUICK := -m 'not slow' tests/test_*.py $(addprefix tests/, _os api cache conform
 	embedded/ledger embedded/node embedded/worker engine jobs/on_both_engines memory released)
 
 .PHONY: demo test test-quick test-newest test-lowest test-oldest-ray test-modin test-ray-libraries \
-	test-gpu chaos lint reference bench
+	test-gpu test-launch chaos lint reference bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -57,6 +57,10 @@ CUPY ?= cupy-cuda13x
 test-gpu: $(VENV)/.has-dev $(VENV)/.has-gpu
 	$(PIP) $(CUPY)
 	TIDEGATE_TEST_GPU=1 scripts/offline $(BIN)/python -m pytest tests/gpu $(ARGS)
+
+# It needs root, and the packages that .ci/run installs.
+test-launch: $(VENV)/.has-dev
+	TIDEGATE_TEST_LONG=1 scripts/offline $(BIN)/python -m pytest tests/launch $(ARGS)
 
 chaos: $(VENV)/.has-dev
 	SEED=$(or $(SEED),1) FAULTS=$(or $(FAULTS),1000) scripts/offline $(BIN)/python -m pytest -s tests/chaos

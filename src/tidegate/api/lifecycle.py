@@ -181,6 +181,10 @@ def init(
         address = address or os.environ.get("TIDEGATE_ADDRESS") or "local"
         sizes = object_store_memory, memory
         node = node_spec(num_cpus, num_gpus, resources, *sizes, labels, object_spilling_directory)
+        if address == os.environ.get("_TIDEGATE_LAUNCHED") and node != NodeSpec():
+            text = "init() joins the job's cluster, and ignores the options that describe a node."
+            warnings.warn(text, TidegateWarning, stacklevel=2)
+            node = NodeSpec()
         if checks.text(address, "address") != "local" and node != NodeSpec():
             raise ValueError(
                 f"init() joins the running cluster at {address!r}, and cannot set its resources, "

@@ -1,12 +1,19 @@
-"""A cache's folder and its SQLite index: making them, and opening them safely."""
+"""A cache's folder and its SQLite index: making them, and opening them safely.
+
+SQLite's write-ahead log needs shared memory, and so does not work on a network file system. There
+the index has a rollback journal, with which an idle connection holds nothing and closes without a
+write. SQLite also needs locks that work, so hosts take turns (`_turns.py`).
+"""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import os
+import shutil
 import sqlite3
 import stat
+import tempfile
 import urllib.parse
 from collections.abc import Iterator
 
@@ -15,10 +22,11 @@ INDEX = "tidegate-cache.sqlite"
 VALUES = "tidegate-values"
 
 _APPLICATION_ID = int.from_bytes(b"tdgt")
+_BESIDE = "-wal", "-shm", "-journal"
 _BUSY_TIMEOUT_S = 20.0
 _SCHEMA = f"""
 PRAGMA auto_vacuum = INCREMENTAL;
-PRAGMA journal_mode = WAL;
+PRAGMA journal_mode = {{}};
 BEGIN IMMEDIATE;
 CREATE TABLE results (
     key BLOB NOT NULL UNIQUE,
@@ -70,19 +78,21 @@ def exclusively(folder: str) -> Iterator[None]:
         os.close(fd)
 
 
-def connect(folder: str) -> sqlite3.Connection:
+def connect(folder: str, is_on_network: bool = False) -> sqlite3.Connection:
     """Open the index, and make it if there is none. Call this `exclusively`."""
     path = os.path.join(folder, INDEX)
     if not os.path.exists(path):  # Closing it otherwise would drop this process's locks on it.
         remove(folder)
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+    elif is_on_network:
+        _leave_wal(folder)
     database = sqlite3.connect(
         path, timeout=_BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
     )
     database.text_factory = _text
     try:
         if not _has_our_format(database, folder):
-            database.executescript(_SCHEMA)
+            database.executescript(_SCHEMA.format("DELETE" if is_on_network else "WAL"))
         # Survives any kill. After a power cut the last results may be missing, and none is wrong.
         database.execute("PRAGMA synchronous = NORMAL")
         database.execute(
@@ -97,6 +107,28 @@ def connect(folder: str) -> sqlite3.Connection:
         database.close()
         raise
     return database
+
+
+def _leave_wal(folder: str) -> None:
+    """Replace an index that was made for a local disk by a copy that has a rollback journal.
+
+    A program that still has the old one open then writes to a file that nobody reads.
+    """
+    path = os.path.join(folder, INDEX)
+    with open(path, "rb") as file:  # No connection of ours is in a transaction, and holds a lock.
+        if file.read(19)[18:] != b"\x02":  # The header's mark of that mode.
+            return
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = os.path.join(scratch, INDEX)
+        for suffix in ("", "-wal"):
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copy(path + suffix, copy + suffix)
+        with contextlib.closing(sqlite3.connect(copy)) as database:
+            _has_our_format(database, folder)
+            database.execute("PRAGMA journal_mode = DELETE")
+        shutil.copy(copy, f"{path}.part")
+    os.replace(f"{path}.part", path)
+    _remove_files(path, _BESIDE)
 
 
 def connect_to_read(folder: str) -> sqlite3.Connection:
@@ -134,6 +166,10 @@ def remove(folder: str, keep_as: str | None = None) -> None:
     path = os.path.join(folder, INDEX)
     if keep_as is not None:
         os.replace(path, os.path.join(folder, keep_as))
-    for suffix in ("", "-wal", "-shm"):
+    _remove_files(path, ("", *_BESIDE))
+
+
+def _remove_files(path: str, suffixes: tuple[str, ...]) -> None:
+    for suffix in suffixes:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path + suffix)

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import xxhash
 
+from tidegate import _progress_marks, _turns
 from tidegate._locks import RLock
 from tidegate._sizes import KIB
 from tidegate.cache import index
@@ -33,6 +34,7 @@ _USE_IS_NEWS_AFTER_S = 3600
 _MAX_UNSAVED_USES = 1000
 _LOOK_EVERY_S = 0.05
 _MAX_OPEN = 16
+_STEPS_A_RENEWAL = 100_000
 
 _lock = RLock()
 """One for all stores, so that none is in use at a fork."""
@@ -57,9 +59,14 @@ class Store:
         self._inode, self._look_at = 0, 0.0
         self._used: list[tuple[int, bytes]] = []
         self._has_warned = False
+        self._turn: _turns.Turn | None = None
         index.prepare_folder(folder)
-        with contextlib.suppress(sqlite3.Error, OSError):
+        try:
             self.use(lambda _: None)
+        except _turns.InUseError:
+            raise
+        except (sqlite3.Error, OSError):
+            pass
 
     def get(self, key: bytes) -> bytes | None:
         query = "SELECT checksum, value, used_at FROM results WHERE key = ?"
@@ -81,6 +88,7 @@ class Store:
             self._used.append((int(time.time()), key))
             if len(self._used) >= _MAX_UNSAVED_USES:
                 self._save_uses()
+        _progress_marks.note("resumed")
         return value
 
     def put(self, function: str, entries: Sequence[Entry]) -> None:
@@ -99,6 +107,8 @@ class Store:
                 self._warn_of_loss(error)
         try:
             self.change("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?)", rows)
+            if rows:
+                _progress_marks.note("kept")
         except (sqlite3.Error, OSError) as error:
             self._warn_of_loss(error)
 
@@ -109,6 +119,8 @@ class Store:
         """Return False if another process is at it. What a killed one left is written over."""
         path = self.file_of(key)
         index.prepare_folder(self.folder)
+        with _lock:
+            self._take_turn()
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         fd = os.open(part := f"{path}.part", os.O_CREAT | os.O_WRONLY, 0o600)
         with open(fd, "wb") as file:
@@ -131,9 +143,11 @@ class Store:
     def _warn_of_loss(self, error: Exception) -> None:
         if not self._has_warned:
             self._has_warned = True
+            is_in_use = isinstance(error, _turns.InUseError)
+            advice = "" if is_in_use else " `tidegate cache trim` makes room."
             _warn(
                 f"Results cannot be added to the cache in {self.folder} ({error}). The work goes "
-                "on, and earlier results stay. `tidegate cache trim` makes room."
+                f"on, and earlier results stay.{advice}"
             )
 
     def _save_uses(self) -> None:
@@ -165,6 +179,12 @@ class Store:
 
     def _connected(self, to_read: bool) -> sqlite3.Connection:
         """Another process may have cleared the folder, or have found its index damaged."""
+        try:
+            self._take_turn()
+        except OSError as error:
+            if not to_read or isinstance(error, _turns.InUseError):
+                raise
+            return self._only_to_read()
         now = time.monotonic()
         if self._database is not None and now < self._look_at:
             return self._database
@@ -172,17 +192,41 @@ class Store:
         if self._database is None or self._inode != _inode_of(self._path):
             self._disconnect()
             index.prepare_folder(self.folder)
+            if self._turn is None and _turns.are_needed(self.folder):
+                self._turn = _turns.Turn(self.folder)
+                return self._connected(to_read)
             with index.exclusively(self.folder):
                 try:
-                    self._database = index.connect(self.folder)
+                    self._database = index.connect(self.folder, self._turn is not None)
+                    if self._turn is not None:
+                        self._database.set_progress_handler(self._loses_turn, _STEPS_A_RENEWAL)
                 except sqlite3.Error as error:
                     if not to_read or index.is_damage(error):
                         raise
-                    self._database, self._inode = index.connect_to_read(self.folder), -1
-                    return self._database
+                    return self._only_to_read()
                 finally:
                     self._inode = self._inode or _inode_of(self._path)
         return self._database
+
+    def _only_to_read(self) -> sqlite3.Connection:
+        if self._database is None or self._inode >= 0:
+            self._disconnect()
+            self._database, self._inode = index.connect_to_read(self.folder), -1
+        return self._database
+
+    def _take_turn(self) -> None:
+        """Opening the index again makes a network file system show another host's changes."""
+        if self._turn is not None:
+            try:
+                is_unbroken = self._turn.take()
+            except FileNotFoundError:  # The folder was deleted, and is about to be made again.
+                self._turn, is_unbroken = None, False
+            if not is_unbroken:
+                self._disconnect()
+
+    def _loses_turn(self) -> bool:
+        """SQLite calls this during a long statement, and breaks that off on True or an error."""
+        return self._turn is not None and not self._turn.take()
 
     def _set_aside(self, error: Exception) -> None:
         damaged = self._inode

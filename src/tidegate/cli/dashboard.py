@@ -6,19 +6,21 @@ import contextlib
 import os
 import secrets
 import socket
+from typing import cast
 from urllib.parse import quote
 
 import click
 
 from tidegate._names import import_extra
-from tidegate.cli.introspection import cluster_options
+from tidegate.cli.finding import locate, where_options
+from tidegate.launch import looking, records
 
 _PORT = 8266
 _SHORTEST_TOKEN = 16
 
 
 @click.command()
-@cluster_options
+@where_options
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),
@@ -26,7 +28,10 @@ _SHORTEST_TOKEN = 16
     show_default=True,
     help="0 takes any that is free.",
 )
-def dashboard(address: str | None, engine: str | None, port: int) -> None:
+@click.argument("job_name", required=False, metavar="[JOB]")
+def dashboard(
+    address: str | None, engine: str | None, job: str | None, job_name: str | None, port: int
+) -> None:
     """Serve a live page, and Prometheus metrics at /metrics, on this machine's loopback.
 
     Both need the token that is printed. TIDEGATE_DASHBOARD_TOKEN chooses it. If no cluster is
@@ -48,7 +53,12 @@ def dashboard(address: str | None, engine: str | None, port: int) -> None:
         raise ValueError(
             f"Port {port} cannot be used: {error.strerror}. Choose another --port."
         ) from None
-    sampler = Sampler(address or os.environ.get("TIDEGATE_ADDRESS") or "auto", engine)
+    job = job_name or job
+    if job and not looking.RunningJob(folder := records.find(job)).is_here:
+        sampler = cast(Sampler, looking.FarSampler(folder))
+    else:
+        address, engine = locate(address, engine, job)
+        sampler = Sampler(address or os.environ.get("TIDEGATE_ADDRESS") or "auto", engine)
     sampler.start()
     click.echo(f"Open http://127.0.0.1:{listener.getsockname()[1]}/?token={quote(token, safe='')}")
     with contextlib.suppress(KeyboardInterrupt):

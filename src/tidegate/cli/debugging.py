@@ -13,8 +13,9 @@ import click
 import msgspec
 
 from tidegate.api.watching import watching
-from tidegate.cli.introspection import cluster_options
+from tidegate.cli.finding import cluster_options, locate, where_options
 from tidegate.debugging import sockets
+from tidegate.launch import states
 from tidegate.observe import stacks
 from tidegate.observe.text import plain
 
@@ -22,14 +23,20 @@ _NEXT_STOP_S, _POLL_S = 0.5, 0.02
 
 
 @click.command("stack")
-@cluster_options
+@where_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON list.")
-@click.argument("subjects", nargs=-1, metavar="[NAME|ID|PID]...")
+@click.argument("subjects", nargs=-1, metavar="[JOB] [NAME|ID|PID]...")
 def stack(
-    address: str | None, engine: str | None, as_json: bool, subjects: tuple[str, ...]
+    address: str | None,
+    engine: str | None,
+    job: str | None,
+    as_json: bool,
+    subjects: tuple[str, ...],
 ) -> None:
     """Show where each running task and each actor is in your code. The work goes on."""
-    with watching(address, engine) as watcher:
+    if subjects and not (address or engine or job) and states.is_running(subjects[0]):
+        job, subjects = subjects[0], subjects[1:]
+    with watching(*locate(address, engine, job)) as watcher:
         processes = stacks.take(watcher, subjects)
     if subjects and not processes:
         raise ValueError(

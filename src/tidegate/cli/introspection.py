@@ -17,6 +17,7 @@ from tidegate._sizes import format_size
 from tidegate.api import lifecycle
 from tidegate.api.summary import aligned
 from tidegate.api.watching import watching
+from tidegate.cli.finding import Command, cluster_options, where_options
 from tidegate.debugging.wording import counted
 from tidegate.engine.protocol import Engine
 from tidegate.engine.records import LogRecord, Section
@@ -26,7 +27,6 @@ from tidegate.observe import text
 from tidegate.observe.explain import NOTHING_WAITS, sentences_on
 from tidegate.observe.records import record
 
-_Command = Callable[..., None]
 _STATUS: list[Section] = ["nodes", "usage", "clients", "demand", "events", "training"]
 _KINDS = ("tasks", "actors", "nodes", "groups", "objects", "clients", "clusters")
 _STATES = {
@@ -38,17 +38,11 @@ _HOW_TO_CHOOSE = "`tidegate list clusters` names their programs, and --address c
 _EXITS = "Exits with 1 if no cluster is found, and with 2 for a wrong argument."
 
 
-def cluster_options(command: _Command) -> _Command:
-    where = "Which cluster. [TIDEGATE_ADDRESS, or else the newest, be it a script's own]"
-    command = click.option("--engine", help="embedded or ray. [TIDEGATE_ENGINE, or embedded]")(
-        command
-    )
-    return click.option("--address", help=where)(command)
-
-
-def _command(name: str) -> Callable[[_Command], click.Command]:
+def _command(
+    name: str, options: Callable[[Command], Command] = cluster_options
+) -> Callable[[Command], click.Command]:
     as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, one value a line.")
-    return lambda command: click.command(name, epilog=_EXITS)(cluster_options(as_json(command)))
+    return lambda command: click.command(name, epilog=_EXITS)(options(as_json(command)))
 
 
 def _print(as_json: bool, value: object, lines: Callable[[], Iterable[str]]) -> None:
@@ -60,6 +54,7 @@ def _print(as_json: bool, value: object, lines: Callable[[], Iterable[str]]) -> 
 
 @_command("status")
 @click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
+@click.argument("job_name", required=False, metavar="[JOB]")
 def status(address: str | None, engine: str | None, as_json: bool, watch: bool) -> None:
     """Show nodes, resources, clients, waiting work, stores and recent events."""
     with watching(address, engine) as watcher:
@@ -202,15 +197,30 @@ def memory(address: str | None, engine: str | None, as_json: bool, limit: int) -
     )
 
 
-@_command("logs")
+@_command("logs", where_options)
 @click.option("--follow", "-f", is_flag=True, help="Go on printing new lines, until Ctrl-C.")
-@click.option(
-    "--tail", type=click.IntRange(0), default=1000, show_default=True, help="How many past lines."
-)
-def logs(address: str | None, engine: str | None, as_json: bool, follow: bool, tail: int) -> None:
-    """Print what workers have printed. On Ray, that is the workers of this host."""
+@click.option("--tail", type=click.IntRange(0), help="How many past lines. [1000; of a job, all]")
+@click.argument("job_name", required=False, metavar="[JOB]")
+def logs(
+    address: str | None,
+    engine: str | None,
+    job: str | None,
+    job_name: str | None,
+    as_json: bool,
+    follow: bool,
+    tail: int | None,
+) -> None:
+    """Print all of a submitted job's output, or else what a cluster's workers have printed.
+
+    On Ray, those are the workers of this host.
+    """
+    if name := job_name or job:
+        from tidegate.cli.jobs import print_log
+
+        print_log(name, as_json, follow, tail)
+        return
     with watching(address, engine) as watcher:
-        taken = watcher.snapshot(["logs"], tail)
+        taken = watcher.snapshot(["logs"], 1000 if tail is None else tail)
         lines, seen = taken.logs, taken.totals["log_lines"]
         while True:
             for line in reversed(lines):

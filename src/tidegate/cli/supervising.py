@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import secrets
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,16 +16,12 @@ from typing import NoReturn
 from tidegate._os import descriptors, processes
 from tidegate.api import announcing
 from tidegate.debugging.wording import describe_exit
+from tidegate.launch import children
+from tidegate.launch.notices import say
 from tidegate.observe import relay, report
 from tidegate.observe.cluster_view import ClusterView
 from tidegate.observe.sampler import MAX_ENDED
-from tidegate.observe.text import plain
 
-_FORWARDED = {
-    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
-    *(signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2),
-}
-_SI_KERNEL = 0x80
 _READ_TIMEOUT_S = 5.0
 
 
@@ -35,14 +29,14 @@ def run_with_report(command: Sequence[str], environment: Mapping[str, str], path
     """End as the program does, by the same status or signal."""
     name = f"tidegate-report-{secrets.token_hex(16)}"
     listener = socket.create_server(f"\0{name}", family=socket.AF_UNIX)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, children.FORWARDED)
     child = subprocess.Popen(
         command,
         env={**environment, announcing.VARIABLE: name},
         close_fds=False,
         preexec_fn=functools.partial(_prepare_child, os.getpid(), mask),
     )
-    threading.Thread(target=_forward_signals, args=(child,), daemon=True).start()
+    threading.Thread(target=children.forward_signals, args=(child,), daemon=True).start()
     threading.Thread(target=_stop_at_exit, args=(child, listener), daemon=True).start()
     views = _watch_announced(listener)
     status = child.wait()
@@ -50,25 +44,18 @@ def run_with_report(command: Sequence[str], environment: Mapping[str, str], path
         view.take_whole()
     try:
         report.write(path, views[::-1], (f"The program {describe_exit(status)}.", status != 0))
-        _say(f"The report is in {path}")
+        say(f"The report is in {path}")
     except OSError as error:
-        _say(str(error))
+        say(str(error))
         status = status or 1
     for view in views:
         view.close()
-    _end_with(status)
+    children.end_with(status)
 
 
 def _prepare_child(parent_pid: int, mask: set[int]) -> None:
     processes.die_with_parent(parent_pid)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def _forward_signals(child: subprocess.Popen[bytes]) -> None:
-    while True:
-        got = signal.sigwaitinfo(_FORWARDED)
-        if got.si_code != _SI_KERNEL:  # What the terminal sends, it sends to the child too.
-            child.send_signal(got.si_signo)
 
 
 def _stop_at_exit(child: subprocess.Popen[bytes], listener: socket.socket) -> None:
@@ -94,20 +81,6 @@ def _watch_announced(listener: socket.socket) -> list[ClusterView]:
                     views.append(ClusterView(relay.watch(engine, address)))
                     views[-1].start()
             except Exception as error:  # The program runs on all the same.
-                _say(f"The report will lack a cluster, which could not be watched: {error}")
+                say(f"The report will lack a cluster, which could not be watched: {error}")
         forgotten = [view for view in views if view.has_ended][:-MAX_ENDED]
         views = [view for view in views if view not in forgotten]
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"(tidegate) {plain(text)}", file=sys.stderr, flush=True)
-
-
-def _end_with(status: int) -> NoReturn:
-    if status < 0:
-        with contextlib.suppress(OSError):  # SIGKILL has no handler.
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
-        signal.raise_signal(-status)
-    sys.exit(status)

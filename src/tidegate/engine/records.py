@@ -64,6 +64,9 @@ class ClientRecord(Struct, frozen=True):
     namespace: str
     started_at: float
     actors: int
+    tasks_finished: int = 0
+    tasks_unfinished: int = 0
+    """These two leave out actors' calls. Only the embedded engine says."""
 
 
 MAX_OUTPUT_LINES = 200

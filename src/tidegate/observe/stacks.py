@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -10,9 +12,14 @@ import msgspec
 from tidegate.debugging import probing
 from tidegate.debugging.stacks import Stack
 from tidegate.debugging.wording import listed
-from tidegate.engine.protocol import Engine
-from tidegate.engine.records import Snapshot
+from tidegate.engine.protocol import Code, Engine
+from tidegate.engine.records import NodeRecord, Snapshot
 from tidegate.engine.selection import BRIEF
+from tidegate.engine.specs import Needs, Placement, TaskSpec
+from tidegate.exceptions import RayError
+
+_ASK = Code(probing.ask, "tidegate-stack")
+_FAR_TIMEOUT_S = 30.0
 
 
 class Process(msgspec.Struct):
@@ -53,13 +60,33 @@ def _processes(taken: Snapshot) -> list[Process]:
     return sorted(found.values(), key=lambda each: (each.kind != "task", each.name, each.pid))
 
 
-def _fill_in(watcher: Engine, processes: list[Process]) -> None:
+def _ask_far(
+    watcher: Engine, processes: list[Process], nodes: Sequence[NodeRecord]
+) -> dict[str, dict[int, probing.Report]]:
+    """Have a task that needs no CPU ask on each host. One that does not answer is left out."""
+    asked, reports = {}, {}
+    for host, node in {node.host: node for node in nodes if node.state == "ALIVE"}.items():
+        if pids := [each.pid for each in processes if each.host == host]:
+            spec = TaskSpec(_ASK.name, Needs(placement=Placement(node_id=node.node_id)))
+            asked[host] = watcher.bind(_ASK, spec, False)((pids,), {})
+    deadline = time.monotonic() + _FAR_TIMEOUT_S
+    for host, answer in asked.items():
+        with contextlib.suppress(RayError):
+            reports[host] = watcher.get([answer], max(0, deadline - time.monotonic()))[0]
+    return reports
+
+
+def _fill_in(
+    watcher: Engine, processes: list[Process], far_nodes: Sequence[NodeRecord] = ()
+) -> None:
     host = watcher.context().host
-    reports = probing.ask([each.pid for each in processes if each.host == host])
+    reports = {host: probing.ask([each.pid for each in processes if each.host == host])}
+    if far_nodes:
+        reports |= _ask_far(watcher, [each for each in processes if each.host != host], far_nodes)
     for each in processes:
-        if each.host != host:
+        if each.host not in reports:
             each.problem = f"It is on {each.host}. Run `tidegate stack` there."
-        elif (report := reports.get(each.pid)) is None:
+        elif (report := reports[each.host].get(each.pid)) is None:
             each.problem = (
                 "It does not answer. It may be starting, stopped, gone or another user's."
             )
@@ -69,14 +96,15 @@ def _fill_in(watcher: Engine, processes: list[Process]) -> None:
 
 def take(watcher: Engine, subjects: Sequence[str] = ()) -> list[Process]:
     """Each of `subjects` is a name, an id or a pid. With none, take all."""
-    processes = _processes(watcher.snapshot(["nodes", "workers", "tasks", "actors"], None, BRIEF))
+    taken = watcher.snapshot(["nodes", "workers", "tasks", "actors"], None, BRIEF)
+    processes = _processes(taken)
     if subjects:
         processes = [
             each
             for each in processes
             if {each.name, each.actor_name, each.id, str(each.pid)} & {*subjects}
         ]
-    _fill_in(watcher, processes)
+    _fill_in(watcher, processes, taken.nodes)
     return [each for each in processes if each.kind != "worker" or each.stacks]
 
 

@@ -50,6 +50,7 @@ def connect(spec: InitSpec) -> EmbeddedEngine:
         environ=dict(os.environb),
         runtime_env=runtime_envs.resolve(spec.runtime_env),
         log_to_driver=spec.log_to_driver,
+        priority=int(os.environ.get("_TIDEGATE_PRIORITY") or 0),
     )
     start = WarmStarter(spec)
     head = HeadProcess(spec.node, fork=start.fork_head) if spec.address is None else None

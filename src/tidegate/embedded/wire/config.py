@@ -60,6 +60,8 @@ class JobConfig(Struct, frozen=True):
     runtime_env: RuntimeEnv
     log_to_driver: bool
     warm_start: WarmStart = WarmStart()
+    priority: int = 0
+    """The work of a job with a higher one goes first."""
 
 
 class WorkerKind(Struct, frozen=True, array_like=True):

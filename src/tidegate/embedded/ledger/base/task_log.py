@@ -55,6 +55,13 @@ class _Failures:
         return run
 
 
+class _CountsOfRecentJobs(dict[int, int]):
+    def __missing__(self, job: int) -> int:
+        if len(self) >= MAX_ENDED:
+            del self[next(iter(self))]
+        return 0
+
+
 class TaskLog:
     def __init__(self) -> None:
         self.tasks: deque[Run] = deque(maxlen=MAX_ENDED)
@@ -65,6 +72,7 @@ class TaskLog:
         """The second has what an argument's error, a dead actor or a cancel has failed. These come
         by the thousand, and would evict their cause."""
         self.finished_count = self.failed_count = self.cancelled_count = 0
+        self.finished_by_job = _CountsOfRecentJobs()
         self.output_dropped_until = -1.0
         self._described: tuple[str, str, ErrorText] | None = None
 

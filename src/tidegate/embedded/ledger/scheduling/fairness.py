@@ -43,6 +43,11 @@ def _has_its_turn(waited_s: float) -> bool:
     return waited_s >= _REVIEW_S and int(math.log2(waited_s / _REVIEW_S)) % 2 == 0
 
 
+def _job_priority(waiter: _Waiter) -> int:
+    holder = waiter if isinstance(waiter, Group) else waiter.sched_class
+    return holder.scope.config.priority if holder else 0
+
+
 def without_tasks(pool: ResourcePool, but_waiting: bool = False) -> Resources:
     """Return what the pool will have free once its running tasks have ended."""
     resources = pool.resources.copy()
@@ -119,8 +124,11 @@ class Fairness:
                 self._agenda.news.append(LongWait(each, now - since))
 
     def _give_turn(self, domain: Domain, next_up: dict[_Waiter, _Wait]) -> None:
+        highest = max(map(_job_priority, next_up), default=0)
         for each, wait in sorted(next_up.items(), key=lambda item: item[1]):
-            has_turn = _has_its_turn(self._clock.now - wait.since)
+            has_turn = _job_priority(each) == highest and _has_its_turn(
+                self._clock.now - wait.since
+            )
             if (
                 has_turn
                 and not self._is_held_back(each, wait, domain)

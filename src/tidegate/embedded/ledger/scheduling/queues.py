@@ -11,13 +11,15 @@ def first_of(sched_class: SchedulingClass) -> Work:
     return next(iter(sched_class.queue.values()))
 
 
-def priority(sched_class: SchedulingClass, work: Work | None = None) -> tuple[int, int, int]:
+def priority(sched_class: SchedulingClass, work: Work | None = None) -> tuple[int, ...]:
     """Return the rank of work in a class, by default of its first. Lower goes first.
 
-    Children go before their parents' siblings, so few parents wait at once. Then tasks that take
-    new stored results go before those that made them, so little data is held at once. Then by age.
+    A job's priority comes first. Then children go before their parents' siblings, so few parents
+    wait at once. Then tasks that take new stored results go before those that made them, so little
+    data is held at once. Then by age.
     """
-    return -sched_class.depth, -sched_class.generation, (work or first_of(sched_class)).order
+    order = (work or first_of(sched_class)).order
+    return -sched_class.scope.config.priority, -sched_class.depth, -sched_class.generation, order
 
 
 class Queues:

@@ -62,6 +62,7 @@ class Snapshots:
         holders: Holders,
     ) -> None:
         self._hex, self._clock, self._history, self._journal = ids.hex, clock, history, journal
+        self._finished_by_job = log.finished_by_job
         self._nodes, self._clients, self._objects = nodes, clients, objects
         self._queues, self._groups, self._placer = queues, groups, placer
         self._workers, self._actors = workers, actors
@@ -128,6 +129,8 @@ class Snapshots:
                 namespace=driver.scope.config.namespace,
                 started_at=driver.joined_at,
                 actors=actors[driver.number],
+                tasks_finished=self._finished_by_job.get(driver.number, 0),
+                tasks_unfinished=len(driver.scope.tasks),
             )
 
     def _group_records(self) -> Iterator[records.GroupRecord]:

@@ -256,6 +256,7 @@ class Tasks:
         else:
             log.tasks.append(run)
             log.finished_count += 1
+        log.finished_by_job[run.job] += 1
         self._finish(task, values, contained)
         return task
 

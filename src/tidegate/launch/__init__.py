@@ -1,0 +1,1 @@
+"""Runs a program on hosts that ssh or Slurm reaches, and jobs in the background."""

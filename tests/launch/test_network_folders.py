@@ -1,0 +1,79 @@
+"""Caches and checkpoints on sshfs, whose locks reach no other host."""
+
+import sqlite3
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.launch.sites import PRIVATE
+from tests.support import write_script
+
+MOUNT = f"{PRIVATE}/mount"
+WRITER = """
+import itertools, sys
+from tidegate import _turns
+from tidegate.cache.store import store_at
+
+_turns.SILENCE_S = 3
+store = store_at(sys.argv[1])
+
+def value(number):
+    return b"%d;" % number * (100_000 if number % 10 == 9 else 10)
+
+first = next(n for n in itertools.count() if store.get(b"%d" % n) != value(n))
+print("found", first)
+for number in range(first, first + int(sys.argv[2])):
+    store.put("work", [(b"%d" % number, [value(number)])])
+    print(number)
+if sys.argv[3:]:
+    input()
+    print("later", next(n for n in itertools.count() if store.get(b"%d" % n) != value(n)))
+"""
+
+
+@pytest.fixture
+def mounted(site):
+    (site.home / "export").mkdir()
+    write_script(site.home, WRITER)
+    for node in ("n1", "n2"):
+        mount = f"mkdir -p {MOUNT}; sshfs login:{site.home}/export {MOUNT} 2>errors >/dev/null"
+        site.run(f"{mount} || cat errors", on=node)
+        if "fuse" in (errors := (site.home / "errors").read_text()):
+            pytest.skip(f"this machine has no FUSE: {errors}")
+        assert errors == ""
+    yield site
+    for node in ("n1", "n2"):
+        site.run(["umount", "--lazy", MOUNT], on=node)
+
+
+def writer(*words):
+    return [sys.executable, "-W", "error", "script.py", f"{MOUNT}/cache", *words]
+
+
+def check_index(site):
+    with sqlite3.connect(site.home / "export/cache/tidegate-cache.sqlite") as database:
+        assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        assert database.execute("PRAGMA journal_mode").fetchall() == [("delete",)]
+    database.close()
+
+
+def test_a_second_host_is_refused_and_has_all_results_once_the_first_is_killed(mounted):
+    mounted.run([sys.executable, "script.py", "export/cache", 5])  # Made on a local disk.
+    first = mounted.start(writer(10**6), on="n1")
+    assert first.stdout.readline() == "found 5\n"
+    assert "is in use on n1" in mounted.run(writer(1), 1, on="n2")
+    psutil.Process(first.pid).children()[0].kill()
+    last = int(first.communicate()[0].split()[-1])
+    assert int(mounted.run(writer(3), on="n2").split()[1]) - last in (1, 2)
+    check_index(mounted)
+
+
+@pytest.mark.long
+def test_a_host_that_was_idle_gives_way_and_then_sees_what_the_other_wrote(mounted):
+    first = mounted.start(writer(20, "then wait"), on="n1", stdin=subprocess.PIPE)
+    assert [first.stdout.readline() for _ in range(21)][-1] == "19\n"
+    assert mounted.run(writer(200), on="n2").startswith("found 20\n")
+    assert first.communicate("\n", timeout=60)[0] == "later 220\n"
+    check_index(mounted)
