@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+from tidegate.engine.records import Explanation
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
 from tidegate.engine.selection import EVERYTHING, Selection
 from tidegate.engine.specs import (
@@ -108,7 +109,7 @@ class Engine(Protocol):
     def tell_of_end(self, error: str | None) -> None:
         """The program is about to shut down. `error` is the traceback, if an exception is why."""
 
-    def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:
+    def explain(self, subject: ObjectRef[Any] | str | None) -> Explanation:
         """Return sentences on a reference or an id, or with None, on whatever waits."""
 
     def tell_of_training(self, record: TrainingRecord) -> None:

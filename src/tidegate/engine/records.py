@@ -232,6 +232,17 @@ def mark_if_lost(record: TrainingRecord, live_jobs: set[str]) -> TrainingRecord:
     return structs.replace(record, state="LOST") if lost else record
 
 
+class Running(Struct):
+    pid: int | None
+    actor_id: str | None = None
+
+
+class Explanation(Struct):
+    sentences: list[str]
+    running: list[Running] = []
+    """The tasks and actors that the sentences place in a process."""
+
+
 class Snapshot(Struct):
     """The cluster at one moment. Sections that were not asked for are empty."""
 

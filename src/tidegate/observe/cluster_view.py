@@ -162,7 +162,7 @@ class ClusterView:
             # In full, in case the cluster is killed and can send no last snapshot.
             in_full = watcher.snapshot(["failures"], _MAX_FAILURES)
             self._groups, self._failures = grouped(in_full), in_full.failures
-        self._show(taken, watcher.explain(None))
+        self._show(taken, watcher.explain(None).sentences)
 
     def _look_in_full(self) -> Snapshot:
         time.sleep(self._watcher.snapshot_lag_s)

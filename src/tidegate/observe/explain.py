@@ -47,21 +47,22 @@ def plain_subject(subject: Any) -> Any:
 
 def sentences_on(watcher: Engine, subject: ObjectRef[Any] | str | None) -> list[str]:
     """Calls go straight to an actor, so only the actor itself can say which it is in."""
-    sentences = watcher.explain(subject)
-    if " pid " in (text := " ".join(sentences)) and "ctor " in text:
+    explanation = watcher.explain(subject)
+    sentences, pids = explanation.sentences, {each.pid for each in explanation.running}
+    if actor_ids := {each.actor_id for each in explanation.running if each.actor_id}:
         from tidegate.observe import stacks
 
-        sentences += stacks.what_actors_run(watcher, text)
-    if subject is None or " pid " in text:
-        sentences += _stopped_for_a_debugger(watcher, None if subject is None else text)
+        sentences += stacks.what_actors_run(watcher, actor_ids)
+    if subject is None or pids:
+        sentences += _stopped_for_a_debugger(watcher, None if subject is None else pids)
     return sentences
 
 
-def _stopped_for_a_debugger(watcher: Engine, text: str | None) -> Iterator[str]:
-    """Yield a sentence for each stop on this host, or for those in the processes of `text`."""
+def _stopped_for_a_debugger(watcher: Engine, pids: set[int | None] | None) -> Iterator[str]:
+    """Yield a sentence for each stop on this host, or for those in `pids`."""
     from tidegate.debugging import sockets
 
     with contextlib.suppress(OSError):  # The folder is another user's, or has just gone.
         for stop in sockets.waiting(watcher.debug_folder).values():
-            if text is None or f" pid {stop.pid} " in text:
+            if pids is None or stop.pid in pids:
                 yield f"{stop.description}, and waits for `tidegate debug {stop.pid}`."

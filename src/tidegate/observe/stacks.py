@@ -129,10 +129,10 @@ def lines(process: Process) -> Iterator[str]:
                 yield f"      {frame.source}"
 
 
-def what_actors_run(watcher: Engine, text: str) -> Iterator[str]:
-    """Yield a sentence for each living actor whose process `text` speaks of."""
+def what_actors_run(watcher: Engine, actor_ids: set[str]) -> Iterator[str]:
+    """Yield a sentence for each of them that lives."""
     actors = _processes(watcher.snapshot(["nodes", "actors"], None, BRIEF))
-    actors = [each for each in actors if each.id in text and f" pid {each.pid} " in text]
+    actors = [each for each in actors if each.id in actor_ids]
     _fill_in(watcher, actors)
     for actor in (each for each in actors if not each.problem):
         calls = [_call(actor.name, stack) for stack in actor.stacks]

@@ -88,6 +88,19 @@ def test_tasks_of_a_function_take_turns_to_be_stopped_from_the_youngest():
         assert stop_one(script, held) == expected
 
 
+def test_explain_gives_the_order_in_which_workers_would_have_been_stopped():
+    script = with_room(100_000, cpus=3)
+    precious, large, small = (script.submit(script.define(max_retries=n)) for n in (0, 1, 1))
+    assert running(script) == [precious, large, small]
+    assert stop_one(script, {precious: 400, large: 300, small: 100}) == large
+    said = script.parts.explainer.explain(script.node).sentences
+    assert [line.partition("held ")[2] for line in said if line[0].isdigit()] == [
+        "300 MiB, and can run again.",
+        "400 MiB, and would lose its work, or free little.",
+        "100 MiB, and would lose its work, or free little.",
+    ]
+
+
 def test_only_active_task_is_not_stopped_in_place_of_a_larger_one_that_waits():
     script = with_room(100_000, cpus=2)
     definition = script.define(max_retries=1)

@@ -35,7 +35,14 @@ from tidegate.embedded.transport import folder
 from tidegate.embedded.transport.link import Link
 from tidegate.engine.metrics import Series
 from tidegate.engine.protocol import Code, Submit, Waitable
-from tidegate.engine.records import Context, GroupRecord, Section, Snapshot, TrainingRecord
+from tidegate.engine.records import (
+    Context,
+    Explanation,
+    GroupRecord,
+    Section,
+    Snapshot,
+    TrainingRecord,
+)
 from tidegate.engine.refs import ObjectRef
 from tidegate.engine.selection import EVERYTHING, Selection
 from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, RetryOn, Selector, TaskSpec
@@ -221,20 +228,20 @@ class EmbeddedEngine:
         self._has_failed = error is not None
         self.head.post(wire.Leaving(error))
 
-    def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:
+    def explain(self, subject: ObjectRef[Any] | str | None) -> Explanation:
         if subject == "workers":
-            return self.head.request(wire.ExplainWorkers(0), list[str])  # type: ignore[no-any-return]
+            return Explanation(self.head.request(wire.ExplainWorkers(0), list[str]))
         if isinstance(subject, Ref):
             self.refs.share(subject)
         text = subject.hex() if isinstance(subject, ObjectRef) else subject
         explain = wire.Explain(0, None if text is None else self._id(text))
-        sentences: list[str] = self.head.request(explain, list[str])
-        if text is not None and not sentences:
+        explanation: Explanation = self.head.request(explain, Explanation)
+        if text is not None and not explanation.sentences:
             raise unknown_id(text)
         call = subject.call if isinstance(subject, Ref) else None
         if call and (unfinished := self.actors.calls.get(call.id)) and unfinished.cancelled:
-            sentences.append(_CANCELLED_CALL)
-        return sentences
+            explanation.sentences.append(_CANCELLED_CALL)
+        return explanation
 
     def tell_of_training(self, record: TrainingRecord) -> None:
         self.head.send(wire.Training(record))

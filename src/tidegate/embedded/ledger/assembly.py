@@ -209,6 +209,7 @@ class Parts:
             deadlocks,
             shortages,
             holders,
+            self.pressure,
         )
         self.flushes = Flushes(clock, outbox, history, workers)
         self.surveys = surveys = Surveys(ids, clock, outbox, nodes, clients)

@@ -21,6 +21,7 @@ from tidegate.engine.protocol import Code, Submit, Waitable
 from tidegate.engine.records import (
     MAX_TRAINING_JOBS,
     Context,
+    Explanation,
     Section,
     Snapshot,
     TrainingRecord,
@@ -177,15 +178,18 @@ class RayEngine:
         if self.program is not None and ray.is_initialized():
             self.program.end(error)
 
-    def explain(self, subject: ObjectRef[Any] | str | None) -> list[str]:
+    def explain(self, subject: ObjectRef[Any] | str | None) -> Explanation:
         self.session.check()
         if subject == "workers":
-            return ["On Ray, each worker is a new interpreter, and imports its own libraries."]
+            return Explanation(
+                ["On Ray, each worker is a new interpreter, and imports its own libraries."]
+            )
         text = subject.hex() if isinstance(subject, ObjectRef) else subject
-        sentences = explain(text)
-        if text and text.startswith(tuple(self._cancelled)) and " is running " in sentences[0]:
-            sentences.append(_STILL_RUNS)
-        return sentences
+        explanation = explain(text)
+        is_running = any(each.actor_id is None for each in explanation.running)
+        if text and text.startswith(tuple(self._cancelled)) and is_running:
+            explanation.sentences.append(_STILL_RUNS)
+        return explanation
 
     def tell_of_training(self, record: TrainingRecord) -> None:
         kv = KeyValueStore()

@@ -7,7 +7,15 @@ from collections.abc import Iterator
 
 from tidegate._sizes import format_size
 from tidegate.debugging.wording import amounts, group_title, listed, sentence, unknown_id
-from tidegate.engine.records import ActorRecord, GroupRecord, NodeRecord, Snapshot, TaskRecord
+from tidegate.engine.records import (
+    ActorRecord,
+    Explanation,
+    GroupRecord,
+    NodeRecord,
+    Running,
+    Snapshot,
+    TaskRecord,
+)
 from tidegate.engine.selection import BRIEF
 from tidegate.on_ray.introspection.snapshot import take_snapshot
 
@@ -22,27 +30,32 @@ _KEPT_BY = {
 }
 
 
-def explain(subject: str | None) -> list[str]:
+def explain(subject: str | None) -> Explanation:
+    running: list[Running] = []
     taken = take_snapshot(["nodes", "tasks", "actors", "groups", "history"], None, BRIEF)
     if subject is None:
         waiting: list[_Work] = [task for task in taken.tasks if task.state != "RUNNING"]
         waiting += [actor for actor in taken.actors if actor.state not in ("ALIVE", "DEAD")]
         kinds = {(_name(work).partition("(")[0], work.state): work for work in reversed(waiting)}
         groups = [group for group in taken.groups if group.state not in ("CREATED", "REMOVED")]
-        stories = [_work(taken, work) for work in list(kinds.values())[:_MAX_SUBJECTS]]
+        stories = [_work(taken, work, running) for work in list(kinds.values())[:_MAX_SUBJECTS]]
         stories += [_group(taken, group) for group in groups[:_MAX_SUBJECTS]]
-        return [" ".join(story) for story in stories]
+        return Explanation([" ".join(story) for story in stories], running)
     found = [
         *(_node(taken, node) for node in taken.nodes if node.node_id == subject),
-        *(_work(taken, actor) for actor in taken.actors if actor.actor_id == subject),
+        *(_work(taken, actor, running) for actor in taken.actors if actor.actor_id == subject),
         *(_group(taken, group) for group in taken.groups if group.group_id == subject),
-        *(_work(taken, task) for task in taken.tasks if task.task_id == subject[:_TASK_ID_DIGITS]),
-        *(_work(taken, task) for task in taken.history if task.task_id == subject),
+        *(
+            _work(taken, task, running)
+            for task in taken.tasks
+            if task.task_id == subject[:_TASK_ID_DIGITS]
+        ),
+        *(_work(taken, task, running) for task in taken.history if task.task_id == subject),
     ]
     sentences = list(found[0] if found else _object(subject))
     if not sentences:
         raise unknown_id(subject)
-    return sentences
+    return Explanation(sentences, running)
 
 
 def _name(work: _Work) -> str:
@@ -56,16 +69,18 @@ def _running(taken: Snapshot) -> list[_Work]:
     return [work for work in everything if work.state in ("RUNNING", "ALIVE")]
 
 
-def _work(taken: Snapshot, work: _Work) -> Iterator[str]:
+def _work(taken: Snapshot, work: _Work, running: list[Running]) -> Iterator[str]:
+    """Add to `running` what is placed in a process."""
     name = sentence(_name(work))
     if isinstance(work, ActorRecord) and work.restarts:
         times = "once" if work.restarts == 1 else f"{work.restarts:,} times"
         yield f"{name} has been restarted {times}."
     if work.state in ("RUNNING", "ALIVE"):
+        running.append(Running(work.pid, work.actor_id if isinstance(work, ActorRecord) else None))
         yield f"{name} is {work.state.lower()} in pid {work.pid} on node {work.node_id}."
         if isinstance(work, TaskRecord):
             for actor in (actor for actor in taken.actors if actor.actor_id == work.actor_id):
-                yield from _work(taken, actor)
+                yield from _work(taken, actor, running)
     elif isinstance(work, ActorRecord) and work.state == "DEAD":
         yield f"{name} is dead. {work.death_cause}"
     elif work.state in ("FINISHED", "FAILED"):
@@ -75,7 +90,7 @@ def _work(taken: Snapshot, work: _Work) -> Iterator[str]:
     elif isinstance(work, TaskRecord) and work.actor_id:
         yield f"{name} is a call that actor {work.actor_id} has not answered."
         for actor in (actor for actor in taken.actors if actor.actor_id == work.actor_id):
-            yield from _work(taken, actor)
+            yield from _work(taken, actor, running)
     else:
         yield f"{name} waits for {amounts(work.resources)}."
         yield from _lack(taken, [work.resources])

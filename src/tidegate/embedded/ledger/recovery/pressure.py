@@ -1,6 +1,10 @@
-"""A node runs short of memory: chooses what gives way."""
+"""A node runs short of memory: one sort key, `Cost`, chooses the worker that gives way."""
 
 from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from tidegate._sizes import format_size
 from tidegate.embedded import wire
@@ -14,12 +18,41 @@ from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.embedded.ledger.workers.processes import Workers, subject_of, title_of
 
 _SMALL_BYTES = 32 << 20
-"""A worker with no work is stopped first only if it has kept more than this."""
+"""To free less than this is not worth going before the largest."""
 _MAX_STOPS_OF_OLDER = 8
 _NEARLY_AS_LARGE = 0.5
-"""To stop a task in place of the largest, it must free this share of what that would."""
 _CROWDING_SHARE = 0.05
 """If its like hold less than this share of the memory, an actor is too large by itself."""
+_MAX_SHOWN = 5
+
+
+class Loss(enum.IntEnum):
+    """What a stop loses, from least to most."""
+
+    NOTHING = enum.auto()
+    ONE_TRY = enum.auto()
+    ONE_TURN = enum.auto()
+    THE_WORK = enum.auto()
+
+
+_IN_WORDS = {
+    Loss.NOTHING: "has no work",
+    Loss.ONE_TRY: "can run again",
+    Loss.ONE_TURN: "takes turns with its like",
+    Loss.THE_WORK: "would lose its work, or free little",
+}
+
+
+class Cost(NamedTuple):
+    """Of stopping a worker. The least goes first."""
+
+    loss: Loss
+    is_bystander: bool
+    """Whether it runs another function than the largest does."""
+    times_stopped: int
+    """A task that is stopped twice runs among far fewer, which leaves the other CPUs idle."""
+    tie_breaker: int
+    """Of work that runs again the youngest goes first, and of the rest the largest."""
 
 
 class Pressure:
@@ -28,6 +61,9 @@ class Pressure:
     ) -> None:
         self._history, self._nodes, self._queues = history, nodes, queues
         self._workers, self._tasks = workers, tasks
+        self._last_node: int | None = None
+        self._last_order: list[str] = []
+        """The first workers in the last ranking, for `explain`."""
 
     def on_pressure(self, node: Node, pressure: wire.Pressure) -> None:
         was_short = node.short_of_memory
@@ -39,66 +75,95 @@ class Pressure:
         usage = {node.workers[n]: used for n, used in pressure.usage.items() if n in node.workers}
         if any(worker.kill_reason is not None for worker in usage):
             return  # One is on its way out already, and that may be enough.
-        unused = [w for w, used in usage.items() if w.lease is None and used > _SMALL_BYTES]
-        if suspects := unused or [worker for worker in usage if worker.lease is not None]:
-            excess = {worker: usage[worker] - _declared_bytes(worker) for worker in suspects}
-            victim, stranger = max(suspects, key=excess.__getitem__), None
-            if victim.actor is not None and node.active_tasks > 1:
-                # A task can run again among fewer, where an actor's state would be lost.
-                cheap = [w for w in suspects if excess[w] > _SMALL_BYTES and _can_run_again(w)]
-                victim = max(cheap, key=excess.__getitem__, default=victim)
-            elif _active_beside(victim) <= 0:
-                stranger = self._waiting_stranger(victim, excess)
-            elif not _declared_bytes(victim):
-                victim = _cheapest_like(victim, excess)
-            if not self._preempt_like(victim, usage, pressure):
-                self._stop(stranger or victim, usage[stranger or victim], pressure, bool(stranger))
+        costs = self._costs(usage, pressure.limit_bytes)
+        if not (ranked := sorted(costs, key=costs.__getitem__)):
+            return
+        self._last_node, self._last_order = (
+            node.number,
+            [
+                f"{title_of(w)} (pid {w.pid}) held {format_size(usage[w])}, and "
+                f"{_IN_WORDS[costs[w].loss]}"
+                for w in ranked[:_MAX_SHOWN]
+            ],
+        )
+        victim, loss = ranked[0], costs[ranked[0]].loss
+        if loss is Loss.ONE_TURN:
+            self._preempt(victim, usage[victim], pressure)
+        else:
+            self._stop(victim, usage[victim], pressure, gives_way=loss is Loss.ONE_TRY)
 
-    def _preempt_like(
-        self, largest: Worker, usage: dict[Worker, int], pressure: wire.Pressure
-    ) -> bool:
-        """If preemptible actors of one class crowd each other, have the youngest give way."""
-        if largest.actor is None or not largest.actor.spec.preemptible:
-            return False
-        alike = {
-            worker: actor
+    def explain(self, node: Node) -> Iterator[str]:
+        if node.number == self._last_node:
+            yield "When it last ran short of memory, the first of these was stopped:"
+            yield from (f"{place}. {words}." for place, words in enumerate(self._last_order, 1))
+
+    def _costs(self, usage: dict[Worker, int], limit_bytes: int) -> dict[Worker, Cost]:
+        excess = {
+            worker: used_bytes - _declared_bytes(worker) if worker.lease else used_bytes
             for worker, used_bytes in usage.items()
-            if (actor := worker.actor) and memory.are_alike(largest.actor, actor)
-            if used_bytes > _SMALL_BYTES
+            if worker.lease is not None or used_bytes > _SMALL_BYTES
         }
-        if (
-            sum(usage[w] for w in alike if w is not largest)
-            < pressure.limit_bytes * _CROWDING_SHARE
-        ):
-            return False
-        victim = max(alike, key=lambda worker: alike[worker].order)
+        if not excess:
+            return {}
+        largest = max(excess, key=excess.__getitem__)
+        losses = dict.fromkeys(excess, Loss.THE_WORK)
+        losses |= dict.fromkeys(_crowd_of(largest, usage, limit_bytes), Loss.ONE_TURN)
+        losses |= dict.fromkeys(self._able_to_give_way(largest, excess), Loss.ONE_TRY)
+        losses |= {worker: Loss.NOTHING for worker in excess if worker.lease is None}
+        culprit = _running_in(largest)
+
+        def cost(worker: Worker) -> Cost:
+            loss, task = losses[worker], _running_in(worker)
+            if loss is Loss.ONE_TRY and task is not None:
+                is_alike = culprit is not None and task.definition.code is culprit.definition.code
+                return Cost(loss, not is_alike, task.times_stopped, -task.order)
+            if loss is Loss.ONE_TURN and worker.actor is not None:
+                return Cost(loss, False, 0, -worker.actor.order)
+            return Cost(loss, False, 0, -excess[worker])
+
+        return {worker: cost(worker) for worker in excess}
+
+    def _able_to_give_way(self, largest: Worker, excess: dict[Worker, int]) -> list[Worker]:
+        """Return the workers whose tasks could run again, and would then find more room.
+
+        Among several that run, one must be nearly as large as the largest. The only task that runs
+        would find no more, nor would its ancestors. A task that waits and is older than those gives
+        way only a few times, so that stops end.
+        """
+        tasks = {
+            worker: task
+            for worker, size_bytes in excess.items()
+            if size_bytes > _SMALL_BYTES
+            and (task := _running_in(worker))
+            and task.retries_left != 0
+        }
+        if largest.node.active_tasks > 1:
+            rivals = [*tasks] if largest.actor else [largest]
+            enough_bytes = max((excess[w] for w in rivals), default=0) * _NEARLY_AS_LARGE
+            return [worker for worker in tasks if excess[worker] >= enough_bytes]
+        line, task = set(), _running_in(next(filter(_is_active, excess), largest))
+        while task is not None:
+            line.add(task)
+            task = self._tasks.unfinished.get(task.parent)
+        oldest = min((each.order for each in line), default=0)
+        return [
+            worker
+            for worker, task in tasks.items()
+            if line and task not in line
+            if task.order > oldest or task.times_stopped < _MAX_STOPS_OF_OLDER
+        ]
+
+    def _preempt(self, victim: Worker, used_bytes: int, pressure: wire.Pressure) -> None:
+        assert victim.actor is not None
         text = (
             f"{title_of(victim)} (pid {victim.pid}) was preempted: its node was using "
             f"{format_size(pressure.used_bytes)} of {format_size(pressure.limit_bytes)}. Fewer "
             "like it now run together. Declare its need of memory, so that no work is lost."
         )
         self._history.record("kill", text, subject_of(victim))
-        memory.note_preempted(alike[victim], victim.node)
+        memory.note_preempted(victim.actor, victim.node)
         failure = wire.Failure(wire.ACTOR_PREEMPTED, text)
-        self._workers.kill(victim, KillReason(failure, is_blameless=True, used_bytes=usage[victim]))
-        return True
-
-    def _waiting_stranger(self, alone: Worker, excess: dict[Worker, int]) -> Worker | None:
-        """Return the youngest task that holds memory while it waits, and is no ancestor of the one
-        in `alone`. One that is older than those gives way only a few times, so that stops end."""
-        line, task = set(), _running_in(alone)
-        while task is not None:
-            line.add(task)
-            task = self._tasks.unfinished.get(task.parent)
-        oldest = min((each.order for each in line), default=0)
-        waiting = {
-            task.order: worker
-            for worker, size_bytes in excess.items()
-            if size_bytes > _SMALL_BYTES and _can_run_again(worker)
-            if (task := _running_in(worker)) and task not in line
-            if task.order > oldest or task.times_stopped < _MAX_STOPS_OF_OLDER
-        }
-        return waiting[max(waiting)] if waiting and line else None
+        self._workers.kill(victim, KillReason(failure, is_blameless=True, used_bytes=used_bytes))
 
     def _stop(
         self, victim: Worker, used_bytes: int, pressure: wire.Pressure, gives_way: bool
@@ -107,7 +172,7 @@ class Pressure:
         share = f"it held {format_size(used_bytes)}"
         if 0 < declared_bytes < used_bytes:
             share = (
-                f"at {format_size(used_bytes)} it was furthest over the "
+                f"at {format_size(used_bytes)} it was among those furthest over the "
                 f"{format_size(declared_bytes)} that it declared"
             )
         text = (
@@ -141,22 +206,18 @@ class Pressure:
         self._workers.kill(victim, reason)
 
 
-def _cheapest_like(largest: Worker, excess: dict[Worker, int]) -> Worker:
-    """Of a function's tasks that are nearly as large, return the youngest of the least stopped.
-
-    A task that is stopped twice runs among far fewer, which leaves the other CPUs idle.
-    """
-    running = _running_in(largest)
-    if running is None or not _is_active(largest):  # Another may be the only one that runs.
-        return largest
-    costs = {
-        worker: (task.times_stopped, -task.order)
-        for worker, size_bytes in excess.items()
-        if size_bytes >= excess[largest] * _NEARLY_AS_LARGE and _can_run_again(worker)
-        if _is_active(worker) and (task := _running_in(worker))
-        if task.definition.code is running.definition.code
-    }
-    return min(costs, key=costs.__getitem__, default=largest)
+def _crowd_of(largest: Worker, usage: dict[Worker, int], limit_bytes: int) -> list[Worker]:
+    """If it is a preemptible actor that others of its class crowd, return them all."""
+    if largest.actor is None or not largest.actor.spec.preemptible:
+        return []
+    alike = [
+        worker
+        for worker, used_bytes in usage.items()
+        if worker.actor and memory.are_alike(largest.actor, worker.actor)
+        if used_bytes > _SMALL_BYTES
+    ]
+    others_bytes = sum(usage[worker] for worker in alike if worker is not largest)
+    return alike if others_bytes >= limit_bytes * _CROWDING_SHARE else []
 
 
 def _active_beside(worker: Worker) -> int:
@@ -169,11 +230,6 @@ def _is_active(worker: Worker) -> bool:
 
 def _running_in(worker: Worker) -> Task | None:
     return next(iter(worker.tasks.values()), None)
-
-
-def _can_run_again(worker: Worker) -> bool:
-    running = _running_in(worker)
-    return running is not None and running.retries_left != 0
 
 
 def _declared_bytes(worker: Worker) -> int:

@@ -16,6 +16,7 @@ from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.model import Actor, Group, Node, Obj, Work, Worker
 from tidegate.embedded.ledger.objects.references import Objects
+from tidegate.embedded.ledger.recovery.pressure import Pressure
 from tidegate.embedded.ledger.scheduling.groups import Groups
 from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.states import ActorState, NodeState
@@ -26,12 +27,13 @@ from tidegate.embedded.ledger.views.shortages import Shortages
 from tidegate.embedded.ledger.work.actors import Actors
 from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.embedded.ledger.workers.processes import Workers
+from tidegate.engine.records import Explanation, Running
 
 _MAX_SUBJECTS = 10
 
 
 class Explainer:
-    """Each method yields sentences."""
+    """Each method but `explain` yields sentences."""
 
     def __init__(
         self,
@@ -50,12 +52,22 @@ class Explainer:
         deadlocks: Deadlocks,
         shortages: Shortages,
         holders: Holders,
+        pressure: Pressure,
     ) -> None:
         self._ids, self._clock, self._history, self._log = ids, clock, history, log
         self._nodes, self._clients, self._objects = nodes, clients, objects
         self._queues, self._groups, self._workers = queues, groups, workers
         self._tasks, self._actors = tasks, actors
         self._deadlocks, self._shortages, self._holders = deadlocks, shortages, holders
+        self._pressure = pressure
+        self._running: list[Running] = []
+        """What the sentences so far have placed in a process."""
+
+    def explain(self, an_id: int | None) -> Explanation:
+        self._running = []
+        return Explanation(
+            list(self.overview() if an_id is None else self.about(an_id)), self._running
+        )
 
     def about(self, an_id: int) -> Iterator[str]:
         """Yield nothing if the head knows nothing of that id."""
@@ -133,6 +145,9 @@ class Explainer:
     def _on_worker(self, name: str, work: Work, worker: Worker) -> Iterator[str]:
         ids = self._ids
         where = f"pid {worker.pid} on node {ids.hex(worker.node.number)}"
+        self._running.append(
+            Running(worker.pid, ids.hex(work.id) if isinstance(work, Actor) else None)
+        )
         if isinstance(work, Actor):
             doing = "is alive" if work.state is ActorState.ALIVE else "runs its constructor"
             yield f"{name} {doing} in {where}."
@@ -173,6 +188,7 @@ class Explainer:
             yield f"{name} has not been removed: {node.reason}."
         if node.state is NodeState.DEAD:
             return
+        yield from self._pressure.explain(node)
         if node.leases:
             yield f"It runs {listed(map(self._shortages.lessee, node.leases))}."
         if groups := dict.fromkeys(bundle.group for bundle in node.bundles if bundle.group):

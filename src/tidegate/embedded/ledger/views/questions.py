@@ -13,6 +13,7 @@ from tidegate.embedded.ledger.views.explain import Explainer
 from tidegate.embedded.ledger.views.holders import describe_private
 from tidegate.embedded.ledger.views.snapshot import Snapshots
 from tidegate.embedded.ledger.views.surveys import Survey, Surveys
+from tidegate.engine.records import Explanation
 from tidegate.engine.selection import BRIEF, LAST_LIMIT, LAST_SECTIONS
 
 _MAX_CALLS_LISTED = 10_000
@@ -96,15 +97,16 @@ class Questions:
         explainer, an_id = self._explainer, explain.id
 
         def answer(_: Survey) -> None:
-            sentences = list(explainer.overview() if an_id is None else explainer.about(an_id))
-            if sentences or an_id is None:
-                self._reply(client.number, explain.request, sentences)
+            explanation = explainer.explain(an_id)
+            if explanation.sentences or an_id is None:
+                self._reply(client.number, explain.request, explanation)
             else:  # It may be a small value that only its holder knows of.
                 probe = wire.Probe(0, objects=True, flush=False)
                 self._surveys.begin(client.number, probe, answer_for_its_holder)
 
         def answer_for_its_holder(survey: Survey) -> None:
             rows = [row for row in survey.references if row.object_id == self._ids.hex(an_id or 0)]
-            self._reply(client.number, explain.request, list(map(describe_private, rows[:1])))
+            sentences = list(map(describe_private, rows[:1]))
+            self._reply(client.number, explain.request, Explanation(sentences))
 
         self._surveys.begin(client.number, None, answer)
