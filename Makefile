@@ -11,11 +11,12 @@ PIP ?= $(BIN)/python -m pip install --quiet --no-compile
 NEWEST_PYTHON ?= python3.15
 NEWEST := $(VENV)/newest
 LOWEST := $(VENV)/lowest
+SURVEY := $(VENV)/survey
 QUICK := -m 'not slow' tests/test_*.py $(addprefix tests/, _os api cache conformance \
 	embedded/ledger embedded/node embedded/worker engine jobs/on_both_engines memory released)
 
 .PHONY: demo test test-quick test-newest test-lowest test-oldest-ray test-modin test-ray-libraries \
-	test-gpu test-launch chaos lint reference bench
+	test-gpu test-launch survey chaos lint reference bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -27,7 +28,7 @@ test-quick: $(VENV)/.has-test
 	scripts/offline $(BIN)/python -m pytest $(IN_PARALLEL) $(QUICK) $(ARGS)
 
 test-newest: $(NEWEST)/.ready
-	scripts/offline $(NEWEST)/bin/python -m pytest $(IN_PARALLEL) $(QUICK) $(ARGS)
+	scripts/offline $(AS_USER) $(NEWEST)/bin/python -m pytest $(IN_PARALLEL) $(QUICK) $(ARGS)
 
 test-lowest: $(LOWEST)/.ready
 	scripts/offline $(LOWEST)/bin/python -m pytest $(IN_PARALLEL) $(QUICK) tests/train/test_data.py $(ARGS)
@@ -62,6 +63,9 @@ test-gpu: $(VENV)/.has-dev $(VENV)/.has-gpu
 test-launch: $(VENV)/.has-dev
 	TIDEGATE_TEST_LONG=1 scripts/offline $(BIN)/python -m pytest tests/launch $(ARGS)
 
+survey: $(SURVEY)/.ready
+	scripts/offline $(SURVEY)/bin/python -m pytest --numprocesses 2 tests/survey/survey.py $(ARGS)
+
 chaos: $(VENV)/.has-dev
 	SEED=$(or $(SEED),1) FAULTS=$(or $(FAULTS),1000) scripts/offline $(BIN)/python -m pytest -s tests/chaos
 
@@ -93,6 +97,14 @@ $(NEWEST)/.ready: pyproject.toml | $(BIN)/uv
 $(LOWEST)/.ready: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable '.[test,gpu,ray]'
+	@touch $@
+
+# For PyTorch's CPU build, which is far smaller, name its folder or page in PIP_FIND_LINKS.
+$(SURVEY)/.ready: pyproject.toml tests/survey/packages.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	sed -n 's/ = \[".*//p' tests/survey/packages.toml | $(BIN)/uv pip install --quiet --python $(@D) \
+		$(addprefix --find-links ,$(PIP_FIND_LINKS)) --only-binary :all: --no-binary tidegate \
+		--requirements - torch==2.13.0 hypothesis pytest-timeout pytest-xdist --editable .
 	@touch $@
 
 $(VENV)/modin: | $(BIN)/python
