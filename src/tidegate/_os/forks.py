@@ -75,6 +75,7 @@ def _in_child() -> None:
     if pipe is not None:
         own_fds.add(pipe[1])
         unneeded += pipe[:1] if owners else pipe
+    _views.clear()  # Our own forks inherit the pipe too.
     _forks.clear()
     _waited_on.clear()
     own_fds.difference_update(unneeded)

@@ -155,11 +155,12 @@ def _passing_state(frame: FrameType | None) -> str | None:
     frames = []
     while frame is not None and frame.f_code.co_name != "run_and_exit":  # Or an earlier fork's.
         frames.append(frame)
-        frame = frame.f_back
+        is_program = frame.f_globals.get("__name__") == "__main__"
+        frame = None if is_program and frame.f_code.co_name == "<module>" else frame.f_back
     if len(frames) > _MAX_DEPTH:
         return f"it is {len(frames)} calls deep"
     while frames and _libraries.is_library_file(frames[-1].f_code.co_filename):
-        frames.pop()  # What runs the program, as `runpy` does.
+        frames.pop()  # A framework that calls the user's code.
     if frames and sys.exception() is not None:
         return "it is handling an exception"
     for each in frames:
