@@ -190,7 +190,7 @@ def test_full_disk_loses_nothing(tmp_path, folder):
         ls cache/run/tidegate-values | wc -l
         "$0" -m tidegate cache clear cache/run
     """
-    full = ["unshare", "--mount", "sh", "-ec", shell, sys.executable]
+    full = ["unshare", "-rm", "sh", "-ec", shell, sys.executable]
     done = subprocess.run(full, cwd=tmp_path, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stderr
     assert "Results cannot be added to the cache" in done.stderr

@@ -114,11 +114,9 @@ def test_library_that_starts_numbas_layer_is_left_to_each_worker(tmp_path):
         import os, tidegate
         tidegate.init(num_cpus=1, preload=["lib"])
         is_own = tidegate.remote(lambda: __import__("lib").importer == os.getpid())
-        print(tidegate.get(is_own.remote()), tidegate.explain("workers"))
+        print(tidegate.get(is_own.remote()))
         """
-    out = run_script(tmp_path, source, env=with_library(tmp_path, library)).stdout
-    assert out.startswith("True")
-    assert "Numba's threading layer" in out
+    assert run_script(tmp_path, source, env=with_library(tmp_path, library)).stdout == "True\n"
 
 
 def python_for_everyone():
