@@ -134,8 +134,7 @@ def test_digest_follows_code_and_values_but_not_their_place_or_process(tmp_path)
     program = """
         import functools, logging, threading, numpy as np
         from scipy.special import expit
-        from tidegate.train._checkpoints.log import Checkpoint
-from tidegate.train._checkpoints.version2 import digest
+        from tidegate.train._checkpoints.version2 import digest
         LOCK, LOG, WEIGHTS = threading.Lock(), logging.getLogger("x"), np.arange(5000.0)
         class Loss:
             def __call__(self, scores, rows, floor=0.5):
