@@ -4,6 +4,7 @@
 The hosts share every file but those in /run, where each has its TMPDIR.
 """
 
+import contextlib
 import json
 import os
 import select
@@ -103,15 +104,19 @@ class Site:
         print(*words, file=self._process.stdin, flush=True)
         assert self._process.stdout.readline() == "done\n"
 
-    def power_off(self, node):
-        self._first_process(node).kill()
-        self._order("forget", node)
-
-    def power_on(self, node):
-        self._order("boot", node)
-
-    def set_link(self, node, state):
-        self.run(f"ip link set to-{node} {state}")
+    @contextlib.contextmanager
+    def without(self, node, fault):
+        """The node has no "link", or no "power"."""
+        self.run(f"ip link set to-{node} down")
+        if fault == "power":
+            self._first_process(node).kill()
+            self._order("forget", node)
+        try:
+            yield
+        finally:
+            if fault == "power":
+                self._order("boot", node)
+            self.run(f"ip link set to-{node} up")
 
     def processes(self):
         """Return all but the site's own servers."""

@@ -140,7 +140,7 @@ def test_a_signal_to_the_command_leaves_nothing_and_touches_nothing_else(site, n
 
 @pytest.mark.long
 @pytest.mark.parametrize("victim", ["agent", "node", "raylet"])
-def test_a_host_whose_process_is_killed_is_cleaned_up_and_joins_again(site, victim):
+def test_a_host_whose_process_is_killed_is_cleaned_up(site, victim):
     running, command = start_busy(site, ["n1"])
     (raylet,) = (
         p for p in site.processes() if p.name() == "raylet" and ADDRESSES["n1"] in str(p.cmdline())
@@ -155,15 +155,12 @@ def test_a_host_whose_process_is_killed_is_cleaned_up_and_joins_again(site, vict
 @pytest.mark.long
 def test_a_host_that_is_cut_off_cleans_up_by_itself(site):
     running, command = start_busy(site, ["n1", "n2"])
-    site.set_link("n2", "down")
-    try:
+    with site.without("n2", "link"):
         command.kill()
         running.communicate()
         eventually(
             lambda: {str(getattr(p, "name", str)()) for p in site.processes()} <= {"sshd"}, 60
         )
-    finally:
-        site.set_link("n2", "up")
     site.await_clean(60)
 
 
@@ -187,14 +184,37 @@ with open("seen", "a", buffering=1) as seen:
     write_script(site.home, program)
     running, seen = site.start([*ON_ALL, "script.py"]), Flag(site.home / "seen")
     eventually(lambda: set(seen.lines()) == set(NODES), 60)
-    site.power_off("n1") if fault == "power" else site.set_link("n1", "down")
-    eventually(lambda: "n1" not in seen.lines()[-300:], 120)
-    site.power_on("n1") if fault == "power" else site.set_link("n1", "up")
+    with site.without("n1", fault):
+        eventually(lambda: "n1" not in seen.lines()[-300:], 100)
     eventually(lambda: "n1" in seen.lines()[-100:], 120)
     (site.home / "enough").touch()
     said, _ = running.communicate(timeout=60)
     assert running.returncode == 0, said
     assert re.search(r"(?s)n1 .*The work goes on.*n1 has joined again", said)
+
+
+@pytest.mark.long
+def test_training_goes_on_without_a_host(site):
+    program = f"""{EVERYWHERE}
+from sklearn.datasets import load_breast_cancer
+from tidegate import train
+
+def note(event):
+    with open("rounds", "a") as file:
+        print(type(event).__name__, file=file)
+
+await_hosts(3)
+data = train.Dataset(load_breast_cancer(as_frame=True).frame, "target")
+result = train.fit({{"objective": "binary:logistic"}}, data, 500, workers=3, cpus_per_worker=2, on_progress=note)
+print("rounds", result.model.num_boosted_rounds())
+"""
+    write_script(site.home, program)
+    running, rounds = site.start([*ON_ALL, "script.py"]), Flag(site.home / "rounds")
+    eventually(lambda: running.poll() is not None or "Round" in rounds.lines(), 90)
+    with site.without("n2", "power"):
+        assert rounds.lines().count("Round") < 500
+        said, _ = running.communicate(timeout=150)
+    assert "rounds 500" in said, said
 
 
 @pytest.mark.long

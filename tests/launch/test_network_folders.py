@@ -59,14 +59,18 @@ def check_index(site):
     database.close()
 
 
-def test_a_second_host_is_refused_and_has_all_results_once_the_first_is_killed(mounted):
-    mounted.run([sys.executable, "script.py", "export/cache", 5])  # Made on a local disk.
+def hand_over(mounted, before):
     first = mounted.start(writer(10**6), on="n1")
-    assert first.stdout.readline() == "found 5\n"
+    assert first.stdout.readline() == f"found {before}\n"
     assert "is in use on n1" in mounted.run(writer(1), 1, on="n2")
     psutil.Process(first.pid).children()[0].kill()
     last = int(first.communicate()[0].split()[-1])
     assert int(mounted.run(writer(3), on="n2").split()[1]) - last in (1, 2)
+
+
+def test_a_second_host_is_refused_and_has_all_results_once_the_first_is_killed(mounted):
+    mounted.run([sys.executable, "script.py", "export/cache", 5])  # Made on a local disk.
+    hand_over(mounted, 5)
     check_index(mounted)
 
 
@@ -77,3 +81,25 @@ def test_a_host_that_was_idle_gives_way_and_then_sees_what_the_other_wrote(mount
     assert mounted.run(writer(200), on="n2").startswith("found 20\n")
     assert first.communicate("\n", timeout=60)[0] == "later 220\n"
     check_index(mounted)
+
+
+@pytest.mark.long
+def test_a_checkpoint_is_refused_to_a_second_host_until_the_first_is_killed(mounted):
+    program = """
+        import sys
+        from tidegate import _turns
+        from tidegate.train._checkpoints.log import Checkpoint
+
+        _turns.SILENCE_S = 3
+        checkpoint = Checkpoint(sys.argv[1])
+        checkpoint.claim({})
+        first = len(checkpoint.rounds)
+        assert checkpoint.rounds == [{"round": n} for n in range(first)]
+        print("found", first)
+        for number in range(first, first + int(sys.argv[2])):
+            checkpoint.append({"round": number})
+            print(number)
+        checkpoint.close()
+    """
+    write_script(mounted.home, program)
+    hand_over(mounted, 0)

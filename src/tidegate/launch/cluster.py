@@ -30,6 +30,9 @@ _SETTINGS = {
     # Ray would take up to a minute to give up on a host, and the work on it would wait.
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_timeout_ms": "4000",
+    # And a task that was sent to it would be waited for seven minutes.
+    "RAY_grpc_client_keepalive_time_ms": "5000",
+    "RAY_grpc_client_keepalive_timeout_ms": "20000",
 }
 _PASSED_ON = (b"RAY_", b"TIDEGATE_", b"PYTHONPATH", b"PYTHONUNBUFFERED")
 _NOT_PASSED_ON = (b"RAY_ADDRESS", b"TIDEGATE_ADDRESS", b"RAY_AUTH_TOKEN_PATH")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import queue
+import re
 import subprocess
 import threading
 from collections import deque
@@ -15,6 +16,7 @@ from tidegate.launch.hosts import Host
 
 M = TypeVar("M")
 _MAX_ERROR_LINES = 10
+_RAYS_WARNING = re.compile(r"\[\S+ \S+ [IW] \d+ \d+\]")
 
 
 class HostError(ConnectionError):
@@ -114,7 +116,8 @@ class Link:
     def _read_errors(self) -> None:
         assert self._process.stderr is not None
         with self._process.stderr as pipe:
-            self._errors.extend(line.decode(errors="replace").strip() for line in pipe)
+            lines = (line.decode(errors="replace").strip() for line in pipe)
+            self._errors.extend(line for line in lines if not _RAYS_WARNING.match(line))
 
 
 def _start(target: Callable[[], None]) -> threading.Thread:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -12,14 +10,9 @@ import msgspec
 from tidegate.debugging import probing
 from tidegate.debugging.stacks import Stack
 from tidegate.debugging.wording import listed
-from tidegate.engine.protocol import Code, Engine
+from tidegate.engine.protocol import Engine
 from tidegate.engine.records import NodeRecord, Snapshot
 from tidegate.engine.selection import BRIEF
-from tidegate.engine.specs import Needs, Placement, TaskSpec
-from tidegate.exceptions import RayError
-
-_ASK = Code(probing.ask, "tidegate-stack")
-_FAR_TIMEOUT_S = 30.0
 
 
 class Process(msgspec.Struct):
@@ -61,19 +54,15 @@ def _processes(taken: Snapshot) -> list[Process]:
 
 
 def _ask_far(
-    watcher: Engine, processes: list[Process], nodes: Sequence[NodeRecord]
+    processes: list[Process], nodes: Sequence[NodeRecord]
 ) -> dict[str, dict[int, probing.Report]]:
-    """Have a task that needs no CPU ask on each host. One that does not answer is left out."""
-    asked, reports = {}, {}
-    for host, node in {node.host: node for node in nodes if node.state == "ALIVE"}.items():
-        if pids := [each.pid for each in processes if each.host == host]:
-            spec = TaskSpec(_ASK.name, Needs(placement=Placement(node_id=node.node_id)))
-            asked[host] = watcher.bind(_ASK, spec, False)((pids,), {})
-    deadline = time.monotonic() + _FAR_TIMEOUT_S
-    for host, answer in asked.items():
-        with contextlib.suppress(RayError):
-            reports[host] = watcher.get([answer], max(0, deadline - time.monotonic()))[0]
-    return reports
+    """Return the reports by host. Only Ray has other hosts."""
+    from tidegate.on_ray.introspection.far_calls import call_on_nodes
+
+    one_of = {node.host: node.node_id for node in nodes if node.state == "ALIVE"}
+    hosts = {one_of[each.host]: each.host for each in processes if each.host in one_of}
+    pids = {node: [p.pid for p in processes if p.host == host] for node, host in hosts.items()}
+    return {hosts[node]: found for node, found in call_on_nodes(probing.ask, pids).items()}
 
 
 def _fill_in(
@@ -81,8 +70,8 @@ def _fill_in(
 ) -> None:
     host = watcher.context().host
     reports = {host: probing.ask([each.pid for each in processes if each.host == host])}
-    if far_nodes:
-        reports |= _ask_far(watcher, [each for each in processes if each.host != host], far_nodes)
+    if far_nodes and (far := [each for each in processes if each.host != host]):
+        reports |= _ask_far(far, far_nodes)
     for each in processes:
         if each.host not in reports:
             each.problem = f"It is on {each.host}. Run `tidegate stack` there."

@@ -19,6 +19,7 @@ from typing import Any
 
 import xxhash
 
+from tidegate import _progress_marks, _turns
 from tidegate.train._result import TrainingError
 
 VERSION = 2
@@ -38,6 +39,8 @@ class Checkpoint:
         self._synced_at = 0.0
         with self._writing():
             Path(folder).mkdir(parents=True, exist_ok=True)
+            self._turn = _turns.Turn(str(folder)) if _turns.are_needed(str(folder)) else None
+            self._take_turn()
             self._file = self._path.open("a+b", buffering=0)
         try:
             records, self._end = self._read()
@@ -68,6 +71,17 @@ class Checkpoint:
     def _in_use(self) -> ValueError:
         return ValueError(f"Another run is using {self._path}. Give each its own.")
 
+    def _take_turn(self) -> bool:
+        """Say whether no other host has been here since we were."""
+        try:
+            return self._turn is None or self._turn.take()
+        except _turns.InUseError as error:
+            raise ValueError(str(error)) from None
+
+    def _keep_turn(self) -> None:
+        if not self._take_turn():
+            raise self._in_use()
+
     def claim(self, job: dict[str, Any], may_differ: tuple[str, ...] = ()) -> list[str]:
         """Make it ready for more rounds of `job`, or raise ValueError if it is of another job.
 
@@ -82,11 +96,14 @@ class Checkpoint:
                 "same; to start anew, delete it or choose another checkpoint_dir."
             )
         with self._writing():
+            self._keep_turn()
             self._end = self._file.truncate(self._end if self.job else 0)
             if not self.job:
                 self._write(_MAGIC)
-        if not self.job:
-            self.append(job)
+        if self.job:
+            _progress_marks.note("resumed")
+        else:
+            self._append(job)
         return differing
 
     def _records(self, data: bytes) -> tuple[list[dict[str, Any]], int]:
@@ -106,10 +123,16 @@ class Checkpoint:
         return records, at
 
     def append(self, record: dict[str, Any]) -> None:
+        self._append(record)
+        _progress_marks.note("kept")
+
+    def _append(self, record: dict[str, Any]) -> None:
         body = json.dumps(record).encode()
         with self._writing():
+            self._keep_turn()
             self._write(_FRAME.pack(len(body), xxhash.xxh3_64_intdigest(body)) + body)
-            if time.monotonic() > self._synced_at + _SYNC_EVERY_S:
+            # A write that lingers in this host's memory could land in another's turn.
+            if self._turn or time.monotonic() > self._synced_at + _SYNC_EVERY_S:
                 self.sync()
 
     def sync(self) -> None:
