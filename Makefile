@@ -13,10 +13,10 @@ NEWEST := $(VENV)/newest
 LOWEST := $(VENV)/lowest
 SURVEY := $(VENV)/survey
 QUICK := -m 'not slow' tests/test_*.py $(addprefix tests/, _os api cache conformance \
-	embedded/ledger embedded/node embedded/worker engine jobs/on_both_engines memory released)
+	embedded/ledger embedded/node embedded/worker engine jobs/on_both_engines memory released usercode)
 
 .PHONY: demo test test-quick test-newest test-lowest test-oldest-ray test-modin test-ray-libraries \
-	test-gpu test-launch survey chaos lint reference bench
+	test-gpu test-launch test-programs survey chaos lint reference bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -65,6 +65,9 @@ test-launch: $(VENV)/.has-dev
 
 survey: $(SURVEY)/.ready
 	scripts/offline $(SURVEY)/bin/python -m pytest --numprocesses 2 tests/survey/survey.py $(ARGS)
+
+test-programs: $(VENV)/.has-dev
+	scripts/offline $(BIN)/python -m tests.usercode.programs $(or $(SEED),0) $(or $(COUNT),10000) $(WAY)
 
 chaos: $(VENV)/.has-dev
 	SEED=$(or $(SEED),1) FAULTS=$(or $(FAULTS),1000) scripts/offline $(BIN)/python -m pytest -s tests/chaos

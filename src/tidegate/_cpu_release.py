@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from tidegate import _doubts
+
 Lend = Callable[[threading.Event, float | None], bool]
 """Waits as the event's own `wait` does, and lends out the task's CPU meanwhile."""
 
@@ -38,6 +40,8 @@ class LendingFuture(concurrent.futures.Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         try:
+            if _doubts.is_pacing:
+                _doubts.before_wait((self,))
             return super().result(self._wait(timeout))
         finally:
             del self  # As in the base class: an error's traceback must not keep its future.

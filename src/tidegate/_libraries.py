@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
@@ -10,6 +11,7 @@ _OUR_FOLDER = os.path.dirname(__file__) + os.sep
 _INSTALL_FOLDERS = tuple(f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
 
 
+@functools.lru_cache(4096)
 def is_library_file(path: str) -> bool:
     return path.startswith((_STANDARD_FOLDER, _OUR_FOLDER, "<frozen ")) or any(
         folder in path for folder in _INSTALL_FOLDERS

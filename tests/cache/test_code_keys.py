@@ -8,7 +8,7 @@ import types
 import cloudpickle
 import pytest
 
-from tidegate.cache.keys import Keyer, first_difference
+from tidegate.cache.keys import Keyer
 from tidegate.engine.specs import RuntimeEnv
 
 SCRIPT = """
@@ -262,25 +262,6 @@ def test_key_is_the_same_for_a_copy_and_after_pickling(load):
     before = key_of(work)
     pickled = cloudpickle.dumps(work)
     assert before == key_of(work) == key_of(cloudpickle.loads(pickled))
-
-
-@pytest.mark.parametrize("as_module", [False, True])
-def test_worker_tells_modules_that_differ_from_those_that_are_only_in_use(load, as_module):
-    def difference(*edit, used=False):
-        from tidegate.cache import keys
-
-        checks = keyer_of(load(as_module=as_module)).checks
-        load(*edit, as_module=as_module)
-        if used:
-            importlib.import_module("helpers").attribute()
-        keys._verdicts.clear()
-        return first_difference(checks)
-
-    assert difference(used=True) is difference("63", "163") is None
-    assert difference("61", "161") == "helpers.FACTOR"
-    assert difference("62", "162") == "helpers.attribute"
-    assert difference("65", "165") == "package.deepest.NUMBER"
-    assert difference("21", "121") == ("script.Base" if as_module else None)
 
 
 def test_module_that_is_used_as_a_whole_counts_as_a_whole(load):

@@ -102,7 +102,7 @@ def test_program_goes_on_where_sigkill_of_everything_left_it(tmp_path):
         shutil.rmtree(Path(os.environ["TMPDIR"], name))
 
 
-def test_results_of_code_that_workers_have_otherwise_are_not_kept(tmp_path):
+def test_key_and_call_both_have_what_the_caller_has_set_in_a_module(tmp_path):
     write_script(tmp_path, "FACTOR = 2\ndef scale(x): return x * FACTOR", "helpers.py")
     source = """
         import helpers, tidegate
@@ -111,11 +111,8 @@ def test_results_of_code_that_workers_have_otherwise_are_not_kept(tmp_path):
         print(tidegate.get(task.remote(1)), *tidegate.imap(helpers.scale, [2], cache="cache"))
     """
     first = run_script(tmp_path, source, cwd=tmp_path)
-    assert first.stdout == "2 4\n"
-    assert first.stderr.count("a worker has another helpers.FACTOR") == 2
-    write_script(tmp_path, "FACTOR = 3  # Now so.\ndef scale(x): return x * FACTOR", "helpers.py")
-    second = run_script(tmp_path, source, cwd=tmp_path)
-    assert (second.stdout, second.stderr) == ("3 6\n", "")
+    assert (first.stdout, first.stderr) == ("3 6\n", "")
+    assert run_script(tmp_path, source.replace("= 3", "= 4"), cwd=tmp_path).stdout == "4 8\n"
 
 
 def test_two_programs_share_a_folder_while_it_is_trimmed(tmp_path, folder):
@@ -241,8 +238,8 @@ def test_format_1_opens_whole(embedded, folder):
     pytest.importorskip("numpy", "2")  # It wrote the array, in a form that NumPy 1 cannot load.
     ((digest,),) = sql(folder, "SELECT key FROM results WHERE function = 'table'")
     Table = type("Table", (), {})
-    key = Key(digest, {"__main__:Table": Table}, ())
-    table = results.load(store_at(str(folder)).get(digest), key)
+    key, get = Key(digest, {"__main__:Table": Table}, None), store_at(str(folder)).get
+    table = results.look_up(get, None, key, 0, (), {}).value
     assert (type(table), table.rows.tolist()) == (Table, [7] * 10_000)
 
 

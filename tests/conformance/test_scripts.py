@@ -39,3 +39,7 @@ def test_workers_follow_the_driver(run):
 
 def test_a_scripts_code_is_ordinary_python_in_a_worker(run):
     run("ordinary.py")
+
+
+def test_a_call_sees_what_its_caller_saw(run):
+    run("seeing.py")

@@ -132,27 +132,18 @@ def test_context_around_init_does_not_reach_workers(tmp_path):
     assert "inside a `with` block" in run_script(tmp_path, source).stdout
 
 
-@pytest.mark.parametrize(
-    ("change", "look", "reason"),
-    [
-        (
-            "np.set_printoptions(precision=2)",
-            "np.get_printoptions()['precision']",
-            "calls numpy.set_",
-        ),
-        ("old = np.seterr(all='raise')", "np.geterr()", "calls numpy.seterr"),
-        ("np.pi = 3", "np.pi", "sets numpy.pi"),
-        ("setattr(np, 'pi', 3)", "np.pi", "calls setattr"),
-        ("def tune(): sys.setrecursionlimit(5000)\ntune()", "sys.getrecursionlimit()", "line 2"),
-        ("import helper", "np.pi", "helper.py sets numpy.pi"),
-    ],
-)
-def test_change_to_a_library_stays_in_the_driver(tmp_path, change, look, reason):
-    write_script(tmp_path, "import numpy\nnumpy.pi = 3", "helper.py")
-    source = f"import sys, numpy as np\n{change}\ndef probe(): return {look}\n"
-    way = same_as_fresh(tmp_path, source)
-    assert "The driver itself was not copied" in way
-    assert reason in way
+def test_settings_of_libraries_are_the_drivers_however_a_worker_is_started(tmp_path):
+    source = """
+        import sys, numpy as np
+        np.set_printoptions(precision=2)
+        old = np.seterr(all="raise")
+        sys.setrecursionlimit(5000)
+        def probe():
+            return [np.get_printoptions()["precision"], np.geterr()["over"], sys.getrecursionlimit()]
+        """
+    way, found = run(tmp_path, source)
+    assert COPIED in way
+    assert found == run(tmp_path, source, ", preload=False")[1] == [2, "raise", 5000]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import tidegate as tg
-from tests.support import eventually, marked_processes
+from tests.support import eventually, marked_processes, run_script
 from tidegate.exceptions import TaskCancelledError, WorkerCrashedError
 
 
@@ -37,7 +37,7 @@ def test_chain_on_one_cpu_takes_few_processes_however_deep(one_cpu):
     assert 1 < len(tg.get(chain.remote(150))) < 20
 
 
-@pytest.mark.parametrize("case", ["with", "try", "timeout", "no retries", "limit", "global"])
+@pytest.mark.parametrize("case", ["with", "try", "timeout", "no retries", "limit"])
 def test_child_gets_its_own_process_where_sharing_could_show(one_cpu, case):
     options = {"no retries": {"max_retries": 0}, "limit": {"max_memory": "500MB"}}.get(case, {})
 
@@ -56,17 +56,42 @@ def test_child_gets_its_own_process_where_sharing_could_show(one_cpu, case):
                 return None
         return os.getpid(), tg.get(child, timeout=60 if case == "timeout" else None)
 
-    @tg.remote
-    def sets_a_global(is_parent):
-        global pid
-        pid = os.getpid()
-        return (pid, tg.get(sets_a_global.remote(False))) if is_parent else pid
-
-    parent, child = tg.get((sets_a_global if case == "global" else task).remote(True))
+    parent, child = tg.get(task.remote(True))
     assert parent != child
 
 
-def test_parent_keeps_its_random_numbers_and_its_context(one_cpu):
+def test_children_in_its_process_cannot_change_their_parent(tmp_path):
+    source = """
+        import decimal, os, sys, tidegate
+        depth_now, trail = None, []
+        class Level:
+            name = None
+        def state():
+            own = depth_now, list(trail), Level.name, os.getcwd(), os.getenv("DEPTH"), sys.argv[1:]
+            return *own, decimal.getcontext().prec
+        def descend(depth):
+            global depth_now
+            depth_now = Level.name = depth
+            trail.append(depth)
+            os.mkdir(name := f"{depth}-{len(os.listdir())}"), os.chdir(name)
+            os.environ["DEPTH"], sys.argv[1:] = str(depth), [name]
+            decimal.getcontext().prec = 5 + depth
+        @tidegate.remote
+        def walk(depth, parents):
+            assert depth != 1 or state()[3] == parents[3]
+            descend(depth)
+            before, pids = state(), {os.getpid()}
+            for below in tidegate.get([walk.remote(depth + 1, before) for _ in range(2 * (depth < 3))]):
+                pids |= below
+            assert state() == before, (state(), before)
+            return pids
+        tidegate.init(num_cpus=1)
+        print(len(tidegate.get(walk.remote(0, None))))
+    """
+    assert run_script(tmp_path, source, cwd=tmp_path).stdout == "1\n"
+
+
+def test_parent_keeps_its_random_numbers_and_children_see_its_settings(one_cpu):
     @tg.remote
     def draw(depth):
         import numpy as np
@@ -83,7 +108,7 @@ def test_parent_keeps_its_random_numbers_and_its_context(one_cpu):
 
     pid, children = tg.get(draw.remote(1))
     pids, *numbers, settings = map(set, zip(*children, strict=True))
-    assert (pids, settings) == ({pid}, {"warn"})
+    assert (pids, settings) == ({pid}, {"raise"})
     assert list(map(len, numbers)) == [3, 3]
 
 

@@ -12,12 +12,18 @@ from collections.abc import Callable
 from types import CodeType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar, overload
 
-from tidegate import _libraries
+from tidegate import _doubts, _libraries
 from tidegate._bounded import cached
 from tidegate._names import suggest
 from tidegate.api import checks
 from tidegate.api import options as opts
-from tidegate.api.functions import MAX_BINDINGS, before_launch, cached_variant, decorated
+from tidegate.api.functions import (
+    MAX_BINDINGS,
+    before_launch,
+    cached_variant,
+    decorated,
+    note_arguments,
+)
 from tidegate.api.lifecycle import engine
 from tidegate.api.signature import (
     Parameters,
@@ -124,9 +130,12 @@ class ActorMethod(ActorReference):
         if submit is None:
             submit = self._submit = self._binding()
         try:
-            return submit(args, kwargs)
+            result = submit(args, kwargs)
         except UnsendableArguments as problem:
             raise self._signature.explain(problem, args, kwargs) from problem.cause
+        if _doubts.on_call:
+            _doubts.tell_of_call(result)
+        return result
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return this call as a step of a graph, or with several results, a step for each."""
@@ -292,10 +301,12 @@ class ActorClass(Generic[T]):
             self._interface = self._checked_interface()
         for hook in before_launch:
             hook(self._code.name, self._spec.needs, True)
+        note_arguments(self._code, (*args, *kwargs.values()))
         try:
             made = engine().create_actor(self._code, self._spec, self._interface, args, kwargs)
         except UnsendableArguments as problem:
             raise self._signature.explain(problem, args, kwargs) from problem.cause
+        _doubts.tell_of_call(None)
         if self._spec.name or self._options.get("lifetime") == "detached":
             self._warn_of_surprises(_load_interface(self._interface), _load_interface(made[1]))
         return ActorHandle(*made)

@@ -6,6 +6,7 @@ it returns it. If there are references among the arguments, the worker does the 
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
 from typing import Any, NamedTuple
@@ -14,8 +15,10 @@ from tidegate._bounded import cached
 from tidegate.api.lifecycle import engine
 from tidegate.cache import keys, results
 from tidegate.cache.keys import Key, Keyer
+from tidegate.cache.reasons import Reasons
 from tidegate.cache.store import Entry, store_at
-from tidegate.engine.protocol import Code, Engine, Submit
+from tidegate.cache.watching import Watcher
+from tidegate.engine.protocol import Binding, Code, Engine, Submit
 from tidegate.engine.specs import Needs, Placement, RetryOn, TaskSpec
 from tidegate.exceptions import RayError, TidegateWarning
 from tidegate.limits import timeouts
@@ -59,6 +62,7 @@ def _use(path: str, method: str, *args: Any) -> Any:
 
 
 _USE = Code(_use, "tidegate-cache")
+_repeats: dict[Engine, results.Repeats] = {}
 _senders: dict[object, Submit] = {}
 
 
@@ -68,24 +72,29 @@ class _Keeping:
     def __init__(self, code: Code, keyer: Keyer, folder: _Folder, count: int) -> None:
         self._function, self._name, self._keyer = code.target, code.name, keyer
         self._folder, self._count = folder, count
+        self._watcher: Watcher | None = None
 
-    def __call__(self, key: Key | None, /, *args: Any, **kwargs: Any) -> Any:
+    def _tidegate_key(self) -> tuple[Any, ...]:
+        return "kept", self._function, self._keyer.identity, self._folder, self._count
+
+    def __call__(self, key: Key | None, repeat: int, /, *args: Any, **kwargs: Any) -> Any:
         timeouts.pause()
         if key is None:
             key = self._keyer.of_call(args, kwargs, may_wait=True)
-            found = results.load(self._folder.use("get", key.digest), key)
-            if found is not results.MISSING:
-                return found
-        difference = keys.first_difference(self._keyer.checks + key.checks)
-        result = timeouts.timed(self._function)(*args, **kwargs)
+            get = functools.partial(self._folder.use, "get")
+            found = results.look_up(get, self._keyer, key, repeat, (args, kwargs), {})
+            if found.value is not results.MISSING:
+                return found.value
+        if self._watcher is None:
+            self._watcher = Watcher(self._keyer.outside)
+            self._watcher.follow(self._function)
+        result = self._watcher.run(timeouts.timed(self._function), args, kwargs)
         del args, kwargs
-        if difference is not None:
-            _warn(keys.difference_warning(self._name, difference))
-        elif self._count == 1 or _has_parts(result, self._count):
-            self._keep(key, result)
+        if self._count == 1 or _has_parts(result, self._count):
+            self._keep(key, repeat, self._watcher.encoded, result)
         return result
 
-    def _keep(self, key: Key, result: Any) -> None:
+    def _keep(self, key: Key, repeat: int, read: bytes, result: Any) -> None:
         names = {cls: name for name, cls in (key.classes | self._keyer.classes).items()}
         try:
             packed = attachments.NamingPacker(Pickler, names).pack(result)
@@ -94,7 +103,8 @@ class _Keeping:
         if isinstance(packed, attachments.Parcel) and packed.has_references:
             _warn(results.references_warning(self._name))
         else:
-            entry: Entry = key.digest, attachments.flatten(packed)
+            pieces = read, *attachments.flatten(packed)
+            entry: Entry = results.key_for(key.digest, repeat, read), pieces
             self._folder.use("put", self._name, [entry])
 
 
@@ -106,33 +116,43 @@ def _warn(text: str) -> None:
     warnings.warn(text, TidegateWarning, stacklevel=2)
 
 
-def bind(now: Engine, code: Code, spec: TaskSpec, retry_on: RetryOn, path: str) -> Submit:
+def _repeats_in(session: Engine) -> results.Repeats:
+    return cached(_repeats, session, results.Repeats, 1)
+
+
+def bind(now: Engine, code: Code, spec: TaskSpec, retry_on: RetryOn, path: str) -> Binding:
+    """The key and the pickle are made together, so that they are of the same code."""
     store, context, count = store_at(path), now.context(), spec.num_returns
     folder = _Folder(path, os.stat(path).st_ino, context.host, context.node_id)
+    keyer = Keyer(code.target, code.name, spec.needs.runtime_env, context.runtime_env)
+    keeping = Code(_Keeping(code, keyer, folder, count), code.name)
+    keeping.is_given = code.is_given
+    start, reasons, repeats = (
+        now.bind(keeping, spec, retry_on),
+        Reasons(path, keyer),
+        _repeats_in(now),
+    )
+    export = keeping.export
 
-    def prepare() -> tuple[Keyer, Submit]:
-        """The key and the pickle are made together, so that they are of the same code."""
-        keyer = Keyer(code.target, code.name, spec.needs.runtime_env, context.runtime_env)
-        keeping = Code(_Keeping(code, keyer, folder, count), code.name)
-        return keyer, now.bind(keeping, spec, retry_on)
-
-    prepared = prepare()
+    def repeat_of(digest: bytes) -> int:
+        """Workers cannot count together, so their random calls each get a result of their own."""
+        return repeats.next(digest) if now.is_driver else int.from_bytes(os.urandom(8))
 
     def submit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        nonlocal prepared
-        if not prepared[0].is_current():
-            prepared = prepare()
-        keyer, start = prepared
         try:
             key = keyer.of_call(args, kwargs, may_wait=False)
         except keys.HasReferences:
-            return start((None, *args), kwargs)
-        found = results.load(store.get(key.digest), key)
-        if found is not results.MISSING and count == 1:
-            return now.put(found)
-        if found is not results.MISSING and _has_parts(found, count):
-            return list(map(now.put, found))
+            return start((None, repeat_of(keyer.name.encode()), *args), kwargs)
+        repeat = repeat_of(key.digest)
+        found = results.look_up(store.get, keyer, key, repeat, (args, kwargs), {})
+        if found.value is not results.MISSING and (count == 1 or _has_parts(found.value, count)):
+            if not found.is_random:
+                repeats.forget(key.digest)
+            return now.put(found.value) if count == 1 else list(map(now.put, found.value))
+        reasons.note(found.change)
         own = {name: cls for name, cls in key.classes.items() if name not in keyer.classes}
-        return start((key._replace(classes=own), *args), kwargs)
+        return start((Key(key.digest, own, None), repeat, *args), kwargs)
 
-    return submit
+    if export.followed.has_shared_memory:  # Its content is in the key, and nobody watches that.
+        return now, submit, lambda: True
+    return now, submit, export.is_stale

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import msgspec
 
+from tidegate import _doubts
 from tidegate._bounded import cached
 from tidegate.api import options as opts
 from tidegate.api.lifecycle import engine
 from tidegate.api.signature import Signature, callers_parameters, invocation_decorator
 from tidegate.engine import current
 from tidegate.engine.protocol import Binding, Code, Engine, Submit
+from tidegate.engine.refs import ObjectRef
 from tidegate.serialization.unsendable import UnsendableArguments
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 Returned = TypeVar("Returned", covariant=True)
 Variant = TypeVar("Variant")
 
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _MAX_VARIANTS = 64
 MAX_BINDINGS = 1024
 """Options that come to the same spec share a binding, however they are spelt. There may be one
@@ -41,6 +44,17 @@ def cached_variant(
     if all(value is None or type(value) in (int, float, str, bool) for value in options.values()):
         return cached(cache, repr(options), make, _MAX_VARIANTS)
     return make()
+
+
+def note_arguments(code: Code, args: tuple[Any, ...]) -> None:
+    """Objects can bring a library's settings into play, and references any class."""
+    for arg in args if code.is_given < Code.REFERENCES else ():
+        if (kind := type(arg)) in (list, tuple, dict) and arg:
+            kind = type(next(iter(arg.values() if kind is dict else arg)))
+            code.is_given = max(code.is_given, Code.OBJECTS)
+        if kind not in _PLAIN:
+            given = Code.REFERENCES if issubclass(kind, ObjectRef) else Code.OBJECTS
+            code.is_given = max(code.is_given, given)
 
 
 def decorated(submit: Submit, decorator: Callable[[Any], Submit] | None) -> Submit:
@@ -71,6 +85,7 @@ class RemoteFunction(Generic[Returned]):
         self._signature = signature or Signature(code.name, callers_parameters(function))
         self._decorator = invocation_decorator(function)
         self._bound: Binding | None = None
+        self._given = 0
         self._variants: dict[object, RemoteFunction[Any]] = {}
         if signature is None:
             functools.update_wrapper(self, function, updated=())
@@ -79,14 +94,21 @@ class RemoteFunction(Generic[Returned]):
         """Start the function as a task. An argument that is a reference arrives as its value."""
         if kwargs or len(args) not in self._signature.accepted:
             self._signature.check(args, kwargs)
+        if kwargs or not _PLAIN.issuperset(map(type, args)):
+            note_arguments(self._code, (*args, *kwargs.values()) if kwargs else args)
+            if self._given != self._code.is_given:
+                self._given, self._bound = self._code.is_given, None
         bound = self._bound
         if bound is None or bound[0] is not current.engine or bound[2]():
             now, submit, is_stale = self._binding(engine())
             bound = self._bound = now, decorated(submit, self._decorator), is_stale
         try:
-            return bound[1](args, kwargs)  # type: ignore[no-any-return]
+            result = bound[1](args, kwargs)
         except UnsendableArguments as problem:
             raise self._signature.explain(problem, args, kwargs) from problem.cause
+        if _doubts.on_call:
+            _doubts.tell_of_call(result)
+        return result  # type: ignore[no-any-return]
 
     def _binding(self, now: Engine) -> Binding:
         code, spec, retry_on = self._code, self._spec, self._retry_on
@@ -97,17 +119,15 @@ class RemoteFunction(Generic[Returned]):
             spec = spec if retries is None else msgspec.structs.replace(spec, max_retries=retries)
 
         def bind() -> Binding:
-            if self._cache is not None:  # This follows the code by itself, along with its key.
+            if self._cache is not None:
                 from tidegate.api import cached_tasks
 
-                return now, cached_tasks.bind(now, code, spec, retry_on, self._cache), bool
-            submit, captures = now.bind(code, spec, retry_on), code.captures
-            assert captures is not None
-            return now, submit, captures.are_stale
+                return cached_tasks.bind(now, code, spec, retry_on, self._cache)
+            return now, now.bind(code, spec, retry_on), code.export.is_stale
 
         if spec.needs.runtime_env.working_dir or spec.needs.runtime_env.py_modules:
             return bind()  # It may copy their files, which can have changed since the last.
-        key = spec, retry_on, self._cache
+        key = spec, retry_on, self._cache, code.is_given
         known = code.bindings.get(key)
         if known is not None and (known[0] is not now or known[2]()):
             code.bindings = {}
@@ -147,7 +167,7 @@ class RemoteFunction(Generic[Returned]):
         return "task", self._code.target, spec.num_returns, spec.needs.runtime_env.as_dict()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_bound": None, "_variants": {}}
+        return {**vars(self), "_bound": None, "_given": 0, "_variants": {}}
 
     def __repr__(self) -> str:
         return f"RemoteFunction({self._code.name})"

@@ -24,7 +24,6 @@ from tidegate.engine.specs import InitSpec, NodeSpec
 from tidegate.exceptions import RayTaskError, TidegateWarning
 from tidegate.serialization import read_only
 from tidegate.serialization.error_text import with_summary
-from tidegate.usercode import reloads
 
 # By name, so that neither the API nor `import tidegate` depends on any engine.
 _ENGINES = {
@@ -203,7 +202,7 @@ def init(
         connected: Engine = engine_module(engine).connect(spec)
         current.engine = connected
         if connected.is_driver:
-            reloads.start()
+            _calls().start_session()
             read_only.explain_when_uncaught()
             announcing.announce(connected)
         atexit.unregister(shutdown)
@@ -254,6 +253,7 @@ def shutdown() -> None:
         ending = current.engine
         if ending is not None and ending.is_driver:
             try:
+                _calls().end_session()
                 ending.tell_of_end(error := _failure())
                 for hook in at_end:
                     hook(error)
@@ -264,9 +264,13 @@ def shutdown() -> None:
                 ending.shutdown()
             finally:
                 current.engine = None
-                reloads.stop()
                 if screen := sys.modules.get("tidegate.debugging.screen"):
                     screen.close()
+
+
+def _calls() -> Any:
+    """The engine has loaded this, and `import tidegate` should not."""
+    return importlib.import_module("tidegate.usercode.calls")
 
 
 def _failure() -> str | None:

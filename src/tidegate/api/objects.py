@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeVar, overload
 
+from tidegate import _doubts
 from tidegate.api import checks
 from tidegate.api.lifecycle import engine
 from tidegate.engine import current
@@ -42,6 +43,8 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         return object_refs  # So that a program written for num_returns="dynamic" works.
     refs = (object_refs,) if single else _checked_list(object_refs)
     try:
+        if _doubts.is_pacing:
+            _doubts.before_wait(refs)
         values = (current.engine or engine()).get(refs, timeout)
     except RayError as error:
         error.__traceback__ = None  # It ends at the caller's line. A bare `raise` adds no frame.
@@ -87,6 +90,8 @@ def wait(
         raise ValueError(
             f"num_returns must be from 1 to the {len(ray_waitables)} given, not {num_returns}."
         )
+    if _doubts.is_pacing:
+        _doubts.before_wait()
     return engine().wait(ray_waitables, num_returns, timeout, fetch_local)
 
 

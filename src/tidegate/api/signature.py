@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tidegate._names import suggest
+from tidegate.serialization import lazy_annotations
 from tidegate.serialization.unsendable import UnsendableArguments, arguments_error
-from tidegate.usercode import lazy_annotations
 
 Parameters = tuple[tuple[str, int, bool], ...]
 """Each one's name, kind, and whether it has a default. Nothing in it needs the user's code."""

@@ -1,25 +1,86 @@
-"""Results into a cache's entries, and back."""
+"""Looks a call up, and says under which key its result is to be kept.
+
+Equal calls share a result, unless it was drawn at random. Then the first, the second and each
+further one has its own.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from tidegate.cache.keys import Key
+from xxhash import xxh3_128_digest
+
+from tidegate.cache import names, reads
+from tidegate.cache.keys import Key, Keyer
 from tidegate.serialization import attachments
 
 MISSING: Any = object()
 
+Get = Callable[[bytes], bytes | None]
 
-def load(entry: bytes | None, key: Key) -> Any:
-    """Return MISSING for an entry that no longer loads, as when a library has dropped a class."""
-    if entry is None:
-        return MISSING
+
+class Repeats:
+    """Counts the calls that have each key."""
+
+    def __init__(self) -> None:
+        self._counts: dict[bytes, int] = {}
+
+    def next(self, digest: bytes) -> int:
+        repeat = self._counts.get(digest, 0)
+        self._counts[digest] = repeat + 1
+        return repeat
+
+    def forget(self, digest: bytes) -> None:
+        """It has turned out not to be random."""
+        self._counts.pop(digest, None)
+
+
+class Found:
+    __slots__ = ("change", "is_random", "size_bytes", "value")
+
+    def __init__(self) -> None:
+        self.value: Any = MISSING
+        self.size_bytes, self.is_random = 0, False
+        self.change: str | None = None
+        """What the call had read, if its entry no longer holds for that."""
+
+
+def look_up(
+    get: Get, keyer: Keyer, key: Key, repeat: int, given: Any, known: dict[reads.Path, bool]
+) -> Found:
+    """`given` is the call's arguments, and `known` is for `reads.first_change`."""
+    found, entry = Found(), get(key.digest)
+    if entry is None and key.older is not None and (entry := get(key.older)) is not None:
+        entry = None if any(names.named_by(names.texts_in(given))[:3]) else entry
     try:
-        return attachments.unpack(attachments.unflatten(entry), key.classes.__getitem__)
+        encoded, value = reads.split(entry or b"")
+        if repeat and (entry is None or (encoded and reads.decode(encoded).is_random)):
+            encoded, value = reads.split(get(_of_repeat(key.digest, repeat)) or b"")
+        if encoded:
+            read = reads.decode(encoded)
+            found.is_random = read.is_random
+            found.change = reads.first_change(read, keyer.outside.variables, known)
+        if value and found.change is None:
+            found.value = attachments.unpack(attachments.unflatten(value), key.classes.__getitem__)
+            found.size_bytes = len(value)
     except MemoryError:
         raise
-    except Exception:
-        return MISSING
+    except Exception:  # It no longer loads, as when a library has dropped a class.
+        pass
+    return found
+
+
+def is_random(encoded_reads: bytes) -> bool:
+    return bool(encoded_reads) and reads.decode(encoded_reads).is_random
+
+
+def key_for(digest: bytes, repeat: int, encoded_reads: bytes) -> bytes:
+    return _of_repeat(digest, repeat) if repeat and is_random(encoded_reads) else digest
+
+
+def _of_repeat(digest: bytes, repeat: int) -> bytes:
+    return xxh3_128_digest(b"%s#%d" % (digest, repeat))
 
 
 def references_warning(name: str) -> str:

@@ -14,7 +14,7 @@ import click
 from tidegate._names import suggest
 from tidegate._sizes import format_size, parse_size
 from tidegate.api.summary import aligned
-from tidegate.cache import upkeep
+from tidegate.cache import reasons, upkeep
 from tidegate.cache.store import Store
 from tidegate.observe.text import plain
 
@@ -65,6 +65,21 @@ def list_(folder: str, as_json: bool) -> None:
     ]
     table = aligned([["FUNCTION", "RESULTS", "SIZE", "LAST USED"], *rows])
     click.echo("\n".join(table) if rows else "The cache is empty.")
+
+
+@cache.command()
+@_folder
+def why(folder: str) -> None:
+    """Say what last made each function's results be computed."""
+    with _opened(folder):
+        records = reasons.records_in(folder)
+    for record in records:
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(record.at))
+        click.echo(f"{plain(record.function)}, at {when}:")
+        for reason, count in sorted(record.reasons.items(), key=lambda each: -each[1]):
+            click.echo(f"  {count:,} computed, because {plain(reason)}")
+    if not records:
+        click.echo("No result has been computed into this cache by this version of tidegate.")
 
 
 @cache.command()

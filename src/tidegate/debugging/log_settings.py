@@ -19,7 +19,8 @@ import msgspec
 from tidegate import _libraries
 from tidegate._import_hooks import when_imported
 from tidegate._locks import RLock
-from tidegate.usercode import reloads
+from tidegate.engine import current
+from tidegate.usercode import process
 
 ROOT = ""
 DEFAULT_ROOT_LEVEL = 30
@@ -51,20 +52,16 @@ _sent: tuple[int, bytes] | None = None
 _lock = RLock()
 
 
-class _Parcel:
-    def __init__(self, *contents: Any) -> None:
-        self._contents = contents
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, self._contents
-
-
-def along_with(target: Any) -> Any:
-    """Return what to pickle in place of a function or class."""
-    if reloads.is_driver():
+def as_of_now() -> Callable[[], None] | None:
+    """Return what a worker calls, after the imports that its code needs."""
+    if _is_driver():
         when_imported("logging", _on_import)
         _take()
-    return target if _sent is None else _Parcel(target, *_sent)
+    return None if _sent is None else functools.partial(_receive, *_sent)
+
+
+def _is_driver() -> bool:
+    return current.engine is not None and current.engine.is_driver
 
 
 def _on_import(logging: Any) -> None:
@@ -84,12 +81,12 @@ def _noticed(change: Callable[..., None], loggings_folder: str) -> Callable[...,
     @functools.wraps(change)
     def change_and_notice(*args: Any, **kwargs: Any) -> None:
         change(*args, **kwargs)
-        if reloads.is_driver():
+        if _is_driver():
             frame: FrameType | None = sys._getframe().f_back
             while frame and frame.f_code.co_filename.startswith(loggings_folder):
                 frame = frame.f_back
             if frame and not _libraries.is_library_file(frame.f_code.co_filename) and _take():
-                reloads.send_code_again()
+                process.note_change()
 
     return change_and_notice
 
@@ -131,15 +128,13 @@ def _is_library(module: ModuleType | None) -> bool:
 # In a worker
 
 
-def _unpack(target: Any, taken_at: int, encoded: bytes) -> Any:
-    """This runs after the imports that `target` needs, so the driver's levels prevail."""
+def _receive(taken_at: int, encoded: bytes) -> None:
     global _sent, _received
     with _lock:
-        if not reloads.is_driver() and (_sent is None or taken_at > _sent[0]):
+        if not _is_driver() and (_sent is None or taken_at > _sent[0]):
             _sent, _received = (taken_at, encoded), msgspec.msgpack.decode(encoded, type=Settings)
             when_imported("logging", _on_import)
             _apply()
-    return target
 
 
 def _apply() -> None:

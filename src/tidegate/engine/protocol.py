@@ -33,7 +33,12 @@ Binding = tuple["Engine", Submit, Callable[[], bool]]
 class Code:
     """A function or class, and the place where an engine keeps what it sent of it."""
 
-    __slots__ = ("bindings", "captures", "engine", "exported", "methods", "name", "target")
+    OBJECTS, REFERENCES = 1, 2
+
+    __slots__ = (
+        *("bindings", "engine", "export", "exported", "is_carrier", "is_given"),
+        *("methods", "name", "target"),
+    )
 
     def __init__(self, target: Any, name: str, methods: dict[str, bool] | None = None) -> None:
         self.target = target
@@ -42,7 +47,12 @@ class Code:
         """A class's methods that can be called remotely, and whether each is a generator."""
         self.engine: Engine | None = None
         self.exported: Any = None
-        self.captures: Any = None
+        self.export: Any = None
+        """`usercode`'s note of what went with it."""
+        self.is_given = 0
+        """The most that its calls have had as arguments, beyond numbers and text."""
+        self.is_carrier = False
+        """It runs calls that each bring their caller's folder and environment."""
         self.bindings: dict[object, Binding] = {}
         """The API's own note of what an engine's `bind` has returned for this code."""
 

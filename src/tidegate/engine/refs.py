@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
+from tidegate import _doubts
 from tidegate.engine.ids import TaskID
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ class ObjectRef(Generic[T_co]):
         """Return a future of the running event loop."""
         import asyncio
 
+        if _doubts.is_pacing:
+            _doubts.before_wait((self,))
         return asyncio.wrap_future(self.future())
 
     def task_id(self) -> TaskID:

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import math
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -93,7 +92,9 @@ def cpu_share(engine: Engine, workers: int) -> float:
 @functools.lru_cache(_MAX_BINDINGS)
 def _code_named(name: str) -> Code:
     """An engine learns memory and counts `max_calls` by code, so each function has its own."""
-    return Code(worker.run_batch, name)
+    code = Code(worker.run_batch, name)
+    code.is_carrier = True
+    return code
 
 
 class TaskLanes:
@@ -207,7 +208,9 @@ class ActorLanes:
         self._name, self._max_calls = name_of(initializer), max_calls or math.inf
         self._initializer = None
         if initializer is not None:
-            self._initializer = packing.ship(engine, initializer, self._name, True)
+            self._initializer = packing.ship(
+                packing.InputPacker(engine, True, True), initializer, self._name
+            )
         self.initializer_has_failed = False
         self.on_room: Callable[[], object] = bool
         demand = self._class._spec.needs.demand
@@ -218,8 +221,7 @@ class ActorLanes:
         shipped = self._initializer
         refs = shipped.refs if shipped else ()
         number, ref_ids = next(self._numbers), [ref.hex() for ref in refs]
-        inherited = sys.argv, managers_authkey()
-        actor = self._class.remote(number, *inherited, self._name, shipped, ref_ids, *refs)
+        actor = self._class.remote(number, managers_authkey(), self._name, shipped, ref_ids, *refs)
         process = _Process(actor, self._max_calls)
         process.ready.add_done_callback(lambda _: self.on_room())
         return process

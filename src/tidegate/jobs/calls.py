@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import pickle
+import itertools
 from typing import TYPE_CHECKING, Any
 
 from tidegate.engine.refs import ObjectRef
@@ -11,30 +11,25 @@ from tidegate.jobs.messages import Style
 from tidegate.jobs.packing import Refs, Shipped
 
 if TYPE_CHECKING:
-    from tidegate.cache.keys import Keyer
-    from tidegate.usercode.reach import Check
+    from tidegate.jobs.caching import Caching
 
 BATCH_S = 0.05
 """How long a batch should take. A task's own cost is then a hundredth of it, or on Ray a few."""
 _GROWTH = 8
 
+_numbers = itertools.count()
+
 
 class Work:
     """A function as it was pickled, and how long its calls take."""
 
-    def __init__(self, name: str, shipped: Shipped, style: Style, keyer: Keyer | None) -> None:
-        self.name, self.shipped, self.style, self.keyer = name, shipped, style, keyer
-        self._checks: set[Check] = set()
-        self.pickled_checks: bytes | None = None
-        if keyer is not None:
-            self.add_checks(keyer.checks)
+    def __init__(
+        self, name: str, shipped: Shipped, style: Style, caller: bytes, caching: Caching | None
+    ) -> None:
+        self.name, self.shipped, self.style = name, shipped, style
+        self.caller, self.caching, self.number = caller, caching, next(_numbers)
         self.batch_size = 1
         self._call_s: float | None = None
-
-    def add_checks(self, checks: tuple[Check, ...]) -> None:
-        if self.pickled_checks is None or not self._checks.issuperset(checks):
-            self._checks.update(checks)
-            self.pickled_checks = pickle.dumps(sorted(self._checks))
 
     def note_pace(self, calls: int, duration_s: float) -> None:
         """Slow calls count at once. Fast ones must prove themselves, a few batches long."""
@@ -67,7 +62,7 @@ class Call:
         self.size_bytes = size_bytes
         self.owner: Any = None
         """What the front end keeps with the call."""
-        self.key: bytes | None = None
+        self.key: tuple[bytes, int] | None = None
         self.batch: Batch | None = None
         self.retries = self.result_bytes = 0
         self.is_alone = False

@@ -25,7 +25,7 @@ from tidegate.limits.guard import signal_tree
 MAX_CALLS = 1000
 SLOT_BYTES = MIB
 
-SERIAL, ATTEMPTS, BEGAN_NS, MAY_KEEP, PID, SEALED, ENDS = range(7)
+SERIAL, ATTEMPTS, BEGAN_NS, PID, SEALED, ENDS = range(6)
 """A slot's 64-bit words. The owner writes only `SEALED`, where it puts the batch's serial. From
 `ENDS` on stands where each record ends, or 0."""
 RECORDS_AT = 8 * KIB
@@ -52,7 +52,6 @@ class Progress(NamedTuple):
     records: list[bytes]
     attempts: int
     age_s: float
-    may_keep: bool
 
 
 class Journals:
@@ -105,7 +104,7 @@ class Journals:
         data = os.pread(self._fd, ends[-1], ticket.slot * SLOT_BYTES) if ends else b""
         records = [data[start:end] for start, end in zip([RECORDS_AT, *ends], ends, strict=False)]
         age_s = (time.monotonic_ns() - header[BEGAN_NS]) / 1e9
-        return Progress(records, header[ATTEMPTS], age_s, bool(header[MAY_KEEP]))
+        return Progress(records, header[ATTEMPTS], age_s)
 
     def close(self) -> None:
         fcntl.flock(self._fd, fcntl.LOCK_UN)  # A forked child would keep the lock alive.
@@ -146,14 +145,14 @@ class Writer:
                 pass
         return None
 
-    def begin(self, ticket: Ticket, calls: int, may_keep: bool) -> int:
+    def begin(self, ticket: Ticket, calls: int) -> int:
         """Claim the slot, and return which attempt this is, or 0 if there is no room for it."""
         fd, start = self._fd, ticket.slot * SLOT_BYTES
         if start + SLOT_BYTES > pages.largest_file_bytes():
             return 0
         attempt = _header_of(fd, ticket)[ATTEMPTS] + 1
         os.pwrite(fd, bytes(8 * min(calls + 1, MAX_CALLS)), start + 8 * ENDS)
-        header = _HEADER.pack(ticket.serial, attempt, time.monotonic_ns(), may_keep, os.getpid())
+        header = _HEADER.pack(ticket.serial, attempt, time.monotonic_ns(), os.getpid())
         os.pwrite(fd, header, start)
         return attempt
 

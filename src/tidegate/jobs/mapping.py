@@ -83,7 +83,7 @@ def imap(
         if is_actor and not _is_built(work):
             raise TypeError(f"imap calls an instance of {work.__name__}, so give it a __call__.")
     submitting.check_function(work, "imap")
-    options, style = submitting.task_options(options, "imap"), messages.Style.IN_PLACE
+    options, style = submitting.task_options(options, "imap"), messages.Style(0)
     if _is_built(work):
         style |= messages.Style.BUILT
         options.setdefault("max_calls", 0)  # Or on a GPU, it would be built for each batch.

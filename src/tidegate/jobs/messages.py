@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 from tidegate.engine.refs import ObjectRef
 from tidegate.jobs.journal import Address, Ticket
 from tidegate.serialization.attachments import Packed
+from tidegate.usercode.states import Sent
 
 ERROR = b"E"
-"""Starts the record of a call that raised. Any other record is a flattened parcel."""
+"""Starts the record of a call that raised. Any other is a flattened parcel, which with a
+cache may follow what the call has read."""
 UNPACKED = frozenset({type(None), bool, int, float})
 """An input of these types, or a short text, is sent as it is."""
 
@@ -28,8 +30,6 @@ class Style(enum.IntFlag):
     """The input is a list of inputs, and the result a list."""
     BUILT = enum.auto()
     """The function is called once in each worker, and what it returns is given the inputs."""
-    IN_PLACE = enum.auto()
-    """The function's large arrays are read from the store, and not copied."""
     OWN_COPY = enum.auto()
     """A function that has state is loaded anew for this map, even if it pickles as the last one."""
     FRESH = enum.auto()
@@ -60,17 +60,25 @@ class Argument(NamedTuple):
 class ValueOf:
     """In the caller: put this in an input, and the worker finds the reference's value there."""
 
-    __slots__ = ("ref",)
+    __slots__ = ("_held", "ref")
 
-    def __init__(self, ref: ObjectRef[Any]) -> None:
-        self.ref = ref
+    def __init__(self, ref: ObjectRef[Any], held: object = None) -> None:
+        self.ref, self._held = ref, held
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Argument, (self.ref.hex(),)
 
 
+class WithState(NamedTuple):
+    """Stands for a function or a class of the user's."""
+
+    sent: Sent
+    is_renewed: bool
+    """Each load is to give a new copy."""
+
+
 class Shipment(NamedTuple):
-    """Code that is pickled once for many calls. It loads as itself, and its classes by name."""
+    """A function that is pickled once for many calls."""
 
     id: bytes
     packed: Packed | ValueOf | Argument
@@ -82,13 +90,15 @@ class Order(NamedTuple):
     ticket: Ticket
     name: str
     work: Shipment
+    work_number: int
     style: int
     inputs: list[Any]
     ref_ids: list[str]
-    pickled_checks: bytes | None
-    """With a cache, what must be so in the worker's modules for its results to be kept."""
+    pickled_outside: bytes | None
+    """With a cache, what a worker needs to note what each call reads."""
     measures_memory: bool
-    pickled_argv: bytes
+    caller: bytes
+    """Its folder, environment and settings."""
     authkey: bytes | None
 
 
@@ -100,7 +110,6 @@ class Reply(NamedTuple):
     duration_s: float
     attempts: int
     peak_bytes: int = 0
-    difference: str | None = None
-    """What the worker has otherwise than the cache's key."""
+    reads_of_last: bytes = b""
     node_without_journals: str | None = None
     setup_error: bytes | None = None

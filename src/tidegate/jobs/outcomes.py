@@ -27,7 +27,7 @@ from tidegate.serialization.errors import earns_retry
 if TYPE_CHECKING:
     from tidegate.cache.store import Store
 
-_PICKLE, _ERROR = 0x80, ERROR[0]
+_PICKLE, _ERROR, _READS = 0x80, ERROR[0], ord("R")
 
 
 @dataclass
@@ -51,12 +51,17 @@ class Outcomes:
         """The runner empties both."""
         self._warned: set[str] = set()
 
-    def take_records(self, calls: list[Call], records: list[Any], may_keep: bool) -> None:
+    def take_records(
+        self, calls: list[Call], records: list[Any], reads_of_last: bytes = b""
+    ) -> None:
         """A result is in the cache before anybody is given it."""
-        keeps = self._store is not None and may_keep
         entries, finished, done = [], self.finished, 0
         for call, record in zip(calls, records, strict=False):
-            call.batch = None
+            call.batch, read = None, b"" if type(record) is bytes else reads_of_last
+            if type(record) is bytes and record[0] == _READS:
+                from tidegate.cache.reads import split
+
+                read, record = split(record)
             try:
                 if type(record) is bytes and record[0] == _PICKLE:
                     call.result, call.result_bytes, packed = (
@@ -76,8 +81,8 @@ class Outcomes:
                 continue
             done += 1
             finished.append(call)
-            if keeps and call.key is not None and self._can_keep(call.work, packed):
-                entries.append((call.key, attachments.flatten(packing.with_lasting_names(packed))))
+            if call.key and call.work.caching and self._can_keep(call.work, packed):
+                entries.append(call.work.caching.entry(call.key, read, packed))
         self.counts.done += done
         if self._store is not None and entries:
             self._store.put(calls[0].work.name, entries)
@@ -95,11 +100,6 @@ class Outcomes:
 
         self._warn(references_warning(work.name))
         return False
-
-    def note_difference(self, work: Work, difference: str) -> None:
-        from tidegate.cache.keys import difference_warning
-
-        self._warn(difference_warning(work.name, difference))
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:

@@ -1,149 +1,154 @@
 """In the caller: functions and inputs into what a batch carries, and its records into results.
 
-Each input is pickled as it is given, so that later changes to it do not reach its call. A script's
-classes and functions are pickled once, and results name those classes and do not bring copies.
+Each input is pickled as it is given, so that later changes to it do not reach its call. The user's
+classes and functions are sent once a batch, and results name those classes and do not bring copies.
 """
 
 from __future__ import annotations
 
-import itertools
-import weakref
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 from xxhash import xxh3_128
 
+from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef
 from tidegate.exceptions import RayError, RayTaskError
-from tidegate.jobs import namespaces
-from tidegate.jobs.messages import ERROR, UNPACKED, Shipment, ValueOf
-from tidegate.serialization import attachments
+from tidegate.jobs.messages import ERROR, UNPACKED, Shipment, ValueOf, WithState, is_stateless
+from tidegate.serialization import attachments, by_value
 from tidegate.serialization.attachments import Packed, Parcel
 from tidegate.serialization.errors import unpack_error
 from tidegate.serialization.unsendable import value_error
+from tidegate.usercode import arguments
+from tidegate.usercode.sending import Followed
 
 Refs = tuple[ObjectRef[Any], ...]
 
 SMALL_INPUT_BYTES = 16
 _SHORT_TEXT = 1000
-_MAX_SHIPMENTS = 256
-
-_numbers = itertools.count()
-_names: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
-_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_MAX_BROUGHT = 256
 
 
 class Shipped:
     """A shipment, and what must live for as long as calls use it."""
 
-    def __init__(self, code: Any, shipment: Shipment, refs: Refs, classes: dict[str, type]) -> None:
-        self.code, self.shipment, self.refs, self.classes = code, shipment, refs, classes
+    def __init__(self, shipment: Shipment, refs: Refs, packer: InputPacker) -> None:
+        self.shipment, self.refs, self._packer = shipment, refs, packer
+        self.has_shared_memory = packer.has_shared_memory
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shipment, tuple(self.shipment)
 
 
-class _CodePacker(attachments.Packer):
-    def __init__(self, engine: Engine, shares_globals: bool) -> None:
-        super().__init__(engine.pickler)
-        self._shares_globals = shares_globals
-        self.classes: dict[str, type] = {}
+class _Brought:
+    """A function, class or other callable, with the state that it had."""
 
-    def attachment_for(self, obj: Any) -> Any:
-        return obj if type(obj) is ValueOf else super().attachment_for(obj)
+    def __init__(self, followed: Followed, must_look: bool, is_renewed: bool = False) -> None:
+        self.sent, self._is_renewed = followed.for_each_call(must_look), is_renewed
+        self.root, self._classes = followed.root, followed.classes
 
-    def by_value(self, definition: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if type(definition) is FunctionType:
-            return namespaces.with_shared_globals(reduced) if self._shares_globals else reduced
-        name = f"{definition.__module__}:{definition.__qualname__}#{next(_numbers)}"
-        name = _names.setdefault(definition, name)
-        self.classes[name] = _classes[name] = definition
-        return reduced
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WithState, (self.sent, self._is_renewed)
 
 
-def ship(
-    engine: Engine,
-    code: Any,
-    name: str,
-    shares_globals: bool,
-    like: Shipped | None = None,
-    salt: bytes = b"",
-) -> Shipped:
-    """Return `like` itself if the code still pickles as it did for that."""
-    packer = _CodePacker(engine, shares_globals)
+class _Held:
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, ()
+
+
+def ship(packer: InputPacker, function: Any, name: str, like: Shipped | None = None) -> Shipped:
+    """Return `like` itself if the function still pickles as it did for that."""
     try:
-        packed = packer.pack((code, packer.classes))  # The dict has filled by its turn.
+        packed = packer.pack(packer.as_work(function, name))
     except (RayError, MemoryError):
         raise
     except Exception as error:
-        raise value_error(name, name, code, error, packer.pack) from error
-    digest = xxh3_128(salt)
+        if type(error) is TypeError and str(error).startswith("Could not serialize"):
+            raise
+        raise value_error(name, name, function, error, packer.pack) from error
+    digest = xxh3_128()
     for part in [packed] if isinstance(packed, bytes) else [packed.data, *packed.buffers]:
         digest.update(part)
     for attached in () if isinstance(packed, bytes) else packed.attached:
-        digest.update(_identity_of(attached).encode())
+        digest.update(_identity_of(attached))
     if like is not None and like.shipment.id == digest.digest():
         return like
-    sendable, refs, _ = _sendable(engine, packed)
-    return Shipped(code, Shipment(digest.digest(), sendable), refs, packer.classes)
+    sendable, refs, _ = _sendable(packer.engine, packed)
+    return Shipped(Shipment(digest.digest(), sendable), refs, packer)
 
 
-def _identity_of(attached: Any) -> str:
+def _identity_of(attached: Any) -> bytes:
     """References, handles and their methods all show their ids."""
-    return repr(attached.ref if type(attached) is ValueOf else attached)
+    if type(attached) is _Brought:
+        return attached.sent.id
+    return repr(attached.ref if type(attached) is ValueOf else attached).encode()
 
 
 def _sendable(engine: Engine, packed: Packed) -> tuple[Any, Refs, int]:
     """Put a large pickle in the store. Also return the references whose values it needs."""
     if isinstance(packed, bytes):
         return packed, (), len(packed)
-    refs: list[ObjectRef[Any]] = []
-    for attached in packed.attached:
-        if type(attached) is ValueOf:
-            refs.append(attached.ref)
-        elif type(attached) is Shipped:
-            refs += attached.refs
+    refs = [each.ref for each in packed.attached if type(each) is ValueOf]
     size_bytes = packed.size_bytes
     if size_bytes < attachments.LARGE_BYTES:
         return packed, tuple(refs), size_bytes
     stored = engine.put(packed)
-    return ValueOf(stored), (*refs, stored), size_bytes
+    held = [each for each in packed.attached if type(each) in (_Held, _Brought)]
+    return ValueOf(stored, held), (*refs, stored), size_bytes
 
 
-class InputPacker(_CodePacker):
-    """For the inputs of one map, during which the code that they bring stays as it was."""
+class InputPacker(attachments.Packer):
+    """For one call, or for the inputs of one map, during which their code stays as it was."""
 
     def __init__(
         self,
         engine: Engine,
-        shares_globals: bool = False,
+        is_for_a_map: bool,
+        has_initializer: bool = False,
         special: Callable[[Any], Any] | None = None,
     ) -> None:
         """`special` may return what to attach in place of an object."""
-        super().__init__(engine, shares_globals)
-        self._engine, self._special = engine, special
-        self._shipped: dict[int, Shipped] = {}
-        self._salt = b"%d" % next(_numbers)
+        super().__init__(engine.pickler)
+        self.engine, self._special = engine, special
+        self._is_for_a_map, self._has_initializer = is_for_a_map, has_initializer
+        self._brought: dict[Followed, _Brought] = {}
+        self._followed: dict[int, Followed] = {}
+        self.has_shared_memory = False
+
+    def as_work(self, function: Any, name: str) -> Any:
+        """What a map's function holds is the state of all its calls, as a global is."""
+        if not self._is_for_a_map or is_stateless(function):
+            return function
+        followed = Followed(self.engine, function, name, self._has_initializer)
+        self.has_shared_memory |= followed.has_shared_memory
+        return self._brought.setdefault(followed, _Brought(followed, False, is_renewed=True))
+
+    def reduce(self, obj: Any) -> Any:
+        return arguments.reduce(obj, self._bring, _Held)
+
+    def _bring(self, definition: Any) -> _Brought:
+        key = id(definition.__code__ if arguments.is_made_in_a_call(definition) else definition)
+        if key not in self._followed:
+            if len(self._followed) >= _MAX_BROUGHT:
+                self._followed.clear()
+            followed = arguments.followed(self.engine, definition, self._has_initializer)
+            self._brought[followed] = _Brought(followed, must_look=self._is_for_a_map)
+            self._followed[key] = followed
+            self.has_shared_memory |= followed.has_shared_memory
+            if self._is_for_a_map:
+                arguments.let_go_if_large(followed)
+        return self._brought[self._followed[key]]
 
     def attachment_for(self, obj: Any) -> Any:
-        if id(obj) in self._shipped:
-            return self._shipped[id(obj)]
+        if type(obj) in (ValueOf, _Brought, _Held):
+            return obj
         if self._special is not None and (attachment := self._special(obj)) is not None:
             return attachment
         return super().attachment_for(obj)
-
-    def by_value(self, definition: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if type(definition) is FunctionType and definition.__closure__:
-            return super().by_value(definition, reduced)
-        if len(self._shipped) >= _MAX_SHIPMENTS:
-            self._shipped.clear()
-        name, shares = definition.__qualname__, self._shares_globals
-        self._shipped[id(definition)] = ship(
-            self._engine, definition, name, shares, salt=self._salt
-        )
-        return None
 
     def pack_input(self, value: Any) -> tuple[Any, Refs, int]:
         """Return what a batch carries, the references whose values it needs, and its size."""
@@ -152,7 +157,7 @@ class InputPacker(_CodePacker):
             return value, (), SMALL_INPUT_BYTES
         if kind is str and len(value) < _SHORT_TEXT:
             return value, (), SMALL_INPUT_BYTES + len(value)
-        return _sendable(self._engine, self.pack(value))
+        return _sendable(self.engine, self.pack(value))
 
 
 def small_input(sent: Any) -> Any:
@@ -161,7 +166,7 @@ def small_input(sent: Any) -> Any:
         return ...
     if type(sent) not in (bytes, Parcel):
         return sent
-    return attachments.unpack(sent, lambda each: each.code if type(each) is Shipped else each)
+    return attachments.unpack(sent, lambda each: each.root if type(each) is _Brought else each)
 
 
 def load_result(packed: Packed) -> Any:
@@ -173,11 +178,17 @@ def load_error(record: bytes) -> RayTaskError:
 
 
 def _resolve(attachment: Any) -> Any:
-    return _classes[attachment] if type(attachment) is str else attachment
+    if type(attachment) is not str:
+        return attachment
+    assert current.engine is not None
+    found = by_value.Tracker.behind(current.engine.pickler).find(attachment.rpartition("#")[2])
+    if found is None:
+        raise KeyError(attachment)
+    return found
 
 
 def with_lasting_names(packed: Packed) -> Packed:
-    """Drop the numbers that tell this process's classes of one name apart."""
+    """Drop the tokens that tell this process's classes of one name apart."""
     if isinstance(packed, bytes):
         return packed
     names = [each and each.rpartition("#")[0] for each in packed.attached]

@@ -56,7 +56,7 @@ class Report:
         ended = counts.done + counts.failed + counts.timed_out + counts.killed
         self._show(ended + self.reused + self.refused)
 
-    def end(self) -> None:
+    def end(self, why_again: str | None) -> None:
         self.show()
         self._stack.close()
         self.show_at, counts = math.inf, self._counts
@@ -71,4 +71,5 @@ class Report:
             f"peak memory {format_size(counts.peak_bytes)}",
             f"{time.monotonic() - self._began:.1f} s",
         ]
-        print(f"{self._name}: {', '.join(parts)}", file=sys.stderr, flush=True)
+        why = f"; computed again because {plain(why_again)}" if why_again else ""
+        print(f"{self._name}: {', '.join(parts)}{why}", file=sys.stderr, flush=True)

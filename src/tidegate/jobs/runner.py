@@ -14,7 +14,6 @@ import itertools
 import math
 import operator
 import os
-import pickle
 import queue
 import sys
 import threading
@@ -64,7 +63,7 @@ class Runner:
     ) -> None:
         """`deliver` gets the calls that have ended, on our thread, but for dropped ones."""
         self.engine, self.lanes, self._deliver = engine, lanes, deliver
-        self._measures_memory, self._pickled_argv = measures_memory, pickle.dumps(sys.argv)
+        self._measures_memory = measures_memory
         self._outcomes = Outcomes(lanes.max_retries, lanes.retry_on, store)
         self.counts = self._outcomes.counts
         self.may_start: Callable[[Call], bool] | None = None
@@ -298,12 +297,13 @@ class Runner:
             batch.ticket,
             work.name,
             work.shipped.shipment,
+            work.number,
             int(work.style),
             [call.input for call in calls],
             [ref.hex() for ref in refs],
-            work.pickled_checks,
+            work.caching.pickled_outside if work.caching else None,
             self._measures_memory or self.lanes.learns_memory,
-            self._pickled_argv,
+            work.caller,
             managers_authkey(),
         )
         try:
@@ -325,7 +325,7 @@ class Runner:
     def _finish(self, batch: Batch, future: Future[Reply]) -> None:
         if batch.ticket.serial not in self._batches:
             return
-        outcome = future.exception() or future.result()
+        outcome = Future.exception(future) or Future.result(future)
         if type(outcome) is RaySystemError:
             raise outcome
         if isinstance(outcome, Reply):
@@ -347,15 +347,13 @@ class Runner:
             return
         if reply.node_without_journals is not None and not self._is_withdrawn:
             self._journals.add_node(reply.node_without_journals)
-        if reply.difference is not None:
-            outcomes.note_difference(batch.work, reply.difference)
         self.counts.peak_bytes = max(self.counts.peak_bytes, reply.peak_bytes)
         records: list[Any] = reply.records if reply.last is None else [*reply.records, reply.last]
         batch.work.note_pace(len(records), reply.duration_s)
         if batch.is_single:
             outcomes.note_attempts(calls[0], reply.attempts)
         records = records[batch.finished :]
-        outcomes.take_records(calls, records, reply.difference is None)
+        outcomes.take_records(calls, records, reply.reads_of_last)
         outcomes.again += calls[len(records) :]
 
     def _take_failure(self, batch: Batch, error: BaseException) -> None:
@@ -412,7 +410,7 @@ class Runner:
 
     def _take_progress(self, batch: Batch, progress: Progress) -> None:
         records = progress.records[batch.finished :]
-        self._outcomes.take_records(batch.calls, records, progress.may_keep)
+        self._outcomes.take_records(batch.calls, records)
         batch.calls, batch.finished = batch.calls[len(records) :], len(progress.records)
 
     def _cancel(self, call: Call) -> None:

@@ -64,7 +64,7 @@ class Stream:
         shows_progress: bool,
     ) -> Generator[Any, None, None]:
         runner = runner_for(self._deliver)
-        ready, read_at = self._ready, 0
+        ready, read_at, caching = self._ready, 0, self._work.caching
         try:
             runner.may_start = self._may_start
             if shows_progress:
@@ -97,7 +97,9 @@ class Stream:
             self._early.clear()
             self._arrivals.clear()
             if self._report is not None:
-                self._report.end()
+                self._report.end(caching.reasons.commonest_change() if caching else None)
+            if caching is not None:
+                caching.reasons.close()
 
     def _advance(self, runner: Runner) -> None:
         """Read inputs while there is room. With nothing to hand out or to read, wait."""

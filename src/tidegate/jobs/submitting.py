@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-import os
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -18,10 +18,12 @@ from tidegate.jobs.calls import Call, Work
 from tidegate.jobs.messages import UNPACKED, Style, ValueOf, is_stateless
 from tidegate.jobs.packing import SMALL_INPUT_BYTES, InputPacker
 from tidegate.serialization.unsendable import value_error
+from tidegate.usercode import process
 
 if TYPE_CHECKING:
     from tidegate.cache.keys import Key
     from tidegate.cache.store import Store
+    from tidegate.jobs.caching import Caching, Ticket
 
 _MAX_WORKS = 64
 _NOT_FOR_MAPS = ("num_returns", "_generator_backpressure_num_objects")
@@ -74,59 +76,80 @@ def check_function(function: Any, what: str) -> None:
 class Submitter:
     """Any thread may use it."""
 
-    def __init__(self, engine: Engine, options: opts.Options, shares_globals: bool = False) -> None:
-        self._engine, self._options, self._shares_globals = engine, options, shares_globals
-        self._works: dict[tuple[str, Style], Work] = {}
+    def __init__(
+        self, engine: Engine, options: opts.Options, has_initializer: bool = False
+    ) -> None:
+        self._engine, self._options, self._has_initializer = engine, options, has_initializer
+        self._works: dict[tuple[str, Style], weakref.ref[Work]] = {}
+        self._last: Work | None = None
         self._indexes = itertools.count()
         self.store: Store | None = None
         if "cache" in options:
+            from tidegate.cache.results import Repeats
             from tidegate.cache.store import store_at
 
-            self.store = store_at(options["cache"])
+            self.store, self._repeats = store_at(options["cache"]), Repeats()
 
-    def work(self, function: Any, style: Style, name: str | None = None) -> Work:
+    def work(
+        self, function: Any, style: Style, name: str | None = None, is_for_a_map: bool = True
+    ) -> Work:
         """Pickle a function as it is now. If that is as last time, their calls share batches."""
         name = name or name_of(function)
-        last = self._works.get((name, style))
-        is_unique = Style.OWN_COPY in style and not is_stateless(function)
-        like, salt = last.shipped if last else None, os.urandom(8) if is_unique else b""
-        shipped = packing.ship(self._engine, function, name, self._shares_globals, like, salt)
-        if last and shipped is last.shipped and (last.keyer is None or last.keyer.is_current()):
+        last = self._works.get((name, style), type(None))()
+        if Style.OWN_COPY in style and not is_stateless(function):
+            last = None
+        packer = self.packer(is_for_a_map)
+        # The key comes first, as it imports the modules that the function does.
+        caching = None if last else self._caching(function, name, is_for_a_map)
+        shipped, caller = (
+            packing.ship(packer, function, name, last.shipped if last else None),
+            process.latest(),
+        )
+        is_same = last and shipped is last.shipped and caller is last.caller
+        if last and is_same and not (last.caching and shipped.has_shared_memory):
             return last
-        keyer = None
-        if self.store is not None:
-            from tidegate.cache.keys import Keyer
-
-            own_env = opts.task_spec(name, False, self._options)[0].needs.runtime_env
-            keyer = Keyer(function, name, own_env, self._engine.context().runtime_env)
         if len(self._works) >= _MAX_WORKS:
             self._works.clear()
-        work = self._works[name, style] = Work(name, shipped, style, keyer)
+        caching = caching or self._caching(function, name, is_for_a_map)
+        work = Work(name, shipped, style, caller, caching)
+        self._works[name, style] = weakref.ref(work)
+        self._last = work if is_stateless(function) else self._last
         return work
 
-    def packer(self, special: Callable[[Any], Any] | None = None) -> InputPacker:
-        return InputPacker(self._engine, self._shares_globals, special)
+    def _caching(self, function: Any, name: str, is_for_a_map: bool) -> Caching | None:
+        if self.store is None:
+            return None
+        from tidegate.cache.keys import Keyer
+        from tidegate.jobs.caching import Caching
+
+        own_env = opts.task_spec(name, False, self._options)[0].needs.runtime_env
+        keyer = Keyer(function, name, own_env, self._engine.context().runtime_env)
+        return Caching(self.store, keyer, self._repeats, is_for_a_map)
+
+    def packer(
+        self, is_for_a_map: bool = True, special: Callable[[Any], Any] | None = None
+    ) -> InputPacker:
+        return InputPacker(self._engine, is_for_a_map, self._has_initializer, special)
 
     def item(self, work: Work, value: Any, packer: InputPacker) -> tuple[Call, bool]:
         """Return the call for one input, and whether it has its result already."""
-        if work.keyer is None:
+        if work.caching is None:
             if type(value) in UNPACKED:  # What follows comes to the same, in two more calls.
                 return Call(work, next(self._indexes), value, (), SMALL_INPUT_BYTES), False
             return self._packed(work, value, packer, None), False
-        return self._looked_up(work, value, packer, work.keyer.of_item(self._value_of(value)))
+        key = work.caching.keyer.of_item(self._value_of(value))
+        return self._looked_up(work, value, packer, key)
 
     def call(
         self, work: Work, args: Any, kwargs: dict[str, Any], packer: InputPacker
     ) -> tuple[Call, bool]:
         """Likewise for arguments, of which a reference arrives as its value."""
         sent = tuple(map(by_value, args)), {name: by_value(arg) for name, arg in kwargs.items()}
-        if work.keyer is None:
+        if work.caching is None:
             return self._packed(work, sent, packer, None), False
-        args, named = (
-            map(self._value_of, sent[0]),
-            {k: self._value_of(v) for k, v in sent[1].items()},
-        )
-        return self._looked_up(work, sent, packer, work.keyer.of_call(tuple(args), named, True))
+        named = {name: self._value_of(arg) for name, arg in sent[1].items()}
+        key = work.caching.keyer.of_call(tuple(map(self._value_of, sent[0])), named, True)
+        return self._looked_up(work, sent, packer, key)
 
     def failed(self, work: Work, error: BaseException) -> Call:
         call = Call(work, next(self._indexes), ..., (), 0)
@@ -139,19 +162,15 @@ class Submitter:
     def _looked_up(
         self, work: Work, value: Any, packer: InputPacker, key: Key
     ) -> tuple[Call, bool]:
-        from tidegate.cache import results
-
-        assert self.store is not None
-        entry = self.store.get(key.digest)
-        if entry is None or (found := results.load(entry, key)) is results.MISSING:
-            if key.checks:
-                work.add_checks(key.checks)
-            return self._packed(work, value, packer, key.digest), False
+        assert work.caching is not None
+        found, ticket = work.caching.look_up(key, value)
+        if not found.size_bytes:
+            return self._packed(work, value, packer, ticket), False
         call = Call(work, next(self._indexes), ..., (), 0)
-        call.result, call.result_bytes = found, len(entry)
+        call.result, call.result_bytes = found.value, found.size_bytes
         return call, True
 
-    def _packed(self, work: Work, value: Any, packer: InputPacker, key: bytes | None) -> Call:
+    def _packed(self, work: Work, value: Any, packer: InputPacker, key: Ticket | None) -> Call:
         try:
             sent, refs, size_bytes = packer.pack_input(value)
         except (RayError, MemoryError):

@@ -9,12 +9,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tidegate._bounded import cached
 from tidegate._os import meminfo
 from tidegate.engine import current
 from tidegate.engine.refs import ObjectRef
-from tidegate.jobs import journal, namespaces
+from tidegate.jobs import journal
 from tidegate.jobs.messages import (
     ERROR,
     UNPACKED,
@@ -23,6 +24,7 @@ from tidegate.jobs.messages import (
     Reply,
     Shipment,
     Style,
+    WithState,
     is_stateless,
 )
 from tidegate.limits import timeouts
@@ -31,6 +33,10 @@ from tidegate.serialization.attachments import Parcel
 from tidegate.serialization.errors import pack_error
 from tidegate.serialization.pickler import Pickler
 from tidegate.serialization.unsendable import value_error
+from tidegate.usercode import applying, process
+
+if TYPE_CHECKING:
+    from tidegate.cache.watching import Watcher
 
 SLICE_S = 0.1
 """A batch that has run for this long gives back the calls that it has not begun."""
@@ -47,66 +53,72 @@ class _Run:
         assert current.engine is not None
         self.writer: journal.Writer | None = None
         self.pickler = current.engine.pickler
-        self.work_id: tuple[bytes, int] | None = None
+        self.work_id: tuple[object, ...] | None = None
         self.function: Any = None
         self.holds_much = self.is_measured = False
-        self.loaded: dict[bytes, Any] = {}
+        self.states: list[applying.Loaded] = []
+        """Those that the function has brought."""
+        self.loaded: dict[bytes, applying.Loaded] = {}
         self.names: dict[type, str] = {}
         self.arguments: dict[str, Any] = {}
+        self.watcher: Watcher | None = None
 
-    def load(self, packed: Any, in_place: bool = False) -> Any:
+    def load(self, packed: Any) -> Any:
         if type(packed) is Argument:
             packed = self.arguments[packed.ref_id]
-        value = attachments.unpack(packed, self._resolve, in_place)
-        if namespaces.has_arrivals():
-            namespaces.take_arrivals()
+        value = attachments.unpack(packed, self._resolve)
+        if type(packed) is Parcel:  # A map's calls see its caller as it was when the map began.
+            self._enter()
         return value
 
-    def load_shipment(self, shipment: Shipment, in_place: bool = False) -> Any:
-        code, classes = self.load(shipment.packed, in_place)
-        self.names.update({cls: name for name, cls in classes.items()})
-        return code
+    def _enter(self) -> None:
+        for state in self.states:
+            state.enter()
 
     def _resolve(self, attachment: Any) -> Any:
         if type(attachment) is Argument:
             return self.arguments[attachment.ref_id]
-        if type(attachment) is not Shipment:
+        if type(attachment) is not WithState:
             return attachment
-        if attachment.id not in self.loaded:
-            if len(self.loaded) >= _MAX_LOADED:
-                self.loaded.clear()
-            self.loaded[attachment.id] = self.load_shipment(attachment)
-        return self.loaded[attachment.id]
+        sent, is_renewed = attachment
+        state = self.loaded.get(sent.id)
+        if state is not None and not is_renewed:
+            return state.enter()
+        state = cached(self.loaded, sent.id, lambda: applying.load(sent), _MAX_LOADED)
+        root = state.enter_anew() if is_renewed else state.enter()
+        for cls, token in state.made_classes.items():
+            self.names[cls] = f"{cls.__module__}:{cls.__qualname__}#{token}"
+        return root
 
-    def function_for(self, order: Order) -> tuple[Callable[[Any], Any], str | None]:
-        """Also return what this process has otherwise than the cache's key."""
+    def function_for(self, order: Order) -> Callable[[Any], Any]:
         style, work = Style(order.style), order.work
-        is_new = self.work_id != (work.id, style)
-        function = self.function
-        if is_new:
-            self.work_id = self.function = None
+        if self.work_id != (work.id, style, order.pickled_outside, order.work_number):
+            self.work_id, self.function, self.states = None, None, []
             self.loaded.clear()
-            function = self.load_shipment(work, Style.IN_PLACE in style)
-        difference = None if order.pickled_checks is None else _difference(order.pickled_checks)
-        self.holds_much |= Style.BUILT in style or type(work.packed) is Argument
-        if is_new and Style.BUILT in style:
-            function = _built(function)
-        if Style.FRESH not in style or is_stateless(function):
-            self.work_id, self.function = (work.id, style), function
-            return _adapted(function, style), difference
-        unused = [function]
+            self.function = self._prepared(self.load(work.packed), style, order.pickled_outside)
+            self.states = list(self.loaded.values())
+            self.work_id = work.id, style, order.pickled_outside, order.work_number
+            self.holds_much |= not is_stateless(self.function)
+        self._enter()
+        if Style.FRESH not in style or is_stateless(self.function):
+            return self._watched(_adapted(self.function, style))
+        return self._watched(lambda value: _adapted(self.load(work.packed), style)(value))
 
-        def anew(value: Any) -> Any:
-            return _adapted(unused.pop() if unused else self.load_shipment(work), style)(value)
+    def _prepared(self, function: Any, style: Style, pickled_outside: bytes | None) -> Any:
+        if pickled_outside is None:
+            self.watcher = None
+            return _built(function) if Style.BUILT in style else function
+        from tidegate.cache.watching import Watcher
 
-        return anew, difference
+        watcher = self.watcher = Watcher(pickle.loads(pickled_outside))
+        if Style.BUILT in style:
+            function = watcher.run(_built, (function,), {}, is_setup=True)
+        watcher.follow(function)
+        return function
 
-
-@functools.lru_cache(8)
-def _difference(pickled_checks: bytes) -> str | None:
-    from tidegate.cache.keys import first_difference
-
-    return first_difference(pickle.loads(pickled_checks))
+    def _watched(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        watcher = self.watcher
+        return function if watcher is None else lambda value: watcher.run(function, (value,), {})
 
 
 def _built(make: Any) -> Any:
@@ -169,12 +181,11 @@ def run_batch(order: Order, *arguments: Any) -> Reply:
     _adopt(order.authkey)
     run = _run_of(order)
     run.arguments = dict(zip(order.ref_ids, arguments, strict=True))
-    # As in the standard pools. A module may parse it as it is imported.
-    own_argv, sys.argv = sys.argv, pickle.loads(order.pickled_argv)
+    process.apply(order.caller)
     try:
         return _run_batch(order, run)
     finally:
-        run.arguments, sys.argv = {}, own_argv
+        run.arguments = {}
 
 
 def _run_batch(order: Order, run: _Run) -> Reply:
@@ -182,22 +193,22 @@ def _run_batch(order: Order, run: _Run) -> Reply:
         run.is_measured = True
         meminfo.reset_peak()
     try:
-        function, difference = run.function_for(order)
+        function = run.function_for(order)
     except Exception as error:
         return Reply([], None, 0.0, 1, setup_error=_error_record(error, order.name, run))
     writer, inputs, began = run.writer, order.inputs, time.monotonic()
-    attempts = writer.begin(order.ticket, len(inputs), difference is None) if writer else 0
+    attempts = writer.begin(order.ticket, len(inputs)) if writer else 0
     # What a cache keeps must load on either engine.
-    packer = attachments.NamingPacker(
-        run.pickler if order.pickled_checks is None else Pickler, run.names
-    )
+    watcher = run.watcher
+    packer = attachments.NamingPacker(run.pickler if watcher is None else Pickler, run.names)
 
     def call(value: Any) -> bytes | Parcel:
         try:
             result = function(run.load(value) if type(value) in _PACKED else value)
-            if type(result) in UNPACKED:
+            if type(result) in UNPACKED and watcher is None:
                 return pickle.dumps(result, 5)
-            return _result_record(result, order.name, packer)
+            record = _result_record(result, order.name, packer)
+            return watcher.encoded + record if watcher and type(record) is bytes else record
         except Exception as error:
             return _error_record(error, order.name, run)
 
@@ -213,7 +224,7 @@ def _run_batch(order: Order, run: _Run) -> Reply:
         time.monotonic() - began,
         attempts or 1,
         meminfo.own_peak_bytes() if order.measures_memory else 0,
-        difference,
+        watcher.encoded if watcher else b"",
         None if writer else current.engine.context().node_id,
     )
 
@@ -278,7 +289,6 @@ class PoolProcess:
     def __init__(
         self,
         number: int,
-        argv: list[str],
         authkey: bytes | None,
         name: str,
         initializer: Shipment | None,
@@ -288,18 +298,19 @@ class PoolProcess:
         import multiprocessing
 
         # Programs pick a device, or a line for a progress bar, by these.
-        process: Any = multiprocessing.current_process()
-        process.name, process._identity, sys.argv = f"PoolWorker-{number}", (number,), argv
+        own: Any = multiprocessing.current_process()
+        own.name, own._identity = f"PoolWorker-{number}", (number,)
         _adopt(authkey)
         self._error: bytes | None = None
         if initializer is not None:
             run = _Run()
             run.arguments = dict(zip(ref_ids, values, strict=True))
             try:
-                run.load_shipment(initializer)()
+                function = run.load(initializer.packed)
+                with applying.keeping_changes(function):
+                    function()
             except Exception as error:
                 self._error = _error_record(error, name, run)
-            namespaces.note_initialized()
 
     def ready(self) -> bytes | None:
         """Return the initializer's error, if it raised."""

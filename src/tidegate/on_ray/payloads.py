@@ -12,14 +12,15 @@ import ray.cloudpickle
 from tidegate._os import orphans
 from tidegate._version import __version__
 from tidegate.debugging import log_settings
-from tidegate.engine.protocol import Code
 from tidegate.on_ray import flushing
 from tidegate.on_ray.buffers import private_views
 from tidegate.on_ray.errors import carried
+from tidegate.serialization import by_value, script
+from tidegate.serialization.lazy_annotations import tolerating_annotations
 from tidegate.serialization.pickler import reduce_for_session
 from tidegate.serialization.unsendable import value_error
-from tidegate.usercode import by_value, script
-from tidegate.usercode.lazy_annotations import tolerating_annotations
+from tidegate.usercode import arguments
+from tidegate.usercode.calls import Call
 
 PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _FOR_RAY = PLAIN | {ray.ObjectRef, ray.ObjectRefGenerator}
@@ -40,9 +41,14 @@ class CodePickler(ray.cloudpickle.Pickler):  # type: ignore[misc]
         return reduce_for_session(self, obj, _default_reducer)
 
 
-def dumps(value: Any, buffer_callback: Any = None) -> bytes:
+class _ArgumentPickler(CodePickler):
+    def reducer_override(self, obj: Any) -> Any:
+        return arguments.reduce(obj) or reduce_for_session(self, obj, _default_reducer)
+
+
+def dumps(value: Any, buffer_callback: Any = None, make: type = CodePickler) -> bytes:
     file = io.BytesIO()
-    CodePickler(file, 5, buffer_callback).dump(value)
+    make(file, 5, buffer_callback).dump(value)
     return file.getvalue()
 
 
@@ -55,11 +61,9 @@ class Payload:
         self.name, self.pickled = name, pickled
 
     @classmethod
-    def of(cls, code: Code) -> Payload:
-        try:
-            return cls(code.name, dumps(log_settings.along_with(code.target)), __version__)
-        except Exception as error:
-            raise value_error(code.name, code.name, code.target, error, dumps) from error
+    def of(cls, name: str, call: Call) -> Payload:
+        call.after_imports = log_settings.as_of_now()
+        return cls(name, dumps(call), __version__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Payload, (self.name, self.pickled, __version__)
@@ -102,20 +106,24 @@ def as_result(value: Any, name: str) -> Any:
 class _Value:
     """Pickles as its value, by our pickler and not Ray's."""
 
-    __slots__ = ("_value",)
+    __slots__ = ("_make", "_value")
 
-    def __init__(self, value: Any) -> None:
-        self._value = value
+    def __init__(self, value: Any, make: type) -> None:
+        self._value, self._make = value, make
 
     def __reduce__(self) -> tuple[Any, ...]:
         buffers: list[pickle.PickleBuffer] = []
-        data = dumps(self._value, buffers.append)
+        data = dumps(self._value, buffers.append, self._make)
         return _load, (pickle.PickleBuffer(data), buffers)
 
 
 def as_value(value: Any) -> Any:
-    """Return what to give Ray as an argument, or to `put`."""
-    return value if type(value) in _FOR_RAY else _Value(value)
+    """Return what to give Ray to `put`."""
+    return value if type(value) in _FOR_RAY else _Value(value, CodePickler)
+
+
+def as_argument(value: Any) -> Any:
+    return value if type(value) in _FOR_RAY else _Value(value, _ArgumentPickler)
 
 
 def _load(data: Any, buffers: list[Any]) -> Any:

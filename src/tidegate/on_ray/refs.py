@@ -10,6 +10,7 @@ from typing import Any
 import ray
 import ray.cloudpickle
 
+from tidegate import _doubts
 from tidegate._cpu_release import LendingFuture, wait_lending
 from tidegate.engine import current
 from tidegate.engine.ids import TaskID
@@ -58,6 +59,8 @@ class RayRef(ObjectRef[Any]):
 
     def __await__(self) -> Generator[Any, None, Any]:
         self.ray_session.check()
+        if _doubts.is_pacing:
+            _doubts.before_wait((self,))
         try:
             return (yield from self.inner.__await__())
         except ray.exceptions.RayError as error:

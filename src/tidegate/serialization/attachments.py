@@ -12,7 +12,6 @@ import operator
 import pickle
 import struct
 from collections.abc import Callable, Sequence
-from types import FunctionType
 from typing import Any
 
 import msgspec
@@ -77,12 +76,8 @@ class Packer:
         """Return what to attach in place of `obj`, or None to have it pickled."""
         return obj if isinstance(obj, ObjectRef | ActorReference) else None
 
-    def by_value(self, definition: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """Return how to pickle a function or class that cannot be imported.
-
-        After None, `attachment_for` is asked again.
-        """
-        return reduced
+    def reduce(self, obj: Any) -> Any:
+        """Return how to pickle `obj`, as a `reducer_override` does, or None for the usual way."""
 
 
 class _Collector:
@@ -113,24 +108,36 @@ def _attaching(base: Any) -> Any:
     def reducer_override(pickler: Any, obj: Any) -> Any:
         collector, kind = pickler.collector, type(obj)
         packer = collector.packer
+        if (reduced := packer.reduce(obj)) is not None:
+            return reduced
         if (attachment := packer.attachment_for(obj)) is not None:
             return collector.attach(attachment)
         if kind.__name__ == "ndarray" and kind.__module__ == "numpy" and not obj.flags.writeable:
             return obj.__reduce_ex__(4)  # Or its copy would be read-only too.
-        reduced = base.reducer_override(pickler, obj)
-        is_definition = kind is FunctionType or issubclass(kind, type)
-        if is_definition and reduced is not NotImplemented and len(reduced) == 6:
-            return packer.by_value(obj, reduced) or collector.attach(packer.attachment_for(obj))
-        return reduced
+        return base.reducer_override(pickler, obj)
 
     return type("AttachingPickler", (base,), {"reducer_override": reducer_override})
 
 
+def size_of(packed: Packed) -> int:
+    return len(packed) if isinstance(packed, bytes) else packed.size_bytes
+
+
+def _writable(buffer: Any) -> Any:
+    """One in the store is mapped, so that only the pages that are written to get copied."""
+    view = memoryview(buffer)
+    map_privately = getattr(view.obj, "map_privately", None)
+    return bytearray(view) if map_privately is None else map_privately(view)
+
+
 def unpack(packed: Packed, resolve: Callable[[Any], Any], in_place: bool = False) -> Any:
-    """Load a value, with `resolve(attachment)` for each. It is a copy, unless `in_place`."""
+    """Load a value, with `resolve(attachment)` for each. It can be written to, and is a copy.
+
+    With `in_place`, that is a mapping, which keeps the stored object.
+    """
     if isinstance(packed, bytes):
         return pickle.loads(packed)
-    buffers = iter(packed.buffers if in_place else map(bytearray, packed.buffers))
+    buffers = map(_writable if in_place else bytearray, packed.buffers)
     filled = [next(buffers) if each is None else resolve(each) for each in packed.attached]
     return pickle.loads(packed.data, buffers=filled)
 

@@ -7,19 +7,22 @@ import functools
 import io
 import marshal
 import sys
+import weakref
 from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
-from tidegate.serialization import notebook_source
-from tidegate.usercode import by_value, captures, lazy_imports, reloads
-from tidegate.usercode.lazy_annotations import tolerating_annotations
-from tidegate.usercode.serializers import custom
+from tidegate.serialization import by_value, lazy_imports, modules, notebook_source
+from tidegate.serialization.lazy_annotations import tolerating_annotations
+from tidegate.serialization.serializers import custom
 
 _Reducer = Callable[[Any, Any], Any]
-_Memoized = type(functools.cache(int))
+Memoized: Any = type(functools.cache(int))
+
+stored_classes: weakref.WeakSet[type] = weakref.WeakSet()
+"""The user's classes that have left this process. Any reference may lead to an object of one."""
 
 _GENERATORS = {
     "Random": (("random", "_inst"), ("sympy.core.random", "rng"), ("faker.generator", "random")),
@@ -56,48 +59,70 @@ def reduce_for_session(pickler: Any, obj: Any, default: _Reducer) -> Any:
     if kind is FunctionType or issubclass(kind, type):
         reduced = default(pickler, obj)
         if reduced is NotImplemented:
-            return _by_name(obj) if reloads.latest() else reduced
-        return _by_value(obj, reduced) if len(reduced) == 6 else reduced
+            return _by_name(obj)
+        if kind is FunctionType:
+            return reduce_wrapper(obj) or reduced
+        if len(reduced) != 6:
+            return reduced
+        stored_classes.add(obj)
+        return *reduced[:2], by_value.labelled(obj, reduced[2]), *reduced[3:]
     if kind is ModuleType:
-        if reloads.latest() and reloads.may_have_changed(obj.__name__):
-            make, args = pickler.dispatch_table[kind](obj)
-            return reloads.after, (reloads.sent, make, *args)
+        address = modules.address_of(obj.__name__)
+        if address is not None and sys.modules[address[0]] is obj and not is_by_value(address[0]):
+            return modules.find, address
     elif kind is BuiltinFunctionType:
-        if reloads.latest() and type(obj.__self__) is ModuleType:
+        if type(obj.__self__) is ModuleType:
             return _by_name(obj)
     elif kind is CodeType:
         return notebook_source.reduce_with_source(obj) or default(pickler, obj)
-    elif kind is _Memoized:
-        return _memoized(obj)
-    elif kind.__name__ in _GENERATORS:
-        for module, name in _GENERATORS[kind.__name__]:
-            if getattr(sys.modules.get(module), name, None) is obj:  # A copy would repeat itself.
-                return reloads.look_up, (module, name)
+    elif kind is Memoized:
+        # `lru_cache` pickles by name, and a worker cannot import a script's names.
+        is_named = obj.__module__ != "__main__" and "<locals>" not in obj.__qualname__
+        return _by_name(obj) if is_named else reduce_wrapper(obj)
+    elif kind is functools.cached_property:  # Before Python 3.12 it has a lock.
+        return kind, (obj.func,), {"attrname": obj.attrname}
+    elif (home := home_of_generator(obj)) is not None:  # A copy would repeat itself.
+        return modules.look_up, (home[0], None, home[1])
     return default(pickler, obj)
 
 
+def home_of_generator(obj: Any) -> tuple[str, str] | None:
+    """Return the module and the name of a generator that is a library's own."""
+    for module, name in _GENERATORS.get(type(obj).__name__, ()):
+        if getattr(sys.modules.get(module), name, None) is obj:
+            return module, name
+    return None
+
+
+def is_by_value(module: str) -> bool:
+    """Say whether a module's code is sent whole, since workers cannot import it."""
+    packages = cloudpickle.list_registry_pickle_by_value()
+    return module.endswith("_main__") or any(f"{module}.".startswith(f"{p}.") for p in packages)
+
+
+def is_dispatcher(function: FunctionType) -> bool:
+    return function.__globals__ is vars(functools) and "registry" in vars(function)
+
+
+def reduce_wrapper(obj: Any) -> Any:
+    """Make anew what `lru_cache` or `singledispatch` has made. Return None for anything else."""
+    if type(obj) is Memoized:
+        return by_value.memoize, (obj.__wrapped__, obj.cache_parameters())
+    return (by_value.dispatch_on, (dict(obj.registry),)) if is_dispatcher(obj) else None
+
+
 def _by_name(obj: Any) -> Any:
-    if not reloads.may_have_changed(obj.__module__):
+    address = modules.address_of(obj.__module__)
+    if address is None:
         return NotImplemented
-    return reloads.after, (reloads.sent, reloads.look_up, obj.__module__, obj.__qualname__)
+    if isinstance(obj, type):
+        stored_classes.add(obj)
+        return _class_named, (*address, obj.__qualname__)
+    return modules.look_up, (*address, obj.__qualname__)
 
 
-def _by_value(obj: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-    make, args, state, *rest = reduced
-    if (sent := captures.being_sent.get()) is not None and not by_value.was_loaded(obj):
-        sent.append(obj)
-    if type(obj) is not FunctionType:
-        state = by_value.labelled(obj, state)
-    elif reloads.latest():  # It may import as it runs.
-        make = functools.partial(reloads.after, reloads.sent, make)
-    return make, args, state, *rest
-
-
-def _memoized(obj: Any) -> Any:
-    """`lru_cache` pickles by name, and a worker cannot import a script's names."""
-    if obj.__module__ != "__main__" and "<locals>" not in obj.__qualname__:
-        return _by_name(obj) if reloads.latest() else NotImplemented
-    return by_value.memoize, (obj.__wrapped__, obj.cache_parameters())
+def _class_named(name: str, file: str | None, qualified_name: str) -> type:
+    return by_value.announced(modules.look_up(name, file, qualified_name))
 
 
 def dumps(value: Any, protocol: int | None = None, buffer_callback: Any = None) -> bytes:

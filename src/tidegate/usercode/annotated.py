@@ -7,7 +7,7 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-from tidegate.usercode import lazy_annotations
+from tidegate.serialization import lazy_annotations
 
 _DOTTED_NAME = re.compile(r"[^\W\d]\w*(?:\.\w+)*")
 

@@ -32,7 +32,10 @@ class Uses(NamedTuple):
     writes: frozenset[str]
     imports: frozenset[Import]
     may_read_any_global: bool
-    lists_subclasses: bool
+    names: frozenset[str]
+    """Those of all its globals and attributes."""
+    texts: frozenset[str]
+    """Its string constants."""
 
 
 def normal_form(code: CodeType) -> tuple[Any, ...]:
@@ -79,7 +82,9 @@ def uses_of(code: CodeType) -> Uses:
     reads: set[tuple[str, ...]] = set()
     writes: set[str] = set()
     imports: set[Import] = set()
-    lists = "__subclasses__" in code.co_names
+    used = set(code.co_names)
+    constants = [part for each in code.co_consts for part in _flattened(each)]
+    texts = {each for each in constants if type(each) is str}
     instructions = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
     for index, each in enumerate(instructions):
         if each.opname in _READS:
@@ -98,6 +103,23 @@ def uses_of(code: CodeType) -> Uses:
             reads |= nested.reads
             writes |= nested.writes
             imports |= nested.imports
-            lists |= nested.lists_subclasses
+            used |= nested.names
+            texts |= nested.texts
     reads_any = any(path[0] in _READS_ANY_GLOBAL for path in reads)
-    return Uses(frozenset(reads), frozenset(writes), frozenset(imports), reads_any, lists)
+    found = frozenset(reads), frozenset(writes), frozenset(imports)
+    return Uses(*found, reads_any, frozenset(used), frozenset(texts))
+
+
+def _flattened(constant: Any) -> Any:
+    return constant if type(constant) in (tuple, frozenset) else (constant,)
+
+
+@functools.lru_cache(256)
+def is_guarded(code: CodeType, offset: int) -> bool:
+    """Say whether an instruction is inside a `with` or a `try`."""
+    for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
+        if entry.start <= offset < entry.end:
+            # From 3.12, comprehensions and generators have handlers of Python's own.
+            is_pythons = dis.opname[code.co_code[entry.target]] in ("SWAP", "CALL_INTRINSIC_1")
+            return not is_pythons or is_guarded(code, entry.target)
+    return False

@@ -15,21 +15,23 @@ import struct
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
-from typing import Any, Protocol
+from typing import Any
 
 from xxhash import xxh3_128_digest
 
 from tidegate import _libraries
-from tidegate.engine.refs import ActorReference, ObjectRef
-from tidegate.usercode import serializers, third_party
+from tidegate.engine.refs import ActorReference
+from tidegate.serialization import serializers
+from tidegate.serialization.pickler import home_of_generator
+from tidegate.usercode import third_party
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 MARSHAL_VERSION = 2
 """The last that writes equal values alike, whether or not they are one object."""
 SHORT_BYTES = 64
-_WITHOUT_CONTENT = (type(threading.Lock()), type(threading.RLock()), threading.local)
+WITHOUT_CONTENT = (type(threading.Lock()), type(threading.RLock()), threading.local)
 _DEFINITIONS = (FunctionType, type, ModuleType, CodeType)
 
 
@@ -44,18 +46,10 @@ class Unkeyable(Exception):
         return f"{self.path} is a {kind}, {self.why}"
 
 
-class Definitions(Protocol):
-    def stand_in(self, definition: Any) -> Any:
-        """Return what to hash for a function, class, module or code object."""
-
-
 class Hasher:
-    """For one value, or several that do not change meanwhile."""
+    """For one value, or several that do not change meanwhile. A subclass knows what code is."""
 
-    def __init__(
-        self, definitions: Definitions, digest_of: Callable[[ObjectRef[Any]], bytes]
-    ) -> None:
-        self._definitions, self._digest_of = definitions, digest_of
+    def __init__(self) -> None:
         self._seen: dict[int, tuple[Any, bytes]] = {}
         """Holds each object, so that its id stays its own."""
         self.work = 0
@@ -63,6 +57,10 @@ class Hasher:
 
     def encode(self, value: Any) -> bytes:
         """Return a few bytes, of which none are the start of another value's."""
+        return self._encode(value)
+
+    def _encode(self, value: Any) -> bytes:
+        """This is called at once for the containers that we make, as we take a value apart."""
         kind = type(value)
         if kind in ATOMS:
             return self._shortened(marshal.dumps(value, MARSHAL_VERSION))
@@ -85,26 +83,34 @@ class Hasher:
         if kind is dict or kind is MappingProxyType:
             keys, values = list(value), list(value.values())
             if ATOMS.issuperset(map(type, values)):
-                return b"flat dict" + self.encode(keys) + self.encode(values)
-            return b"dict" + self.encode(keys) + self._each(zip(keys, values, strict=True))
+                return b"flat dict" + self._encode(keys) + self._encode(values)
+            return b"dict" + self._encode(keys) + self._each(zip(keys, values, strict=True))
         if kind is set or kind is frozenset:
             return kind.__name__.encode() + b"".join(sorted(map(self.encode, value)))
         if kind is bytearray or kind is memoryview:
             view = memoryview(value)
             return b"buffer" + self.encode((kind.__name__, view.format, view.shape, bytes(view)))
         if issubclass(kind, _DEFINITIONS):
-            return b"code" + self.encode(self._definitions.stand_in(value))
-        if issubclass(kind, ObjectRef):
-            return b"reference" + self._digest_of(value)
+            return b"code" + self._encode(self._stand_in(value))
+        return self._object(value, kind)
+
+    def _stand_in(self, definition: Any) -> Any:
+        """Return what to hash for a function, class, module or code object."""
+        raise NotImplementedError
+
+    def _parts(self, value: Any, kind: type) -> tuple[Any, ...]:
+        return _taken_apart(value, kind)
+
+    def _object(self, value: Any, kind: type) -> bytes:
         if kind.__name__ in ("ndarray", "memmap", "Buffer"):
             self.work += getattr(value, "nbytes", getattr(value, "size", 0)) // 16_384
         try:
-            parts = _taken_apart(value, kind)
+            parts = self._parts(value, kind)
         except (Unkeyable, MemoryError, RecursionError):
             raise
         except Exception as error:
             raise Unkeyable(value, f"whose content cannot be read ({error})") from error
-        return b"object" + b"".join(map(self.encode, parts))
+        return b"object" + b"".join(map(self._encode, parts))
 
     def _each(self, parts: Iterable[tuple[Any, Any]]) -> bytes:
         encoded = []
@@ -155,7 +161,7 @@ def _builtin_parts(value: Any, kind: type) -> Any:
         return value.format
     if kind is contextvars.ContextVar:  # A worker has its default.
         return value.name, contextvars.Context().run(_default_of, value)
-    if issubclass(kind, _WITHOUT_CONTENT) or any(value is each for each in _process_wide()):
+    if issubclass(kind, WITHOUT_CONTENT) or is_process_wide(value):
         return ()
     if issubclass(kind, staticmethod | classmethod):
         return value.__func__
@@ -165,6 +171,8 @@ def _builtin_parts(value: Any, kind: type) -> Any:
         return (value(),)
     if kind.__name__ in ("method", "builtin_function_or_method"):
         return _method_parts(value)
+    if kind.__name__.endswith(("dict_keys", "dict_values", "dict_items")):
+        return list(value)
     if kind.__name__ in ("getset_descriptor", "member_descriptor"):
         return value.__objclass__, value.__name__
     return None
@@ -184,8 +192,7 @@ def _method_parts(method: Any) -> tuple[Any, ...]:
     return owner, name, getattr(method, "__func__", None)
 
 
-def _process_wide() -> tuple[object, ...]:
+def is_process_wide(value: Any) -> bool:
     """These are each process's own. `from random import randint` brings such a generator."""
-    python, numpy = sys.modules.get("random"), sys.modules.get("numpy.random.mtrand")
-    generators = getattr(python, "_inst", None), getattr(numpy, "_rand", None)
-    return sys.stdin, sys.stdout, sys.stderr, os.environ, *generators
+    streams = sys.stdin, sys.stdout, sys.stderr, os.environ
+    return id(value) in map(id, streams) or home_of_generator(value) is not None

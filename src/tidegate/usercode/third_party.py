@@ -133,12 +133,35 @@ def _pydantic(obj: Any) -> Any:
     return (obj.cls_var_name, obj.func, obj.info) if is_record else None
 
 
+def _polars(obj: Any) -> Any:
+    polars = sys.modules["polars"]
+    if not isinstance(obj, polars.DataFrame | polars.Series):
+        return None
+    frame = obj.to_frame() if isinstance(obj, polars.Series) else obj
+    if polars.Object in frame.dtypes:
+        return frame.to_dict(as_series=False)
+    # Writes the rows anew, in one chunk and without their neighbours' bytes.
+    rows = frame[polars.int_range(len(frame), eager=True)].rechunk()
+    stream = rows.write_ipc_stream(None, compat_level=polars.CompatLevel.oldest())
+    return str(frame.schema), xxhash.xxh3_128_digest(stream.getbuffer())
+
+
+def _sklearn(obj: Any) -> Any:
+    """A text model notes the address of its stop words."""
+    state = getattr(obj, "__dict__", {})
+    if "_stop_words_id" not in state:
+        return None
+    return {name: part for name, part in state.items() if name != "_stop_words_id"}
+
+
 BY_PACKAGE: dict[str, Callable[[Any], Any]] = {
     "msgspec": _msgspec,
     "numba": _numba,
     "numpy": _numpy,
     "pandas": _pandas,
+    "polars": _polars,
     "pyarrow": _arrow,
     "pydantic": _pydantic,
+    "sklearn": _sklearn,
     "torch": _torch,
 }

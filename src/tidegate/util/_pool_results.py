@@ -10,6 +10,7 @@ from collections.abc import Callable
 from multiprocessing import TimeoutError
 from typing import Any, Self
 
+from tidegate import _doubts
 from tidegate._cpu_release import Lend
 
 Callback = Callable[[Any], object] | None
@@ -49,6 +50,8 @@ class AsyncResult(multiprocessing.pool.AsyncResult[Any]):
         self._wait(self._event, timeout)
 
     def get(self, timeout: float | None = None) -> Any:
+        if _doubts.is_pacing:
+            _doubts.before_wait((self,))
         if not self._wait(self._event, timeout):
             raise TimeoutError
         if self._error is not None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
 
+from tidegate import _doubts
 from tidegate._cpu_release import LendingFuture
 from tidegate._locks import RLock
 from tidegate.api import checks
@@ -158,7 +159,7 @@ class _Session:
             raise _broken_by_initializer()
         submitter, is_mapped = self._submitter, type(fn) is _Mapped
         if not is_mapped:
-            work, packer = submitter.work(fn, _STYLE), submitter.packer()
+            work, packer = submitter.work(fn, _STYLE, is_for_a_map=False), submitter.packer(False)
         elif fn.prepared is not None and fn.prepared[0] is self:
             _, work, packer = fn.prepared
         else:
@@ -169,6 +170,8 @@ class _Session:
             )
         call, is_answered = submitter.call(work, args, kwargs, packer)
         future = call.owner = _Future(self.runner, call, not is_mapped and self._actors is None)
+        if _doubts.on_call:
+            _doubts.tell_of_call(future)
         if is_answered:
             _deliver(None, [call])
         return future, is_answered

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 from joblib import parallel_config, register_parallel_backend
-from joblib._memmapping_reducer import _get_backing_memmap, _reduce_memmap_backed
 from joblib._parallel_backends import (
     AutoBatchingMixin,
     FallbackToBackend,
@@ -67,14 +66,6 @@ def _deliver(calls: list[Call]) -> None:
         job.take(place, call.result, call.error)
 
 
-class _Reopened:
-    def __init__(self, reduced: tuple[Any, ...]) -> None:
-        self._reduced = reduced
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
-
-
 class _Arrays:
     """Treats arrays as joblib's own back end does, for the length of one `Parallel` call."""
 
@@ -86,9 +77,6 @@ class _Arrays:
         numpy = sys.modules.get("numpy")
         if numpy is None or type(obj) not in (numpy.ndarray, numpy.memmap):
             return None
-        file = _get_backing_memmap(obj)
-        if file is not None and file.mode in ("r+", "w+"):  # Calls may write their output to it.
-            return _Reopened(_reduce_memmap_backed(obj, file))
         least = self._shared_from_bytes
         if least is None or obj.nbytes <= least or obj.dtype.hasobject:
             return None
@@ -109,14 +97,16 @@ class _Session:
         self._submitter = submitting.Submitter(now, options)
         self._is_per_call = "timeout_s" in options or "cache" in options
         self._shared_from_bytes = shared_from_bytes
-        self._works: dict[str, Work] = {}
         self.forget_code_and_arrays()
         self.runner = Runner(
             now, backends.TaskLanes(now, options, count), _deliver, self._submitter.store
         )
 
     def forget_code_and_arrays(self) -> None:
-        self._packer = self._submitter.packer(_Arrays(self._shared_from_bytes).attachment_for)
+        self._works: dict[str, Work] = {}
+        self._packer = self._submitter.packer(
+            special=_Arrays(self._shared_from_bytes).attachment_for
+        )
 
     def submit(self, batch: Any, callback: Callable[[_Job], object] | None) -> _Job:
         """The callback submits the next batch, so it is never called from here."""

@@ -12,6 +12,7 @@ from multiprocessing import JoinableQueue, TimeoutError
 from multiprocessing.pool import CLOSE, INIT, RUN, TERMINATE
 from typing import Any
 
+from tidegate import _doubts
 from tidegate._locks import RLock
 from tidegate._sizes import MIB
 from tidegate.api import checks, lifecycle
@@ -33,9 +34,9 @@ _BATCHES_AHEAD = 4
 class _Jobs:
     """All of a pool that its threads use. They must not keep the pool itself alive."""
 
-    def __init__(self, actors: backends.ActorLanes) -> None:
+    def __init__(self, actors: backends.ActorLanes, has_initializer: bool) -> None:
         engine = lifecycle.engine()
-        self._submitter = submitting.Submitter(engine, {}, shares_globals=True)
+        self._submitter = submitting.Submitter(engine, {}, has_initializer=has_initializer)
         self._lock = RLock()
         self._open: set[_Result] = set()
         self._is_closed = self._is_terminated = False
@@ -48,16 +49,24 @@ class _Jobs:
                 raise ValueError("Pool not running")
             self._open.add(result)
 
-    def feed(self, result: _Result, function: Any, style: Style, inputs: Iterable[Any]) -> None:
+    def work(self, function: Any, style: Style) -> Work | Exception:
+        try:
+            return self._submitter.work(function, style, is_for_a_map=Style.FRESH not in style)
+        except Exception as error:
+            return error
+
+    def feed(self, result: _Result, work: Work | Exception, inputs: Iterable[Any]) -> None:
         """Whatever goes wrong with an input, or with reading it, is the result in its place."""
         submitter, add, place = self._submitter, self.runner.add, 0
-        packer, work, is_lazy = submitter.packer(), None, isinstance(result, IMapIterator)
+        packer = submitter.packer(isinstance(work, Work) and Style.FRESH not in work.style)
+        is_lazy = isinstance(result, IMapIterator)
         try:
             for value in inputs:
                 if self._is_terminated:
                     return
                 try:
-                    work = work or submitter.work(function, style)
+                    if isinstance(work, Exception):
+                        raise work
                     call, _ = submitter.item(work, value, packer)
                 except Exception as error:
                     self._take(result, place, None, error)
@@ -166,7 +175,7 @@ class Pool(multiprocessing.pool.ThreadPool):
             if isinstance(error, RayTaskError):
                 raise error.cause from error
             raise
-        self._jobs = _Jobs(actors)
+        self._jobs = _Jobs(actors, initializer is not None)
         weakref.finalize(self, self._jobs.runner.abort).atexit = False
         self._state = RUN
 
@@ -196,7 +205,8 @@ class Pool(multiprocessing.pool.ThreadPool):
             result := AsyncResult(self, jobs.runner.wait, None, False, callback, error_callback)
         )
         can_start = jobs.runner.has_room
-        jobs.feed(result, func, Style.KEYWORDS | Style.FRESH, [call])
+        jobs.feed(result, jobs.work(func, Style.KEYWORDS | Style.FRESH), [call])
+        _doubts.tell_of_call(result)
         if can_start:
             jobs.runner.hand_over()
         return result
@@ -250,7 +260,7 @@ class Pool(multiprocessing.pool.ThreadPool):
         if inputs:
             jobs.open(result)
             try:
-                jobs.feed(result, func, style, inputs)
+                jobs.feed(result, jobs.work(func, style), inputs)
             except BaseException as error:  # Ctrl-C. Or `join` would wait for the rest.
                 result.end(error)
                 jobs.forget(result)
@@ -272,7 +282,7 @@ class Pool(multiprocessing.pool.ThreadPool):
         if chunksize is not None and checks.count(chunksize, "chunksize", 1) > 1:
             iterable, style = _chunks(iterable, chunksize), style | Style.CHUNKS
         jobs.open(result := IMapIterator(self, jobs.runner.wait, is_ordered, Style.CHUNKS in style))
-        feed = functools.partial(jobs.feed, result, func, style, iterable)
+        feed = functools.partial(jobs.feed, result, jobs.work(func, style), iterable)
         threading.Thread(target=feed, name="tidegate-inputs", daemon=True).start()
         return result
 

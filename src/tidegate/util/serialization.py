@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TextIO
 
 from tidegate.engine import current
+from tidegate.serialization import serializers
 from tidegate.serialization.unsendable import find_unsendable
-from tidegate.usercode import serializers
 
 __all__ = [
     "FailureTuple",

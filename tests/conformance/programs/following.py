@@ -1,10 +1,10 @@
 # ruff: noqa: E402, F811
+import contextlib
 import gc
 import importlib
 import pathlib
 import sys
 import threading
-import warnings
 
 import cloudpickle
 
@@ -14,6 +14,16 @@ sys.dont_write_bytecode = True
 tg.init()
 whole = {"num_cpus": tg.cluster_resources()["CPU"]}  # So that one worker sees every change.
 apply = tg.remote(**whole)(lambda function, *args: function(*args))
+
+
+@contextlib.contextmanager
+def raises(kind, text):
+    try:
+        yield
+    except kind as error:
+        assert text in str(error), error
+    else:
+        raise AssertionError(f"no {kind}")
 
 
 def helper(number):
@@ -71,22 +81,18 @@ assert tg.get(total.remote()) == Price().total() == 100
 Price.total = lambda self: "patched"
 assert tg.get(total.remote()) == "patched"
 
-# What worked once goes on working.
+# What cannot reach a worker is an error, and never an older value.
 del SCALE
-assert tg.get(task.remote(1)) == 202
-with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
-    helper = abs
-    assert tg.get([task.remote(1), task.remote(1)]) == [202, 202]
-    SCALE = threading.Lock()
-    assert tg.get([task.remote(1), task.remote(1)]) == [202, 202]
-first, second = [str(each.message) for each in caught if "go on with task" in str(each.message)]
-assert "SCALE, which was deleted" in first
-assert "SCALE is a _thread.lock" in second
+with raises(NameError, "SCALE"):
+    tg.get(task.remote(1))
+helper, SCALE = abs, threading.Lock()
+for _ in range(2):
+    with raises(TypeError, "task -> SCALE is a _thread.lock"):
+        task.remote(1)
 SCALE = 3
 assert tg.get(task.remote(-1)) == 3
 
-# A global that the task assigns is the worker's own.
+# A global that the task assigns is the worker's own, until the caller's changes.
 calls = 0
 
 
@@ -97,40 +103,25 @@ def count():
     return calls
 
 
-tg.get(count.remote())
+assert [tg.get(count.remote()) for _ in range(2)] == [1, 2]
 calls = 1000
-assert tg.get(count.remote()) < 1000
+assert [tg.get(count.remote()) for _ in range(2)] == [1001, 1002]
 
 # An equal value is no change, and so leaves what the task keeps.
 seen = []
 remember = tg.remote(**whole)(lambda: seen.append(rate) or seen)
-for text, kept in [("0.0", 1), ("0.0", 2), ("-0.0", 1)]:
+for text, kept in [("0.0", ["0.0"]), ("0.0", ["0.0"] * 2), ("-0.0", ["0.0", "0.0", "-0.0"])]:
     rate = (float(text), "per cent")
-    assert len(tg.get(remember.remote())) == kept
-
-
-class SlowToSend:
-    def __reduce__(self):
-        return str, (threading.Event().wait(0.34),)
-
-
-large = SlowToSend()
-with_large = tg.remote(lambda: (large, step)[1])
-with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
-    for step in range(4):
-        assert tg.get(with_large.remote()) == step
-(text,) = [str(each.message) for each in caught if "sent again 3 times" in str(each.message)]
-assert "because step changed" in text
+    assert [repr(each[0]) for each in tg.get(remember.remote())] == kept
 
 # Nor is it a change to load a class from its pickle again, as Tune does for each trial.
 pickled = cloudpickle.dumps(type("Trial", (), {"run": lambda self: 1}))
 gc.collect()
-Trial = cloudpickle.loads(pickled)
+Trial, seen = cloudpickle.loads(pickled), [0]
 remember = tg.remote(**whole)(lambda: seen.append(Trial().run()) or seen)
-assert tg.get(remember.remote()) == [1]
+assert tg.get(remember.remote()) == [0, 1]
 assert cloudpickle.loads(pickled) is Trial
-assert tg.get(remember.remote()) == [1, 1]
+assert tg.get(remember.remote()) == [0, 1, 1]
 
 # A folder that is added, and a module that is reloaded.
 folder = pathlib.Path("extras")

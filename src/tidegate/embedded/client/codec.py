@@ -17,6 +17,7 @@ from tidegate.embedded.client.tensors import reduce_storage
 from tidegate.embedded.forking.libraries import Needs
 from tidegate.embedded.wire import INLINE_BYTES
 from tidegate.serialization.pickler import Pickler, reduce_for_session
+from tidegate.usercode import arguments
 
 PLAIN = frozenset({type(None), bool, int, float})
 NO_REFS: list[Ref] = []
@@ -66,14 +67,20 @@ class ValuePickler(Pickler):
         return reduce_for_session(self, obj, Pickler.reducer_override)
 
 
-def dump(value: Any) -> tuple[bytes | Parts, list[Ref]]:
+class ArgumentPickler(ValuePickler):
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = None if type(obj) is Ref else arguments.reduce(obj)
+        return reduced or ValuePickler.reducer_override(self, obj)
+
+
+def dump(value: Any, make: type[ValuePickler] = ValuePickler) -> tuple[bytes | Parts, list[Ref]]:
     """Return bytes if the value is small, and the references inside it."""
     kind = type(value)
     if kind in PLAIN or ((kind is str or kind is bytes) and len(value) < INLINE_BYTES // 4):
         return pickle.dumps(value, 5), NO_REFS
     chunks = _Chunks()
     buffers: list[pickle.PickleBuffer] = []
-    pickler = ValuePickler(chunks, 5, buffers.append)
+    pickler = make(chunks, 5, buffers.append)
     refs = pickler.refs = []
     pickler.dump(value)
     if not buffers and len(chunks) == 1 and len(chunks[0]) <= INLINE_BYTES:

@@ -16,6 +16,7 @@ from tidegate.embedded.client.store import StoreClient
 from tidegate.embedded.wire import TIGHT_INLINE_BYTES
 from tidegate.exceptions import RayError
 from tidegate.serialization.unsendable import UnsendableArguments, value_error
+from tidegate.usercode.calls import Call
 
 Arguments = tuple[bytes | None, list[Ref], list[Ref]]
 """The pickle, unless the last dependency holds it; the dependencies; the nested references."""
@@ -80,12 +81,10 @@ class Packer:
 
         return self.keep(to_failure(error, name, dumps), inner)
 
-    def export(self, target: Any, name: str) -> Ref:
+    def export(self, call: Call) -> Ref:
         """Send a function or class to the head, which keeps it whatever becomes of any node."""
-        try:
-            data, inner = codec.dump(log_settings.along_with(target))
-        except Exception as error:
-            raise value_error(name, name, target, error, codec.dump) from error
+        call.after_imports = log_settings.as_of_now()
+        data, inner = codec.dump(call)
         self._refs.pass_nested(inner)
         self._report_needs()
         ref = self.keep(data if isinstance(data, bytes) else data.join(), inner)
@@ -111,7 +110,7 @@ class Packer:
                 deps.append(arg)
                 named[name] = None
         try:
-            data, nested = codec.dump([positional, named, slots])
+            data, nested = codec.dump([positional, named, slots], codec.ArgumentPickler)
         except (RayError, MemoryError):
             raise
         except Exception as error:

@@ -47,7 +47,7 @@ from tidegate.engine.refs import ObjectRef
 from tidegate.engine.selection import EVERYTHING, Selection
 from tidegate.engine.specs import ActorSpec, Demand, GroupSpec, RetryOn, Selector, TaskSpec
 from tidegate.exceptions import GetTimeoutError, RayError, TaskPlacementGroupRemoved
-from tidegate.usercode import captures
+from tidegate.usercode import calls
 
 _FAREWELL_S = 2.0
 _CANCELLED_CALL = (
@@ -261,9 +261,7 @@ class EmbeddedEngine:
     # Tasks and actors
 
     def _exported(self, code: Code) -> Ref:
-        exported: Ref = captures.export(
-            code, self, lambda: self.packer.export(code.target, code.name)
-        )
+        exported: Ref = calls.export(code, self, self.packer.export)
         return exported
 
     def bind(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Submit:

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 from tidegate._os import meminfo
 from tidegate._sizes import MIB, format_size
 from tidegate.embedded.forking import hazards, libraries, seeds
-from tidegate.usercode import serializers
+from tidegate.serialization import serializers
 
 T = TypeVar("T")
 
@@ -51,9 +51,7 @@ def obstacle(memory_bytes: int) -> str | None:
     heap_bytes = meminfo.anonymous_bytes(os.getpid())
     if heap_bytes > min(_MAX_HEAP_BYTES, memory_bytes // 8):
         return f"it holds {format_size(heap_bytes)}, which its copy would keep for good"
-    from tidegate.embedded.forking.effects import changes_to_libraries
-
-    return changes_to_libraries(sys._getframe())
+    return None
 
 
 def forget_the_driver(own_fds: frozenset[int], users: Mapping[str, object]) -> None:

@@ -36,7 +36,7 @@ from tidegate.embedded.worker.unrolling import Unfinished
 from tidegate.engine.specs import STREAMING, SYSTEM_GROUP
 from tidegate.exceptions import AsyncioActorExit
 from tidegate.serialization.error_text import shortened
-from tidegate.usercode import instances
+from tidegate.usercode import applying, instances
 from tidegate.usercode.function_names import full_name
 
 
@@ -128,8 +128,9 @@ class ActorHost(Host):
 
     def _load(self, order: wire.StartActor) -> tuple[Any, Any, dict[str, Any]]:
         setup_hook.ensure_run(self.kind.runtime_env.setup_hook)
-        cls = codec.load(order.code_value)
+        cls = codec.load(order.code_value).enter()
         args, kwargs = self.engine.loader.unpack_arguments(order.args, order.deps, order.values)
+        applying.keep_as_own()
         self._full_name = full_name(cls)
         order.code_value, order.args, order.values = b"", None, []
         return cls, args, kwargs

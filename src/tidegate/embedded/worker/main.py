@@ -16,7 +16,7 @@ from tidegate.embedded.forking import forkserver, seeds
 from tidegate.embedded.worker import environment, shared_memory
 from tidegate.embedded.worker.actor import ActorHost
 from tidegate.embedded.worker.tasks import TaskHost
-from tidegate.usercode import by_value
+from tidegate.usercode import calls
 
 _Settings = tuple[wire.JobConfig, wire.WorkerKind, dict[bytes, bytes]]
 
@@ -33,7 +33,7 @@ def _settings(job_config: bytes, kind: bytes) -> _Settings:
 
 @functools.cache
 def _prepare_interpreter() -> None:
-    by_value.enter_worker()
+    calls.enter_worker()
     orphans.wrap_starters()
 
 

@@ -6,6 +6,7 @@ import functools
 import pickle
 
 from tidegate.exceptions import RuntimeEnvSetupError
+from tidegate.usercode import applying
 
 
 def ensure_run(pickled_hook: bytes) -> None:
@@ -23,7 +24,9 @@ def _run(pickled_hook: bytes) -> str | None:
 
     try:
         hook = pickle.loads(pickled_hook)
-        (pkgutil.resolve_name(hook) if isinstance(hook, str) else hook)()
+        hook = pkgutil.resolve_name(hook) if isinstance(hook, str) else hook
+        with applying.keeping_changes(hook):
+            hook()
     except Exception:
         return traceback.format_exc()
     return None

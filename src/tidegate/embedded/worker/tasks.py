@@ -28,6 +28,7 @@ from tidegate.embedded.worker.host import Host, Packed, hand_over
 from tidegate.embedded.worker.leftovers import Leftovers
 from tidegate.embedded.worker.unrolling import Unfinished
 from tidegate.engine.specs import STREAMING
+from tidegate.usercode.calls import Call
 from tidegate.usercode.function_names import full_name
 
 _COLLECT_IF_IDLE_S = 1.0
@@ -51,7 +52,7 @@ class TaskHost(Host):
         self._inbox: deque[wire.Run | wire.Load | wire.Forget] = deque()
         self._definitions: dict[int, wire.Load] = {}
         self._code: dict[int, bytes] = {}
-        self._functions: dict[bytes, tuple[Any, bool]] = {}
+        self._functions: dict[bytes, tuple[Call, bool]] = {}
         """By their pickles, so that each is loaded once, with whether it calls itself."""
         self._name = ""
         self._leftovers, self._unwatched_s = Leftovers(kind.max_memory_bytes), 0.0
@@ -59,7 +60,8 @@ class TaskHost(Host):
         self._running = self._cancelled = self._ticket_read = self._ticket_begun = 0
         self._ticket = 0
         """The running task's."""
-        self._is_recursive = False
+        self._recursive: Call | None = None
+        """The running task's, if its function calls itself."""
         self._depth = 0
         """How many tasks wait beneath the running one."""
         self._interruptible = False
@@ -208,9 +210,10 @@ class TaskHost(Host):
         spec, code = definition.spec, self._code[definition.code]
         if code not in self._functions:
             setup_hook.ensure_run(self.kind.runtime_env.setup_hook)
-            function = codec.load(code)
-            self._functions[code] = function, recursion.calls_itself(function)
-        function, self._is_recursive = self._functions[code]
+            call = codec.load(code)
+            self._functions[code] = call, recursion.calls_itself(call.enter())
+        call, is_recursive = self._functions[code]
+        function, self._recursive = call.enter(), call if is_recursive else None
         args, kwargs = self.engine.loader.unpack_arguments(run.args, run.deps, run.values)
         if spec.timeout_s is None:
             result = function(*args, **kwargs)
@@ -232,7 +235,8 @@ class TaskHost(Host):
     # Running the task's own children
 
     def run_children(self, refs: Sequence[Ref]) -> None:
-        if not (self._is_recursive and self._interruptible and self.is_held_up_by_caller()):
+        call = self._recursive
+        if not (call and self._interruptible and self.is_held_up_by_caller()):
             return
         wanted = [ref for ref in refs if ref.value is None and ref.call is None]
         if not wanted or not recursion.is_plain_wait(sys._getframe(), self._call.__code__):
@@ -240,7 +244,7 @@ class TaskHost(Host):
         self._interruptible = False  # The head must know which of us is running.
         parent = self._running, self._ticket, self._name, self.needs, self._last
         try:
-            with recursion.own_random_numbers(self._depth):
+            with recursion.apart(call, self._depth):
                 while (
                     wanted and self._cancelled != parent[0] and self._run_child(parent[1], wanted)
                 ):
@@ -249,7 +253,7 @@ class TaskHost(Host):
                         wanted.pop()
         finally:
             self._running, self._ticket, self._name, self.needs, self._last = parent
-            self._is_recursive = self._interruptible = True
+            self._recursive, self._interruptible = call, True
         if self._cancelled == self._running:
             self._interruptible = False
             raise KeyboardInterrupt
@@ -321,5 +325,5 @@ class TaskHost(Host):
         for definition in list(self._definitions.values()):
             if definition.spec.needs is self.needs:
                 loaded = self._functions.get(self._code.get(definition.code, b""))
-                return loaded and full_name(loaded[0])
+                return loaded and full_name(loaded[0].loaded.root)
         return None

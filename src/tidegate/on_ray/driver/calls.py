@@ -13,7 +13,7 @@ from tidegate.engine.protocol import Submit
 from tidegate.engine.specs import STREAMING, MethodSpec, RetryOn, TaskSpec
 from tidegate.on_ray.driver import options
 from tidegate.on_ray.errors import translated
-from tidegate.on_ray.payloads import PLAIN, as_value, dumps
+from tidegate.on_ray.payloads import PLAIN, as_argument, dumps
 from tidegate.on_ray.refs import RayRef, load_by_hand
 from tidegate.on_ray.session import Session
 from tidegate.on_ray.streams import RayStream
@@ -40,7 +40,7 @@ def call(session: Session, remote: Callable[..., Any], args: Any, kwargs: dict[s
 
 def _for_ray(arg: Any) -> Any:
     if type(arg) is not RayRef:
-        return as_value(arg)
+        return as_argument(arg)
     arg.ray_session.check()
     return arg.inner
 

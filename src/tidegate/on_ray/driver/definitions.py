@@ -11,7 +11,7 @@ from tidegate.engine.protocol import Code, Engine
 from tidegate.engine.specs import ActorSpec, RetryOn, TaskSpec
 from tidegate.on_ray.payloads import Payload
 from tidegate.on_ray.worker import actors, tasks
-from tidegate.usercode import captures
+from tidegate.usercode import calls
 
 _MAX_DEFINITIONS = 64
 """For one function or class. Each holds a copy of its code."""
@@ -43,4 +43,4 @@ class Definitions:
         return cached(made, key, lambda: actors.stand_in(*parts), _MAX_DEFINITIONS)
 
     def _exported(self, code: Code) -> tuple[Payload, dict[object, Any]]:
-        return captures.export(code, self._engine, lambda: (Payload.of(code), {}))  # type: ignore[no-any-return]
+        return calls.export(code, self._engine, lambda call: (Payload.of(code.name, call), {}))  # type: ignore[no-any-return]

@@ -64,8 +64,8 @@ from tidegate.on_ray.session import Session
 from tidegate.on_ray.streams import RayStream
 from tidegate.on_ray.worker import debugging
 from tidegate.on_ray.worker.actors import interface_of
+from tidegate.serialization import serializers
 from tidegate.serialization.unsendable import value_error
-from tidegate.usercode import serializers
 
 _inner, _session = attrgetter("inner"), attrgetter("ray_session")
 _MAX_CANCELLED = 1000

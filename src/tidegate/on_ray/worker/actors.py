@@ -16,7 +16,7 @@ from tidegate.engine.specs import ActorSpec
 from tidegate.on_ray.errors import carried
 from tidegate.on_ray.payloads import Payload, as_result
 from tidegate.on_ray.worker import generators, limits, names, retries
-from tidegate.usercode import instances
+from tidegate.usercode import applying, instances
 
 RETRY_KEYWORD = "_tidegate_retry_on"
 UNROLL = "_tidegate_unroll"
@@ -38,7 +38,8 @@ class _Actor:
     def constructing(self, payload: Payload) -> Iterator[Any]:
         """Yield the user's class."""
         try:
-            cls = pickle.loads(payload.pickled)
+            cls = pickle.loads(payload.pickled).enter()
+            applying.keep_as_own()
             names.note(payload.name, cls)
             yield cls
         except Exception as error:

@@ -13,6 +13,7 @@ from tidegate.engine.specs import RetryOn, TaskSpec
 from tidegate.on_ray.errors import carried
 from tidegate.on_ray.payloads import Payload, as_result
 from tidegate.on_ray.worker import generators, leftovers, limits, names, retries
+from tidegate.usercode.calls import Call
 
 _NEVER = (1 << 31) - 1
 """A limited task needs some `max_calls`, or Ray would not ask whether its worker is to exit."""
@@ -31,7 +32,7 @@ class _Function:
             self._limited = leftovers.Task(
                 payload.name, limit_bytes, len(payload.pickled), self.max_calls
             )
-        self._target: Callable[..., Any] | None = None
+        self._call: Call | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -41,13 +42,15 @@ class _Function:
     def _start(self, args: Any, kwargs: Any) -> Any:
         if self._is_guarded:
             limits.start_task(self._limited, self._spec)
-        if self._target is None:
+        if self._call is None:
             self._attach()
-            self._target = pickle.loads(self._payload.pickled)
-            names.note(self._payload.name, self._target)
+            call: Call = pickle.loads(self._payload.pickled)
+            names.note(self._payload.name, call.enter())
+            self._call = call
+        target = self._call.enter()
         if self._spec.timeout_s is not None:
-            return limits.stopwatch().run(self._spec.timeout_s, self._target, args, kwargs)
-        return self._target(*args, **kwargs)
+            return limits.stopwatch().run(self._spec.timeout_s, target, args, kwargs)
+        return target(*args, **kwargs)
 
     def _failure(self, error: Exception) -> Exception:
         name = ray.get_runtime_context().get_task_name() or self._payload.name

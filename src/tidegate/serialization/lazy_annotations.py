@@ -18,6 +18,9 @@ if sys.version_info < (3, 14):
     def as_text(owner: Any) -> str:
         return repr(inspect.get_annotations(owner))
 
+    def sendable(function: FunctionType) -> dict[str, Any]:
+        return function.__annotations__
+
     def tolerating_annotations(default: _Reducer) -> _Reducer:
         return default
 
@@ -29,6 +32,12 @@ else:
 
     def as_text(owner: Any) -> str:
         return repr(get_annotations(owner, format=Format.STRING))
+
+    def sendable(function: FunctionType) -> dict[str, Any]:
+        try:
+            return function.__annotations__
+        except Exception:
+            return get_annotations(function, format=Format.STRING)
 
     def tolerating_annotations(default: _Reducer) -> _Reducer:
         """Have cloudpickle's `reducer_override` send as text the annotations that cannot run."""
@@ -50,5 +59,5 @@ else:
         copy = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
         for name in ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "dict"):
             setattr(copy, f"__{name}__", getattr(function, f"__{name}__"))
-        copy.__annotations__ = get_annotations(function, format=Format.STRING)
+        copy.__annotations__ = sendable(function)
         return copy

@@ -1,0 +1,298 @@
+"""In a worker: notes what a call reads as it runs.
+
+Python's audit events tell of files, folders and child processes, and wrappers of the rest. What
+compiled code opens is seen in two other ways: a file counts if the call was given its name, and
+`opens.py` hears of those in the folders that it was given. What a call writes is its output.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+from tidegate import _libraries
+from tidegate.cache import names, reads
+from tidegate.cache.opens import Opens
+from tidegate.cache.reads import Kind
+from tidegate.cache.retained import Retained
+from tidegate.usercode import generators
+
+_NOT_INPUTS = "/proc/", "/sys/", "/dev/", "/run/"
+_NOT_THE_CALLS = "<frozen importlib", "<frozen zipimport"
+_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_OF_ONE_RUN = re.compile(
+    r"TIDEGATE_\w+|RAY_\w+|TMPDIR|TE?MP|PYTEST_CURRENT_TEST|\w+_THREADS|CUDA_VISIBLE_DEVICES"
+).fullmatch
+_OF_ONE_LOGIN = re.compile(
+    r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|HOSTNAME|(SSH|XDG|DBUS|TERM|TMUX|SLURM)\w*"
+).fullmatch
+"""These count only for code that names them, and not for a copy of the whole environment."""
+_STARTS = {"subprocess.Popen": 1, "os.posix_spawn": 1, "os.exec": 1, "os.system": 0}
+"""Where each event has the command."""
+_CHANGES = {"os.remove": (0,), "os.mkdir": (0,), "os.rmdir": (0,), "os.rename": (0, 1)}
+
+
+class Outside(NamedTuple):
+    """What the caller tells of a function, and of itself."""
+
+    name: str
+    variables: dict[bytes, bytes]
+    """Digests of the caller's, which a later caller's are compared with."""
+    named: names.Named
+    """What the function's code and globals name."""
+    is_native: bool
+    """It reaches a library, or another task, that may open files behind Python's back."""
+
+
+class Seen:
+    def __init__(self) -> None:
+        self.paths: dict[tuple[Kind, str], bytes] = {}
+        """With each file's stamp as it was opened."""
+        self.written: set[str] = set()
+        self.variables: set[str] = set()
+        self.commands: list[str] = []
+        self.is_random = False
+
+    def add(self, kind: Kind, path: str) -> None:
+        if (kind, path) not in self.paths and not path.startswith(_NOT_INPUTS):
+            self.paths[kind, path] = reads.stamp_of(path) if kind == "file" else b""
+
+
+_seen: Seen | None = None
+_watcher: Watcher | None = None
+
+
+class Watcher:
+    """For the calls of one function."""
+
+    def __init__(self, outside: Outside) -> None:
+        _hook()
+        self._outside, self._opens = outside, Opens()
+        self._retained = Retained(outside.name)
+        self._folder = ""
+        self.encoded = b""
+        """What the last call has read."""
+
+    def follow(self, function: Any) -> None:
+        self._retained.follow(function)
+
+    def run(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, is_setup: bool = False
+    ) -> Any:
+        """With `is_setup`, what it reads counts for all later calls."""
+        global _seen, _watcher
+        outside, seen, self.encoded = self._outside, Seen(), b""
+        given = names.named_by(names.texts_in((args, kwargs, is_setup and function)))
+        self._folder, module_count = _getcwd(), len(sys.modules)
+        for path in (*given.files, *outside.named.files):
+            seen.add("file", path)
+        self._opens.begin([given, outside.named], outside.is_native)
+        states, argv = self._random_states(), sys.argv
+        outer, _seen, _watcher, sys.argv = (_seen, _watcher), seen, self, _Arguments(argv)
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            (_seen, _watcher), sys.argv = outer, argv
+            self._finish(seen, states, module_count, is_setup)
+        return result
+
+    def _random_states(self) -> list[Any]:
+        sources = [source.get_state() for source in generators.process_wide()]
+        return [*map(generators.comparable, sources), *self._retained.random_states()]
+
+    def _finish(self, seen: Seen, states: list[Any], module_count: int, is_setup: bool) -> None:
+        for kind, path in self._opens.end(seen.paths, seen.written, self._outside.named.texts):
+            seen.add(kind, path)
+        written = {os.path.realpath(path) for path in seen.written}
+        paths = [
+            _as_it_was(kind, path, stamp)
+            for (kind, path), stamp in seen.paths.items()
+            if not (written and os.path.realpath(path) in written)
+        ]
+        for command in seen.commands:  # A child has all variables, and a shell may be told of some.
+            seen.variables.update(re.findall(r"\$\{?(\w+)", command))
+        known = self._outside.variables
+        wanted = (os.fsencode(name) for name in seen.variables if not _OF_ONE_RUN(name))
+        is_random = seen.is_random or states != self._random_states()
+        own = reads.Reads(paths, {name: known.get(name, b"") for name in wanted}, is_random)
+        has_imported = len(sys.modules) != module_count
+        self.encoded = reads.encode(self._retained.with_earlier(own, has_imported, is_setup))
+
+    # Events
+
+    def path_of(self, given: Any) -> str:
+        """A path is kept as it was given, unless the call has moved to another folder."""
+        path = os.fsdecode(given)
+        if not os.path.isabs(path) and (folder := _getcwd()) != self._folder:
+            return os.path.relpath(os.path.join(folder, path), self._folder)
+        return path
+
+    def note_command(self, seen: Seen, command: Any) -> None:
+        parts = [command] if isinstance(command, str | bytes | os.PathLike) else command
+        texts = [os.fsdecode(part) for part in parts]
+        words = {
+            word for text in texts for word in (text, *re.split(r"""[\s=<>|;&'"(),]+""", text))
+        }
+        named = names.named_by((word, False) for word in words)
+        for path in named.files:
+            seen.add("file", self.path_of(path))
+        self._opens.add(named)
+        seen.commands += texts
+
+
+def _as_it_was(kind: Kind, path: str, stamp: bytes) -> reads.Path:
+    now = reads.look_at(kind, path)
+    if stamp and stamp != reads.stamp_of(path):  # Somebody has changed it as the call ran.
+        return reads.Path(kind, now.path, b"", b"changed")
+    return now
+
+
+def _is_the_calls(depth: int) -> bool:
+    """Say whether an event is neither part of an import or a traceback, nor the engine's own."""
+    frame: Any = sys._getframe(depth + 1)
+    file = (
+        frame.f_back if frame.f_code.co_filename.endswith("tokenize.py") else frame
+    ).f_code.co_filename
+    if file.startswith(_NOT_THE_CALLS) or file.endswith("linecache.py") or _inside.is_set:
+        return False
+    # Our frames lie beneath the call's. One that lies above them is the call's use of the engine.
+    is_ours = _libraries.is_our_file(file) or frame.f_globals.get("__name__", "").startswith("ray.")
+    if is_ours or (frame.f_code.co_name == "<module>" and _is_librarys(frame.f_code)):
+        return False
+    while (frame := frame.f_back) is not None and frame.f_code is not Watcher.run.__code__:
+        was_ours, is_ours = is_ours, _libraries.is_our_file(frame.f_code.co_filename)
+        code = frame.f_code
+        if (was_ours and not is_ours) or (code.co_name == "<module>" and _is_librarys(code)):
+            return False
+    return True
+
+
+def _is_librarys(code: CodeType) -> bool:
+    return os.path.isabs(code.co_filename) and _libraries.is_library_file(code.co_filename)
+
+
+class _Inside(threading.local):
+    is_set = False
+
+
+_inside = _Inside()
+
+
+def _on_event(event: str, args: tuple[Any, ...]) -> None:
+    seen, watcher = _seen, _watcher
+    if seen is None or event not in _EVENTS or watcher is None or not _is_the_calls(1):
+        return
+    _inside.is_set = True
+    try:
+        if event in _STARTS:
+            watcher.note_command(seen, args[_STARTS[event]])
+        elif event in _CHANGES:
+            seen.written.update(watcher.path_of(args[at]) for at in _CHANGES[event])
+        elif event == "open" and args[2] & _WRITES and args[1] not in ("r+", "rb+", "r+b"):
+            seen.written.add(watcher.path_of(args[0]))
+        else:
+            seen.add(_EVENTS[event], watcher.path_of("." if args[0] is None else args[0]))
+    except (TypeError, ValueError, OSError):  # It is a descriptor, or the call is about to fail.
+        pass
+    finally:
+        _inside.is_set = False
+
+
+_EVENTS: dict[str, Any] = {
+    **dict.fromkeys(("open", "sqlite3.connect"), "file"),
+    **dict.fromkeys(("os.listdir", "os.scandir"), "names"),
+    **_STARTS,
+    **_CHANGES,
+}
+_getcwd = os.getcwd
+
+
+def _note_variable(name: str) -> None:
+    if (seen := _seen) is not None and (name != reads.COMMAND_LINE or _is_the_calls(2)):
+        seen.variables.add(name)
+
+
+class _Arguments(list[str]):
+    def __getitem__(self, at: Any) -> Any:
+        if at != 0:
+            _note_variable(reads.COMMAND_LINE)
+        return super().__getitem__(at)
+
+    def __iter__(self) -> Iterator[str]:
+        _note_variable(reads.COMMAND_LINE)
+        return super().__iter__()
+
+    def __len__(self) -> int:
+        _note_variable(reads.COMMAND_LINE)
+        return super().__len__()
+
+    def __contains__(self, each: object) -> bool:
+        _note_variable(reads.COMMAND_LINE)
+        return super().__contains__(each)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self[:],)
+
+
+def _watched(function: Callable[..., Any], note: Callable[..., object]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def note_and_call(*args: Any, **kwargs: Any) -> Any:
+        if _seen is not None and _is_the_calls(1):
+            note(_seen, *args[:1])
+        return function(*args, **kwargs)
+
+    return note_and_call
+
+
+def _note_stat(seen: Seen, path: Any = 0) -> None:
+    if _watcher is not None and isinstance(path, str | bytes | os.PathLike):
+        seen.add("stat", _watcher.path_of(path))
+
+
+def _note_random(seen: Seen, *_: Any) -> None:
+    seen.is_random = True
+
+
+@functools.cache
+def _hook() -> None:
+    import random
+
+    class Environment(type(os.environ)):  # type: ignore[misc]
+        def __getitem__(self, name: str) -> str:
+            is_watched = _seen is not None and type(name) is str and _is_the_calls(1)
+            if is_watched and (not _OF_ONE_LOGIN(name) or name in _texts_of_the_reader()):
+                _note_variable(name)
+            return super().__getitem__(name)  # type: ignore[no-any-return]
+
+    sys.addaudithook(_on_event)
+    os.environ.__class__ = Environment
+    stat = _watched(os.stat, _note_stat)
+    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        able.add(stat)
+    os.stat = stat
+    os.getcwd = _watched(os.getcwd, lambda seen: seen.variables.add(reads.FOLDER))
+    os.urandom = vars(random)["_urandom"] = _watched(os.urandom, _note_random)
+    random.Random.seed = _seeded(random.Random.seed)  # type: ignore[method-assign]
+
+
+def _texts_of_the_reader() -> tuple[Any, ...]:
+    frame: Any = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+        frame = frame.f_back
+    return frame.f_code.co_consts  # type: ignore[no-any-return]
+
+
+def _seeded(seed: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(seed)
+    def note_and_seed(self: Any, a: Any = None, *rest: Any, **more: Any) -> None:
+        if a is None and _seen is not None:
+            _seen.is_random = True
+        seed(self, a, *rest, **more)
+
+    return note_and_seed

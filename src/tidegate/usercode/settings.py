@@ -1,0 +1,143 @@
+"""Libraries' settings: how to read them in a caller, and how to set them in a worker."""
+
+from __future__ import annotations
+
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Filter = tuple[str, str | None, tuple[str, str], Any, int]
+
+
+class Setting(NamedTuple):
+    get: Callable[[Any], Any]
+    """It takes the module, and runs at each call. What it returns is compared, and pickled."""
+    set: Callable[[Any, Any], object]
+
+
+def _get_decimal(decimal: Any) -> Any:
+    context = decimal.getcontext()
+    limits = context.Emin, context.Emax, context.capitals, context.clamp
+    return context.prec, context.rounding, *limits, context.traps.copy()
+
+
+def _set_decimal(decimal: Any, value: Any) -> None:
+    decimal.setcontext(decimal.Context(*value[:-1], traps=value[-1]))
+
+
+_DIALECT = (
+    "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace strict"
+)
+_STANDARD_DIALECTS = 3
+
+
+def _get_csv(csv: Any) -> Any:
+    dialects = {
+        name: {part: getattr(csv.get_dialect(name), part) for part in _DIALECT.split()}
+        for name in csv.list_dialects()[_STANDARD_DIALECTS:]
+    }
+    return csv.field_size_limit(), dialects
+
+
+def _set_csv(csv: Any, value: Any) -> None:
+    csv.field_size_limit(value[0])
+    for name, parts in value[1].items():
+        csv.register_dialect(name, **parts)
+
+
+def _set_sys(_: Any, value: Any) -> None:
+    sys.setrecursionlimit(value[0])
+    sys.set_int_max_str_digits(value[1])
+
+
+def _set_numpy(numpy: Any, value: Any) -> None:
+    numpy.seterr(**value[0])
+    numpy.set_printoptions(**value[1])
+
+
+def _set_pandas(pandas: Any, wanted: dict[str, Any]) -> None:
+    waiting = [("", wanted, vars(pandas.options)["d"])]
+    with warnings.catch_warnings(action="ignore"):  # The caller has heard which are deprecated.
+        for prefix, theirs, ours in waiting:
+            for name in theirs.keys() & ours.keys():
+                if type(theirs[name]) is dict:
+                    waiting.append((f"{prefix}{name}.", theirs[name], ours[name]))
+                elif theirs[name] != ours[name]:
+                    pandas.set_option(prefix + name, theirs[name])
+
+
+def _get_torch(torch: Any) -> Any:
+    modes = torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
+    return torch.get_default_dtype(), torch.backends.cudnn.deterministic, *modes
+
+
+def _set_torch(torch: Any, value: Any) -> None:
+    dtype, torch.backends.cudnn.deterministic, has_grad, is_deterministic = value
+    torch.set_default_dtype(dtype)
+    torch.set_grad_enabled(has_grad)
+    if is_deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(is_deterministic)  # It imports much.
+
+
+def _set_mpmath(mpmath: Any, value: Any) -> None:
+    mpmath.mp.prec, mpmath.mp.pretty, mpmath.mp.trap_complex, mpmath.iv.prec = value
+
+
+BY_MODULE = {
+    "sys": Setting(lambda _: (sys.getrecursionlimit(), sys.get_int_max_str_digits()), _set_sys),
+    "csv": Setting(_get_csv, _set_csv),
+    "decimal": Setting(_get_decimal, _set_decimal),
+    "mpmath": Setting(
+        lambda m: (m.mp.prec, m.mp.pretty, m.mp.trap_complex, m.iv.prec), _set_mpmath
+    ),
+    "numpy": Setting(lambda numpy: (numpy.geterr(), numpy.get_printoptions()), _set_numpy),
+    "pandas": Setting(lambda pandas: vars(pandas.options)["d"], _set_pandas),
+    "sklearn": Setting(lambda s: s.get_config(), lambda s, value: s.set_config(**value)),
+    "torch": Setting(_get_torch, _set_torch),
+}
+
+
+# Warning filters. They name their categories, so that a worker imports no library for one.
+
+
+def described(filters: Any) -> list[Filter]:
+    return [
+        (action, text and text.pattern, _name_of(category), _pattern_of(module), line)
+        for action, text, category, module, line in filters
+    ]
+
+
+def _name_of(category: type) -> tuple[str, str]:
+    return vars(category).get("stands_for") or (category.__module__, category.__qualname__)
+
+
+def _pattern_of(module: Any) -> Any:
+    """Python's own filters have a module's name there, and all others a pattern."""
+    return (module.pattern,) if isinstance(module, re.Pattern) else module
+
+
+class _Named(type):
+    stands_for: tuple[str, str]
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return cls.stands_for in map(_name_of, other.__mro__)
+
+
+def set_filters(before: list[Filter], wanted: list[Filter]) -> None:
+    """The caller's come first, and then those that this process's own imports have added."""
+    filters: Any = warnings.filters
+    known = dict(zip(described(filters), filters, strict=True))
+    own = [entry for named, entry in known.items() if named not in before and named not in wanted]
+    made = [known.get(each) or _made(*each) for each in wanted]
+    if filters != [*made, *own]:
+        warnings.resetwarnings()
+        filters[:] = [*made, *own]
+
+
+def _made(action: str, text: str | None, name: tuple[str, str], module: Any, line: int) -> Any:
+    category = getattr(sys.modules["builtins"], name[1]) if name[0] == "builtins" else None
+    category = category or _Named(name[1], (Warning,), {"stands_for": name})
+    module = re.compile(module[0]) if type(module) is tuple else module
+    return action, text and re.compile(text, re.IGNORECASE), category, module, line

@@ -1,0 +1,156 @@
+import ctypes
+import functools
+import importlib.util
+import multiprocessing
+import os
+import pathlib
+import random
+import sqlite3
+import sys
+import time
+from multiprocessing.shared_memory import SharedMemory
+
+import numpy as np
+
+import tidegate as tg
+from tidegate.util.multiprocessing import Pool
+
+tg.init()
+whole = tg.remote(num_cpus=tg.cluster_resources()["CPU"])  # So that one worker has every call.
+
+
+def fails(text, call):
+    try:
+        call()
+    except Exception as error:
+        assert text in str(error), error
+    else:
+        raise AssertionError(f"nothing was said of {text}")
+
+
+def module(name, text):
+    """It is loaded from a path, and so is on nobody's `sys.path`."""
+    (path := pathlib.Path(f"file_of_{name}.py").absolute()).write_text(text)
+    spec = importlib.util.spec_from_file_location(name, path)
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+# What a worker has loaded by itself stays, while other globals change.
+model, rate = None, 1
+
+
+@whole
+def predict():
+    global model
+    model = model or random.random()
+    return model, rate
+
+
+first = tg.get(predict.remote())[0]
+for rate in (2, 3):
+    assert tg.get(predict.remote()) == (first, rate)
+
+# What cannot be sent is the worker's own, if its import makes one.
+db = module(
+    "db",
+    "import sqlite3, threading\n"
+    "state = {'connection': sqlite3.connect(':memory:'), 'lock': threading.Lock(), 'limit': 1}\n"
+    "connection, later = sqlite3.connect(':memory:'), None\n"
+    "def ask():\n"
+    "    with state['lock']:\n"
+    "        return state['connection'].execute('select ?', [state['limit']]).fetchone()[0]\n"
+    "def maybe(uses): return later.execute('select 1').fetchone() if uses else 'unused'\n",
+)
+db.state["limit"], db.later, connection = 5, sqlite3.connect(":memory:"), db.connection
+assert tg.get(whole(db.ask).remote()) == 5
+assert tg.get(whole(lambda: connection.execute("select 6").fetchone()).remote()) == (6,)
+assert tg.get(whole(db.maybe).remote(False)) == "unused"
+fails("db.later holds a sqlite3.Connection", lambda: tg.get(whole(db.maybe).remote(True)))
+
+
+def connect():
+    global connection
+    connection = sqlite3.connect(":memory:")
+    os.environ["SET_BY"] = "initializer"
+
+
+def select(number):
+    return connection.execute("select ?", [number]).fetchone()[0], os.environ["SET_BY"]
+
+
+connect()
+os.environ["SET_BY"] = "caller"
+with Pool(1, connect) as pool:
+    os.environ["SET_BY"] = "caller, again"
+    assert pool.map(select, [7]) == [(7, "initializer")]
+fails("select -> connection is a sqlite3.Connection", lambda: list(tg.imap(select, [7])))
+
+# A file that is edited, and not reloaded, changes nothing.
+tariff = module("tariff", "RATE = 1\ndef price(): return RATE\n")
+pathlib.Path(tariff.__file__).write_text("RATE = 100\ndef price(): return -RATE\n")
+assert tg.get(whole(tariff.price).remote()) == 1
+
+# A runtime_env wins.
+seen = tg.remote(lambda: os.environ["SET_BY"])
+own = seen.options(runtime_env={"env_vars": {"SET_BY": "runtime_env"}})
+assert tg.get([seen.remote(), own.remote()]) == ["caller, again", "runtime_env"]
+
+# Memory that is shared on purpose stays so, as a global and as an argument.
+segment = SharedMemory(create=True, size=48)
+grids = [
+    np.memmap("grid", "f8", "w+", shape=(2, 3)),
+    np.ndarray((2, 3), "f8", segment.buf),
+    np.frombuffer(multiprocessing.RawArray(ctypes.c_double, 6)).reshape(2, 3),
+]
+for grid in grids:
+    view = grid.T[::-1]
+    tg.get(whole(lambda: view.__setitem__((0, 0), 1)).remote())  # noqa: B023
+    tg.get(whole(lambda given: given.fill(2)).remote(view[2]))
+    list(tg.imap(lambda row: row.fill(3), [grid[:, 1]]))
+    assert grid.tolist() == [[2, 3, 1], [2, 3, 0]], grid
+grids = grid = view = None
+segment.close(), segment.unlink()
+counter = multiprocessing.RawValue(ctypes.c_int, 0)
+tg.get(whole(lambda: setattr(counter, "value", 4)).remote())
+assert counter.value == 4
+
+# A generator in a global gives no number twice. One that is an argument keeps its state.
+numpys, pythons = np.random.default_rng(0), random.Random(0)
+
+
+def draw(_):
+    time.sleep(0.005)
+    return numpys.random(), pythons.random()
+
+
+drawn = [each for _ in range(3) for each in tg.imap(draw, range(8))]
+drawn += tg.get([tg.remote(draw).remote(0) for _ in range(8)])
+assert len({number for pair in drawn for number in pair}) == 64
+given = whole(lambda generator: generator.random()).remote(np.random.default_rng(0))
+assert tg.get(given) == np.random.default_rng(0).random()
+
+# A large value is followed through a sweep. A change that cannot be placed is an error.
+table = {number: [number] for number in range(100_000)}
+look_up = tg.remote(lambda: table[0][0])
+refs = []
+for table[0][0] in range(6):
+    refs.append(look_up.remote())
+assert tg.get(refs) == [0, 1, 2, 3, 4, 5]
+refs = [look_up.remote() for _ in range(100)]
+table[0][0] = "new"
+refs += [look_up.remote() for _ in range(3)]
+for _ in range(2):
+    fails("table was changed in place", lambda: tg.get(refs))
+assert tg.get([refs[0], look_up.remote()]) == [5, "new"]
+
+
+@functools.singledispatch
+def kind_of(_):
+    return "other"
+
+
+kind_of.register(int, lambda _: "int")
+assert list(tg.imap(kind_of, [1, "a"])) == ["int", "other"]
+print("done")
