@@ -4,8 +4,10 @@ import errno
 import functools
 import os
 import pickle
+import re
 import resource
 import shutil
+import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -17,19 +19,21 @@ import pandas as pd
 import pytest
 import xgboost
 
+import tidegate
 from tests.train import direct
 from tests.train.formats import jobs, jobs_v2
 from tests.train.helpers import kinds
 from tidegate import train
 from tidegate.exceptions import TidegateWarning
 from tidegate.train._checkpoints.log import Checkpoint
-from tidegate.train._checkpoints.version2 import digest
+from tidegate.train._prepare import _digest as digest
 
 pytestmark = pytest.mark.usefixtures("shared")
 
 X = np.random.default_rng(0).normal(size=(300, 3))
 Y = X[:, 0] + X[:, 1]
 SCALE = 1
+PATTERN = re.compile("a")
 
 
 def scaled(factor):
@@ -95,6 +99,50 @@ def test_other_callbacks_that_only_look_resume_with_a_warning(tmp_path):
         assert fit(3, callbacks=[Logs("tuesday")]).events[0].round == 2
 
 
+def by_pattern(scores, rows):
+    return scaled(2 if PATTERN.match("a") else 1)(scores, rows)
+
+
+def test_checkpoint_is_refused_once_a_pattern_that_the_objective_reads_is_another(
+    tmp_path, monkeypatch
+):
+    def fit(folder, rounds):
+        options = {"objective": by_pattern, "checkpoint_dir": tmp_path / folder}
+        return direct.fit({}, train.Dataset(X, Y), rounds, **options)
+
+    fit("present", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr("tidegate.train._checkpoints.log.VERSION", 2)
+        with pytest.warns(TidegateWarning, match="format 2"):
+            fit("older", 1)
+    monkeypatch.setitem(globals(), "PATTERN", re.compile("b"))
+    with pytest.raises(ValueError, match="other objective"):
+        fit("present", 2)
+    with pytest.warns(TidegateWarning, match="format 2, .* compiled pattern"):
+        fit("older", 2)
+
+
+def test_checkpoint_resumes_after_a_librarys_upgrade(tmp_path, monkeypatch):
+    options = {"objective": scaled(1), "callbacks": [Slows("a")], "checkpoint_dir": tmp_path}
+    direct.fit({}, train.Dataset(X, Y), 1, **options)
+    for library in (np, xgboost):
+        monkeypatch.setattr(library, "__version__", f"{library.__version__}.post1")
+    assert kinds(direct.fit({}, train.Dataset(X, Y), 2, **options)) == ["resume"]
+
+
+def test_digest_passes_over_actors_and_connections_but_not_what_lies_beside_them():
+    @tidegate.remote(num_cpus=0)
+    class Counter:
+        pass
+
+    def digest_with(weight):
+        with closing(sqlite3.connect(":memory:")) as connection:
+            held = [Counter.remote(), connection, tidegate.put(weight)]
+            return digest(lambda: held)
+
+    assert digest_with(1) == digest_with(1) != digest_with(2)
+
+
 def test_digest_follows_the_globals_that_a_function_reads(monkeypatch):
     before = digest(by_global)
     monkeypatch.setitem(globals(), "SCALE", 2)
@@ -134,7 +182,7 @@ def test_digest_follows_code_and_values_but_not_their_place_or_process(tmp_path)
     program = """
         import functools, logging, threading, numpy as np
         from scipy.special import expit
-        from tidegate.train._checkpoints.version2 import digest
+        from tidegate.train._prepare import _digest as digest
         LOCK, LOG, WEIGHTS = threading.Lock(), logging.getLogger("x"), np.arange(5000.0)
         class Loss:
             def __call__(self, scores, rows, floor=0.5):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from tidegate.train._data.scan import Sampling, scan
 from tidegate.train._dataset import Dataset
 from tidegate.train._elastic.attempt import TRAIN, Recipe, library
 from tidegate.train._schema import VERSION, Schema
+from tidegate.usercode import fingerprint
 
 NEEDS_LABEL = "Data to train or evaluate on must be a train.Dataset with a label (--label)."
 _BOUNDS = {"label_lower_bound", "label_upper_bound"}
@@ -91,8 +93,8 @@ def complete(
     summary = scan(layout, tasks, sampling, checkpoint is not None)
     if checkpoint is not None and checkpoint.version == 1:
         max_bin = int(recipe.params.get("max_bin", 256 if job.library == "xgboost" else 255))
-        edges, fingerprint = version1.edges_and_fingerprint(layout, max_bin, tasks)
-        _claim_version1(checkpoint, job, layouts, fingerprint)
+        edges, of_data = version1.edges_and_fingerprint(layout, max_bin, tasks)
+        _claim_version1(checkpoint, job, layouts, of_data)
     elif checkpoint is not None:
         _claim(checkpoint, job, layouts, summary.checksum, tasks)
     # In a thread of its own, with which OpenMP's threads end, for they make a fork unsafe.
@@ -112,18 +114,17 @@ def _claim(
         for name, each in layouts.items()
     }
     steering = [c for c in job.callbacks if isinstance(c, library(job.library).STEERING_CALLBACKS)]
+    digest = version2.digest if checkpoint.version == 2 else _digest
     described = {
         "library": job.library,
-        "parameters": version2.as_json(job.params),
-        "data": version2.digest(
-            [checksum, layouts[TRAIN].schema.dumps(), job.data._feature_weights]
-        ),
+        "parameters": _as_json(job.params, digest),
+        "data": digest([checksum, layouts[TRAIN].schema.dumps(), job.data._feature_weights]),
         "evals": [[name, checksums.get(name, checksum)] for name in job.evals],
-        "objective": version2.digest(job.objective),
-        "metric": version2.digest(job.metric),
+        "objective": digest(job.objective),
+        "metric": digest(job.metric),
         "start_from": job.start and xxhash.xxh3_64_hexdigest(job.start),
-        "callbacks that steer training": version2.digest(steering),
-        "callbacks": version2.digest(job.callbacks),
+        "callbacks that steer training": digest(steering),
+        "callbacks": digest(job.callbacks),
     }
     # One that only logs or saves may well differ from run to run, as by a folder's name.
     had_a_say = any(record["stop"] or record["steered"] for record in checkpoint.rounds)
@@ -133,15 +134,39 @@ def _claim(
             "resumed; these do not see its rounds. To start anew, choose another checkpoint_dir."
         )
         warnings.warn(text, TidegateWarning, stacklevel=4)
+    if checkpoint.version == 2 and version2.overlooks_a_value((job.objective, job.metric)):
+        text = (
+            "The checkpoint is of format 2, which knows a value such as a compiled pattern only by "
+            "its type. It is resumed as if the objective and the metric read the same as then."
+        )
+        warnings.warn(text, TidegateWarning, stacklevel=4)
+
+
+def _digest(value: Any) -> str:
+    """Finished trees stay valid when a library is upgraded, so versions do not count."""
+    return fingerprint.digest(value, with_versions=False, lenient=True).hex()
+
+
+def _as_json(value: Any, digest: Callable[[Any], str]) -> Any:
+    """Return a parameter as JSON can hold it, with nothing left out."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _as_json(each, digest) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(each, digest) for each in value]
+    if isinstance(value, float) and value != value:
+        return "nan"
+    return value if isinstance(value, str | int | float | None) else digest(value)
 
 
 def _claim_version1(
-    checkpoint: Checkpoint, job: Job, layouts: dict[str, Layout], fingerprint: str
+    checkpoint: Checkpoint, job: Job, layouts: dict[str, Layout], of_data: str
 ) -> None:
     described = {
         "library": job.library,
         "parameters": job.params,
-        "data": fingerprint,
+        "data": of_data,
         "evals": {name: layouts.get(name, layouts[TRAIN]).rows for name in job.evals},
         "objective": getattr(job.objective, "__qualname__", job.objective is not None),
         "start_from": job.start and xxhash.xxh3_64_hexdigest(job.start),

@@ -22,7 +22,7 @@ import xxhash
 from tidegate import _progress_marks, _turns
 from tidegate.train._result import TrainingError
 
-VERSION = 2
+VERSION = 3
 FILE_NAME = "rounds.log"
 _MAGIC = b"tidegate checkpoint\n"
 _FRAME = struct.Struct("<QQ")

@@ -1,11 +1,8 @@
-"""Digests of users' functions and values, by which a checkpoint knows its own job.
-
-A pickle will not do: it names an importable function without its code, and holds line numbers,
-paths and the order of sets, which change while the job does not.
-"""
+"""The digests by which a checkpoint of format 2 knows its job. None of them may change."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dis
 import functools
@@ -36,17 +33,11 @@ def digest(value: Any) -> str:
     return hashed.hexdigest()
 
 
-def as_json(value: Any) -> Any:
-    """Return a parameter as JSON can hold it, with nothing left out."""
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, dict):
-        return {str(key): as_json(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [as_json(each) for each in value]
-    if isinstance(value, float) and value != value:
-        return "nan"
-    return value if isinstance(value, str | int | float | None) else digest(value)
+def overlooks_a_value(value: Any) -> bool:
+    """Say whether it reaches something that the digest knows only by its type, as a pattern."""
+    walk = _Walk()
+    collections.deque(walk.tokens(value), 0)
+    return walk.has_overlooked
 
 
 @functools.cache
@@ -104,6 +95,7 @@ def _members(module: types.ModuleType, names: list[str], seen: set[str]) -> Iter
 class _Walk:
     def __init__(self) -> None:
         self._open: list[int] = []
+        self.has_overlooked = False
 
     def tokens(self, value: Any) -> Iterator[Any]:
         if type(value) in _PLAIN:
@@ -172,6 +164,7 @@ class _Walk:
         try:
             recipe = value.__reduce_ex__(4)
         except Exception:  # Such as a lock, which an importable function may well use.
+            self.has_overlooked = True
             yield getattr(value, "__name__", None)
             return
         if isinstance(recipe, str):
