@@ -55,7 +55,9 @@ def resize_thread_pools(environ: Mapping[str, str] = os.environ) -> None:
             getattr(sys.modules[name], setter)(count(pool))
     if "cv2" in sys.modules and variables.get(_OPENCV, "").isdecimal():
         sys.modules["cv2"].setNumThreads(int(variables[_OPENCV]))
-    if "numba" in sys.modules:  # Its layer has not started, or we would not have been forked.
+    if "numba" in sys.modules and "NUMBA_NUM_THREADS" in variables:
+        # It takes no setter's word. Its layer has not started, or we would not have been forked.
+        os.environ["NUMBA_NUM_THREADS"] = variables["NUMBA_NUM_THREADS"]
         config = sys.modules["numba"].config
         config.reload_config()
         if layer := sys.modules.get("numba.np.ufunc.parallel"):
