@@ -23,16 +23,18 @@ print(json.dumps([first_s, time.time() - float(sys.argv[1])]))
 """
 BY_HAND = """#!/bin/sh
 began=$(date +%s.%N)
-export RAY_USAGE_STATS_ENABLED=0
+export RAY_USAGE_STATS_ENABLED=0 RAY_AUTH_MODE=token RAY_AUTH_TOKEN=$(mcookie)
 role="--head --include-dashboard=false"
 for node in $(scontrol show hostnames); do
     srun -N1 -n1 -w $node ray start --block --num-cpus=2 --object-store-memory=600000000 \\
         --node-ip-address=$(getent hosts $node | cut -d' ' -f1) $role >$node.log 2>&1 &
-    until grep -q "Ray runtime started" $node.log; do sleep 0.05; done
-    role=--address=n1:6379
+    until grep -qs "Ray runtime started" $node.log; do kill -0 $! || exit; sleep 0.05; done
+    role=--address=n1:6379 steps="$steps $!"
 done
 RAY_ADDRESS=n1:6379 python first_ray.py $began
 rm n?.log
+kill $steps
+wait
 """
 OURS = "#!/bin/sh\ntidegate run --slurm first_tidegate.py $(date +%s.%N)\n"
 MAP = f"""
@@ -69,7 +71,7 @@ print(json.dumps(rounds))
 def in_a_batch(site, script):
     (site.home / "batch.sh").write_text(script)
     site.await_idle_nodes()
-    job_id = site.run("sbatch --parsable -N3 -c2 -o out batch.sh").strip()
+    job_id = site.run("sbatch --parsable -t 3 -N3 -c2 -o out batch.sh").strip()
     while site.run(f"squeue --noheader --jobs={job_id}; sleep 0.5"):
         pass
     output = (site.home / "out").read_text()
@@ -109,7 +111,7 @@ def mapping(site):
     ]
 
 
-def run(parts=(starting, mapping)):
+def run():
     from tests.launch import sites
 
     if reason := sites.why_not() if measure.offline() else "it is not under scripts/offline":
@@ -118,6 +120,7 @@ def run(parts=(starting, mapping)):
     site = sites.Site()
     try:
         (site.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        measure.show_targets("Three Slurm nodes", [row for part in parts for row in part(site)])
+        measure.show_targets("Three Slurm nodes", starting(site))
+        measure.show_targets("A map on them", mapping(site))
     finally:
         site.close()
