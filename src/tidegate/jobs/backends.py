@@ -254,7 +254,7 @@ class ActorLanes:
         process = batch.lane
         process.is_busy = False
         if isinstance(outcome, Reply):
-            process.calls_left -= len(outcome.records) + (outcome.last is not None)
+            process.calls_left -= len(outcome.records)
             process.has_journal = outcome.node_without_journals is None
             self.initializer_has_failed |= not process.ready.exception() and bool(
                 process.ready.result()

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 BATCH_S = 0.05
 """How long a batch should take. A task's own cost is then a hundredth of it, or on Ray a few."""
-_GROWTH = 8
+_GROWTH = 16
 
 _numbers = itertools.count()
 
@@ -56,6 +56,7 @@ class Call:
         "size_bytes",
         "work",
     )
+    count = 1
 
     def __init__(self, work: Work, index: int, sent: Any, refs: Refs, size_bytes: int) -> None:
         self.work, self.index, self.input, self.refs = work, index, sent, refs
@@ -82,6 +83,49 @@ class Call:
         batch = self.batch
         return batch is not None and batch.calls[:1] == [self]
 
+    @property
+    def results(self) -> list[Any]:
+        return [self.result]
+
+    def one_by_one(self) -> list[Call]:
+        return [self]
+
+
+class Span(Call):
+    """Calls in a row that have no record each. `input` and `result` are lists.
+
+    If any of them fails or holds the others up, they become calls of their own.
+    """
+
+    __slots__ = ()
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return len(self.input)
+
+    @property
+    def results(self) -> list[Any]:
+        return self.result  # type: ignore[no-any-return]
+
+    def split_off(self, count: int) -> Span:
+        """Return the first so many, and keep the rest."""
+        size_bytes = self.size_bytes * count // len(self.input)
+        first = Span(self.work, self.index, self.input[:count], (), size_bytes)
+        first.owner, first.is_dropped = self.owner, self.is_dropped
+        del self.input[:count]
+        self.index, self.size_bytes = self.index + count, self.size_bytes - size_bytes
+        return first
+
+    def one_by_one(self) -> list[Call]:
+        each_bytes, odd_bytes = divmod(self.size_bytes, len(self.input))
+        calls = [
+            Call(self.work, *each, (), each_bytes) for each in enumerate(self.input, self.index)
+        ]
+        calls[0].size_bytes += odd_bytes
+        for call in calls:
+            call.owner, call.is_dropped, call.batch = self.owner, self.is_dropped, self.batch
+        return calls
+
 
 class Batch:
     ref: ObjectRef[Any]
@@ -91,7 +135,13 @@ class Batch:
         self.ticket, self.work, self.sent_at = ticket, calls[0].work, sent_at
         self.calls = calls
         """Those that are neither finished nor taken back."""
-        self.is_single = len(calls) == 1
+        self.is_single = len(calls) == 1 == calls[0].count
         """The engine then retries it by itself, as any task."""
         self.finished = 0
         self.is_sealed = False
+
+    def take_apart(self) -> list[Call]:
+        """Return its calls, each by itself from now on."""
+        if len(self.calls) == 1:
+            self.calls = self.calls[0].one_by_one()
+        return self.calls

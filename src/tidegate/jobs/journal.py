@@ -8,7 +8,6 @@ caller's, and workers reach it through /proc.
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import mmap
 import os
@@ -16,19 +15,21 @@ import signal
 import struct
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tidegate._os import pages
+from tidegate._os import pages, procfs
 from tidegate._sizes import KIB, MIB
 from tidegate.limits.guard import signal_tree
 
-MAX_CALLS = 1000
+MAX_CALLS = 8000
 SLOT_BYTES = MIB
 
 SERIAL, ATTEMPTS, BEGAN_NS, PID, SEALED, ENDS = range(6)
 """A slot's 64-bit words. The owner writes only `SEALED`, where it puts the batch's serial. From
 `ENDS` on stands where each record ends, or 0."""
-RECORDS_AT = 8 * KIB
+RECORDS_AT = 64 * KIB
+NUMBER = 1 << 63
+"""Or there stands a result that is a whole number below this, with this added."""
 
 _HEADER = struct.Struct(f"{SEALED}Q")
 _WORD = struct.Struct("Q")
@@ -49,7 +50,7 @@ class Ticket(NamedTuple):
 class Progress(NamedTuple):
     """Of a sealed batch. The call after the last record may be running, and no later one starts."""
 
-    records: list[bytes]
+    records: list[Any]
     attempts: int
     age_s: float
 
@@ -59,7 +60,7 @@ class Journals:
         name = f"tidegate-journals-{os.urandom(8).hex()}"
         self._fd = pages.anonymous_file(name, 0)
         fcntl.flock(self._fd, fcntl.LOCK_EX)  # Its release tells workers that the run is over.
-        self._address = Address(f"/proc/{os.getpid()}/fd/{self._fd}", name)
+        self._address = Address(procfs.descriptor_path(self._fd, os.getpid()), name)
 
     def address(self) -> Address:
         return self._address
@@ -89,7 +90,8 @@ class Journals:
         """Kill these batches' workers. Ray's own `cancel` cannot, while their GIL is held."""
         for ticket in tickets:
             pid = self._header(ticket)[PID]
-            if pid and self._address.name.encode() in _open_files(pid):  # It is still that process.
+            files = procfs.open_files(pid).values() if pid else ()
+            if any(self._address.name in each for each in files):  # It is still that process.
                 signal_tree(pid, signal.SIGKILL)
 
     def _header(self, ticket: Ticket) -> tuple[int, ...]:
@@ -101,23 +103,17 @@ class Journals:
         return ends[: ends.index(0)]
 
     def _progress(self, ticket: Ticket, header: tuple[int, ...], ends: list[int]) -> Progress:
-        data = os.pread(self._fd, ends[-1], ticket.slot * SLOT_BYTES) if ends else b""
-        records = [data[start:end] for start, end in zip([RECORDS_AT, *ends], ends, strict=False)]
+        data = os.pread(self._fd, SLOT_BYTES, ticket.slot * SLOT_BYTES) if ends else b""
+        records: list[Any] = []
+        start = RECORDS_AT
+        for end in ends:
+            records.append(end - NUMBER if end >= NUMBER else data[start : (start := end)])
         age_s = (time.monotonic_ns() - header[BEGAN_NS]) / 1e9
         return Progress(records, header[ATTEMPTS], age_s)
 
     def close(self) -> None:
         fcntl.flock(self._fd, fcntl.LOCK_UN)  # A forked child would keep the lock alive.
         os.close(self._fd)
-
-
-def _open_files(pid: int) -> bytes:
-    found = b""
-    with contextlib.suppress(OSError):
-        for entry in os.scandir(b"/proc/%d/fd" % pid):
-            with contextlib.suppress(OSError):
-                found += os.readlink(entry.path)
-    return found
 
 
 def _header_of(fd: int, ticket: Ticket) -> tuple[int, ...]:
@@ -139,7 +135,7 @@ class Writer:
             try:
                 if name in os.readlink(path):  # On another host, this is some other process.
                     writer = cls(os.open(path, os.O_RDWR))
-                    if name in os.readlink(f"/proc/self/fd/{writer._fd}"):
+                    if name in os.readlink(procfs.descriptor_path(writer._fd)):
                         return writer
             except OSError:
                 pass

@@ -92,7 +92,7 @@ def imap(
         raise TypeError(f"imap takes an iterable of inputs, not {inputs!r}.")
     now = engine()
     submitter, places = submitting.Submitter(now, options), backends.TaskLanes(now, options)
-    items = stream.Stream(submitter, places, submitter.work(work, style), iter(inputs), ordered)
+    items = stream.Stream(submitter, places, submitter.work(work, style), inputs, ordered)
     start = functools.partial(
         runner.Runner, now, places, store=submitter.store, measures_memory=progress
     )

@@ -16,7 +16,8 @@ ERROR = b"E"
 """Starts the record of a call that raised. Any other is a flattened parcel, which with a
 cache may follow what the call has read."""
 UNPACKED = frozenset({type(None), bool, int, float})
-"""An input of these types, or a short text, is sent as it is."""
+SHORT_TEXT = 1000
+"""An input of these types, or a shorter text, is sent as it is."""
 
 
 class Style(enum.IntFlag):
@@ -103,10 +104,11 @@ class Order(NamedTuple):
 
 
 class Reply(NamedTuple):
-    records: list[bytes]
-    """For the first so many inputs. The others were not begun, unless `last` is the next one's."""
-    last: Packed | None
-    """A result that is large or holds references, and so ends its batch."""
+    records: list[Any]
+    """For the first so many inputs; the others were not begun. A number, or None, stands for itself.
+    A result that is large or holds references is a `Parcel`, and ends its batch."""
+    are_plain: bool
+    """All records are bare pickles or stand for themselves."""
     duration_s: float
     attempts: int
     peak_bytes: int = 0

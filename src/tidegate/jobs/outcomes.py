@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import gc
+import operator
 import pickle
 import warnings
 from dataclasses import dataclass
@@ -18,8 +21,8 @@ from tidegate.exceptions import (
     WorkerCrashedError,
 )
 from tidegate.jobs import packing
-from tidegate.jobs.calls import Call, Work
-from tidegate.jobs.messages import ERROR
+from tidegate.jobs.calls import Call, Span, Work
+from tidegate.jobs.messages import ERROR, UNPACKED
 from tidegate.serialization import attachments
 from tidegate.serialization.attachments import Packed, Parcel
 from tidegate.serialization.errors import earns_retry
@@ -27,6 +30,7 @@ from tidegate.serialization.errors import earns_retry
 if TYPE_CHECKING:
     from tidegate.cache.store import Store
 
+SMALL_RESULT_BYTES = 16
 _PICKLE, _ERROR, _READS = 0x80, ERROR[0], ord("R")
 
 
@@ -51,6 +55,27 @@ class Outcomes:
         """The runner empties both."""
         self._warned: set[str] = set()
 
+    def take_plain(self, span: Span, records: list[Any]) -> bool:
+        """Take all at once. Return False if one of them cannot be loaded."""
+        kinds, size_bytes = set(map(type, records)), SMALL_RESULT_BYTES * len(records)
+        if bytes in kinds:
+            size_bytes += sum(map(operator.length_hint, records))
+            collects, loads = gc.isenabled(), pickle.loads
+            try:
+                gc.disable()  # It would walk the new objects again and again, and free none.
+                records = [loads(each) if type(each) is bytes else each for each in records]
+            except Exception:
+                return False
+            finally:
+                if collects:
+                    gc.enable()
+        done = span if len(records) == span.count else span.split_off(len(records))
+        done.result, done.result_bytes, done.batch = records, size_bytes, None
+        self.counts.done += len(records)
+        self.finished.append(done)
+        self.again += [span] * (done is not span)
+        return True
+
     def take_records(
         self, calls: list[Call], records: list[Any], reads_of_last: bytes = b""
     ) -> None:
@@ -63,7 +88,9 @@ class Outcomes:
 
                 read, record = split(record)
             try:
-                if type(record) is bytes and record[0] == _PICKLE:
+                if type(record) in UNPACKED:
+                    call.result, call.result_bytes, packed = record, SMALL_RESULT_BYTES, b""
+                elif type(record) is bytes and record[0] == _PICKLE:
                     call.result, call.result_bytes, packed = (
                         pickle.loads(record),
                         len(record),
@@ -143,6 +170,10 @@ class Outcomes:
             self.fail(call, error)
 
     def fail(self, call: Call, error: BaseException) -> None:
+        if type(call) is Span:
+            for each in call.one_by_one():
+                self.fail(each, copy.copy(error))
+            return
         call.batch, call.error, counts = None, error, self.counts
         if type(error) is TaskTimeoutError:
             counts.timed_out += 1

@@ -15,7 +15,15 @@ from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef
 from tidegate.exceptions import RayError, RayTaskError
-from tidegate.jobs.messages import ERROR, UNPACKED, Shipment, ValueOf, WithState, is_stateless
+from tidegate.jobs.messages import (
+    ERROR,
+    SHORT_TEXT,
+    UNPACKED,
+    Shipment,
+    ValueOf,
+    WithState,
+    is_stateless,
+)
 from tidegate.serialization import attachments, by_value
 from tidegate.serialization.attachments import Packed, Parcel
 from tidegate.serialization.errors import unpack_error
@@ -26,7 +34,6 @@ from tidegate.usercode.sending import Followed
 Refs = tuple[ObjectRef[Any], ...]
 
 SMALL_INPUT_BYTES = 16
-_SHORT_TEXT = 1000
 _MAX_BROUGHT = 256
 
 
@@ -155,7 +162,7 @@ class InputPacker(attachments.Packer):
         kind = type(value)
         if kind in UNPACKED:
             return value, (), SMALL_INPUT_BYTES
-        if kind is str and len(value) < _SHORT_TEXT:
+        if kind is str and len(value) < SHORT_TEXT:
             return value, (), SMALL_INPUT_BYTES + len(value)
         return _sendable(self.engine, self.pack(value))
 

@@ -21,7 +21,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tidegate._cpu_release import wait_lending
 from tidegate._sizes import MIB
@@ -31,7 +31,7 @@ from tidegate.engine.protocol import Engine
 from tidegate.exceptions import ENDED_SESSION, RayActorError, RayError, RaySystemError
 from tidegate.jobs import packing
 from tidegate.jobs.backends import Lanes
-from tidegate.jobs.calls import Batch, Call
+from tidegate.jobs.calls import Batch, Call, Span
 from tidegate.jobs.hosts import AllJournals
 from tidegate.jobs.journal import Progress, Ticket
 from tidegate.jobs.messages import Order, Reply, managers_authkey
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from tidegate.cache.store import Store
 
 _MAX_BATCH_BYTES = MIB
+_MAX_MIXED_IN = 32
 _TICK_S = 0.05
 _STALL_S = SLICE_S + 0.02
 """A batch that is older has missed the end of its slice, and so is inside one slow call."""
@@ -50,6 +51,11 @@ _ANSWER_TIMEOUT_S = 0.25
 _STOP_TIMEOUT_S = 10.0
 
 _index = operator.attrgetter("index")
+
+
+def _follows(span: Span, call: Call) -> bool:
+    is_next = call.index == span.index + span.count and call.owner is span.owner
+    return type(call) is Span and is_next and call.work is span.work
 
 
 class Runner:
@@ -71,6 +77,8 @@ class Runner:
         self.setup_error: BaseException | None = None
         """Why the function could not be loaded or built, or the initializer's error."""
         self.queue: deque[Call] = deque()
+        self.readers: set[Callable[[], None]] = set()
+        """Each adds the calls that its thread has read, and may be too busy to add."""
         self.has_room = True
         self.ended = threading.Event()
         self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -142,6 +150,18 @@ class Runner:
         call.is_dropped = True
         self._events.put(functools.partial(self._cancel, call))
 
+    def drop_all_of(self, owner: object) -> None:
+        """Drop those of its calls that have not begun."""
+
+        def drop() -> None:
+            self._seal(
+                [each for each in self._unsealed() if each.calls and each.calls[0].owner is owner]
+            )
+            for call in list(self.queue):
+                call.is_dropped |= call.owner is owner
+
+        self._ask(drop)
+
     def close(self) -> None:
         """End once the calls that have been added are done."""
         self._is_closed = True
@@ -194,7 +214,9 @@ class Runner:
         return not self._batches and not self.queue
 
     def _take_events(self) -> None:
-        is_timed = self.queue or not self.has_room or self._is_aborted or self._unsealed()
+        is_timed = (
+            self.queue or self.readers or not self.has_room or self._is_aborted or self._unsealed()
+        )
         with contextlib.suppress(queue.Empty):
             self._events.get(timeout=_TICK_S if is_timed else None)()
             while self._failure is None and not self._events.empty():
@@ -233,10 +255,11 @@ class Runner:
     def _fail_queued(self, error: BaseException) -> None:
         self.has_room = True
         with contextlib.suppress(IndexError):
-            while call := self.queue.popleft():
-                call.error = copy.copy(error)
-                if not call.is_dropped:
-                    self._deliver([call])
+            while calls := self.queue.popleft().one_by_one():
+                for call in calls:
+                    call.error = copy.copy(error)
+                if not calls[0].is_dropped:
+                    self._deliver(calls)
 
     # Sending
 
@@ -263,8 +286,8 @@ class Runner:
     def _requeue(self) -> None:
         again, waiting = self._outcomes.again, self.queue
         if again:
-            last = max(map(_index, again))
-            while waiting and waiting[0].index < last:
+            last = max(again, key=_index)
+            while waiting and waiting[0].index < last.index and waiting[0].work is last.work:
                 again.append(waiting.popleft())
             for call in again:
                 call.batch = None
@@ -274,18 +297,45 @@ class Runner:
     def _next_calls(self, room: int) -> list[Call]:
         waiting = self.queue
         # Toward the end batches shrink, so that all workers finish together.
-        share = -(-len(waiting) // self.lanes.width)
+        count = len(waiting) + sum(waiting[at].count - 1 for at in range(min(len(waiting), 16)))
+        share = -(-count // self.lanes.width)
+        if type(span := waiting[0]) is Span:
+            return self._next_of(span, min(room, span.work.batch_size, share))
         first = waiting.popleft()
         work, refs, calls, size_bytes = first.work, first.refs, [first], first.size_bytes
-        for _ in range(0 if first.is_alone else min(room, work.batch_size, share) - 1):
+        most = min(room, work.batch_size, share, len(waiting) + 1)
+        for _ in range(0 if first.is_alone else most - 1):
+            if not waiting:
+                break
             call = waiting[0]
             size_bytes += call.size_bytes
             if call.work is not work or call.refs != refs or call.is_alone or call.is_dropped:
                 break
             if size_bytes > _MAX_BATCH_BYTES:
                 break
-            calls.append(waiting.popleft())
+            if type(call) is Span:  # Among other inputs it is short, and no cause to end a batch.
+                if call.count > _MAX_MIXED_IN or len(calls) + call.count > most:
+                    break
+                calls += waiting.popleft().one_by_one()
+            elif len(calls) < most:
+                calls.append(waiting.popleft())
         return calls
+
+    def _next_of(self, span: Span, most: int) -> list[Call]:
+        waiting = self.queue
+        waiting.popleft()
+        while span.count < most and waiting and _follows(span, waiting[0]):
+            more = waiting.popleft()
+            span.input += more.input
+            span.size_bytes += more.size_bytes
+        if span.count <= _MAX_MIXED_IN < most and waiting and type(waiting[0]) is not Span:
+            waiting.extendleft(reversed(span.one_by_one()))
+            return self._next_calls(most)
+        most = max(1, min(most, _MAX_BATCH_BYTES * span.count // span.size_bytes))
+        if most < span.count:
+            waiting.appendleft(span)
+            span = span.split_off(most)
+        return span.one_by_one() if span.count == 1 else [span]
 
     def _send(self, calls: list[Call]) -> None:
         slot = heapq.heappop(self._free_slots) if self._free_slots else len(self._batches)
@@ -299,7 +349,7 @@ class Runner:
             work.shipped.shipment,
             work.number,
             int(work.style),
-            [call.input for call in calls],
+            calls[0].input if type(calls[0]) is Span else [call.input for call in calls],
             [ref.hex() for ref in refs],
             work.caching.pickled_outside if work.caching else None,
             self._measures_memory or self.lanes.learns_memory,
@@ -348,11 +398,17 @@ class Runner:
         if reply.node_without_journals is not None and not self._is_withdrawn:
             self._journals.add_node(reply.node_without_journals)
         self.counts.peak_bytes = max(self.counts.peak_bytes, reply.peak_bytes)
-        records: list[Any] = reply.records if reply.last is None else [*reply.records, reply.last]
+        records = reply.records
         batch.work.note_pace(len(records), reply.duration_s)
         if batch.is_single:
             outcomes.note_attempts(calls[0], reply.attempts)
-        records = records[batch.finished :]
+        span = calls[0] if calls else None
+        if type(span) is Span and reply.are_plain and outcomes.take_plain(span, records):
+            return
+        if type(span) is Span and len(records) < span.count:
+            outcomes.again.append(span)
+            batch.calls = [span.split_off(len(records))]
+        records, calls = records[batch.finished :], batch.take_apart()
         outcomes.take_records(calls, records, reply.reads_of_last)
         outcomes.again += calls[len(records) :]
 
@@ -366,7 +422,7 @@ class Runner:
             return
         if not batch.calls:
             return
-        culprit, *others = batch.calls
+        culprit, *others = batch.take_apart()
         outcomes.again += others
         if batch.is_single:
             outcomes.note_attempts(culprit, progress.attempts if progress else 1)
@@ -389,6 +445,8 @@ class Runner:
                 self._interrupt(self._batches.values(), force=True)
         if now >= self._look_at:
             self._look_at = now + _TICK_S / 2
+            for flush in list(self.readers):
+                flush()
             self._seal(
                 [each for each in self._unsealed() if each.sent_at < now - _STALL_S], _STALL_S
             )
@@ -404,13 +462,13 @@ class Runner:
                 batch.work.note_pace(batch.finished + 1, progress.age_s)
             elif older_than_s is not None or not is_complete:
                 continue
-            self._outcomes.again += batch.calls[1:]
+            self._outcomes.again += batch.take_apart()[1:]
             batch.calls, batch.is_sealed = batch.calls[:1], True
         self._requeue()
 
     def _take_progress(self, batch: Batch, progress: Progress) -> None:
         records = progress.records[batch.finished :]
-        self._outcomes.take_records(batch.calls, records)
+        self._outcomes.take_records(batch.take_apart(), records)
         batch.calls, batch.finished = batch.calls[len(records) :], len(progress.records)
 
     def _cancel(self, call: Call) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 from tidegate._sizes import MIB
 from tidegate.exceptions import RaySystemError
 from tidegate.jobs.backends import TaskLanes
 from tidegate.jobs.calls import Call, Work
+from tidegate.jobs.reading import Reader
 from tidegate.jobs.report import SHOW_EVERY_S, Report, naming_its_item
 from tidegate.jobs.runner import Runner
 from tidegate.jobs.submitting import Submitter, by_value
@@ -20,9 +21,8 @@ MAX_BYTES = 64 * MIB
 """For unfinished inputs, and again for results that wait, once each worker has one of each."""
 MAX_ITEMS = 50_000
 """How far the others go on behind one slow item."""
-_BATCHES_AHEAD = 4
-"""For each worker: one that runs, one in the engine's queue, and two to top those up from."""
-_READ_FOR_S = 0.005
+_BATCHES_AHEAD = 3
+"""For each worker: one that runs, one in the engine's queue, and one to top those up from."""
 _BLOCKING_READ_S = 0.1
 _RESULT_TIMEOUT_S = 0.02
 """After a read that blocked, results get this long to come before we risk another."""
@@ -36,13 +36,11 @@ class Stream:
         submitter: Submitter,
         lanes: TaskLanes,
         work: Work,
-        inputs: Iterator[Any],
+        inputs: Iterable[Any],
         ordered: bool,
     ) -> None:
-        self._submitter, self._lanes, self._work = submitter, lanes, work
-        self._inputs: Iterator[Any] | None = inputs
-        self._inputs_error: Exception | None = None
-        self._packer, self._ordered = submitter.packer(), ordered
+        self._lanes, self._work, self._ordered = lanes, work, ordered
+        self._reader = Reader(submitter, work, inputs, by_value)
         self._arrivals: deque[list[Call]] = deque()
         self._arrived = threading.Event()
         self._ready: deque[Call] = deque()
@@ -50,8 +48,8 @@ class Stream:
         self._report: Report | None = None
         self._has_blocked = False
         # Each count has one writer: the reader's thread,
-        self._read = self._next = self._given = self._answered = 0
-        self._read_bytes = self._answered_bytes = self._given_bytes = 0
+        self._next = self._given = self._answered = 0
+        self._answered_bytes = self._given_bytes = 0
         # or the runner's.
         self._ended = self._ended_bytes = self._made_bytes = 0
         self._is_held = False
@@ -64,22 +62,22 @@ class Stream:
         shows_progress: bool,
     ) -> Generator[Any, None, None]:
         runner = runner_for(self._deliver)
-        ready, read_at, caching = self._ready, 0, self._work.caching
+        ready, read_at, caching, reader = self._ready, 0, self._work.caching, self._reader
         try:
             runner.may_start = self._may_start
             if shows_progress:
                 self._report = Report(self._work.name, total, runner.counts)
-            while self._given < self._read or self._inputs is not None:
+            while self._given < reader.count or not reader.is_over:
                 if not ready or self._given >= read_at:
                     self._advance(runner)
                     read_at = self._given + self._work.batch_size // 2
                     if not ready:
                         continue
                 call = ready.popleft()
-                self._given += 1
+                self._given += call.count
                 self._given_bytes += call.result_bytes
                 if call.error is None:
-                    yield call.result
+                    yield from call.results
                 elif runner.setup_error is not None:
                     raise runner.setup_error
                 elif type(call.error) is RaySystemError:
@@ -89,8 +87,8 @@ class Stream:
                 else:
                     raise naming_its_item(call)
                 del call
-            if self._inputs_error is not None:
-                raise self._inputs_error
+            if reader.error is not None:
+                raise reader.error
         finally:
             runner.abort()
             ready.clear()
@@ -105,7 +103,7 @@ class Stream:
         """Read inputs while there is room. With nothing to hand out or to read, wait."""
         report = self._report
         self._take_arrivals()
-        if self._has_blocked and not self._ready and self._given < self._read:
+        if self._has_blocked and not self._ready and self._given < self._reader.count:
             self._arrived.wait(_RESULT_TIMEOUT_S)
             self._take_arrivals()
         # Behind inputs that trickle in, as from a camera, a finished result must not wait.
@@ -114,7 +112,7 @@ class Stream:
             report.show()
         if self._is_held:
             runner.wake()
-        if not self._ready and not has_read and self._given < self._read:
+        if not self._ready and not has_read and self._given < self._reader.count:
             runner.wait(self._arrived, None if report is None else SHOW_EVERY_S)
 
     def _take_arrivals(self) -> None:
@@ -130,18 +128,18 @@ class Stream:
         for call in calls:
             if call.index == wanted:
                 ready.append(call)
-                wanted += 1
+                wanted += call.count
             else:
                 early[call.index] = call
         while wanted in early:
-            ready.append(early.pop(wanted))
-            wanted += 1
+            ready.append(call := early.pop(wanted))
+            wanted += call.count
         self._next = wanted
 
     def _room(self) -> int:
-        width, waiting = self._lanes.width, self._read - self._given
-        unfinished = self._read - self._answered - self._ended
-        if unfinished > width and self._read_bytes - self._ended_bytes > MAX_BYTES:
+        width, waiting = self._lanes.width, self._reader.count - self._given
+        unfinished = self._reader.count - self._answered - self._ended
+        if unfinished > width and self._reader.size_bytes - self._ended_bytes > MAX_BYTES:
             return 0
         if self._holds_too_much():
             return 0
@@ -158,35 +156,11 @@ class Stream:
         )
 
     def _read_inputs(self, runner: Runner) -> bool:
-        inputs = self._inputs
-        if inputs is None or (room := self._room()) <= 0:
+        if self._reader.is_over or (room := self._room()) <= 0:
             return False
-        work, packer, item, add = self._work, self._packer, self._submitter.item, runner.add
-        now, size_bytes = time.monotonic, 0
-        stop_at = now() + _READ_FOR_S
-        for _ in range(room):
-            try:
-                value = next(inputs)
-            except StopIteration:
-                self._inputs = None
-                break
-            except Exception as error:
-                self._inputs, self._inputs_error = None, error
-                break
-            try:
-                call, is_answered = item(work, by_value(value), packer)
-            except Exception as error:
-                call, is_answered = self._submitter.failed(work, error), True
-            self._read += 1
-            if is_answered:
-                self._take_answered(call)
-            else:
-                self._read_bytes += call.size_bytes
-                add(call)
-            size_bytes += call.size_bytes + call.result_bytes
-            if size_bytes > MIB or now() > stop_at:
-                break
-        self._has_blocked = now() > stop_at + _BLOCKING_READ_S
+        began = time.monotonic()
+        self._reader.read(runner, room, self._take_answered)
+        self._has_blocked = time.monotonic() > began + _BLOCKING_READ_S
         return True
 
     def _take_answered(self, call: Call) -> None:
@@ -200,15 +174,16 @@ class Stream:
     # On the runner's thread
 
     def _deliver(self, calls: list[Call]) -> None:
-        input_bytes = result_bytes = 0
+        input_bytes = result_bytes = count = 0
         for call in calls:
+            count += call.count
             input_bytes += call.size_bytes
             result_bytes += call.result_bytes
             if call.refs:  # Frees its room in the store.
                 call.refs, call.input = (), ...
         self._ended_bytes += input_bytes
         self._made_bytes += result_bytes
-        self._ended += len(calls)
+        self._ended += count
         self._arrivals.append(calls)
         self._arrived.set()
 

@@ -62,6 +62,7 @@ class _Run:
         self.names: dict[type, str] = {}
         self.arguments: dict[str, Any] = {}
         self.watcher: Watcher | None = None
+        self.plain = attachments.PlainPickler()
 
     def load(self, packed: Any) -> Any:
         if type(packed) is Argument:
@@ -195,32 +196,27 @@ def _run_batch(order: Order, run: _Run) -> Reply:
     try:
         function = run.function_for(order)
     except Exception as error:
-        return Reply([], None, 0.0, 1, setup_error=_error_record(error, order.name, run))
+        return Reply([], False, 0.0, 1, setup_error=_error_record(error, order.name, run))
     writer, inputs, began = run.writer, order.inputs, time.monotonic()
     attempts = writer.begin(order.ticket, len(inputs)) if writer else 0
     # What a cache keeps must load on either engine.
     watcher = run.watcher
     packer = attachments.NamingPacker(run.pickler if watcher is None else Pickler, run.names)
 
-    def call(value: Any) -> bytes | Parcel:
-        try:
-            result = function(run.load(value) if type(value) in _PACKED else value)
-            if type(result) in UNPACKED and watcher is None:
-                return pickle.dumps(result, 5)
-            record = _result_record(result, order.name, packer)
-            return watcher.encoded + record if watcher and type(record) is bytes else record
-        except Exception as error:
-            return _error_record(error, order.name, run)
-
+    batch = _Batch(order, run, function, packer)
     if writer is not None and attempts and len(inputs) > 1:
-        records, last = _call_each(call, inputs, writer, order.ticket)
+        with (
+            writer.map(order.ticket) as mapping,
+            memoryview(mapping) as view,
+            view.cast("Q") as words,
+        ):
+            batch.call_each(inputs, mapping.write, words)
     else:  # With no journal, only the first may run: a death is then that one's.
-        record = call(inputs[0])
-        records, last = ([record], None) if isinstance(record, bytes) else ([], record)
+        batch.call_each(inputs[:1], len, [0] * (journal.ENDS + 1))
     assert current.engine is not None
     return Reply(
-        records,
-        last,
+        batch.records,
+        batch.are_plain,
         time.monotonic() - began,
         attempts or 1,
         meminfo.own_peak_bytes() if order.measures_memory else 0,
@@ -229,29 +225,60 @@ def _run_batch(order: Order, run: _Run) -> Reply:
     )
 
 
-def _call_each(
-    call: Callable[[Any], bytes | Parcel],
-    inputs: list[Any],
-    writer: journal.Writer,
-    ticket: journal.Ticket,
-) -> tuple[list[bytes], Parcel | None]:
-    records: list[bytes] = []
-    now, serial, sealed = time.monotonic, ticket.serial, journal.SEALED
-    stop_at, end, room = now() + SLICE_S, journal.RECORDS_AT, journal.SLOT_BYTES - 1
-    with writer.map(ticket) as mapping, memoryview(mapping) as view, view.cast("Q") as words:
+class _Batch:
+    def __init__(
+        self, order: Order, run: _Run, function: Callable[[Any], Any], packer: attachments.Packer
+    ) -> None:
+        self._order, self._run, self._function, self._packer = order, run, function, packer
+        self.records: list[Any] = []
+        self.are_plain = run.watcher is None
+
+    def call_each(self, inputs: list[Any], write: Callable[[bytes], object], words: Any) -> None:
+        """This runs for each item of a map, so what is usual takes no further call."""
+        function, run, add, dumps = (
+            self._function,
+            self._run,
+            self.records.append,
+            self._run.plain.dumps,
+        )
+        now, serial, sealed, number = (
+            time.monotonic,
+            self._order.ticket.serial,
+            journal.SEALED,
+            journal.NUMBER,
+        )
+        stop_at, end, room = now() + SLICE_S, journal.RECORDS_AT, journal.SLOT_BYTES - 1
+        is_watched, loads = run.watcher is not None, pickle.loads
         for index, value in enumerate(inputs, journal.ENDS):
-            record = call(value)
-            if type(record) is not bytes:
-                return records, record  # type: ignore[return-value]
-            records.append(record)
-            end += len(record)
-            if end > room:
-                break
-            mapping.write(record)
+            record: Any
+            try:
+                if type(value) in _PACKED:
+                    value = loads(value) if type(value) is bytes else run.load(value)
+                result = function(value)
+                if type(result) is int and 0 <= result < number and not is_watched:
+                    add(result)
+                    words[index] = number + result
+                    if words[sealed] == serial or now() > stop_at:
+                        return
+                    continue
+                record = None if is_watched else dumps(result)
+                if record is None:
+                    record = self._record_of(result)
+                add(result if type(result) in UNPACKED and not is_watched else record)
+            except Exception as error:
+                self.are_plain = False
+                add(record := _error_record(error, self._order.name, run))
+            if type(record) is not bytes or (end := end + len(record)) > room:
+                return
+            write(record)
             words[index] = end
             if words[sealed] == serial or now() > stop_at:
-                break
-    return records, None
+                return
+
+    def _record_of(self, result: Any) -> bytes | Parcel:
+        record, watcher = _result_record(result, self._order.name, self._packer), self._run.watcher
+        self.are_plain &= type(record) is bytes and record[0] == pickle.PROTO[0]
+        return watcher.encoded + record if watcher and type(record) is bytes else record
 
 
 def _result_record(result: Any, name: str, packer: attachments.Packer) -> bytes | Parcel:
@@ -318,5 +345,5 @@ class PoolProcess:
 
     def run(self, order: Order, *arguments: Any) -> Reply:
         if self._error is not None:
-            return Reply([], None, 0.0, 1, setup_error=self._error)
+            return Reply([], False, 0.0, 1, setup_error=self._error)
         return run_batch(order, *arguments)

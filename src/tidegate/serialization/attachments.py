@@ -12,7 +12,7 @@ import operator
 import pickle
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -22,6 +22,8 @@ from tidegate.engine.refs import ActorReference, ObjectRef
 LARGE_BYTES = 64 * KIB
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
+_PLAIN = ATOMS | {tuple, list, dict, set, frozenset}
+_MAX_PLAIN_BYTES = 2 * KIB
 _HEADER = struct.Struct("<cI")
 _decode_layout = msgspec.msgpack.Decoder(tuple[list[int], list[str | None]]).decode
 
@@ -51,6 +53,45 @@ class Parcel:
 
 Packed = bytes | Parcel
 """Bytes are a small pickle with nothing attached."""
+
+
+class OnlyPlain(pickle.Pickler):
+    """Raises TypeError for all but Python's own types, which it writes with no call of ours."""
+
+    def reducer_override(self, obj: Any) -> NoReturn:
+        raise TypeError
+
+
+class PlainPickler(list[bytes]):
+    """For many small values in a row, on one thread. To make a pickler costs more than to use it."""
+
+    def write(self, data: bytes) -> None:
+        if self or len(data) >= LARGE_BYTES:  # So that a large value is not pickled whole, twice.
+            raise OverflowError
+        self.append(data)
+
+    def __init__(self) -> None:
+        self._renew()
+
+    def _renew(self) -> None:
+        pickler = OnlyPlain(self, 5)
+        self._dump, self._forget = pickler.dump, pickler.clear_memo
+
+    def dumps(self, value: Any) -> bytes | None:
+        """Return None if it has other types in it, or is large."""
+        if type(value) not in _PLAIN:
+            return None
+        try:
+            self._dump(value)
+        except (TypeError, RecursionError, OverflowError):
+            self[:] = [b""]
+        else:
+            if len(self[0]) < _MAX_PLAIN_BYTES:
+                self._forget()
+                return self.pop()
+        pickled = self.pop()
+        self._renew()  # Its memo has grown, and would be slow to clear.
+        return pickled or None
 
 
 class Packer:

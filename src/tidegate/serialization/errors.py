@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
@@ -53,12 +53,17 @@ def unpack_error(payload: bytes, loads: Callable[[bytes], Any] = pickle.loads) -
     except Exception as problem:
         cause = UnserializableException(f"The exception could not be loaded ({problem}):\n{text}")
     if stack is not None:
-        import tblib
-
-        cause.with_traceback(tblib.Traceback.from_dict(stack).as_traceback())
+        cause.with_traceback(next(_rebuilt(stack)))
     error = RayTaskError(name, text, cause, pid)
     # A task's SystemExit or KeyboardInterrupt must not end the process that reads its result.
     return error.as_instanceof_cause() if isinstance(cause, Exception) else error
+
+
+def _rebuilt(stack: dict[str, Any]) -> Iterator[TracebackType]:
+    """Each frame keeps its caller's, and all their variables. A generator's has no caller."""
+    import tblib
+
+    yield tblib.Traceback.from_dict(stack).as_traceback()
 
 
 def earns_retry(error: BaseException, retry_on: RetryOn) -> bool:

@@ -39,17 +39,25 @@ def digest(
     value: Any, label: str = "it", with_versions: bool = True, lenient: bool = False
 ) -> bytes:
     """What has no content, such as a connection, raises; if `lenient`, its type counts."""
-    fingerprint = Fingerprint()
+
+    def of_reference(ref: ObjectRef[Any]) -> bytes:
+        return digest(_fetched(ref), " -> its value", with_versions, lenient)
+
+    fingerprint = Fingerprint(of_reference)
     fingerprint.is_lenient = lenient
     return xxh3_128_digest(fingerprint.encode(value, label) + fingerprint.finish(with_versions))
 
 
+def _fetched(ref: ObjectRef[Any]) -> Any:
+    engine = current.connected()
+    assert engine is not None
+    return engine.get([ref], None)[0]
+
+
 def fetched_digest(ref: ObjectRef[Any]) -> bytes:
     def make() -> bytes:
-        engine, fingerprint = current.connected(), Fingerprint()
-        assert engine is not None
-        value = engine.get([ref], None)[0]
-        return fingerprint.encode(value, " -> its value") + fingerprint.finish()
+        fingerprint = Fingerprint()
+        return fingerprint.encode(_fetched(ref), " -> its value") + fingerprint.finish()
 
     return cached(_by_reference, ref.hex(), make, _MAX_REFERENCES)
 

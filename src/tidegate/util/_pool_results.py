@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import builtins
+import itertools
 import multiprocessing.pool
 import sys
 import threading
@@ -12,6 +14,7 @@ from typing import Any, Self
 
 from tidegate import _doubts
 from tidegate._cpu_release import Lend
+from tidegate.jobs.gathering import Gathering, Outcome
 
 Callback = Callable[[Any], object] | None
 
@@ -58,16 +61,17 @@ class AsyncResult(multiprocessing.pool.AsyncResult[Any]):
             raise self._error[1]
         return self._value
 
-    def take(self, place: int, value: Any, error: BaseException | None) -> bool:
+    def take(self, place: int, count: int, outcome: Outcome) -> bool:
         """Return whether that was the last. A map that has failed waits for its other calls."""
+        values, error = outcome
         with self._lock:
             if self._left <= 0:
                 return False
             if error is None:
-                self._value[place] = value
+                self._value[place : place + count] = values
             elif self._error is None or place < self._error[0]:
                 self._error = place, error
-            self._left -= 1
+            self._left -= count
             if self._left:
                 return False
         self._finish()
@@ -100,62 +104,40 @@ class AsyncResult(multiprocessing.pool.AsyncResult[Any]):
 class IMapIterator(multiprocessing.pool.IMapIterator):  # type: ignore[type-arg]
     def __init__(self, pool: object, wait: Lend, is_ordered: bool, is_chunked: bool) -> None:
         self._pool: object = pool
-        self._wait, self._is_ordered, self._is_chunked = wait, is_ordered, is_chunked
-        self._ready: deque[tuple[Any, BaseException | None]] = deque()
-        self._early: dict[int, tuple[Any, BaseException | None]] = {}
-        self._count: int | None = None
-        self._next = self.taken = 0
-        self.is_over = False
-        self._changed, self._lock = threading.Event(), threading.Lock()
+        self._gathering, self._is_chunked = Gathering(wait, is_ordered), is_chunked
+        self._values: deque[Any] = deque()
 
     def __iter__(self) -> Self:
         return self
 
     def next(self, timeout: float | None = None) -> Any:
         while True:
-            with self._lock:
-                if self._ready:
-                    value, error = self._ready.popleft()
-                    break
-                if self.is_over:
-                    raise StopIteration
-                self._changed.clear()
-            if not self._wait(self._changed, timeout):
-                raise TimeoutError
-        if error is not None:
-            raise error
-        return value
+            try:
+                return self._values.popleft()
+            except IndexError:
+                pass
+            try:
+                outcome = self._gathering.next(timeout)
+            except builtins.TimeoutError:
+                raise TimeoutError from None
+            if outcome is None:
+                raise StopIteration
+            if outcome[1] is not None:
+                raise outcome[1]
+            self._values += itertools.chain(*outcome[0]) if self._is_chunked else outcome[0]
 
     __next__ = next
 
-    def take(self, place: int, value: Any, error: BaseException | None) -> bool:
-        with self._lock:
-            if self.is_over:
-                return False
-            self._early[place if self._is_ordered else self.taken] = value, error
-            self.taken += 1
-            while self._next in self._early:
-                value, error = self._early.pop(self._next)
-                self._next += 1
-                values = value if self._is_chunked and error is None else (value,)
-                self._ready += [(each, error) for each in values]
-            return self._announce()
+    def take(self, place: int, count: int, outcome: Outcome) -> bool:
+        return self._let_go_if(self._gathering.take(place, count, outcome))
 
     def set_count(self, count: int) -> bool:
-        with self._lock:
-            self._count = count
-            return self._announce()
+        return self._let_go_if(self._gathering.set_count(count))
 
     def end(self, error: BaseException) -> None:
-        with self._lock:
-            if not self.is_over:
-                self._ready.append((None, error))
-                self._count = self.taken
-                self._announce()
+        self._gathering.end(error)
+        self._pool = None
 
-    def _announce(self) -> bool:
-        if self.taken == self._count:
-            self.is_over, self._pool = True, None
-        if (self._ready or self.is_over) and not self._changed.is_set():
-            self._changed.set()
-        return self.is_over
+    def _let_go_if(self, is_over: bool) -> bool:
+        self._pool = None if is_over else self._pool
+        return is_over

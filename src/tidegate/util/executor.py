@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import functools
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, InvalidStateError
@@ -21,14 +22,17 @@ from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.jobs import backends, submitting
 from tidegate.jobs.calls import Call, Work
+from tidegate.jobs.gathering import Gathering
 from tidegate.jobs.messages import Style
 from tidegate.jobs.outcomes import is_death
+from tidegate.jobs.reading import Reader
 from tidegate.jobs.runner import Runner
 
 __all__ = ["Executor"]
 
 T = TypeVar("T")
 
+_MAX_READ_AT_ONCE = 20_000
 _STYLE = Style.KEYWORDS | Style.FRESH
 
 _runners: weakref.WeakSet[Runner] = weakref.WeakSet()
@@ -114,7 +118,12 @@ class Executor(concurrent.futures.Executor):
     ) -> Iterator[T]:
         """As the standard one. Short calls are batched whatever the `chunksize`."""
         checks.count(options.get("chunksize", 1), "chunksize", 1)
-        return super().map(_Mapped(fn), *iterables, **options)
+        if "cache" in self._options or not options.keys() <= {"chunksize", "timeout"}:
+            return super().map(_Mapped(fn), *iterables, **options)
+        timeout_s = options.get("timeout")
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        session = self._current_session()
+        return _results(session.runner, session.start_map(fn, iterables), deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """With `cancel_futures`, calls that have begun still finish."""
@@ -128,6 +137,17 @@ class Executor(concurrent.futures.Executor):
         runner.close()
         if wait and not runner.is_own_thread():
             runner.wait(runner.ended)
+
+
+def _results(runner: Runner, gathering: Gathering, deadline: float | None) -> Iterator[Any]:
+    try:
+        while outcome := gathering.next(deadline and max(0, deadline - time.monotonic())):
+            if outcome[1] is not None:
+                raise outcome[1]
+            yield from outcome[0]
+    finally:
+        if not gathering.is_over:
+            runner.drop_all_of(gathering)
 
 
 class _Mapped:
@@ -150,13 +170,35 @@ class _Session:
     def __init__(self, now: Engine, places: backends.Lanes, options: opts.Options) -> None:
         self._actors = places if isinstance(places, backends.ActorLanes) else None
         self._submitter = submitting.Submitter(now, options, self._actors is not None)
-        deliver = functools.partial(_deliver, self._actors)
-        self.runner = Runner(now, places, deliver, self._submitter.store)
+        self._deliver = functools.partial(_deliver, self._actors)
+        self.runner = Runner(now, places, self._deliver, self._submitter.store)
         _runners.add(self.runner)
 
-    def prepare(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> tuple[_Future, bool]:
+    def _check(self) -> None:
         if self._actors is not None and self._actors.initializer_has_failed:
             raise _broken_by_initializer()
+
+    def start_map(self, fn: Any, iterables: tuple[Iterable[Any], ...]) -> Gathering:
+        """Read all inputs, as the standard executor does, but make no future for each."""
+        self._check()
+        gathering, is_single = Gathering(self.runner.wait), len(iterables) == 1
+        work = self._submitter.work(fn, Style.FRESH if is_single else Style.FRESH | Style.STAR)
+        inputs = iterables[0] if is_single else zip(*iterables, strict=False)
+        prepare = submitting.by_value if is_single else lambda a: tuple(map(submitting.by_value, a))
+        reader = Reader(self._submitter, work, inputs, prepare, gathering)
+
+        def refuse(call: Call) -> None:
+            raise call.error or AssertionError
+
+        while not reader.is_over:
+            reader.read(self.runner, _MAX_READ_AT_ONCE, refuse)
+        if reader.error is not None:
+            raise reader.error
+        gathering.set_count(reader.count)
+        return gathering
+
+    def prepare(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> tuple[_Future, bool]:
+        self._check()
         submitter, is_mapped = self._submitter, type(fn) is _Mapped
         if not is_mapped:
             work, packer = submitter.work(fn, _STYLE, is_for_a_map=False), submitter.packer(False)
@@ -209,7 +251,7 @@ class _Future(LendingFuture):
 def _deliver(actors: backends.ActorLanes | None, calls: list[Call]) -> None:
     for call in calls:
         future, error, call.owner = call.owner, call.error, None
-        if type(error) is CancelledError:
+        if type(error) is CancelledError and type(future) is not Gathering:
             future.end_as_cancelled()
             continue
         if error is not None and actors is not None and actors.initializer_has_failed:
@@ -217,6 +259,9 @@ def _deliver(actors: backends.ActorLanes | None, calls: list[Call]) -> None:
         elif error is not None and is_death(error):
             death: Any = type(error)
             error = _also_broken(death)(*error.args)
+        if type(future) is Gathering:
+            future.take(call.index, call.count, (call.results, error))
+            continue
         with contextlib.suppress(InvalidStateError):  # It was cancelled just now.
             future.set_result(call.result) if error is None else future.set_exception(error)
             future.call = None

@@ -19,7 +19,9 @@ from tidegate.api import checks, lifecycle
 from tidegate.exceptions import RayActorError, RayTaskError
 from tidegate.jobs import backends, submitting
 from tidegate.jobs.calls import Call, Work
+from tidegate.jobs.gathering import Outcome
 from tidegate.jobs.messages import Style
+from tidegate.jobs.reading import Reader
 from tidegate.jobs.runner import Runner
 from tidegate.util._pool_results import AsyncResult, Callback, IMapIterator
 
@@ -29,6 +31,7 @@ _Result = AsyncResult | IMapIterator
 
 _MAX_READ_AHEAD_BYTES = 64 * MIB
 _BATCHES_AHEAD = 4
+_MAX_READ_AT_ONCE = 20_000
 
 
 class _Jobs:
@@ -55,56 +58,63 @@ class _Jobs:
         except Exception as error:
             return error
 
+    def apply(self, result: AsyncResult, work: Work | Exception, arguments: Any) -> None:
+        try:
+            if isinstance(work, Exception):
+                raise work
+            call, _ = self._submitter.item(work, arguments, self._submitter.packer(False))
+        except Exception as error:
+            self._take(result, 0, 1, ([], error))
+        else:
+            call.index, call.owner = 0, result
+            self.runner.add(call)
+
     def feed(self, result: _Result, work: Work | Exception, inputs: Iterable[Any]) -> None:
         """Whatever goes wrong with an input, or with reading it, is the result in its place."""
-        submitter, add, place = self._submitter, self.runner.add, 0
-        packer = submitter.packer(isinstance(work, Work) and Style.FRESH not in work.style)
-        is_lazy = isinstance(result, IMapIterator)
+        count, is_lazy = 0, isinstance(result, IMapIterator)
         try:
-            for value in inputs:
-                if self._is_terminated:
-                    return
-                try:
-                    if isinstance(work, Exception):
-                        raise work
-                    call, _ = submitter.item(work, value, packer)
-                except Exception as error:
-                    self._take(result, place, None, error)
-                else:
-                    call.owner = result, place
-                    add(call)
-                    if is_lazy and self._is_far_ahead(work, call):
-                        self._wait_for_room(work, call)
-                place += 1
+            if isinstance(work, Exception):
+                for count, _ in enumerate(inputs, 1):
+                    self._take(result, count - 1, 1, ([], work))
+            else:
+                reader = Reader(self._submitter, work, inputs, owner=result)
+                while not reader.is_over and not self._is_terminated:
+                    room = self._wait_for_room(work) if is_lazy else _MAX_READ_AT_ONCE
+                    reader.read(self.runner, room, lambda call: self._deliver([call]))
+                count = reader.count
+                if reader.error is not None:
+                    raise reader.error
         except Exception as error:
-            self._take(result, place, None, error)
-            place += 1
-        if isinstance(result, IMapIterator) and result.set_count(place):
+            self._take(result, count, 1, ([], error))
+            count += 1
+        if isinstance(result, IMapIterator) and not self._is_terminated and result.set_count(count):
             self.forget(result)
 
-    def _is_far_ahead(self, work: Work, last: Call) -> bool:
-        width, waiting = self.runner.lanes.width, len(self.runner.queue)
-        if waiting > width and waiting * last.size_bytes > _MAX_READ_AHEAD_BYTES:
-            return True
-        return waiting > _BATCHES_AHEAD * width * work.batch_size
-
-    def _wait_for_room(self, work: Work, last: Call) -> None:
+    def _wait_for_room(self, work: Work) -> int:
         with self._progress:
-            while self._is_far_ahead(work, last) and not self._is_terminated:
+            while not self._is_terminated:
+                width, waiting = self.runner.lanes.width, list(self.runner.queue)
+                count = sum(call.count for call in waiting)
+                is_full = (
+                    count > width
+                    and sum(call.size_bytes for call in waiting) > _MAX_READ_AHEAD_BYTES
+                )
+                if not is_full and (room := _BATCHES_AHEAD * width * work.batch_size - count) > 0:
+                    return room
                 self._progress.wait(0.1)
+        return 0
 
     def _deliver(self, calls: list[Call]) -> None:
         for call in calls:
             error = call.error
             if isinstance(error, RayTaskError):
                 error.cause.__cause__, error = error, error.cause
-            result, place = call.owner
-            self._take(result, place, call.result, error)
+            self._take(call.owner, call.index, call.count, (call.results, error))
         with self._progress:
             self._progress.notify_all()
 
-    def _take(self, result: _Result, place: int, value: Any, error: BaseException | None) -> None:
-        if result.take(place, value, error):
+    def _take(self, result: _Result, place: int, count: int, outcome: Outcome) -> None:
+        if result.take(place, count, outcome):
             self.forget(result)
 
     def forget(self, result: _Result) -> None:
@@ -205,7 +215,7 @@ class Pool(multiprocessing.pool.ThreadPool):
             result := AsyncResult(self, jobs.runner.wait, None, False, callback, error_callback)
         )
         can_start = jobs.runner.has_room
-        jobs.feed(result, jobs.work(func, Style.KEYWORDS | Style.FRESH), [call])
+        jobs.apply(result, jobs.work(func, Style.KEYWORDS | Style.FRESH), call)
         _doubts.tell_of_call(result)
         if can_start:
             jobs.runner.hand_over()
@@ -251,7 +261,7 @@ class Pool(multiprocessing.pool.ThreadPool):
         *callbacks: Callback,
     ) -> AsyncResult:
         self._check_running()  # type: ignore[attr-defined]
-        jobs, inputs = self._jobs, list(iterable)
+        jobs, inputs = self._jobs, iterable if type(iterable) is range else list(iterable)
         if chunksize is None and self._maxtasksperchild is not None:  # It counts these chunks.
             chunksize = max(1, -(-len(inputs) // (4 * self._processes)))
         if chunksize is not None and checks.count(chunksize, "chunksize", 1) > 1:

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import contextlib
 import faulthandler
 import gc
 import os
-import resource
 import signal
 import sys
 import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 from tidegate._os import meminfo
 from tidegate._sizes import MIB, format_size
 from tidegate.embedded.forking import hazards, libraries, seeds
 from tidegate.serialization import serializers
-
-T = TypeVar("T")
 
 _MAX_HEAP_BYTES = 512 * MIB
 _kept: list[object] = []
@@ -87,11 +83,10 @@ def _is_default(action: str, category: type) -> bool:
 
 
 def _close_files(own_fds: frozenset[int]) -> None:
-    """Their numbers stay taken, since the driver's objects still have them."""
+    hazards.disarm_descriptors(own_fds)
     nowhere = os.open(os.devnull, os.O_RDWR)
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        if fd not in own_fds and fd not in (2, nowhere) and os.path.lexists(f"/proc/self/fd/{fd}"):
-            os.dup2(nowhere, fd, inheritable=fd < 2)
+    for fd in (0, 1):
+        os.dup2(nowhere, fd)
     if nowhere > 2:
         os.close(nowhere)
     _kept.extend((sys.stdin, sys.stdout, sys.stderr))
@@ -141,24 +136,3 @@ def _reset_logging() -> None:
     logging._handlerList[:] = [ref for ref in logging._handlerList if ref() not in handlers]
     logging.root.handlers = []
     logging.root.setLevel(logging.WARNING)
-
-
-def on_a_new_thread(fork: Callable[[], T]) -> T:
-    """A child that is forked there has none of the driver's stack, context or thread's state."""
-    outcome: list[Any] = []
-    done = _thread.allocate_lock()
-    done.acquire()
-
-    def run() -> None:
-        try:
-            _thread.stack_size(before)
-            outcome.append(fork())
-        finally:
-            done.release()
-
-    limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
-    before = _thread.stack_size(limit if 8 * MIB < limit < 256 * MIB else 8 * MIB)
-    _thread.start_new_thread(run, ())
-    done.acquire()
-    result: T = outcome[0]
-    return result

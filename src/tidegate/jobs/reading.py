@@ -1,0 +1,136 @@
+"""Reads a map's inputs into calls. Those of Python's own types share a `Span`."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tidegate._sizes import MIB
+from tidegate.jobs.calls import Call, Span, Work
+from tidegate.jobs.messages import SHORT_TEXT, UNPACKED
+from tidegate.jobs.packing import SMALL_INPUT_BYTES
+from tidegate.jobs.runner import Runner
+from tidegate.jobs.submitting import Submitter
+from tidegate.serialization.attachments import PlainPickler
+
+READ_FOR_S = 0.005
+
+
+class Reader:
+    def __init__(
+        self,
+        submitter: Submitter,
+        work: Work,
+        inputs: Iterable[Any],
+        prepare: Callable[[Any], Any] | None = None,
+        owner: object = None,
+    ) -> None:
+        """`prepare` is for an input that may be or hold a reference."""
+        self._submitter, self._work, self._prepare, self._owner = submitter, work, prepare, owner
+        self._is_in_memory = type(inputs) in (list, tuple, range)
+        self._inputs, self._packer = iter(inputs), submitter.packer()
+        self._plain = PlainPickler()
+        self._unsent: list[Any] = []
+        self._lock = threading.Lock()
+        self._runner: Runner | None = None
+        self.count = self.size_bytes = 0
+        """Of the inputs that have become calls, and the size of those that were sent."""
+        self.is_over = False
+        self.error: Exception | None = None
+        """What reading the inputs has raised."""
+
+    def read(self, runner: Runner, room: int, on_answer: Callable[[Call], object]) -> None:
+        """Add calls for a moment. `on_answer` gets each that has its result or error already."""
+        self._runner = runner
+        runner.readers.add(self.flush)  # What is read starts, even if the next read blocks.
+        if runner.has_room and not self._is_in_memory:
+            runner.wake()
+        try:
+            self._read(room, on_answer)
+        finally:
+            self.flush()
+            runner.readers.discard(self.flush)
+
+    def _read(self, room: int, on_answer: Callable[[Call], object]) -> None:
+        add, dumps, now = self._unsent.append, self._plain.dumps, time.monotonic
+        stop_at, size_bytes, is_shared = now() + READ_FOR_S, 0, self._work.caching is None
+        inputs = self._inputs
+        if self._is_in_memory and is_shared:
+            room -= self._read_in_bulk(room)
+        for _ in range(room):
+            try:
+                value = next(inputs)
+            except StopIteration:
+                self.is_over = True
+                return
+            except Exception as error:
+                self.is_over, self.error = True, error
+                return
+            kind = type(value)
+            if is_shared and (kind in UNPACKED or (kind is str and len(value) < SHORT_TEXT)):
+                add(value)
+            elif is_shared and (pickled := dumps(value)) is not None:
+                add(pickled)
+                size_bytes += len(pickled)
+            else:
+                size_bytes += self._add_alone(value, on_answer)
+            if size_bytes > MIB or now() > stop_at:
+                return
+
+    def _read_in_bulk(self, room: int) -> int:
+        """Take numbers and short texts with no step for each. Return how many."""
+        inputs: Any = self._inputs
+        _, (source,), *at = inputs.__reduce__()
+        start = (at and at[0]) or 0
+        values = source[start : start + room]
+        kinds = {int} if type(values) is range else set(map(type, values))
+        is_text = kinds == {str} and max(map(len, values)) < SHORT_TEXT
+        if not is_text and not kinds <= UNPACKED:
+            self._is_in_memory = False  # Or each moment would begin with this search.
+            return 0
+        self._unsent += itertools.islice(inputs, len(values))
+        return len(values)
+
+    def _add_alone(self, value: Any, on_answer: Callable[[Call], object]) -> int:
+        submitter, work, prepare = self._submitter, self._work, self._prepare
+        try:
+            call, is_answered = submitter.item(
+                work, prepare(value) if prepare else value, self._packer
+            )
+        except Exception as error:
+            call, is_answered = submitter.failed(work, error), True
+        if self._unsent:
+            self.flush()
+        with self._lock:
+            self._number(call)
+            if not is_answered:
+                self._send(call)
+        if is_answered:
+            on_answer(call)
+        return call.size_bytes + call.result_bytes
+
+    def flush(self) -> None:
+        """Any thread may call this."""
+        with self._lock:
+            sent = self._unsent[:]
+            if sent:
+                del self._unsent[: len(sent)]
+                size_bytes = SMALL_INPUT_BYTES * len(sent)
+                if not UNPACKED.issuperset(map(type, sent)):
+                    size_bytes += sum(map(operator.length_hint, sent))
+                span = Span(self._work, 0, sent, (), size_bytes)
+                self._number(span)
+                self._send(span)
+
+    def _number(self, call: Call) -> None:
+        call.index, call.owner = self.count, self._owner
+        self.count += call.count
+
+    def _send(self, call: Call) -> None:
+        assert self._runner is not None
+        self.size_bytes += call.size_bytes
+        self._runner.add(call)
