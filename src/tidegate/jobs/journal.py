@@ -8,6 +8,7 @@ caller's, and workers reach it through /proc.
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import mmap
 import os
@@ -90,9 +91,10 @@ class Journals:
         """Kill these batches' workers. Ray's own `cancel` cannot, while their GIL is held."""
         for ticket in tickets:
             pid = self._header(ticket)[PID]
-            files = procfs.open_files(pid).values() if pid else ()
-            if any(self._address.name in each for each in files):  # It is still that process.
-                signal_tree(pid, signal.SIGKILL)
+            with contextlib.suppress(OSError):
+                files = procfs.open_files(pid).values() if pid else ()
+                if any(self._address.name in each for each in files):  # It is still that process.
+                    signal_tree(pid, signal.SIGKILL)
 
     def _header(self, ticket: Ticket) -> tuple[int, ...]:
         return _header_of(self._fd, ticket)

@@ -105,8 +105,8 @@ class Order(NamedTuple):
 
 class Reply(NamedTuple):
     records: list[Any]
-    """For the first so many inputs; the others were not begun. A number, or None, stands for itself.
-    A result that is large or holds references is a `Parcel`, and ends its batch."""
+    """For the first so many inputs; the others were not begun. A number or None stands for
+    itself. A result that is large or holds references is a `Parcel`, and ends its batch."""
     are_plain: bool
     """All records are bare pickles or stand for themselves."""
     duration_s: float

@@ -54,6 +54,7 @@ class Reader:
         finally:
             self.flush()
             runner.readers.discard(self.flush)
+            self._runner = None  # Or a cycle would keep the function, and all that it has stored.
 
     def _read(self, room: int, on_answer: Callable[[Call], object]) -> None:
         add, dumps, now = self._unsent.append, self._plain.dumps, time.monotonic

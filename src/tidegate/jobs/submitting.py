@@ -48,11 +48,8 @@ def task_options(options: opts.Options, what: str) -> dict[str, Any]:
     """Check the options of `@remote` for calls that each have one result."""
     for name in options.keys() & _OF_POOLS:
         raise ValueError(f"{name!r} is not an option of {what}. {_OF_POOLS[name]}")
-    opts.check_names(
-        options.keys() - _NOT_FOR_MAPS,
-        [name for name in opts.TASK if name not in _NOT_FOR_MAPS],
-        what,
-    )
+    known = tuple(name for name in opts.TASK if name not in _NOT_FOR_MAPS)
+    opts.check_names({k: v for k, v in options.items() if k not in _NOT_FOR_MAPS}, known, what)
     given = opts.merged({}, options)
     for name in _NOT_FOR_MAPS:
         if given.pop(name, 1) != 1:

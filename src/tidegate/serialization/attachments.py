@@ -63,7 +63,7 @@ class OnlyPlain(pickle.Pickler):
 
 
 class PlainPickler(list[bytes]):
-    """For many small values in a row, on one thread. To make a pickler costs more than to use it."""
+    """For many small values in a row, on one thread. A pickler costs more to make than to use."""
 
     def write(self, data: bytes) -> None:
         if self or len(data) >= LARGE_BYTES:  # So that a large value is not pickled whole, twice.

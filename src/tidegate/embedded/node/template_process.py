@@ -59,6 +59,7 @@ def _run_template(number: int, payload: bytes) -> None:
         if reason := _import_all(link, start.modules, job.warm_start.way == "named"):
             link.send([wire.TemplateReady(reason)])
             link.drain()
+            link.next_message()  # The node kills us once it has heard why.
             return
         birth.note_thread_pools()
     link.send([wire.TemplateReady(None)])

@@ -194,6 +194,7 @@ class Templates:
                 server.deadline = time.monotonic() + _IMPORT_TIMEOUT_S
             elif isinstance(news, wire.TemplateReady) and news.obstacle is not None:
                 self._blame(server, news.obstacle)
+                self.kill(server.number)
             elif isinstance(news, wire.TemplateReady):
                 server.is_ready, server.importing, server.deadline = True, "", math.inf
                 self._poller.send(link, list(server.children.values()))
