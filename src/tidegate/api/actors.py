@@ -9,7 +9,7 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable
-from types import CodeType, SimpleNamespace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar, overload
 
 from tidegate import _doubts, _libraries
@@ -37,6 +37,7 @@ from tidegate.engine.protocol import ActorClient, Code, Submit
 from tidegate.engine.refs import ActorReference
 from tidegate.exceptions import TidegateWarning
 from tidegate.serialization.unsendable import UnsendableArguments
+from tidegate.usercode import bytecode
 from tidegate.usercode.instances import has_async_constructor
 
 if TYPE_CHECKING:
@@ -254,15 +255,10 @@ def _code_digest(cls: type) -> bytes:
     """Of its methods alone: globals may differ between processes of one program."""
     import xxhash
 
-    def plain(value: object) -> object:
-        if isinstance(value, CodeType):
-            return value.co_code, value.co_names, list(map(plain, value.co_consts))
-        return sorted(map(repr, value)) if isinstance(value, frozenset) else value
-
     declared = {name: inspect.getattr_static(cls, name, None) for name in dir(cls)}
     functions = {name: getattr(each, "__func__", each) for name, each in declared.items()}
     codes = {
-        name: plain(getattr(inspect.unwrap(each), "__code__", None))
+        name: bytecode.as_text(getattr(inspect.unwrap(each), "__code__", None))
         for name, each in functions.items()
         if inspect.isfunction(each)
     }

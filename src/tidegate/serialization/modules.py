@@ -32,7 +32,7 @@ def find(name: str, file: str | None) -> ModuleType:
     importlib.invalidate_caches()
     path = os.path.splitext(file)[0].removesuffix(f"{os.sep}__init__")
     if (folder := path.removesuffix(os.sep + name.replace(".", os.sep))) != path:
-        sys.path.append(folder)
+        sys.path.append(folder or os.sep)
         return importlib.import_module(name)
     spec: Any = importlib.util.spec_from_file_location(name, file)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

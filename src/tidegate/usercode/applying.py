@@ -22,7 +22,7 @@ from tidegate._locks import RLock
 from tidegate.engine import current
 from tidegate.engine.refs import ObjectRef
 from tidegate.serialization import attachments, by_value, modules, script
-from tidegate.usercode import bytecode, definitions, generators, places, process
+from tidegate.usercode import bytecode, definitions, generators, opaque, places, process
 from tidegate.usercode import states as st
 from tidegate.usercode.definitions import ABSENT
 from tidegate.usercode.places import BASES, NAMES, ROOT, SHAPE, SUBCLASSES, Place, Places
@@ -128,6 +128,8 @@ class Loaded:
         """Keeps the classes alive."""
         self._pending: dict[tuple[str, str], st.Group] = {}
         self._levels: list[list[Any]] = []
+        self.lacking: dict[tuple[str, str], list[opaque.Spot]] = {}
+        """Of the places that are being loaded: where we have nothing for what cannot be sent."""
         self._root = _calls.setdefault(state.root, Space(None, False))
         self.root: Any = None
 
@@ -241,6 +243,8 @@ class Loaded:
         values = self._values(group) if any(wanted) else wanted
         source, _edition = object(), _edition + 1
         for item, space, value, is_wanted in zip(group.items, spaces, values, wanted, strict=True):
+            for spot in self.lacking.pop(item[:2], ()):
+                value = opaque.emptied(value, space.get(item.name), spot)
             if is_wanted:
                 space.set(item.name, value)
             space.taken[item.name] = item.version, source
@@ -433,11 +437,20 @@ def value_at(address: str, name: str) -> Any:
     return _applying[-1].value_at(address, name)
 
 
-def own_opaque(address: str, name: str, at: int, kind: str, why: str, make: Any) -> Any:
-    """Return our own of what cannot be sent, from the same spot in the value that we have."""
-    own = _read(_applying[-1].space(address), name, Places()).found("opaque")[at : at + 1]
-    if own and name_of_type(own[0]) == kind:
+def own_opaque(
+    address: str, name: str, spot: opaque.Spot | int, kind: str, why: str, make: Any
+) -> Any:
+    """Return our own of what cannot be sent. Where no names lead to it, `spot` is its number."""
+    loaded = _applying[-1]
+    space = loaded.space(address)
+    if isinstance(spot, int):
+        own = _read(space, name, Places()).found("opaque")[spot : spot + 1]
+    else:
+        own = opaque.along(space.get(name), spot)[-1:]
+    if own and own[0] is not ABSENT and name_of_type(own[0]) == kind:
         return own[0]
+    if not make and not isinstance(spot, int):
+        loaded.lacking.setdefault((address, name), []).append(spot)
     return make() if make else Unavailable(why)
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import dis
 import functools
 import re
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -36,6 +38,8 @@ class Uses(NamedTuple):
     """Those of all its globals and attributes."""
     texts: frozenset[str]
     """Its string constants."""
+    made_on_first_use: frozenset[str]
+    """The globals and attributes that it reads and then sets. `x[]` stands for the items of `x`."""
 
 
 def normal_form(code: CodeType) -> tuple[Any, ...]:
@@ -86,6 +90,7 @@ def uses_of(code: CodeType) -> Uses:
     constants = [part for each in code.co_consts for part in _flattened(each)]
     texts = {each for each in constants if type(each) is str}
     instructions = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
+    lazy = set(_made_on_first_use(instructions))
     for index, each in enumerate(instructions):
         if each.opname in _READS:
             end = index + 1
@@ -105,9 +110,48 @@ def uses_of(code: CodeType) -> Uses:
             imports |= nested.imports
             used |= nested.names
             texts |= nested.texts
+            lazy |= nested.made_on_first_use
     reads_any = any(path[0] in _READS_ANY_GLOBAL for path in reads)
     found = frozenset(reads), frozenset(writes), frozenset(imports)
-    return Uses(*found, reads_any, frozenset(used), frozenset(texts))
+    return Uses(*found, reads_any, frozenset(used), frozenset(texts), frozenset(lazy))
+
+
+def _made_on_first_use(instructions: list[dis.Instruction]) -> Iterator[str]:
+    read: collections.Counter[str] = collections.Counter()
+    for index, each in enumerate(instructions):
+        if each.opname.startswith("LOAD_") and type(each.argval) is str:  # Or a name for hasattr.
+            read[each.argval] += 1
+            if each.argval == "setdefault":
+                yield f"{instructions[index - 1].argval}[]"
+        elif each.opname == "STORE_SUBSCR":
+            near = (step.argval for step in instructions[max(0, index - 3) : index - 1])
+            yield from (f"{name}[]" for name in near if type(name) is str and read[name] > 1)
+        elif each.opname in ("STORE_GLOBAL", "STORE_ATTR") and read[each.argval]:
+            value = instructions[index - 1 - (each.opname == "STORE_ATTR")]
+            if not (value.opname.startswith("LOAD_") and value.argrepr == "None"):  # As in `close`.
+                yield each.argval
+
+
+def is_in_with(code: CodeType, offset: int) -> bool:
+    """Follow the handlers that an exception at `offset` would pass through."""
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    for _ in entries:
+        offset = next((each.target for each in entries if each.start <= offset < each.end), -1)
+        if offset < 0:
+            break
+        if code.co_code[offset + 2] == dis.opmap["WITH_EXCEPT_START"]:
+            return True
+    return False
+
+
+def as_text(value: Any) -> str:
+    """Return a code object, or a constant in one, as text that is the same in every process."""
+    if type(value) is CodeType:
+        return as_text(normal_form(value))
+    if type(value) in (tuple, list, frozenset):
+        parts = map(as_text, value)
+        return f"({','.join(sorted(parts) if type(value) is frozenset else parts)})"
+    return ascii(value)
 
 
 def _flattened(constant: Any) -> Any:

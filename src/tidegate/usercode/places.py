@@ -367,6 +367,8 @@ def names_in(owner: Any) -> tuple[str, ...]:
             return name == "__doc__" and type(value) is str
         if members is not None and (name in members or _ENUMS_OWN(name)):
             return False
+        if name.startswith("__pydantic_") and name.endswith("complete__"):  # Of its own validator.
+            return False
         return not is_kept or type(value).__module__.partition(".")[0] != keeper
 
     return tuple(sorted(name for name, value in list(vars(owner).items()) if is_place(name, value)))

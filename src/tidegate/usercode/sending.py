@@ -22,7 +22,15 @@ from tidegate.exceptions import RayError
 from tidegate.serialization import attachments, by_value, modules, pickler
 from tidegate.serialization.attachments import Packed, Parcel
 from tidegate.serialization.unsendable import value_error
-from tidegate.usercode import applying, bytecode, definitions, functions, places, shared_memory
+from tidegate.usercode import (
+    applying,
+    bytecode,
+    definitions,
+    functions,
+    opaque,
+    places,
+    shared_memory,
+)
 from tidegate.usercode import states as st
 from tidegate.usercode.content import ATOMS
 from tidegate.usercode.definitions import ABSENT, can_be_imported, is_users_module
@@ -109,7 +117,7 @@ class _Parcel:
         versions = [(*item[:3], type(g.values) is str) for g in state.groups for item in g.items]
         an_id = xxh3_128_digest(repr((versions, state.libraries)).encode(errors="replace"))
         self.sent = st.Sent(an_id, _copied(attachments.Packer(engine.pickler).pack(state)))
-        del self._found, self._places, self._tops, self._met  # They hold the user's values.
+        del self._found, self._places, self._tops, self._met, self._versions  # They hold values.
 
     def _is_stray(self, definition: Any, known: set[int]) -> bool:
         is_new = id(definition) not in known
@@ -358,6 +366,7 @@ class _Packer(attachments.Packer):
             if place.space.is_imported
             for at, each in enumerate(place.found("opaque"))
         }
+        self._spots: dict[Place, dict[int, opaque.Spot]] = {}
 
     def reduce(self, obj: Any) -> Any:
         kind, parcel = type(obj), self._parcel
@@ -370,7 +379,7 @@ class _Packer(attachments.Packer):
             return applying.own_opaque, (
                 parcel.address(place.space),
                 place.name,
-                at,
+                self._spots_in(place).get(id(obj), at),
                 *_about(obj, place),
             )
         if kind is FunctionType:
@@ -399,6 +408,13 @@ class _Packer(attachments.Packer):
             return obj.__reduce_ex__(5)  # What is read-only stays so, and is read in place.
         return None
 
+    def _spots_in(self, place: Place) -> dict[int, opaque.Spot]:
+        if place not in self._spots:
+            lazy = {name for uses in self._parcel._found.uses for name in uses.made_on_first_use}
+            wanted = place.found("opaque")
+            self._spots[place] = opaque.spots_in(place.name, place.value, wanted, lazy)
+        return self._spots[place]
+
     def _is_referred_to(self, obj: Any) -> bool:
         members = self._members
         return bool(members) and all(
@@ -419,16 +435,15 @@ class _Packer(attachments.Packer):
         return functions.reduce(function, function.__code__, Loads(vars, module))
 
 
-def _about(opaque: Any, place: Place) -> tuple[str, str, Any]:
+def _about(value: Any, place: Place) -> tuple[str, str, Any]:
     """Return its type's name, why it is missing if a worker has none, and what makes a new one."""
-    kind = name_of_type(opaque)
+    kind = name_of_type(value)
     why = (
         f"{place.space.label(place.name)} holds a {kind}, which cannot be sent to another process, "
-        "and this worker's import has made none. Create it where it is used, or in an initializer; "
-        "or drop it before the call, if it is made on first use."
+        "and this worker's import has made none. Create it where it is used, or in an initializer."
     )
     locks = {type(make()): make for make in (threading.Lock, threading.RLock)}
-    return kind, why, locks.get(type(opaque)) and functools.partial(_new_lock, kind)
+    return kind, why, locks.get(type(value)) and functools.partial(_new_lock, kind)
 
 
 def _new_lock(kind: str) -> Any:

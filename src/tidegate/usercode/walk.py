@@ -80,6 +80,8 @@ class Walk:
         for statement in sorted(uses.imports):
             self.follow_import(statement, namespace.get("__package__"))
         if not _IMPORTS_BY_NAME.isdisjoint(uses.names):
+            if ("__name__",) in uses.reads:  # `sys.modules[__name__]`
+                self.follow_all(namespace)
             starts = tuple(text for text in uses.texts if text.endswith(".") and len(text) > 1)
             for name, module in list(sys.modules.items()):
                 if (name in uses.texts or name.startswith(starts)) and is_users_module(module):

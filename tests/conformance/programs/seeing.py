@@ -8,6 +8,7 @@ import random
 import sqlite3
 import sys
 import time
+import weakref
 from multiprocessing.shared_memory import SharedMemory
 
 import numpy as np
@@ -69,6 +70,59 @@ assert tg.get(whole(lambda: connection.execute("select 6").fetchone()).remote())
 assert tg.get(whole(db.maybe).remote(False)) == "unused"
 fails("db.later holds a sqlite3.Connection", lambda: tg.get(whole(db.maybe).remote(True)))
 
+# What is made on first use is made again in a worker, though the caller has made its own.
+lazy = module(
+    "lazy",
+    """
+import functools, sqlite3
+connection, by_name = None, {}
+def new(name):
+    made = sqlite3.connect(":memory:")
+    made.execute("create table t as select ?", [name])
+    return made
+def of_global():
+    global connection
+    connection = connection or new("global")
+    return connection
+def of_name(name):
+    if name not in by_name:
+        by_name[name] = new(name)
+    return by_name[name]
+class Client:
+    single = None
+    def __init__(self): self.limit, self.own = 1, None
+    @classmethod
+    def get(cls):
+        if cls.single is None:
+            cls.single = cls()
+            cls.single.own = new("single")
+        return cls.single
+    def connected(self):
+        if self.own is None:
+            self.own = new("attribute")
+        return self.own
+    @functools.cached_property
+    def kept(self): return new("property")
+client = Client()
+def ask(name):
+    made = of_global(), of_name(name), Client.get().own, client.connected(), client.kept
+    return client.limit, [each.execute("select * from t").fetchone() for each in made]
+""",
+)
+ask = whole(lazy.ask)
+assert tg.get(ask.remote("b"))[1][1] == ("b",)
+for lazy.client.limit, name in enumerate("aba"):
+    assert lazy.ask(name) == tg.get(ask.remote(name)) == next(tg.imap(lazy.ask, [name]))
+    assert lazy.ask(name) == tg.get(tg.remote(max_calls=1)(lazy.ask).remote(name))
+
+# Nothing of ours keeps a global alive.
+weights = np.ones(10**6)
+weigh = tg.remote(lambda: weights[0])  # noqa: F821
+assert tg.get(weigh.remote()) == 1
+weakly = weakref.ref(weights)
+del weights
+assert weakly() is None
+
 
 def connect():
     global connection
@@ -91,6 +145,11 @@ fails("select -> connection is a sqlite3.Connection", lambda: list(tg.imap(selec
 tariff = module("tariff", "RATE = 1\ndef price(): return RATE\n")
 pathlib.Path(tariff.__file__).write_text("RATE = 100\ndef price(): return -RATE\n")
 assert tg.get(whole(tariff.price).remote()) == 1
+
+# A module may find itself by its name.
+itself = module("itself", "import sys\nN = 1\ndef get(n): return getattr(sys.modules[__name__], n)")
+itself.N = 2
+assert tg.get(whole(itself.get).remote("N")) == 2
 
 # A runtime_env wins.
 seen = tg.remote(lambda: os.environ["SET_BY"])

@@ -13,11 +13,12 @@ import stat
 import sys
 import threading
 from collections.abc import Set
-from types import CodeType, FrameType
+from types import FrameType
 
 from tidegate import _libraries
 from tidegate._os import forks, processes
 from tidegate._os.calls import read_file
+from tidegate.usercode import bytecode
 
 NEVER_FORKED = (
     *("cupy", "grpc", "jax", "jpype", "mpi4py", "polars", "tensorflow"),
@@ -166,22 +167,6 @@ def _passing_state(frame: FrameType | None) -> str | None:
     for each in frames:
         path = each.f_code.co_filename
         is_plumbing = _libraries.is_our_file(path) or path.startswith("<frozen ")
-        if not is_plumbing and _is_in_with(each.f_code, each.f_lasti):
+        if not is_plumbing and bytecode.is_in_with(each.f_code, each.f_lasti):
             return f"it is inside a `with` block, at line {each.f_lineno} of {path}"
     return None
-
-
-def _is_in_with(code: CodeType, offset: int) -> bool:
-    """Follow the handlers that an exception at `offset` would pass through."""
-    if not code.co_exceptiontable:
-        return False
-    import dis
-
-    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-    for _ in entries:
-        offset = next((each.target for each in entries if each.start <= offset < each.end), -1)
-        if offset < 0:
-            break
-        if code.co_code[offset + 2] == dis.opmap["WITH_EXCEPT_START"]:
-            return True
-    return False

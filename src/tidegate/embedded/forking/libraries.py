@@ -10,6 +10,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from tidegate._libraries import attributes_of, is_users
+from tidegate.usercode import bytecode
 
 _OUR_NEEDS = frozenset({"cloudpickle", "msgspec", "tblib", "tidegate", "xxhash"})
 
@@ -108,6 +109,4 @@ def _imported_by(code: CodeType) -> list[str]:
     """A function that sets variables before its import must get to do that import itself."""
     if "environ" in code.co_names or sys.modules.keys().isdisjoint(code.co_names):
         return []
-    import dis
-
-    return [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
+    return sorted(each.module for each in bytecode.uses_of(code).imports if not each.level)
