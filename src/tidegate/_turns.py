@@ -61,7 +61,7 @@ class Turn:
             raise InUseError(self._refusal)
         first = None
         while True:
-            with self._alone():
+            with alone(f"{self._path}.lock"):
                 note, now = self._read(), _now()
                 is_ours = note.mount == self._mount
                 if first is None:
@@ -95,20 +95,21 @@ class Turn:
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(" ".join(note).encode().ljust(_SIZE_BYTES))
 
-    @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        """The server decides who makes a folder. One that stays is a killed process's."""
-        lock, since = f"{self._path}.lock", _now()
-        while not _make_folder(lock, is_last_try=_now() > since + SILENCE_S):
-            if _now() > since + SILENCE_S / 3:
-                with contextlib.suppress(FileNotFoundError):
-                    os.rmdir(lock)
-            time.sleep(_POLL_S / 10)
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
+
+@contextlib.contextmanager
+def alone(lock: str) -> Iterator[None]:
+    """The server decides who makes a folder. One that stays is a killed process's."""
+    since = _now()
+    while not _make_folder(lock, is_last_try=_now() > since + SILENCE_S):
+        if _now() > since + SILENCE_S / 3:
+            with contextlib.suppress(FileNotFoundError):
                 os.rmdir(lock)
+        time.sleep(_POLL_S / 10)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.rmdir(lock)
 
 
 def _make_folder(path: str, is_last_try: bool) -> bool:

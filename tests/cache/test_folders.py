@@ -1,9 +1,11 @@
 """A cache's folder: kills, damage, sharing, a full disk, its format, and `tidegate cache`."""
 
 import contextlib
+import grp
 import json
 import math
 import os
+import pwd
 import shutil
 import signal
 import sqlite3
@@ -26,7 +28,7 @@ from tests.support import (
     start_script,
     write_script,
 )
-from tidegate.cache import index, results
+from tidegate.cache import index, privacy, results
 from tidegate.cache.keys import Key
 from tidegate.cache.store import store_at
 from tidegate.exceptions import TidegateWarning
@@ -199,6 +201,82 @@ def test_full_disk_loses_nothing(tmp_path, folder):
         "300001",
         "300001",
     ]
+
+
+def test_trim_makes_room_on_a_disk_that_the_index_has_filled(tmp_path, folder):
+    needs_namespace()
+    source = """
+        import sys, tidegate
+        list(tidegate.imap(lambda _: bytes(900), range(int(sys.argv[1])), cache="cache/run"))
+    """
+    write_script(tmp_path, source)
+    folder.mkdir()
+    shell = """
+        mount -t tmpfs -o size=4m,mode=700 none cache
+        "$0" script.py 1000
+        cat /dev/zero > cache/filler || true
+        "$0" -m tidegate cache trim cache/run --max-size 100KB
+        head -c 500000 /dev/zero > cache/room
+        "$0" -m tidegate cache list cache/run
+    """
+    full = ["unshare", "-rm", "sh", "-ec", shell, sys.executable]
+    done = subprocess.run(full, cwd=tmp_path, capture_output=True, text=True, timeout=150)
+    assert done.returncode == 0, done.stderr
+    removed, _, left = (line.split() for line in done.stdout.splitlines())
+    assert int(removed[1]) + int(left[1]) == 1000 and 90 < int(left[1]) < 120
+
+
+def test_two_programs_share_a_folder_on_a_file_system_without_locks(tmp_path, folder):
+    source = f"""
+        import errno, fcntl, os, tidegate
+        def flock(fd, how, plain=fcntl.flock):
+            if type(fd) is int and os.readlink(f"/proc/self/fd/{{fd}}").startswith({str(folder)!r}):
+                raise OSError(errno.ENOSYS, "Function not implemented")
+            plain(fd, how)
+        fcntl.flock = flock
+        def sized(size):
+            print(size, file=open("ran", "a"))
+            return bytes(size)
+        sizes = [*range(200), 300_000]
+        assert list(map(len, tidegate.imap(sized, sizes, cache={str(folder)!r}))) == sizes
+    """
+    write_script(tmp_path, source)
+    start = [sys.executable, "-W", "error::UserWarning", "script.py"]
+    programs = [subprocess.Popen(start, cwd=tmp_path) for _ in range(2)]
+    assert [each.wait(60) for each in programs] == [0, 0]
+    (tmp_path / "ran").unlink()
+    subprocess.run(start, cwd=tmp_path, check=True)
+    assert not (tmp_path / "ran").exists()
+    command("cache", "clear", folder)
+    assert os.listdir(folder) == [index.INDEX]
+
+
+@pytest.mark.parametrize(
+    ("group", "members", "is_in_pod", "is_usable"),
+    [
+        ("me", [], False, True),
+        (None, [], True, True),
+        ("users", ["me"], True, True),
+        ("team", ["me", "you"], True, False),
+        ("me", ["you"], False, False),
+        ("team", [], False, False),
+    ],
+)
+def test_group_may_write_if_it_has_no_other_member(
+    folder, monkeypatch, group, members, is_in_pod, is_usable
+):
+    groups = {os.getegid(): types.SimpleNamespace(gr_name=group, gr_mem=members)} if group else {}
+    monkeypatch.setattr(grp, "getgrgid", groups.__getitem__)
+    monkeypatch.setattr(pwd, "getpwuid", lambda _: types.SimpleNamespace(pw_name="me"))
+    monkeypatch.setattr(pwd, "getpwall", list)
+    monkeypatch.setattr(privacy, "_is_ours_alone", privacy._is_ours_alone.__wrapped__)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "")
+    if not is_in_pod:
+        monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
+    store_at(str(folder)).close()
+    folder.chmod(0o2770), (folder / index.INDEX).chmod(0o660)
+    with contextlib.nullcontext() if is_usable else pytest.raises(PermissionError, match="others"):
+        index.prepare_folder(str(folder))
 
 
 def test_folder_is_the_users_alone(sized, folder, tmp_path):

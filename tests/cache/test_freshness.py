@@ -1,8 +1,10 @@
 """A kept result is what the call would give now. The plain call is the judge."""
 
+import contextlib
 import os
 import random
 import shutil
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +16,7 @@ import pytest
 
 import tidegate as tg
 from tests.support import command, run_script, write_script
+from tidegate.cache import results
 
 FORMATS = Path(__file__).with_name("formats")
 
@@ -116,6 +119,87 @@ def test_file_that_was_missing_counts(mapped):
     assert [mapped(has, [1]), mapped(has, [1])] == [["1"], []]
     Path("1.flag").touch()
     assert mapped(has, [1]) == ["1"]
+
+
+@pytest.mark.parametrize("mode", ["delete", "wal"])
+@pytest.mark.parametrize("name", ["data.db", "file:data.db?mode=ro"])
+def test_database_file_counts_however_it_is_opened(mapped, mode, name):
+    def total(_):
+        with contextlib.closing(sqlite3.connect(name, uri=True)) as database:
+            return int(np.sum(database.execute("SELECT n FROM t").fetchall()))
+
+    with contextlib.closing(sqlite3.connect("data.db", isolation_level=None)) as writer:
+        writer.executescript(f"PRAGMA journal_mode = {mode}; CREATE TABLE t AS SELECT 1 AS n")
+        assert [mapped(total, [0]), mapped(total, [0])] == [["0"], []]
+        writer.execute("INSERT INTO t VALUES (2)")
+        assert mapped(total, [0]) == ["0"]
+
+
+@pytest.mark.parametrize("read", [by_arrow, by_polars])
+@pytest.mark.parametrize("where", [lambda: Path("where").read_text(), lambda: os.environ["WHERE"]])
+def test_file_whose_name_the_call_has_read_counts(mapped, monkeypatch, read, where):
+    def load(_):
+        return read(where())
+
+    monkeypatch.setenv("WHERE", path := "../far/1.parquet")
+    Path("where").write_text(path)
+    write(path, 1)
+    assert [mapped(load, [0]), mapped(load, [0])] == [["0"], []]
+    write(path, 2)
+    assert mapped(load, [0]) == ["0"]
+
+
+def read_as_if_to_append():
+    with open("new", "a+") as file:
+        file.seek(0)
+        return file.read()
+
+
+@pytest.mark.parametrize(
+    "look",
+    [
+        lambda: os.access("newer", os.F_OK),
+        lambda: os.path.lexists("newer"),
+        lambda: [name for name in os.environ if name.startswith("NEW_")],
+        read_as_if_to_append,
+    ],
+)
+def test_other_ways_to_look_count(mapped, monkeypatch, look):
+    def call(_):
+        return look()
+
+    Path("new").touch()
+    assert [mapped(call, [0]), mapped(call, [0])] == [["0"], []]
+    Path("new").write_text("1"), Path("newer").touch(), monkeypatch.setenv("NEW_ONE", "1")
+    assert mapped(call, [0]) == ["0"]
+
+
+def test_input_that_another_program_edits_during_the_call_is_no_output(mapped):
+    def load(path):
+        text = Path(path).read_text()
+        if text == "1":
+            subprocess.run(["sh", "-c", "printf 2 > input"], check=True)
+        return int(np.int64(text))
+
+    Path("input").write_text("1")
+    assert [next(tg.imap(load, ["input"], cache="kept")) for _ in range(2)] == [1, 2]
+
+
+def test_repeats_are_bounded_and_never_share_a_number(monkeypatch):
+    monkeypatch.setattr(results, "_MAX_COUNTED", 10)
+    repeats, keys = results.Repeats(), [b"%d" % (number % 50) for number in range(500)]
+    assert len({(key, repeats.next(key)) for key in keys}) == len(keys)
+    assert len(repeats._counts) <= 10
+
+
+def test_result_that_no_longer_holds_is_no_progress(mapped, monkeypatch):
+    monkeypatch.setattr(results._progress_marks, "note", (marks := []).append)
+    for number in (1, 2):
+        write("1.csv", number)
+        mapped(READERS["open"][1], ["1.csv"])
+    assert "resumed" not in marks
+    mapped(READERS["open"][1], ["1.csv"])
+    assert "resumed" in marks
 
 
 def test_what_calls_write_is_no_input(mapped):

@@ -6,8 +6,9 @@ import ctypes
 import os
 import struct
 
-_MODIFY, _CLOSE_WRITE, _OPEN, _MOVED_TO, _CREATE = 0x2, 0x8, 0x20, 0x80, 0x100
-_WRITES = _MODIFY | _CLOSE_WRITE | _MOVED_TO | _CREATE
+_MODIFY, _OPEN, _MOVED_TO, _CREATE = 0x2, 0x20, 0x80, 0x100
+_WRITES = _MODIFY | _MOVED_TO | _CREATE
+"""Not that a file was open for writing: SQLite, DuckDB and HDF5 open one so to read it."""
 _OVERFLOW = 0x4000
 _EVENT = struct.Struct("iIII")
 _libc = ctypes.CDLL(None, use_errno=True)

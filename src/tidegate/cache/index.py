@@ -2,7 +2,8 @@
 
 SQLite's write-ahead log needs shared memory, and so does not work on a network file system. There
 the index has a rollback journal, with which an idle connection holds nothing and closes without a
-write. SQLite also needs locks that work, so hosts take turns (`_turns.py`).
+write. SQLite also needs locks that work, so hosts take turns (`_turns.py`). Where a file system has
+no locks at all, a process makes a folder for the time of each step, in their place.
 """
 
 from __future__ import annotations
@@ -12,10 +13,12 @@ import fcntl
 import os
 import shutil
 import sqlite3
-import stat
 import tempfile
 import urllib.parse
 from collections.abc import Iterator
+
+from tidegate import _turns
+from tidegate.cache import privacy
 
 FORMAT_VERSION = 1
 INDEX = "tidegate-cache.sqlite"
@@ -55,39 +58,56 @@ def prepare_folder(folder: str) -> None:
         os.chmod(folder, 0o700)
     for path in (folder, *(os.path.join(folder, name) for name in (INDEX, VALUES))):
         with contextlib.suppress(FileNotFoundError):
-            _check_is_private(path, os.stat(path))
+            privacy.check(path)
 
 
-def _check_is_private(path: str, found: os.stat_result) -> None:
-    if found.st_uid != os.geteuid():
-        why, advice = "belongs to another user", "Give cache= a folder of your own."
-    elif found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        why, advice = "can be written to by others", "Give cache= a new folder, or run chmod go-w."
-    else:
-        return
-    raise PermissionError(f"{path} {why}, and loading a result from there can run code. {advice}")
+def has_locks(folder: str) -> bool:
+    """Lustre has none, unless it is mounted with them."""
+    with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
+        return _lock(file.fileno())
+    return True
+
+
+def _lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+    except OSError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def in_place_of_locks(folder: str) -> Iterator[None]:
+    os.makedirs(folder, 0o700, exist_ok=True)
+    with _turns.alone(os.path.join(folder, f"{INDEX}.step")):
+        yield
 
 
 @contextlib.contextmanager
 def exclusively(folder: str) -> Iterator[None]:
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        yield
+        lock = os.path.join(folder, f"{INDEX}.lock")
+        with contextlib.nullcontext() if _lock(fd) else _turns.alone(lock):
+            yield
     finally:
         os.close(fd)
 
 
-def connect(folder: str, is_on_network: bool = False) -> sqlite3.Connection:
+def connect(folder: str, is_on_network: bool = False, may_lock: bool = True) -> sqlite3.Connection:
     """Open the index, and make it if there is none. Call this `exclusively`."""
-    path = os.path.join(folder, INDEX)
+    path, is_on_network = os.path.join(folder, INDEX), is_on_network or not may_lock
     if not os.path.exists(path):  # Closing it otherwise would drop this process's locks on it.
         remove(folder)
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
     elif is_on_network:
         _leave_wal(folder)
     database = sqlite3.connect(
-        path, timeout=_BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
+        _address(folder, f"nolock={not may_lock:d}"),
+        timeout=_BUSY_TIMEOUT_S,
+        uri=True,
+        isolation_level=None,
+        check_same_thread=False,
     )
     database.text_factory = _text
     try:
@@ -110,30 +130,45 @@ def connect(folder: str, is_on_network: bool = False) -> sqlite3.Connection:
 
 
 def _leave_wal(folder: str) -> None:
-    """Replace an index that was made for a local disk by a copy that has a rollback journal.
-
-    A program that still has the old one open then writes to a file that nobody reads.
-    """
+    """Give an index that was made for a local disk a rollback journal."""
     path = os.path.join(folder, INDEX)
     with open(path, "rb") as file:  # No connection of ours is in a transaction, and holds a lock.
         if file.read(19)[18:] != b"\x02":  # The header's mark of that mode.
             return
+    with rewritten(folder, has_room=True) as database:
+        database.execute("PRAGMA journal_mode = DELETE")
+
+
+@contextlib.contextmanager
+def rewritten(folder: str, has_room: bool) -> Iterator[sqlite3.Connection]:
+    """Give a copy of the index to change, and put that in its place. Call this `exclusively`.
+
+    A program that still has the old one open then writes to a file that nobody reads.
+    """
+    path = os.path.join(folder, INDEX)
     with tempfile.TemporaryDirectory() as scratch:
         copy = os.path.join(scratch, INDEX)
-        for suffix in ("", "-wal"):
+        for suffix in ("", "-wal", "-journal"):
             with contextlib.suppress(FileNotFoundError):
                 shutil.copy(path + suffix, copy + suffix)
-        with contextlib.closing(sqlite3.connect(copy)) as database:
+        with contextlib.closing(sqlite3.connect(copy, isolation_level=None)) as database:
+            database.text_factory = _text
             _has_our_format(database, folder)
-            database.execute("PRAGMA journal_mode = DELETE")
+            yield database
+        if not has_room:
+            remove(folder)
         shutil.copy(copy, f"{path}.part")
     os.replace(f"{path}.part", path)
     _remove_files(path, _BESIDE)
 
 
+def _address(folder: str, option: str) -> str:
+    return f"file:{urllib.parse.quote(os.fsencode(os.path.join(folder, INDEX)))}?{option}"
+
+
 def connect_to_read(folder: str) -> sqlite3.Connection:
     """For a disk that is full or read-only, where SQLite cannot make its shared index."""
-    address = f"file:{urllib.parse.quote(os.fsencode(os.path.join(folder, INDEX)))}?immutable=1"
+    address = _address(folder, "immutable=1")
     database = sqlite3.connect(address, uri=True, isolation_level=None, check_same_thread=False)
     database.text_factory = _text
     _has_our_format(database, folder)
@@ -160,6 +195,12 @@ def is_damage(error: Exception) -> bool:
     """Tell a broken file from a disk that is full, or a lock that is held."""
     code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_IOERR) & 0xFF
     return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+
+def lacks_room(error: Exception) -> bool:
+    """A quota, or no room for its shared memory, reaches SQLite as an error of input or output."""
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
 
 
 def remove(folder: str, keep_as: str | None = None) -> None:

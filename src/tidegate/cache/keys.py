@@ -14,7 +14,7 @@ from xxhash import xxh3_128_digest
 
 from tidegate._bounded import cached
 from tidegate.cache import libraries, names, reads
-from tidegate.cache.watching import Outside
+from tidegate.cache.watching import Outside, lasting_variables
 from tidegate.engine.refs import ObjectRef
 from tidegate.engine.specs import RuntimeEnv
 from tidegate.serialization import lazy_annotations
@@ -245,5 +245,6 @@ def _outside(found: Fingerprint, name: str) -> Outside:
         parents = {os.path.dirname(path) or "." for path in named.files}
         named = named._replace(files=(), parents=(*named.parents, *parents), texts=frozenset())
     own = {reads.COMMAND_LINE: "\0".join(sys.argv[1:]), reads.FOLDER: os.getcwd()}
+    own[reads.VARIABLES] = "\0".join(lasting_variables())
     is_native = bool(found.packages - sys.stdlib_module_names) or "ctypes" in found.packages
     return Outside(name, reads.digests_of({**os.environ, **own}), named, is_native)

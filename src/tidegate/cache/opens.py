@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 
 from tidegate._os import inotify
@@ -33,6 +34,13 @@ class Opens:
         self._named, self._is_listening = named, False
         if is_native:
             self.add(Named())
+
+    def hint(self, named: Named) -> None:
+        """Listen there too, if that can be done."""
+        for path in named.files:
+            self._watch(os.path.dirname(path) or ".", False)
+        for folder in named.folders:
+            self._watch(folder, True)
 
     def add(self, more: Named) -> None:
         """From now until `end`, listen."""
@@ -98,6 +106,8 @@ def _opened(
         below = [
             any(os.path.abspath(p).startswith(start) for p in each) for each in (files, written)
         ]
+        if start[:-1] in map(os.path.abspath, sys.path):  # Or for an import.
+            below[0] = any(os.path.dirname(os.path.abspath(p)) == start[:-1] for p in files)
         if below == [True, False]:
             yield "names", folder
 

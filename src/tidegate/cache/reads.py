@@ -18,8 +18,13 @@ from tidegate.cache import index
 
 MARK = b"R"
 """Starts an entry or a record that has `Reads` before its value."""
-COMMAND_LINE, FOLDER = "=argv", "=cwd"
+COMMAND_LINE, FOLDER, VARIABLES = "=argv", "=cwd", "=names"
 """These count as variables, which can have no such name."""
+_LABELS = {
+    COMMAND_LINE: "the command line",
+    FOLDER: "the working folder",
+    VARIABLES: "the set of variables",
+}
 
 Kind = Literal["file", "names", "tree", "stat"]
 """Its content; the names in a folder; the content of all below a folder; its type and size."""
@@ -83,8 +88,7 @@ def first_change(
     """Name what is no longer as the call found it. `known` has verdicts on folders."""
     for name, digest in reads.variables.items():
         if variables.get(name, b"") != digest:
-            names = {COMMAND_LINE: "the command line", FOLDER: "the working folder"}
-            return names.get(text := os.fsdecode(name), f"the variable {text}")
+            return _LABELS.get(text := os.fsdecode(name), f"the variable {text}")
     for each in reads.paths:
         is_folder = each.kind in ("names", "tree")
         holds = known[each] if is_folder and each in known else _holds(each)
@@ -105,6 +109,8 @@ def _holds(was: Path) -> bool:
 def look_at(kind: Kind, path: str) -> Path:
     try:
         found = _stat(path)
+        if path.endswith("-wal") and not found.st_size:  # SQLite's readers make an empty one.
+            return Path(kind, os.fsencode(path), b"", b"")
         if kind == "file" and stat.S_ISREG(found.st_mode):
             return Path(kind, os.fsencode(path), _settled(found), _content(path, found))
         if kind in ("names", "tree") and stat.S_ISDIR(found.st_mode):
@@ -122,6 +128,12 @@ def stamp_of(path: str) -> bytes:
         return _stamp(_stat(path))
     except (OSError, ValueError):
         return b""
+
+
+def is_edited(path: str, stamp: bytes) -> bool:
+    """A new owner or mode is no edit. SQLite sets both when it opens a log."""
+    now = stamp_of(path)
+    return (stamp[:16], stamp[24:]) != (now[:16], now[24:])
 
 
 def _stamp(found: os.stat_result) -> bytes:

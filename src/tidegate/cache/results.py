@@ -6,34 +6,59 @@ further one has its own.
 
 from __future__ import annotations
 
+import array
 from collections.abc import Callable
 from typing import Any
 
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
+from tidegate import _progress_marks
+from tidegate._locks import RLock
 from tidegate.cache import names, reads
 from tidegate.cache.keys import Key, Keyer
 from tidegate.serialization import attachments
 
 MISSING: Any = object()
+_MAX_COUNTED, _SLOTS = 250_000, 1 << 20
 
 Get = Callable[[bytes], bytes | None]
 
 
 class Repeats:
-    """Counts the calls that have each key."""
+    """Counts the calls that have each key. No two with one key get the same number.
+
+    When it is full, keys are dropped, and go on from the highest count of all that share a slot.
+    """
 
     def __init__(self) -> None:
         self._counts: dict[bytes, int] = {}
+        self._floors = array.array("Q")
+        self._lock = RLock()
 
     def next(self, digest: bytes) -> int:
-        repeat = self._counts.get(digest, 0)
-        self._counts[digest] = repeat + 1
-        return repeat
+        with self._lock:
+            if len(self._counts) >= _MAX_COUNTED:
+                self._drop_keys()
+            repeat = self._counts.get(digest) or (
+                self._floors[_slot(digest)] if self._floors else 0
+            )
+            self._counts[digest] = repeat + 1
+            return repeat
+
+    def _drop_keys(self) -> None:
+        floors = self._floors = self._floors or array.array("Q", bytes(8 * _SLOTS))
+        while self._counts:
+            digest, count = self._counts.popitem()
+            floors[_slot(digest)] = max(floors[_slot(digest)], count)
 
     def forget(self, digest: bytes) -> None:
         """It has turned out not to be random."""
-        self._counts.pop(digest, None)
+        with self._lock:
+            self._counts.pop(digest, None)
+
+
+def _slot(digest: bytes) -> int:
+    return xxh3_64_intdigest(digest) % _SLOTS
 
 
 class Found:
@@ -64,6 +89,7 @@ def look_up(
         if value and found.change is None:
             found.value = attachments.unpack(attachments.unflatten(value), key.classes.__getitem__)
             found.size_bytes = len(value)
+            _progress_marks.note("resumed")
     except MemoryError:
         raise
     except Exception:  # It no longer loads, as when a library has dropped a class.

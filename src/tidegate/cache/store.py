@@ -35,6 +35,7 @@ _MAX_UNSAVED_USES = 1000
 _LOOK_EVERY_S = 0.05
 _MAX_OPEN = 16
 _STEPS_A_RENEWAL = 100_000
+_NOTHING = contextlib.nullcontext()
 
 _lock = RLock()
 """One for all stores, so that none is in use at a fork."""
@@ -61,6 +62,7 @@ class Store:
         self._has_warned = False
         self._turn: _turns.Turn | None = None
         index.prepare_folder(folder)
+        self._has_locks = index.has_locks(folder)
         try:
             self.use(lambda _: None)
         except _turns.InUseError:
@@ -88,7 +90,6 @@ class Store:
             self._used.append((int(time.time()), key))
             if len(self._used) >= _MAX_UNSAVED_USES:
                 self._save_uses()
-        _progress_marks.note("resumed")
         return value
 
     def put(self, function: str, entries: Sequence[Entry]) -> None:
@@ -122,10 +123,12 @@ class Store:
         with _lock:
             self._take_turn()
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        fd = os.open(part := f"{path}.part", os.O_CREAT | os.O_WRONLY, 0o600)
+        part = f"{path}.part" if self._has_locks else f"{path}.{os.urandom(4).hex()}.part"
+        fd = os.open(part, os.O_CREAT | os.O_WRONLY, 0o600)
         with open(fd, "wb") as file:
             try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if self._has_locks:
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if not os.path.samestat(os.fstat(fd), os.stat(part)):
                     return False
             except (BlockingIOError, FileNotFoundError):
@@ -168,7 +171,7 @@ class Store:
             self.use(in_one_transaction)
 
     def use(self, step: Callable[[sqlite3.Connection], T], to_read: bool = False) -> T:
-        with _lock:
+        with _lock, _NOTHING if self._has_locks else index.in_place_of_locks(self.folder):
             try:
                 return step(self._connected(to_read))
             except sqlite3.Error as error:
@@ -197,7 +200,9 @@ class Store:
                 return self._connected(to_read)
             with index.exclusively(self.folder):
                 try:
-                    self._database = index.connect(self.folder, self._turn is not None)
+                    self._database = index.connect(
+                        self.folder, self._turn is not None, self._has_locks
+                    )
                     if self._turn is not None:
                         self._database.set_progress_handler(self._loses_turn, _STEPS_A_RENEWAL)
                 except sqlite3.Error as error:

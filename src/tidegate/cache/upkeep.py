@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import shutil
+import sqlite3
 import time
 from typing import NamedTuple
 
-from tidegate.cache import index
+from tidegate.cache import index, reasons
 from tidegate.cache.store import DAMAGED_INDEX, Store
 
 _STRAY_AFTER_S = 600
 """A younger file with no row may be about to get one."""
+_SHRINK = "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);"
 _ROWS = """(
     SELECT rowid AS rowid, ifnull(CAST(key AS BLOB), x'') AS key, value IS NULL AS is_file,
         ifnull(CAST(function AS TEXT), '') AS function,
@@ -67,11 +70,33 @@ def trim(
 
     With `function`, only its results are counted and removed.
     """
+    limits, removed = (max_bytes, unused_s, function), None
+    try:
+        removed = store.use(lambda database: _delete(store, database, *limits))
+        store.use(lambda database: database.executescript(_SHRINK))
+        return removed
+    except sqlite3.Error as error:
+        if not index.lacks_room(error):
+            raise
+    store.close()
+    with index.exclusively(store.folder), index.rewritten(store.folder, has_room=False) as copy:
+        removed = removed or _delete(store, copy, *limits)
+        copy.execute("VACUUM")
+    return removed
+
+
+def _delete(
+    store: Store,
+    database: sqlite3.Connection,
+    max_bytes: float,
+    unused_s: float,
+    function: str | None,
+) -> Removed:
     query = (
         f"SELECT key, function, size_bytes, used_at, is_file FROM {_ROWS} "
         "ORDER BY used_at DESC, rowid DESC"
     )
-    rows = store.use(lambda database: database.execute(query).fetchall(), to_read=True)
+    rows = database.execute(query).fetchall()
     doomed, kept_files, total_bytes, removed_bytes = [], set(), 0, 0
     oldest = time.time() - unused_s
     for key, name, size_bytes, used_at, is_file in rows:
@@ -85,9 +110,9 @@ def trim(
         elif is_file:
             kept_files.add(key.hex())
     _sweep(store, kept_files, _STRAY_AFTER_S)
-    store.change("DELETE FROM results WHERE key = ?", doomed)
-    shrink = "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);"
-    store.use(lambda database: database.executescript(shrink))
+    with database:
+        database.execute("BEGIN IMMEDIATE")
+        database.executemany("DELETE FROM results WHERE key = ?", doomed)
     return Removed(len(doomed), removed_bytes)
 
 
@@ -98,6 +123,7 @@ def clear(store: Store) -> Removed:
     with index.exclusively(store.folder):
         index.remove(store.folder)
     _sweep(store, set(), -math.inf)
+    shutil.rmtree(os.path.join(store.folder, reasons.FOLDER), ignore_errors=True)
     with contextlib.suppress(OSError):
         os.rmdir(os.path.join(store.folder, index.VALUES))
     with contextlib.suppress(Exception):

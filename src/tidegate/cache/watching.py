@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import threading
+import urllib.parse
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
@@ -55,6 +56,11 @@ class Seen:
         self.paths: dict[tuple[Kind, str], bytes] = {}
         """With each file's stamp as it was opened."""
         self.written: set[str] = set()
+        self.opened: set[str] = set()
+        """Those that Python has opened to read. Who changes one natively may be somebody else."""
+        self.appended: set[str] = set()
+        """Open both to read and to append, and so an output only if it has changed."""
+        self.handed: set[str] = set()
         self.variables: set[str] = set()
         self.commands: list[str] = []
         self.is_random = False
@@ -107,9 +113,12 @@ class Watcher:
         return [*map(generators.comparable, sources), *self._retained.random_states()]
 
     def _finish(self, seen: Seen, states: list[Any], module_count: int, is_setup: bool) -> None:
+        written = {os.path.realpath(path) for path in seen.written}
+        inputs = {os.path.realpath(path) for path in seen.opened - seen.appended} - written
         for kind, path in self._opens.end(seen.paths, seen.written, self._outside.named.texts):
             seen.add(kind, path)
-        written = {os.path.realpath(path) for path in seen.written}
+        grown = (p for p in seen.appended if reads.is_edited(p, seen.paths.get(("file", p), b"")))
+        written |= {os.path.realpath(path) for path in (*seen.written, *grown)} - inputs
         paths = [
             _as_it_was(kind, path, stamp)
             for (kind, path), stamp in seen.paths.items()
@@ -133,6 +142,37 @@ class Watcher:
             return os.path.relpath(os.path.join(folder, path), self._folder)
         return path
 
+    def note_handed(self, seen: Seen, text: str) -> None:
+        """The call has come by this text as it ran, and compiled code may be about to open it."""
+        if not self._outside.is_native or text in seen.handed:
+            return
+        seen.handed.add(text)
+        was_inside, _inside.is_set = _inside.is_set, True
+        try:
+            if os.path.expanduser(text) != os.path.expanduser("~"):
+                named = names.named_by([(self.path_of(os.path.expanduser(text)), False)])
+                self._opens.hint(named)
+                for path in named.files:
+                    seen.add("file", path)
+        finally:
+            _inside.is_set = was_inside
+
+    def note_database(self, seen: Seen, name: Any) -> None:
+        path = os.fsdecode(name)
+        if path.startswith("file:"):
+            path = urllib.parse.unquote(urllib.parse.urlsplit(path).path)
+        for each in (path, f"{path}-wal") if path not in ("", ":memory:") else ():
+            seen.add("file", self.path_of(each))
+            seen.opened.add(self.path_of(each))
+
+    def note_open(self, seen: Seen, given: Any, mode: str | None, flags: int) -> None:
+        path, mode = self.path_of(given), mode or ""
+        if flags & _WRITES and not ("+" in mode and ("r" in mode or "a" in mode)):
+            seen.written.add(path)
+        else:
+            seen.add("file", path)
+            (seen.appended if "a" in mode else seen.opened).add(path)
+
     def note_command(self, seen: Seen, command: Any) -> None:
         parts = [command] if isinstance(command, str | bytes | os.PathLike) else command
         texts = [os.fsdecode(part) for part in parts]
@@ -148,7 +188,7 @@ class Watcher:
 
 def _as_it_was(kind: Kind, path: str, stamp: bytes) -> reads.Path:
     now = reads.look_at(kind, path)
-    if stamp and stamp != reads.stamp_of(path):  # Somebody has changed it as the call ran.
+    if stamp and reads.is_edited(path, stamp):  # Somebody has changed it as the call ran.
         return reads.Path(kind, now.path, b"", b"changed")
     return now
 
@@ -194,8 +234,10 @@ def _on_event(event: str, args: tuple[Any, ...]) -> None:
             watcher.note_command(seen, args[_STARTS[event]])
         elif event in _CHANGES:
             seen.written.update(watcher.path_of(args[at]) for at in _CHANGES[event])
-        elif event == "open" and args[2] & _WRITES and args[1] not in ("r+", "rb+", "r+b"):
-            seen.written.add(watcher.path_of(args[0]))
+        elif event == "open":
+            watcher.note_open(seen, *args)
+        elif event == "sqlite3.connect":
+            watcher.note_database(seen, args[0])
         else:
             seen.add(_EVENTS[event], watcher.path_of("." if args[0] is None else args[0]))
     except (TypeError, ValueError, OSError):  # It is a descriptor, or the call is about to fail.
@@ -255,6 +297,30 @@ def _note_stat(seen: Seen, path: Any = 0) -> None:
         seen.add("stat", _watcher.path_of(path))
 
 
+def _note_lstat(seen: Seen, path: Any = 0) -> None:
+    if not sys._getframe(2).f_code.co_name.endswith("realpath"):  # It asks only about links.
+        _note_stat(seen, path)
+
+
+def _noting_fspath(fspath: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Arrow, Polars and h5py put a path through `expanduser` or `fsencode`, which call this."""
+
+    def note_and_convert(path: Any) -> Any:
+        text, frame = fspath(path), sys._getframe(0).f_back
+        if _seen is not None and frame and frame.f_code.co_name in ("expanduser", "fsencode"):
+            code = (frame.f_back or frame).f_code
+            is_installed = "-packages/" in code.co_filename and type(text) is str
+            if is_installed and _watcher is not None and _is_the_calls(2):
+                _watcher.note_handed(_seen, text)
+        return text
+
+    return note_and_convert
+
+
+def lasting_variables() -> list[str]:
+    return sorted(name for name in os.environ if not (_OF_ONE_RUN(name) or _OF_ONE_LOGIN(name)))
+
+
 def _note_random(seen: Seen, *_: Any) -> None:
     seen.is_random = True
 
@@ -266,26 +332,39 @@ def _hook() -> None:
     class Environment(type(os.environ)):  # type: ignore[misc]
         def __getitem__(self, name: str) -> str:
             is_watched = _seen is not None and type(name) is str and _is_the_calls(1)
-            if is_watched and (not _OF_ONE_LOGIN(name) or name in _texts_of_the_reader()):
+            if is_watched and (not _OF_ONE_LOGIN(name) or name in _reader().co_consts):
                 _note_variable(name)
-            return super().__getitem__(name)  # type: ignore[no-any-return]
+            value: str = super().__getitem__(name)
+            if is_watched and _seen and _watcher and not _OF_ONE_RUN(name):
+                code = _reader()
+                if name in code.co_consts and not _libraries.is_library_file(code.co_filename):
+                    _watcher.note_handed(_seen, value)
+            return value
+
+        def __iter__(self) -> Iterator[str]:
+            if _seen is not None and _is_the_calls(1):
+                _note_variable(reads.VARIABLES)
+            return super().__iter__()  # type: ignore[no-any-return]
 
     sys.addaudithook(_on_event)
     os.environ.__class__ = Environment
-    stat = _watched(os.stat, _note_stat)
-    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-        able.add(stat)
-    os.stat = stat
+    ables = os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks
+    for name, note in (("stat", _note_stat), ("access", _note_stat), ("lstat", _note_lstat)):
+        plain = getattr(os, name)
+        setattr(os, name, watched := _watched(plain, note))
+        for able in (*ables, os.supports_effective_ids):
+            able.update([watched] if plain in able else ())
+    os.fspath = _noting_fspath(os.fspath)  # type: ignore[assignment]
     os.getcwd = _watched(os.getcwd, lambda seen: seen.variables.add(reads.FOLDER))
     os.urandom = vars(random)["_urandom"] = _watched(os.urandom, _note_random)
     random.Random.seed = _seeded(random.Random.seed)  # type: ignore[method-assign]
 
 
-def _texts_of_the_reader() -> tuple[Any, ...]:
+def _reader() -> CodeType:
     frame: Any = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
         frame = frame.f_back
-    return frame.f_code.co_consts  # type: ignore[no-any-return]
+    return frame.f_code  # type: ignore[no-any-return]
 
 
 def _seeded(seed: Callable[..., None]) -> Callable[..., None]:
