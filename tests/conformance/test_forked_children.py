@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 
 import numpy as np
 import pytest
@@ -15,8 +16,10 @@ def test_child_keeps_the_array_that_it_inherited(engine, flag):
     step, reused = tg.remote(lambda n: np.full(1_000_000, n)), flag()
 
     def check(array, n):
+        if n % 2:
+            os.closerange(3, 4096)  # As a daemon does.
         reused.wait()
-        assert (array == n).all()
+        os._exit(int((array != n).any()))
 
     children = []
     for n in range(1, 5):

@@ -1,27 +1,31 @@
 """Keeps what a forked child has inherited valid, for as long as that child lives.
 
 A fork copies private memory, but not a block of a store: that is reused once the parent lets go of
-it. So the parent keeps whatever owned a block at the fork, until a pipe closes that only the child
-and its own forks hold.
+it. So the parent keeps whatever owned a block at the fork, until it gets a lock that the child and
+its own forks hold. They hold it through a mapping, which lasts though a daemon closes all files.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import fcntl
 import functools
+import mmap
 import os
 import threading
 import weakref
 from typing import Any
 
 own_fds: set[int] = set()
-"""The ends of those pipes that this process holds. A child must leave them open."""
+"""The files on whose locks this process waits. A child closes them by itself."""
 
 _views: dict[int, weakref.ref[Any]] = {}
 _forks: dict[int, tuple[list[object], tuple[int, int] | None]] = {}
-"""By the thread that is forking, what its child inherits, and their pipe."""
-_waited_on: set[int] = set()
+"""By the thread that is forking, what its child inherits, and the two sides of their lock."""
 _kept_for_good: list[object] = []
+_mmap = ctypes.CDLL(None).mmap
+_mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
 
 
 def keep_for_children(view: Any) -> None:
@@ -32,53 +36,58 @@ def keep_for_children(view: Any) -> None:
             owners.append(view.owner)
 
 
+def _new_lock() -> tuple[int, int] | None:
+    """Return two descriptors of one file: one to wait on, and one that holds the lock."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+        undo.callback(os.close, held := os.memfd_create("tidegate-child"))
+        fcntl.flock(held, fcntl.LOCK_EX)
+        awaited = os.open(f"/proc/self/fd/{held}", os.O_RDONLY)
+        undo.pop_all()
+        return awaited, held
+    return None
+
+
 def _before() -> None:
     owners: list[object] = []
-    pipe = None
-    with contextlib.suppress(OSError):
-        pipe = os.pipe()
-    _forks[threading.get_ident()] = owners, pipe
+    _forks[threading.get_ident()] = owners, _new_lock()
     views = [ref() for ref in _views.copy().values()]
     owners += [view.owner for view in views if view is not None]
 
 
 def _in_parent() -> None:
-    owners, pipe = _forks.pop(threading.get_ident(), ([], None))
-    if pipe is None:
+    owners, lock = _forks.pop(threading.get_ident(), ([], None))
+    if lock is None:
         _kept_for_good.extend(owners)
         return
-    os.close(pipe[1])
+    awaited, held = lock
+    os.close(held)
     if not owners:
-        os.close(pipe[0])
+        os.close(awaited)
         return
-    own_fds.add(pipe[0])
-    _waited_on.add(pipe[0])
+    own_fds.add(awaited)
     try:
         threading.Thread(
-            target=_outlive, args=(pipe[0], owners), name="tidegate-child", daemon=True
+            target=_outlive, args=(awaited, owners), name="tidegate-child", daemon=True
         ).start()
     except RuntimeError:
         _kept_for_good.extend(owners)
 
 
 def _outlive(fd: int, owners: list[object]) -> None:
-    os.read(fd, 1)
+    fcntl.flock(fd, fcntl.LOCK_SH)
     owners.clear()
-    _waited_on.discard(fd)
     own_fds.discard(fd)
     os.close(fd)
 
 
 def _in_child() -> None:
-    owners, pipe = _forks.pop(threading.get_ident(), ([], None))
-    unneeded = [*_waited_on, *(fd for _, other in _forks.values() for fd in other or ())]
-    if pipe is not None:
-        own_fds.add(pipe[1])
-        unneeded += pipe[:1] if owners else pipe
-    _views.clear()  # Our own forks inherit the pipe too.
+    owners, lock = _forks.get(threading.get_ident(), ([], None))
+    if lock is not None and owners:
+        _mmap(None, 1, 0, mmap.MAP_PRIVATE, lock[1], 0)
+    unneeded = [*own_fds, *(fd for _, each in _forks.values() for fd in each or ())]
+    _views.clear()  # Our own forks inherit the mapping too.
     _forks.clear()
-    _waited_on.clear()
-    own_fds.difference_update(unneeded)
+    own_fds.clear()
     for fd in unneeded:
         os.close(fd)
 
