@@ -23,6 +23,7 @@ from tests.train import direct
 from tests.train.helpers import coded
 from tidegate import train
 from tidegate.exceptions import TidegateWarning
+from tidegate.train._data.inputs import Batch, Part
 
 pytestmark = pytest.mark.usefixtures("shared")
 
@@ -256,6 +257,57 @@ def test_row_of_totals_is_left_out_where_it_is_surely_one_and_else_refused(saved
         assert coded(saved("op,y\nsum,1\nmax,0\nsum,5\n"))[0]["y"] == "[1.0, 0.0, 5.0]"
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "Total,165,3 A B C D E",
+        "A B Subtotal,35,1 C D E Subtotal,130,2",
+        "A B Subtotal,35,1 C D E Subtotal,130,2 Total,165,3",
+        "A B North_Total,35, C South_Total,30, D E West_Total,100, Grand_Total,165,",
+        "Total_north,35,1 A B Total_south,130,2 C D E",
+        "A B C Total,65,2 D E",
+    ],
+)
+def test_subtotals_and_totals_are_left_out_wherever_they_stand(saved, layout):
+    rows = {
+        "A": "Graz,10,1",
+        "B": "Linz,25,0",
+        "C": "Wels,30,1",
+        "D": "Enns,45,0",
+        "E": "Ried,55,1",
+    }
+
+    def read(words):
+        lines = ["town,area,y", *(rows.get(word, word).replace("_", " ") for word in words)]
+        return coded(saved("\n".join(lines)))
+
+    with pytest.warns(TidegateWarning, match="left out"):
+        assert read(layout.split()) == read("ABCDE")
+
+
+def test_total_among_the_rows_is_refused_in_doubt_and_a_mere_name_is_kept(saved):
+    rows = "brand,litres,y\nShell,10,1\nEsso,25,0.5\n{}\nAral,30,1\n"
+    with pytest.raises(ValueError, match=r"data row 3 .* looks like a total"):
+        coded(saved(rows.format("Total,35,0.75")))
+    stale = "A,1,1\nB,2,1\nTotal,3,2\nC,4,1\nD,5,1\nTotal,7,3\nE,6,1\nF,7,1\nTotal,13,2\n"
+    with pytest.raises(ValueError, match=r"data row 6 .* looks like a total"):
+        coded(saved("item,cost,y\n" + stale))
+    assert coded(saved(rows.format("Total,12,1")))[0]["y"] == "[1.0, 0.5, 1.0, 1.0]"
+
+
+def test_rows_are_numbered_without_the_totals():
+    table = pa.table({"n": range(10)})
+    part = Part("table", left_out=[0, 3, 4, 9])
+    part._batches = lambda *_: (Batch(table[at : at + 4]) for at in (0, 4, 8))
+    kept = [1, 2, 5, 6, 7, 8]
+    for start in range(6):
+        for stop in range(start, 8):
+            read = [
+                n for each in part.read(["n"], start, stop) for n in each.table["n"].to_pylist()
+            ]
+            assert read == kept[start:stop]
+
+
 def test_order_of_a_date_is_settled_by_the_file_or_the_option_or_asked_for(saved):
     def read(cells, **options):
         return coded(saved("day,y\n" + "".join(f"{c},1\n" for c in cells.split())), **options)
@@ -264,7 +316,11 @@ def test_order_of_a_date_is_settled_by_the_file_or_the_option_or_asked_for(saved
         ("24-01-15 23-12-30", False, "2024-01-15 2023-12-30"),
         ("24-01-15 23-12-30", True, "2015-01-24 2030-12-23"),
         ("99-01-15 23-12-30", None, "1999-01-15 2023-12-30"),
-        ("15/01/24 28/12/23", None, "2024-01-15 2023-12-28"),
+        ("15/01/24 28/12/23", True, "2024-01-15 2023-12-28"),
+        ("15/01/24 28/12/99", None, "2024-01-15 1999-12-28"),
+        ("15/01/24 3/2/24", None, "2024-01-15 2024-02-03"),
+        ("01/15/24 02/03/24", None, "2024-01-15 2024-02-03"),
+        ("19/03/15 24/03/16", False, "2019-03-15 2024-03-16"),
         ("01.02.2024", None, "2024-02-01"),
         ("01.02.2024", False, "2024-01-02"),
         ("12.25.2024 01.02.2024", None, "2024-12-25 2024-01-02"),
@@ -272,11 +328,11 @@ def test_order_of_a_date_is_settled_by_the_file_or_the_option_or_asked_for(saved
         ("1.12.24 2.12.24", True, "2024-12-01 2024-12-02"),
     ]:
         assert read(cells, dayfirst=dayfirst) == read(meant), cells
-    for cells in ("24-01-15 23-12-30", "24/01/15 23/12/30", "19.01.01 24.12.01"):
+    for cells in ("24-01-15 23-12-30", "19/03/15 24/03/16", "15/01/24", "19.01.01 24.12.01"):
         with pytest.raises(ValueError, match=r"or the year first\. Give dayfirst="):
             read(cells)
-    with pytest.raises(ValueError, match="do not all have the month first: see '25/01/24'"):
-        read("25/01/24 03/02/24", dayfirst=False)
+    with pytest.raises(ValueError, match="do not all have the month first: see '25/01/2024'"):
+        read("25/01/2024 03/02/2024", dayfirst=False)
     with pytest.raises(ValueError, match="a date or a version"):
         read("1.2.10 1.3.11")
 

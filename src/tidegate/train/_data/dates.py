@@ -6,7 +6,6 @@ import contextlib
 import datetime
 import functools
 import re
-from collections.abc import Collection
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -46,16 +45,6 @@ def days_in(texts: Any) -> Any:
     return pa.array(valid, pa.string()).take(coded.indices)
 
 
-def _may_begin_with_year(days: Collection[str]) -> bool:
-    """Nearly any 15/01/24 could. It counts only where its last number varies as days do."""
-    short = [day for day in days if re.fullmatch(r"\d\d\W\d\d?\W\d\d", day)]
-    if not short or "-" in short[0]:
-        return True
-    firsts, lasts = {int(day[:2]) for day in short}, {int(day[-2:]) for day in short}
-    are_ends_of_months = lasts <= {1, 28, 29, 30, 31}
-    return are_ends_of_months or max(firsts) - min(firsts) < max(lasts) - min(lasts)
-
-
 def choose_order(columns: dict[str, set[str]], dayfirst: bool | None) -> Order:
     """Return the order that fits all of a file's dates, or raise ValueError if in doubt."""
     shown = {day: f"{day!r} in {name!r}" for name, days in columns.items() for day in sorted(days)}
@@ -65,10 +54,7 @@ def choose_order(columns: dict[str, set[str]], dayfirst: bool | None) -> Order:
                 f"{shown[min(days)]} may be a date or a version. Give dayfirst=, or list the "
                 "column in categorical="
             )
-    allowed: list[Order] = [
-        o for o in _FORMATS if dayfirst is None or dayfirst == (o == "day")
-        if o != "year" or _may_begin_with_year(shown)
-    ]  # fmt: skip
+    allowed: list[Order] = [o for o in _FORMATS if dayfirst is None or dayfirst == (o == "day")]
     against = {o: next((shown[d] for d in shown if _days(d, o) is None), None) for o in allowed}
     possible = [order for order in allowed if not against[order]]
     if not possible:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import codecs
 import contextlib
 import itertools
@@ -67,8 +68,8 @@ class Part:
     encoding: str = "utf-8"
     dialect: Dialect | None = None
     version: int = VERSION
-    ends_at: int = _NO_END
-    """The row of totals, if it has one."""
+    left_out: list[int] = field(default_factory=list)
+    """A text file's rows of totals, in order. `read` numbers the rows without them."""
     _index: list[str] = field(default_factory=list)
 
     @contextlib.contextmanager
@@ -147,15 +148,25 @@ class Part:
     def read(self, columns: list[str], start: int = 0, stop: int = _NO_END) -> Iterator[Batch]:
         """Yield the rows in batches: of `columns`, or slices of the whole matrix."""
         at = max((row for row in self.breaks if row <= start), default=0)
-        stop = min(stop, self.ends_at)
         stored = [name for name in columns if name not in self.keys] or self.columns[:1]
-        for batch in self._batches(stored, start):
+        for batch in self._without_totals(self._batches(stored, start)):
             rows = batch.rows
             for begin in range(max(start - at, 0), min(stop - at, rows), _BATCH_ROWS):
                 yield self._with_keys(batch.cut(begin, min(begin + _BATCH_ROWS, stop - at, rows)))
             at += rows
             if at >= stop:
                 return
+
+    def _without_totals(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        at = 0
+        for batch in batches:
+            first, last = (bisect.bisect_left(self.left_out, row) for row in (at, at + batch.rows))
+            if first == last:
+                yield batch
+            else:
+                kept = np.delete(np.arange(batch.rows), np.array(self.left_out[first:last]) - at)
+                yield Batch(batch.table.take(kept))
+            at += batch.rows
 
     def _with_keys(self, batch: Batch) -> Batch:
         for key, value in self.keys.items():

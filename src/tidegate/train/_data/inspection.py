@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,10 +14,10 @@ from tidegate.train._data import column_types, libsvm
 from tidegate.train._data.coding import is_text, is_time
 from tidegate.train._data.inputs import READING_ERRORS, Part
 from tidegate.train._data.request import BadData, Choice, Request, choose
+from tidegate.train._data.totals import Totals
 
 MAX_CATEGORIES = 10_000
 NUMBERS, DATES, CATEGORIES = "numbers", "dates", "categories"
-_TOTAL = r"(?i)^(grand |sub-?)?(totals?|totale|totaal|sum|summe|suma|gesamt|合计|合計):?$"
 
 
 @dataclass
@@ -95,29 +93,27 @@ def _read(finding: Finding, request: Request) -> None:
         return
     before = dict(finding.problems)
     totals = _note_rows(finding, request, columns)
-    is_called_so, adds_up = totals.is_called_a_total(), totals.adds_up()
-    shown = ", ".join(f"{v:g}" if isinstance(v, float) else str(v) for v in totals.last[:6])
-    row = f"its last row, data row {finding.rows} ({shown}),"
-    if is_called_so and adds_up:
-        part.ends_at = finding.rows - 1
-        left_out = f"{row} is the total of the others, and is left out"
+    sure, in_doubt = totals.judge()
+    if in_doubt is not None:
+        finding.problems["total"] = (
+            f"{in_doubt} looks like a total. Delete it, or if it is none, rename or move it"
+        )
+    elif sure:
+        part.left_out = [row.number for row in sure]
         vars(finding).update(
             vars(Finding(part, choice, problems=before, warnings=finding.warnings))
         )
-        finding.warnings.append(left_out)
+        more = f", like {len(sure) - 1} more" if len(sure) > 1 else ""
+        finding.warnings.append(f"{sure[0]} is a total of other rows, and is left out{more}")
         _note_rows(finding, request, columns)
-    elif is_called_so or totals.adds_up_beyond_chance():
-        finding.problems["total"] = (
-            f"{row} looks like a total. Delete it, or if it is none, move it up"
-        )
 
 
-def _note_rows(finding: Finding, request: Request, columns: list[str]) -> _Totals:
+def _note_rows(finding: Finding, request: Request, columns: list[str]) -> Totals:
     part, choice = finding.part, finding.choice
     group = choice.roles.get("group", [None])[0]
     places = {name: part.columns.index(name) for name in choice.categorical if part.is_matrix}
     roles = {name: role for role, names in choice.roles.items() for name in names}
-    totals = _Totals()
+    totals = Totals()
     for batch in part.read(columns):
         if part.is_matrix:
             arrays = {n: pa.array(batch.matrix[:, i], from_pandas=True) for n, i in places.items()}
@@ -204,52 +200,6 @@ def _note_categories(finding: Finding, name: str, array: Any, kind: Any) -> str 
         f"column {name!r} has over {MAX_CATEGORIES:,} different values, too many for categories. "
         "If it is an id or free text, list it in ignore="
     )
-
-
-class _Totals:
-    """Tells whether a file ends in a spreadsheet's row of sums."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, float] = defaultdict(float)
-        self._counts: dict[str, int] = defaultdict(int)
-        self._last: dict[str, Any] = {}
-        self._called_so: dict[str, int] = defaultdict(int)
-
-    @property
-    def last(self) -> list[Any]:
-        return [value for value in self._last.values() if value is not None]
-
-    def add(self, arrays: dict[str, Any]) -> None:
-        for name, array in arrays.items():
-            self._last[name] = array[-1].as_py()
-            if pa.types.is_floating(array.type):
-                values = array.to_numpy(zero_copy_only=False)
-                self._sums[name] += np.nansum(values)
-                self._counts[name] += int(np.count_nonzero(np.nan_to_num(values)))
-            elif is_text(array.type):
-                self._called_so[name] += (
-                    pc.sum(pc.match_substring_regex(array, _TOTAL)).as_py() or 0
-                )
-
-    def is_called_a_total(self) -> bool:
-        """A word that earlier rows have too is a category like any other."""
-        return any(
-            count == 1 and re.match(_TOTAL, self._last[name] or "")
-            for name, count in self._called_so.items()
-        )
-
-    def adds_up(self, terms: int = 2) -> int:
-        """Count the columns whose last value is the sum of the others, of `terms` or more."""
-        last = self._last
-        return sum(
-            self._counts[name] > terms
-            and bool(last[name])
-            and np.isclose(2 * last[name], total, 1e-6)
-            for name, total in self._sums.items()
-        )
-
-    def adds_up_beyond_chance(self) -> bool:
-        return self.adds_up(20) > 0 or self.adds_up() >= max(2, len(self._sums) - 1)
 
 
 def runs(ids: Any, first_row: int) -> tuple[Any, Any]:
