@@ -46,6 +46,18 @@ def test_calls_that_actors_were_sent_are_finished(tmp_path, sending, count):
     assert (tmp_path / "out").read_text().split() == list(map(str, range(count)))
 
 
+def test_calls_wait_for_a_slow_constructor(tmp_path):
+    source = """
+@tidegate.remote
+class Model:
+    def __init__(self): time.sleep(3)
+    def save(self): open("out", "w").close()
+Model.remote().save.remote()
+"""
+    assert run_script(tmp_path, ACTOR + source, cwd=tmp_path).stderr == ""
+    assert (tmp_path / "out").exists()
+
+
 def test_endless_work_is_dropped_and_one_line_says_so(tmp_path):
     source = """
 first.pester.remote(second), first.write.remote("never")

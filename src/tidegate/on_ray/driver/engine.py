@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -46,7 +47,7 @@ from tidegate.engine.specs import (
 )
 from tidegate.on_ray import driver_messages, metrics
 from tidegate.on_ray.buffers import forget_the_store
-from tidegate.on_ray.driver import addresses, calls, groups, options
+from tidegate.on_ray.driver import addresses, calls, finishing, groups, options
 from tidegate.on_ray.driver.calls import RayActorClient
 from tidegate.on_ray.driver.context import ContextReader
 from tidegate.on_ray.driver.definitions import Definitions
@@ -92,7 +93,7 @@ class RayEngine:
         self._owns_ray, self._base_env = owns_ray, base_env or RuntimeEnv()
         self._ray_context = ray.get_runtime_context()
         self.is_driver = self._ray_context.worker.mode != ray.WORKER_MODE
-        self.only_looks = False
+        self.only_looks = self._has_failed = False
         self.program: endings.ProgramNote | None = None
         self._watch: endings.Watch | None = None
         self._flusher = Flusher() if owns_ray else None
@@ -121,6 +122,17 @@ class RayEngine:
         return self.is_driver and node is not None and bool(node.is_head())
 
     def shutdown(self) -> None:
+        try:
+            is_normal_end = not (self._has_failed or self.only_looks or self.session.ended)
+            if is_normal_end and self._owns_ray and ray.is_initialized():
+                with suppress(_TheirError, OSError, ImportError):  # The counts need grpcio.
+                    addresses.reach(self._ray_context.gcs_address)
+                    if line := finishing.finish_calls():
+                        print(f"(tidegate) {line}", file=sys.stderr, flush=True)
+        finally:
+            self._leave()
+
+    def _leave(self) -> None:
         self.session.end()
         if self._mailbox is not None:
             self._mailbox.close()
@@ -175,6 +187,7 @@ class RayEngine:
         return functools.partial(read_last_snapshot, self._watch.path)
 
     def tell_of_end(self, error: str | None) -> None:
+        self._has_failed = error is not None
         if self.program is not None and ray.is_initialized():
             self.program.end(error)
 

@@ -9,6 +9,7 @@ from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.model import Client, JobClient
+from tidegate.embedded.ledger.states import ActorState
 from tidegate.embedded.ledger.views.explain import Explainer
 from tidegate.embedded.ledger.views.holders import describe_private
 from tidegate.embedded.ledger.views.snapshot import Snapshots
@@ -66,14 +67,18 @@ class Questions:
 
         def answer(survey: Survey) -> None:
             scopes = {each.scope for each in members}
-            ending = {actor.id for scope in scopes for actor in scope.actors}
+            ending = {actor.id: actor for scope in scopes for actor in scope.actors}
             calls = sum(number for actor, number in survey.counts if actor in ending)
+            is_starting = any(
+                number and actor in ending and ending[actor].state is ActorState.STARTING
+                for actor, number in survey.counts
+            )
             # A generator that has yielded was left by its reader, and a rerun has given its result.
             tasks = sum(
                 task.cancel is None and not task.rerun and not task.yielded
                 for task in (own.tasks if own else ())
             )
-            self._reply(client.number, count.request, (calls, tasks))
+            self._reply(client.number, count.request, (calls, tasks, is_starting))
 
         callers = [each.number for each in members if each.watching]
         self._surveys.count_calls(client.number, callers, count.round, answer)
