@@ -123,6 +123,7 @@ if __name__ == "__main__":
     import tidegate.compat
 
     tidegate.compat.install("embedded")
+    tidegate.compat._finder._LOADERS.clear()  # Only our own names count, and not those from Ray.
     missing, rows = list(lacking(wanted)), {why: {} for why in [*LEFT_OUT, "not done"]}
     for owner, name in missing:
         word = name.removesuffix("=)").rpartition("(")[2]

@@ -81,6 +81,8 @@ class RayTaskError(RayError):
         self.pid = pid
 
     def __str__(self) -> str:
+        if self.pid is None:
+            return f"{self.function_name}() did not finish: {self.traceback_str}"
         return f"{self.function_name}() raised in process {self.pid}:\n{self.traceback_str}"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,6 +110,11 @@ class RayTaskError(RayError):
         vars(both).setdefault("pid", self.pid)
         vars(both).update(cause=cause, traceback_str=self.traceback_str)
         return both
+
+
+def _in_task(error: BaseException, name: str) -> RayTaskError:
+    """As in Ray, an engine's error that stops a task from within is a RayTaskError as well."""
+    return RayTaskError(name, str(error), error).as_instanceof_cause()
 
 
 @functools.lru_cache(maxsize=256)
@@ -290,6 +297,10 @@ class PendingCallsLimitExceeded(RayError):
 
 class TaskPlacementGroupRemoved(RayError):
     """The task's placement group was removed."""
+
+
+class _StoppedWithItsGroup(TaskPlacementGroupRemoved, WorkerCrashedError):
+    """The task was running, so its worker was killed. Ray reports that as a crash."""
 
 
 class ActorPlacementGroupRemoved(ActorDiedError):

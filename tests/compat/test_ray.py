@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tidegate
-from tests.support import command, needs_ray, run_script, write_script
+from tests.support import command, needs_module, needs_ray, run_script, write_script
 from tidegate._os import gpus
 
 ROOT = Path(__file__).parents[2]
@@ -55,13 +55,102 @@ def test_every_name_is_reached_by_attribute_and_by_import(run):
         assert ray.util.placement_group.__name__ == "placement_group"
         assert ray._private.test_utils.SignalActor is ray._common.test_utils.SignalActor
         assert ray.autoscaler.sdk.request_resources and not hasattr(ray, "no_such_name")
-        for part in ("serve", "serve.handle", "util.collective"):
+        for part in ("serve", "serve.handle", "job_submission"):
             with pytest.raises(ImportError, match="tidegate lacks.*--engine ray"):
                 importlib.import_module(f"ray.{part}")
         with pytest.raises(ImportError, match="ray.serve is a part"):
             ray.serve
         assert "ray._private.worker" not in sys.modules
     """)
+
+
+def test_ray_can_be_imported_lazily(run):
+    run("""
+        import importlib.util, sys
+
+        spec = importlib.util.find_spec("ray")
+        spec.loader = importlib.util.LazyLoader(spec.loader)
+        ray = sys.modules["ray"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(ray)
+        assert ray.get(ray.put(1)) == 1 and sys.modules["ray"] is ray
+        assert ray.get_runtime_context().worker.mode == ray.SCRIPT_MODE
+        assert ray.get(ray.remote(lambda: ray.get_runtime_context().worker.mode).remote()) == ray.WORKER_MODE
+        assert "ray._private.worker" not in sys.modules
+    """)
+
+
+def test_version_is_that_of_the_installed_ray(run, tmp_path):
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray/__init__.py").write_text("raise SystemExit('The real one was imported.')")
+    (tmp_path / "ray/_version.py").write_text("version, commit = '2.55.3', 'abc'")
+    run(f"""
+        import sys
+
+        sys.path.remove({str(tmp_path)!r})
+        import ray
+
+        sys.path.insert(0, {str(tmp_path)!r})
+        assert (ray.__version__, ray.__commit__) == ("2.55.3", "abc")
+        assert ray.__file__ == {str(tmp_path / "ray/__init__.py")!r}
+    """)
+
+
+def test_what_the_tables_lack_comes_from_the_installed_ray(run):
+    needs_ray()
+    run("""
+        import pickle, ray, tidegate
+        from ray import logger
+        from ray.dag import DAGContext
+        from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
+        from ray.util.iter import from_range
+        import ray._private.worker
+
+        assert logger.name == "ray" and DAGContext.get_current()
+        assert sorted(from_range(4, num_shards=2).for_each(lambda x: x * x).gather_sync()) == [0, 1, 4, 9]
+        assert tidegate.is_initialized()
+        _internal_kv_put(b"key", b"value")
+        assert _internal_kv_get(b"key") == b"value"
+        assert pickle.loads(ray.cloudpickle.dumps(ray._private.worker)) is ray._private.worker
+    """)
+
+
+def test_an_installed_xgboost_ray_keeps_the_names_that_we_do_not_replace(run, tmp_path):
+    needs_module("xgboost")
+    package = tmp_path / "installed/xgboost_ray"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("from xgboost_ray.main import train")
+    (package / "main.py").write_text("train, DEFAULT_PG = 'theirs', 'default'")
+    (package / "util.py").write_text("from xgboost_ray.main import train as seen")
+    run(f"""
+        import sys
+
+        sys.path.append({str(package.parent)!r})
+        from xgboost_ray import train as ours
+        from xgboost_ray.main import DEFAULT_PG, train
+        from xgboost_ray.util import seen
+
+        assert DEFAULT_PG == "default" and train is ours is seen and callable(ours)
+    """)
+
+
+def test_an_actors_repr_is_the_prefix_of_its_output(run):
+    done = run("""
+        import ray
+
+        @ray.remote
+        class Named:
+            def __init__(self, number):
+                self.number = number
+
+            def __repr__(self):
+                return f"Named({self.number})"
+
+            def say(self):
+                print("hello")
+
+        ray.get(Named.remote(7).say.remote())
+    """)
+    assert done.stdout.startswith("(Named(7) pid=") and done.stdout.endswith(") hello\n")
 
 
 def test_manual_has_the_present_comparison_with_ray():

@@ -6,13 +6,19 @@ import os
 import pickle
 import sys
 import threading
+import time
 
 import pytest
 
 import tidegate as tg
 from tests.support import eventually
 from tidegate.dag import InputNode, MultiOutputNode
-from tidegate.exceptions import ActorDiedError, WorkerCrashedError
+from tidegate.exceptions import (
+    ActorDiedError,
+    RayTaskError,
+    TaskCancelledError,
+    WorkerCrashedError,
+)
 from tidegate.util import scheduling_strategies as rules
 
 
@@ -200,3 +206,56 @@ def test_long_graph_runs_and_a_step_cannot_be_sent():
         add_one.remote(step)
     with pytest.raises(ValueError, match="one InputNode"):
         MultiOutputNode([step, InputNode()]).execute(0)
+
+
+def test_a_dead_actors_result_as_an_argument_gives_a_task_error_too():
+    @tg.remote
+    class Echo:
+        def echo(self, value):
+            return value
+
+    dead, other = Echo.remote(), Echo.remote()
+    tg.get(dead.echo.remote(1))
+    tg.kill(dead)
+    eventually(lambda: dead.echo.remote(1).future().exception())
+    lost = dead.echo.remote(1)
+    with pytest.raises(ActorDiedError) as direct:
+        tg.get(lost)
+    assert not isinstance(direct.value, RayTaskError)
+    for user in (tg.remote(lambda value: value), other.echo):
+        with pytest.raises(RayTaskError) as passed_on:
+            tg.get(user.remote(lost))
+        assert isinstance(passed_on.value, ActorDiedError)
+
+
+def test_a_cancelled_generator_raises_a_task_error_too():
+    @tg.remote
+    def count():
+        for number in range(3000):
+            yield number
+            time.sleep(0.01)
+
+    items = count.remote()
+    assert tg.get(next(items)) == 0
+    tg.cancel(items)
+    with pytest.raises(RayTaskError) as raised:
+        for item in items:
+            tg.get(item)
+    assert isinstance(raised.value, TaskCancelledError)
+
+
+def test_a_running_task_of_a_removed_group_counts_as_crashed(flag):
+    began, never = flag(), flag()
+    group = tg.util.placement_group([{"CPU": 1}])
+    inside = rules.PlacementGroupSchedulingStrategy(group)
+    stay = tg.remote(lambda: (began.set(), never.wait()))
+    running = stay.options(scheduling_strategy=inside, max_retries=0).remote()
+    began.wait()
+    tg.util.remove_placement_group(group)
+    with pytest.raises(WorkerCrashedError):
+        tg.get(running)
+
+
+def test_a_strategy_takes_default_as_its_group():
+    anywhere = rules.PlacementGroupSchedulingStrategy("default")
+    assert tg.get(tg.remote(abs).options(scheduling_strategy=anywhere).remote(-1)) == 1

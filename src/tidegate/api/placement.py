@@ -221,7 +221,7 @@ def placement_for(options: Mapping[str, Any], demand: Demand) -> Placement | Non
             options.get("placement_group_capture_child_tasks"),
         )
     if isinstance(strategy, PlacementGroupSchedulingStrategy):
-        if strategy.placement_group in (None, PlacementGroup.empty()):
+        if strategy.placement_group in (None, "default", PlacementGroup.empty()):
             return anywhere
         if labels:
             raise ValueError("label_selector cannot be used in a placement group. Leave one out.")

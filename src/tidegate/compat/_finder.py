@@ -13,27 +13,26 @@ import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tidegate._locks import RLock
 from tidegate.api.lifecycle import engine_name
-from tidegate.engine import current
+from tidegate.compat import _installed
 
-if TYPE_CHECKING:
-    from importlib.abc import MetaPathFinder
-
-_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_path")
+_FOLDER = _installed.STUBS
+_LOADERS = {"ray": "_ray.libraries.loading", "xgboost_ray": "_xgboost_ray.loading"}
+"""Each imports the installed package, once a name is needed that its table lacks."""
 _IMPORTED_BUT_NOT_NEEDED_BY = {"ray.data": "modin"}
 """Beside that library, the import does nothing, and only a use loads the real one."""
 _RAY_LIBRARIES = ("ray.air", "ray.data", "ray.rllib", "ray.train", "ray.tune")
 
 
 def packages(engine: str) -> list[str]:
-    return ["parl", "xgboost_ray", *["ray"] * (engine == "embedded")]
+    return ["parl", "xgboost_ray", *["ray"] * (engine != "ray")]
 
 
 def paths(engine: str) -> list[str]:
-    folders = ["any_engine", *["embedded_engine"] * (engine == "embedded")]
+    folders = ["any_engine", *["embedded_engine"] * (engine != "ray")]
     return [os.path.join(_FOLDER, folder) for folder in folders]
 
 
@@ -58,9 +57,10 @@ class _Facade(ModuleType):
         return names
 
     def __getattr__(self, name: str) -> Any:
-        table, full = _table(self.__name__.partition(".")[0]), f"{self.__name__}.{name}"
+        package, full = self.__name__.partition(".")[0], f"{self.__name__}.{name}"
+        table = _table(package)
         if _is_real(self.__name__, name):
-            _finder.load_real_ray()
+            _finder.load_real(package)
             real = importlib.import_module(self.__name__)
             if not isinstance(real, _Facade):
                 return getattr(real, name)
@@ -71,7 +71,7 @@ class _Facade(ModuleType):
             found = importlib.import_module(module)
             value = vars(self)[name] = getattr(found, attribute) if attribute else found
             return value
-        if full in table.MODULES or full in table.LACKING or full in _RAY_LIBRARIES:
+        if full in table.MODULES or full in table.NEVER_REAL or full in _RAY_LIBRARIES:
             return importlib.import_module(full)
         raise AttributeError(f"tidegate answers for {self.__name__}, and has no {full}.")
 
@@ -95,18 +95,18 @@ class _Finder:
     def __init__(self) -> None:
         self.packages: set[str] = set()
         self._has_real_parl = False
-        self.real_ray: MetaPathFinder | None = None
-        """The finder of the installed Ray's modules, once one of its libraries is imported."""
+        self.real: dict[str, Any] = {}
+        """By package, the finder of the installed copy's modules, once that has been needed."""
 
-    def load_real_ray(self) -> None:
+    def load_real(self, package: str) -> None:
         with _loading_lock:
-            if self.real_ray is None:
-                loading = importlib.import_module(f"{__package__}._ray.libraries.loading")
-                self.real_ray = loader = loading.Loader(_other_paths())
+            if package not in self.real:
+                loading = importlib.import_module(f"{__package__}.{_LOADERS[package]}")
+                self.real[package] = loader = loading.Loader()
                 try:
                     loader.load_core()
                 except BaseException:
-                    self.real_ray = None
+                    del self.real[package]
                     raise
 
     def find_spec(
@@ -116,17 +116,17 @@ class _Finder:
         if package not in self.packages:
             return None
         if name == "parl":
-            real = importlib.machinery.PathFinder.find_spec(name, _other_paths())
-            self._has_real_parl = real is not None and real.origin is not None
+            real = _installed.find(name)
+            self._has_real_parl = real is not None
             if self._has_real_parl:
                 return real
         if package == "parl" and self._has_real_parl and name.split(".")[1] != "remote":
             return None
         table = _table(package)
         if _is_real(name):
-            if self.real_ray is None:
-                return importlib.util.spec_from_loader(name, _RealRayLoader())  # type: ignore[arg-type]
-            real = self.real_ray.find_spec(name, path)
+            if package not in self.real:
+                return importlib.util.spec_from_loader(name, _RealLoader())  # type: ignore[arg-type]
+            real = self.real[package].find_spec(name, path)
             if real is not None or name not in table.MODULES:
                 return real
         if name not in table.MODULES:
@@ -137,41 +137,39 @@ class _Finder:
         return _Facade(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        pass
+        module.__class__ = _Facade  # `LazyLoader` has taken that away.
 
 
-class _RealRayLoader:
-    """Loads the real `ray`, and imports the module again. Merely finding it must do neither."""
+class _RealLoader:
+    """Loads the real package, and imports the module again. Merely finding it must do neither."""
 
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
         del sys.modules[module.__name__]
-        _finder.load_real_ray()
+        _finder.load_real(module.__name__.partition(".")[0])
         importlib.import_module(module.__name__)
 
 
 def _is_real(module: str, attribute: str = "") -> bool:
-    """Return whether the installed Ray is asked first for a module, or for a name in one."""
-    if module.partition(".")[0] != "ray" or module in _table("ray").NEVER_REAL:
+    """Return whether the installed package is asked first for a module, or for a name in one."""
+    package, full = module.partition(".")[0], f"{module}.{attribute}"
+    if package not in _LOADERS or {module, full} & _table(package).NEVER_REAL:
         return False
     if attribute.startswith("__"):  # The import system asks a module that it is making for these.
         return False
-    if _finder.real_ray is not None:
+    if package in _finder.real:
         return True
-    ours = _table("ray").MODULES
+    ours = _table(package).MODULES
     if attribute:
-        return module in _RAY_LIBRARIES and attribute[0] != "_" and attribute not in ours[module]
+        if attribute in ours[module] or full in ours or full in _RAY_LIBRARIES:
+            return False
+        is_librarys = module in _RAY_LIBRARIES and attribute[0] != "_"
+        return is_librarys or _installed.may_have(module, attribute)
     if module in _RAY_LIBRARIES:
         return _IMPORTED_BUT_NOT_NEEDED_BY.get(module) not in sys.modules
-    # What a library sends to a worker may name any of Ray's modules before the library's own.
-    is_worker = current.engine is not None and not current.engine.is_driver
-    return module not in ours and (is_worker or module.startswith("ray.data."))
-
-
-def _other_paths() -> list[str]:
-    return [entry for entry in sys.path if not entry.startswith(_FOLDER)]
+    return module not in ours and _installed.find(module) is not None
 
 
 _finder = _Finder()
@@ -192,10 +190,15 @@ def _import_ours(name: str) -> ModuleType:
 def take_over(name: str) -> None:
     """Replace the module from `_path` that is being imported."""
     answer_for(name)
-    del sys.modules[name]
+    stub = sys.modules.pop(name)
     spec = _finder.find_spec(name)
     assert spec is not None and spec.loader is not None
-    sys.modules[name] = importlib.util.module_from_spec(spec)
+    made = importlib.util.module_from_spec(spec)
+    if isinstance(made, _Facade):  # In place, since a lazy import has handed the stub out already.
+        vars(stub).clear()
+        vars(stub).update(vars(made))
+        made = stub
+    sys.modules[name] = made
     spec.loader.exec_module(sys.modules[name])
 
 

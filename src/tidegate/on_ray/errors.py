@@ -101,10 +101,13 @@ def translated(error: Exception, refs: Sequence[Any] = ()) -> Exception:
         return blamed
     names = (base.__name__ for base in type(cause).__mro__)
     kind: type[Exception] = getattr(ours, next(name for name in names if name in ours.__all__))
+    made: Exception
     if issubclass(kind, ours.RayActorError):
         known = ("actor_id", "actor_init_failed", "preempted")
-        return kind(text, **{name: getattr(cause, name) for name in known if hasattr(cause, name)})
-    return kind(text)
+        made = kind(text, **{name: getattr(cause, name) for name in known if hasattr(cause, name)})
+    else:
+        made = kind(text)
+    return made if cause is error else ours._in_task(made, vars(error)["function_name"])
 
 
 def _blamed(death: Exception, refs: Sequence[Any]) -> Exception | None:

@@ -33,7 +33,7 @@ MODULES: dict[str, dict[str, str]] = {
     | {"warn": f"{_HERE}.utils:warning"},
     "parl.utils.machine_info": _MACHINE,
 }
-LACKING = {f"parl.{name}" for name in ("algorithms", "core", "env")}
+NEVER_REAL = {f"parl.{name}" for name in ("algorithms", "core", "env")}
 
 
 def missing(name: str) -> str:

@@ -45,8 +45,9 @@ MODULES: dict[str, dict[str, str]] = {
     | names(
         f"{_HERE}.settings",
         "ActorClassID ClusterID FunctionID Language LoggingConfig SCRIPT_MODE UniqueID WORKER_MODE",
-        "__version__",
     )
+    | names(f"{_HERE}.version", "__commit__ __version__")
+    | {"__file__": f"{_HERE}.version:file"}
     | names(f"{_HERE}.refused", "ClientBuilder client cpp_function java_actor_class java_function")
     | {"ObjectID": "tidegate:ObjectRef"},
     "ray.actor": names(
@@ -132,15 +133,12 @@ MODULES: dict[str, dict[str, str]] = {
 }
 
 NEVER_REAL = {"ray.job_submission", "ray.llm", "ray.serve", "ray.workflow"}
-"""Refused even once one of Ray's libraries has brought in the real package."""
-LACKING = {
-    *NEVER_REAL,
-    *(f"ray.{name}" for name in ("dashboard", "widgets")),
-    *(f"ray.util.{name}" for name in ("client", "collective", "dask", "iter")),
-}
+"""These need Ray's own processes. All else that the tables lack comes from the installed Ray."""
 
 
 def missing(name: str) -> str:
+    if name not in NEVER_REAL:
+        return f"No module named {name!r}: it is neither tidegate's nor that of an installed Ray."
     return (
         f"{name} is a part of Ray that tidegate lacks: the embedded engine runs Core, Tune, Train, "
         "Data and RLlib. For the real Ray, use the Ray engine: `tidegate run --engine ray ...`."

@@ -102,6 +102,13 @@ def get_runtime_context() -> RuntimeContext:
     return tidegate.get_runtime_context()
 
 
+def _worker(context: RuntimeContext) -> Any:
+    return importlib.import_module("tidegate.compat._ray.libraries.process").global_worker
+
+
+RuntimeContext.worker = property(_worker)  # type: ignore[attr-defined]
+
+
 def is_initialized() -> bool:
     if _owes_a_start:
         init(ignore_reinit_error=True)

@@ -11,9 +11,6 @@ from tidegate._names import suggest
 from tidegate.api import checks
 from tidegate.engine.ids import BaseID
 
-__version__ = "2.61.0"
-"""The Ray whose API this is."""
-
 SCRIPT_MODE, WORKER_MODE = 0, 1
 REDIS_DEFAULT_PASSWORD = ""
 SchedulingStrategyT = Any

@@ -20,16 +20,13 @@ MODULES: dict[str, dict[str, str]] = {
     "xgboost_ray.compat": names("xgboost.callback", "TrainingCallback"),
     "xgboost_ray.main": _MAIN | _MATRIX | names(f"{_HERE}.main", "RayXGBoostTrainingError"),
     "xgboost_ray.matrix": _MATRIX,
-    "xgboost_ray.session": {
-        "get_actor_rank": "tidegate.train:worker_index",
-        "get_rabit_rank": "tidegate.train:rank",
-        "put_queue": "tidegate.train:report",
-    },
+    "xgboost_ray.session": names(f"{_HERE}.session", "get_actor_rank put_queue")
+    | {"get_rabit_rank": "tidegate.train:rank"},
     "xgboost_ray.sklearn": _SKLEARN,
     "xgboost_ray.tune": names(f"{_HERE}.tune", "TuneReportCallback TuneReportCheckpointCallback"),
 }
-LACKING: set[str] = set()
+NEVER_REAL: set[str] = set()
 
 
 def missing(name: str) -> str:
-    return f"{name} is a part of xgboost_ray that tidegate lacks. See its manual on migration."
+    return f"{name} is a part of xgboost_ray that tidegate lacks. Install xgboost_ray beside it."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import os
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,9 @@ class RayDMatrix:
     `dayfirst` say how to read a CSV file. Text columns are categories, with or without
     `enable_categorical`.
     """
+
+    loaded, distributed = True, False
+    """Tells the installed package's actors, which lightgbm_ray uses, just to call `get_data`."""
 
     def __init__(
         self,
@@ -88,7 +92,9 @@ class RayDMatrix:
         described = feature_names or features or [f"f{i}" for i in range(len(feature_types or ()))]
         kinds = zip(described, feature_types or (), strict=False)
         self.has_label, self.num_actors, self.sharding = label is not None, num_actors, sharding
-        self._source = data
+        self.feature_names, self.feature_types = feature_names, feature_types
+        self.missing, self.enable_categorical = missing, enable_categorical
+        self._source, self._id = data, os.urandom(16)
         self._options: dict[str, Any] = {
             **roles,
             **reading,
@@ -99,6 +105,20 @@ class RayDMatrix:
             "missing": missing,
             "format": filetype and filetype.name.lower(),
         }
+
+    def __eq__(self, other: object) -> bool:
+        """Actors keep their rows by matrix, and get a new copy of it with each call."""
+        return isinstance(other, RayDMatrix) and other._id == self._id
+
+    def __hash__(self) -> int:
+        return hash(self._id)
+
+    def assert_enough_shards_for_actors(self, num_actors: int) -> None:
+        """Any number will do, since rows are shared out, and not files."""
+
+    def assign_shards_to_actors(self, actors: object) -> bool:
+        """Say that no rows are tied to an actor's node."""
+        return False
 
     def dataset(self, by_query: bool = False) -> Dataset:
         """For training, xgboost_ray brings each query's rows together."""
@@ -178,4 +198,5 @@ def _flat(value: Any) -> Any:
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 
-RayDeviceQuantileDMatrix = RayDMatrix
+class RayDeviceQuantileDMatrix(RayDMatrix):
+    """It is read like any other."""

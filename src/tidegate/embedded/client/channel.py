@@ -150,7 +150,7 @@ class Channel:
             if type(dep.value) is wire.Failure:
                 # The argument keeps the references inside its error alive.
                 inner = dep.contained if dep.ownership == PRIVATE else [dep]
-                self._fail_with(call, dep.value, inner)
+                self._fail_with(call, wire.in_task(dep.value, call.method.spec.name), inner)
                 return True
         if not self._is_open or call.lane.is_full(self.window_bytes):
             return False

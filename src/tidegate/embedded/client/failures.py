@@ -29,7 +29,10 @@ def to_exception(failure: wire.Failure) -> Exception:
     cause = None if failure.packed is None else unpack_error(failure.packed)
     if cause is not None and failure.kind == "RayTaskError":
         return cause
-    name, _, actor_id = failure.kind.partition("@")
+    if failure.kind == wire.GROUP_REMOVED_WHILE_RUNNING:
+        return exceptions._StoppedWithItsGroup(failure.text)
+    name, _, rest = failure.kind.partition("@")
+    actor_id, _, task_name = rest.partition("@")
     is_preempted, name = name == wire.ACTOR_PREEMPTED, name.partition(":")[0]
     kind = getattr(exceptions, name, None) or getattr(builtins, name)
     error: Exception = kind(failure.text)
@@ -40,4 +43,4 @@ def to_exception(failure: wire.Failure) -> Exception:
         callback()
     if cause is not None:
         vars(error)["cause"] = cause
-    return error
+    return exceptions._in_task(error, task_name) if task_name else error

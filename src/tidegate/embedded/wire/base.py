@@ -39,6 +39,8 @@ ACTOR_ENDED = "ActorDiedError:ended"
 """The kind of failure of an actor that the program itself ended."""
 ACTOR_PREEMPTED = "ActorDiedError:preempted"
 """That of a `preemptible` actor which gave way to its like."""
+GROUP_REMOVED_WHILE_RUNNING = "TaskPlacementGroupRemoved@running"
+"""That of a task whose worker was killed for it."""
 JOB_ENDED = "OwnerDiedError:ended"
 """That of a task which was unfinished when its job ended."""
 
@@ -53,6 +55,14 @@ class Message(Struct, array_like=True, gc=False, tag=lambda _: next(_tags)):
 
 def cancelled(name: str) -> Failure:
     return Failure("TaskCancelledError", f"{name}() was cancelled.")
+
+
+def in_task(failure: Failure, name: str) -> Failure:
+    """Note that it has stopped a task from within. The kind becomes `kind@actor@task`."""
+    if failure.kind == "RayTaskError" or failure.kind.count("@") > 1:
+        return failure
+    kind, _, actor_id = failure.kind.partition("@")
+    return Failure(f"{kind}@{actor_id}@{name}", failure.text, failure.packed)
 
 
 def maker_of(an_id: int) -> int:

@@ -64,7 +64,7 @@ class ActorHost(Host):
     def __init__(self, start: wire.WorkerStart, job: wire.JobConfig, kind: wire.WorkerKind) -> None:
         super().__init__(start, job, kind)
         self._instance: Any = None
-        self._name = self._full_name = ""
+        self._name = self._full_name = self._label = ""
         self._jobs: dict[int, _Job] = {}
         self._inbox: deque[_Job] = deque()
         self._lanes: dict[str | None, Any] = {None: self._inbox}
@@ -146,6 +146,9 @@ class ActorHost(Host):
             if isinstance(error, SystemExit):
                 self.crash(error)
             failure = to_failure(error, f"{self._name}.__init__", cloudpickle.dumps)
+        if failure is None and type(self._instance).__repr__ is not object.__repr__:
+            with contextlib.suppress(Exception):  # As in Ray, it is asked once.
+                self._label = repr(self._instance).partition("\n")[0]
         if len(sys.modules) != self.imports.count:
             self.report_imports()
         self.head.send(wire.ActorStarted(failure))
@@ -340,7 +343,7 @@ class ActorHost(Host):
         elif isinstance(error, SystemExit):
             self.crash(error)
         elif job.cancelled and not isinstance(error, Exception):
-            self._answer_cancelled(job)
+            self._answer_cancelled(job, has_run=True)
         else:
             self._answer_error(job, *self.pack_error(error, spec.name, job.method.retry_on))
 
@@ -355,9 +358,10 @@ class ActorHost(Host):
         else:
             self._answer(job, partial.results)
 
-    def _answer_cancelled(self, job: _Job) -> None:
+    def _answer_cancelled(self, job: _Job, has_run: bool = False) -> None:
         spec = job.method.spec
-        failure = self.engine.packer.keep(wire.cancelled(spec.name), [])
+        why = wire.cancelled(spec.name)
+        failure = self.engine.packer.keep(wire.in_task(why, spec.name) if has_run else why, [])
         self._answer(job, [failure] * max(spec.num_returns, 1))
 
     def _succeed(self, job: _Job, packed: Packed) -> None:
@@ -433,7 +437,7 @@ class ActorHost(Host):
         return 0 if job is None else job.call.id
 
     def label(self) -> str:
-        return self._name
+        return self._label or self._name
 
     def describe(self) -> dict[str, Any]:
         actor, job = self.actor, _job.get()

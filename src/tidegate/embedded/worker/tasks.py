@@ -182,7 +182,8 @@ class TaskHost(Host):
             failure, wants_retry = self.pack_error(error, spec.name, definition.retry_on)
             assert isinstance(failure.value, wire.Failure)
             if self._cancelled == run.id:
-                failure.value, wants_retry = wire.cancelled(spec.name), False
+                failure.value = wire.in_task(wire.cancelled(spec.name), spec.name)
+                wants_retry = False
             elif not spec.num_returns:
                 descriptors.write_all(2, failure.value.text.encode(errors="replace"))
             packed = [failure] * abs(spec.num_returns)

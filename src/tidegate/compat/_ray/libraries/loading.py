@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from tidegate.compat import _ray
+from tidegate.compat import _installed, _ray
 from tidegate.compat._ray.libraries.names import PRIVATE, public_names
 
 OLDEST, NEWEST = 52, 61
@@ -29,11 +29,10 @@ _USED_AS_ATTRIBUTES = (
 
 
 class Loader:
-    """Finds the modules below `ray` from the first import of a library on."""
+    """Finds the modules below `ray` once a name has been needed that the tables lack."""
 
-    def __init__(self, search_path: Sequence[str]) -> None:
-        """`search_path` leads to the real package."""
-        spec = importlib.machinery.PathFinder.find_spec("ray", search_path)
+    def __init__(self) -> None:
+        spec = _installed.find("ray")
         if spec is None or spec.origin is None:
             raise ModuleNotFoundError(
                 "Ray's libraries come with Ray, which is not installed. In a clone of tidegate, "

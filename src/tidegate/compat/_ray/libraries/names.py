@@ -6,7 +6,7 @@ from tidegate.compat._finder import names
 
 _HERE = __name__.rpartition(".")[0]
 _CORE = _HERE.rpartition(".")[0]
-_STAY_RAYS = tuple(f"{_CORE}.{name}:" for name in ("refused", "runtime_env", "settings"))
+_STAY_RAYS = tuple(f"{_CORE}.{name}:" for name in ("refused", "runtime_env", "settings", "version"))
 """What these stand in for needs no cluster, so the originals serve."""
 
 _PICKLING = {

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import tidegate
-from tidegate.api import context, lifecycle
+from tidegate.api import lifecycle
 from tidegate.compat._ray.libraries import objects, trials
 from tidegate.compat._ray.libraries.connection import embedded
 from tidegate.compat._ray.libraries.serialization import SerializationContext
@@ -84,6 +84,9 @@ class _WorkerModule(ModuleType):
     def _global_node(self) -> _Node | None:
         return global_worker.node
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self.__name__,)
+
 
 def attach() -> None:
     """Call this once, when the real `ray` has been imported."""
@@ -95,8 +98,7 @@ def attach() -> None:
         generators.replies_by_package["ray.data"] = stats
     trials.make_preemptible()
     trials.check_launches()
-    methods = objects.METHODS | {context.RuntimeContext: {"worker": global_worker}}
-    for cls, members in methods.items():
+    for cls, members in objects.METHODS.items():
         for name, member in members.items():
             setattr(cls, name, member)
     if importlib.util.find_spec("pyarrow"):  # Plain pickle sends a slice with its whole table.

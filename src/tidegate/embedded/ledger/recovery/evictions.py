@@ -49,6 +49,8 @@ class Evictions:
             assert lease.work is not None
             self._dispatcher.fail(lease.work, failure)
             return
+        if not lease.sched_class.for_actor:
+            failure = wire.Failure(wire.GROUP_REMOVED_WHILE_RUNNING, failure.text)
         self._workers.kill(worker, KillReason(failure))
         self._leases.release(lease)
         for work in (worker.actor, *worker.tasks.values(), *dict(worker.suspended).values()):

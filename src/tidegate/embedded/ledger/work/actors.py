@@ -81,8 +81,8 @@ class Actors:
                 self._hand_over(client, create.request, twin)
             else:
                 text = (
-                    f"The name {spec.name!r} is taken by a live actor in namespace {namespace!r}. "
-                    "Use another name, get_actor(), or get_if_exists=True."
+                    f"The name {spec.name!r} is already taken by a live actor in namespace "
+                    f"{namespace!r}. Use another name, get_actor(), or get_if_exists=True."
                 )
                 self._outbox.refuse(client.number, create.request, text, "ActorAlreadyExistsError")
             return
@@ -228,7 +228,7 @@ class Actors:
     def on_kill(self, client: Client, kill: wire.KillActor) -> None:
         actor = self.living.get(kill.id)
         if actor is not None:
-            failure = _ended(actor, "it was killed with kill()")
+            failure = _ended(actor, "it was killed by `ray.kill` or `tidegate.kill`")
             worker = actor.worker
             if actor.state is _ALIVE and worker and not worker.connected:  # Its exit is not in yet.
                 who = actor_title(actor.spec.class_name, actor.spec.name)

@@ -141,7 +141,8 @@ class Tasks:
             return
         for obj in task.deps:
             if type(obj.value) is wire.Failure:
-                self.fail(task, obj.value, [inner.id for inner in obj.contained], is_own=False)
+                failure = wire.in_task(obj.value, task.definition.spec.name)
+                self.fail(task, failure, [inner.id for inner in obj.contained], is_own=False)
                 return
         self.enqueue(task)
 
@@ -357,7 +358,7 @@ class Tasks:
             worker.suspended = [entry for entry in worker.suspended if entry[1] is not task]
         elif task.state is _QUEUED:
             self._pools.withdraw(task)
-        if task.rerun and failure.kind not in _LOSSES:
+        if task.rerun and failure.kind.partition("@")[0] not in _LOSSES:
             failure = wire.Failure(
                 "ObjectReconstructionFailedError",
                 f"A result of {spec.name}() was lost, and running it again failed: {failure.text}",
