@@ -1,0 +1,1 @@
+"""The engine for tests: tasks and actors run on threads of the caller's own process."""

@@ -1,0 +1,43 @@
+"""A task: it waits for its arguments, then for resources, and then runs on a thread."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tidegate.engine.specs import Placement
+from tidegate.exceptions import WorkerCrashedError
+from tidegate.inline.calls import Call
+from tidegate.inline.resources import Node
+
+
+def submit(node: Node, call: Call, function: Callable[..., Any]) -> None:
+    needs, session = call.needs, node.session
+
+    def start() -> None:
+        node.assign_gpus(lease)
+        session.spawn(functools.partial(_run, call, function))
+
+    with session.lock:
+        who = f"Task {call.spec.name}"
+        lease = call.lease = node.request(who, needs.demand, needs.placement or Placement())
+        call.on_end.append(lease.release)
+        call.when_inputs_come(lambda: call.has_ended or node.enqueue(lease, start))
+
+
+def _run(call: Call, function: Callable[..., Any]) -> None:
+    while not call.has_ended:
+        try:
+            call.begin()
+            with call.interruptible():
+                args, kwargs = call.arguments()
+                outcomes = call.outcomes_of(function(*args, **kwargs))
+            call.end(*outcomes)
+        except SystemExit:
+            if not call.take_retry():
+                text = f"Task {call.spec.name} called sys.exit(), which would end its worker."
+                call.end(functools.partial(WorkerCrashedError, text))
+        except BaseException as error:
+            if not call.has_ended and (failure := call.failure_for(error)) is not None:
+                call.end(failure)
