@@ -1,6 +1,7 @@
 """Which tests run, in which order, and what is said of those that are skipped."""
 
 import collections
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,7 @@ import pytest
 # keeps its Ray for the next file that wants the same, so those files come together.
 FIRST = ("on_ray/test_hosts", "train/test_objectives", "docs/", "train/", "compat/", "simulation/")
 LAST = ("on_ray/", "conformance/", "jobs/on_both_engines/")
+IN_PROCESS = set((Path(__file__).parent / "conformance/in_process.txt").read_text().split())
 
 
 def place(item):
@@ -18,6 +20,13 @@ def place(item):
     return next(places, len(FIRST))
 
 
+def needs_a_process(item):
+    is_inline = (
+        getattr(item, "callspec", None) and item.callspec.params.get("engine_name") == "inline"
+    )
+    return is_inline and f"{item.path.name}::{item.originalname}" not in IN_PROCESS
+
+
 def is_on_ray(item):
     return "[ray" in item.name
 
@@ -25,6 +34,7 @@ def is_on_ray(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items[:] = (i for i in items if not (is_on_ray(i) and i.get_closest_marker("not_on_ray")))
+    items[:] = (item for item in items if not needs_a_process(item))
     items.sort(key=place)
     for item in filter(is_on_ray, items):
         item.add_marker("slow")

@@ -1,4 +1,4 @@
-"""Ray's test fixtures. Load them with `pytest -p tidegate.pytest_plugin`.
+"""Fixtures: the inline engine's, and Ray's. Load them with `pytest -p tidegate.pytest_plugin`.
 
 Each takes arguments for `init`, or for the cluster's nodes, through indirect parametrization.
 """
@@ -13,7 +13,7 @@ import pytest
 import tidegate
 from tidegate.compat._ray import clusters, lifecycle
 
-__all__ = ["ray_start_cluster", "ray_start_regular", "shutdown_only"]
+__all__ = ["ray_start_cluster", "ray_start_regular", "shutdown_only", "tidegate_inline"]
 
 
 @pytest.fixture
@@ -21,6 +21,12 @@ def shutdown_only() -> Iterator[None]:
     """The test calls `init` itself."""
     yield
     tidegate.shutdown()
+
+
+@pytest.fixture
+def tidegate_inline(request: pytest.FixtureRequest, shutdown_only: None) -> None:
+    """A session whose tasks, actors and maps run in the test's own process."""
+    tidegate.init("local", engine="inline", **getattr(request, "param", {}))
 
 
 @pytest.fixture

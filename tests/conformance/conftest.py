@@ -2,6 +2,8 @@
 
 Starting a cluster and its workers takes most of a test's time. So all share one Ray, and the tests
 of a file that is marked `one_session` share one session of each engine.
+
+The inline engine has no processes, so it gets only the tests that `in_process.txt` lists.
 """
 
 import contextlib
@@ -20,7 +22,7 @@ def has_one_session(request):
     return request.node.get_closest_marker("one_session") is not None
 
 
-@pytest.fixture(scope="module", params=["embedded", "ray"])
+@pytest.fixture(scope="module", params=["embedded", "inline", "ray"])
 def engine_name(request):
     if request.param == "ray":
         use_ray(request, **NODE)
@@ -40,7 +42,7 @@ def nothing_is_left(request, engine_name, monkeypatch):
 def engine(request, engine_name, nothing_is_left):
     failed_before = request.session.testsfailed
     if not tidegate.is_initialized():
-        tidegate.init(engine=engine_name, **(NODE if engine_name == "embedded" else {}))
+        tidegate.init(engine=engine_name, **({} if engine_name == "ray" else NODE))
     yield engine_name
     if request.session.testsfailed > failed_before:  # A failure's traceback holds its handles.
         tidegate.shutdown()

@@ -49,7 +49,7 @@ class _Folder(NamedTuple):
             return None
 
     def _is_here(self, now: Engine) -> bool:
-        if now.name == "embedded":
+        if now.name != "ray":
             return True
         try:
             return now.context().host == self.host and os.stat(self.path).st_ino == self.inode

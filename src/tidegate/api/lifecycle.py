@@ -28,6 +28,7 @@ from tidegate.serialization.error_text import with_summary
 # By name, so that neither the API nor `import tidegate` depends on any engine.
 _ENGINES = {
     "embedded": "tidegate.embedded.startup.connect",
+    "inline": "tidegate.inline.engine",
     "ray": "tidegate.on_ray.driver.connect",
 }
 
@@ -160,8 +161,9 @@ def init(
         runtime_env: Variables, folders, packages and a set-up hook for all workers of this job.
         ignore_reinit_error: Whether a second call does nothing, rather than raise.
         log_to_driver: Whether workers' output is printed here.
-        engine: "embedded", for one machine, or "ray". The default is `TIDEGATE_ENGINE`, or else
-            "embedded", except in one of Ray's workers.
+        engine: "embedded", for one machine; "ray"; or "inline", which runs all in this process, for
+            tests. The default is `TIDEGATE_ENGINE`, or else "embedded", except in one of Ray's
+            workers.
         preload: With True, workers are born with the libraries that the driver or other workers
             have imported. With False each imports its own, and with a list of modules they are
             born with just those. The default is True, unless `TIDEGATE_PRELOAD` is 0.

@@ -47,7 +47,9 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
             _doubts.before_wait(refs)
         values = (current.engine or engine()).get(refs, timeout)
     except RayError as error:
-        error.__traceback__ = None  # It ends at the caller's line. A bare `raise` adds no frame.
+        # It ends at the caller's line, or on the inline engine, in the call's own frames.
+        # A bare `raise` adds no frame.
+        error.__traceback__ = vars(error).pop("_live_frames", None)
         raise
     except AttributeError as error:
         if any(error.obj is ref for ref in refs):  # It is another engine's.

@@ -17,6 +17,11 @@ join_for_parent: Callable[[str, str], object]
 """Has a child join its parent's cluster, given the address and namespace. The API sets this."""
 
 
+def is_inline() -> bool:
+    """Say whether calls run in their caller's process, so that none of its state is to be sent."""
+    return engine is not None and engine.name == "inline"
+
+
 def connected() -> Engine | None:
     if engine is None and join is not None:
         join()

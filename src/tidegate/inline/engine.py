@@ -353,7 +353,11 @@ class InlineEngine:
         return records.TaskRecord(
             call.id,
             call.spec.name,
-            "RUNNING" if call.attempts else "QUEUED" if call.has_inputs else "WAITING_FOR_ARGUMENTS",
+            "RUNNING"
+            if call.attempts
+            else "QUEUED"
+            if call.has_inputs
+            else "WAITING_FOR_ARGUMENTS",
             self._id,
             specs.to_amounts(call.needs.demand),
             actor_id=call.actor and call.actor.id,

@@ -124,18 +124,18 @@ class InputPacker(attachments.Packer):
         self._is_for_a_map, self._has_initializer = is_for_a_map, has_initializer
         self._brought: dict[Followed, _Brought] = {}
         self._followed: dict[int, Followed] = {}
-        self.has_shared_memory = False
+        self.has_shared_memory, self._is_inline = False, engine.name == "inline"
 
     def as_work(self, function: Any, name: str) -> Any:
         """What a map's function holds is the state of all its calls, as a global is."""
-        if not self._is_for_a_map or is_stateless(function):
+        if not self._is_for_a_map or self._is_inline or is_stateless(function):
             return function
         followed = Followed(self.engine, function, name, self._has_initializer)
         self.has_shared_memory |= followed.has_shared_memory
         return self._brought.setdefault(followed, _Brought(followed, False, is_renewed=True))
 
     def reduce(self, obj: Any) -> Any:
-        return arguments.reduce(obj, self._bring, _Held)
+        return None if self._is_inline else arguments.reduce(obj, self._bring, _Held)
 
     def _bring(self, definition: Any) -> _Brought:
         key = id(definition.__code__ if arguments.is_made_in_a_call(definition) else definition)
@@ -151,7 +151,9 @@ class InputPacker(attachments.Packer):
         return self._brought[self._followed[key]]
 
     def attachment_for(self, obj: Any) -> Any:
-        if type(obj) in (ValueOf, _Brought, _Held):
+        if type(obj) in (ValueOf, _Brought, _Held) or (
+            self._is_inline and arguments.is_users_code(obj)
+        ):
             return obj
         if self._special is not None and (attachment := self._special(obj)) is not None:
             return attachment

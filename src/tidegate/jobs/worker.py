@@ -148,16 +148,17 @@ def _adapted(function: Any, style: Style) -> Callable[[Any], Any]:
 
 
 def _run_of(order: Order) -> _Run:
-    run = _runs.get(order.run)
+    key = f"{order.run}{threading.get_ident()}" if current.is_inline() else order.run
+    run = _runs.get(key)
     if run is None:
         for name, other in list(_runs.items()):
             if other.writer is None:  # Nothing will tell us of its end.
                 _runs.pop(name, None)
-        run = _runs[order.run] = _Run()
+        run = _runs[key] = _Run()
     if run.writer is None:
         run.writer = journal.Writer.find(order.journals)
         if run.writer is not None:
-            watch = functools.partial(_forget_at_the_end, order.run, run.writer)
+            watch = functools.partial(_forget_at_the_end, key, run.writer)
             threading.Thread(target=watch, name="tidegate-run", daemon=True).start()
     return run
 
@@ -326,7 +327,8 @@ class PoolProcess:
 
         # Programs pick a device, or a line for a progress bar, by these.
         own: Any = multiprocessing.current_process()
-        own.name, own._identity = f"PoolWorker-{number}", (number,)
+        if not current.is_inline():
+            own.name, own._identity = f"PoolWorker-{number}", (number,)
         _adopt(authkey)
         self._error: bytes | None = None
         if initializer is not None:

@@ -20,6 +20,7 @@ from tidegate.serialization.errors import earns_retry, pack_error, unpack_error
 
 _MAX_CHARACTERS_IN_TABLE = 2000
 _DEATHS = (theirs.WorkerCrashedError, theirs.RayActorError)
+_SOURCE = re.compile(r"(?:ray::)?(\S+)\(\) \(pid=(\d+)")
 _COLOUR = re.compile(r"\x1b\[\d+m")
 _NO_TIDEGATE = re.compile(r"No module named 'tidegate('|\.on_ray)|This node has tidegate \S+,")
 
@@ -93,7 +94,7 @@ def translated(error: Exception, refs: Sequence[Any] = ()) -> Exception:
             f"that version on every node, into the Python that runs Ray there.\n\n{text}"
         )
     if not isinstance(cause, theirs.RayError):  # Ray's own complaint about a call or its result.
-        source = re.search(r"(?:ray::)?(\S+)\(\) \(pid=(\d+)", text)
+        source = _SOURCE.search(text)
         name, pid = (source[1], int(source[2])) if source else ("A task", None)
         plain = ours.RayTaskError(name, text, cause, pid)
         return plain.as_instanceof_cause() if isinstance(cause, Exception) else plain
@@ -107,7 +108,10 @@ def translated(error: Exception, refs: Sequence[Any] = ()) -> Exception:
         made = kind(text, **{name: getattr(cause, name) for name in known if hasattr(cause, name)})
     else:
         made = kind(text)
-    return made if cause is error else ours._in_task(made, vars(error)["function_name"])
+    if cause is error:
+        return made
+    source = _SOURCE.search(without_colour(str(error)))
+    return ours._in_task(made, source[1] if source else "A task")
 
 
 def _blamed(death: Exception, refs: Sequence[Any]) -> Exception | None:

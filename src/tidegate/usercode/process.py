@@ -186,6 +186,8 @@ def apply(encoded: bytes) -> None:
     """Change what differs from the last caller's. What calls have changed otherwise stays."""
     global _applied, _taken
     if encoded != _applied:
+        if current.is_inline():
+            return
         start()
         before, _taken, _applied = _taken, pickle.loads(encoded), encoded
         _change(before, _taken, _fixed() | _kept_variables)

@@ -9,7 +9,7 @@ from typing import Any
 
 import tidegate
 from tidegate.api.context import RuntimeContext
-from tidegate.api.lifecycle import Connection
+from tidegate.api.lifecycle import Connection, engine_name
 from tidegate.api.options import DEFAULT_LIFETIME
 from tidegate.embedded.transport import folder
 
@@ -47,12 +47,10 @@ def init(
     address: str | None = None, *, local_mode: bool = False, job_config: Any = None, **kwargs: Any
 ) -> Connection:
     """`tidegate.init`, which as in Ray also looks at RAY_ADDRESS and for a started cluster."""
-    if local_mode:
-        raise ValueError(
-            "local_mode is not supported. Leave it out: workers start in milliseconds."
-        )
     global _owes_a_start
     options, _owes_a_start = without_tuning(kwargs), False
+    if local_mode or engine_name(options.get("engine")) == "inline":
+        address, options["engine"] = address or "local", "inline"
     if job_config is not None:
         options.setdefault("namespace", job_config.ray_namespace)
         options.setdefault("runtime_env", job_config.runtime_env)

@@ -8,5 +8,9 @@ from tidegate.embedded.client.engine import EmbeddedEngine
 
 def embedded() -> EmbeddedEngine:
     now = engine()
-    assert isinstance(now, EmbeddedEngine), "Only this engine answers for `ray`."
+    if not isinstance(now, EmbeddedEngine):
+        raise RuntimeError(
+            f"Ray's libraries need the embedded engine, and this is the {now.name} one. Leave out "
+            "local_mode and TIDEGATE_ENGINE."
+        )
     return now
