@@ -7,6 +7,7 @@ from tidegate.api.actors import (
     ActorMethod,
     exit_actor,
     method,
+    methods_of,
 )
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "ActorMethod",
     "exit_actor",
     "method",
+    "methods_of",
 ]

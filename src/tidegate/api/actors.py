@@ -1,5 +1,6 @@
 """Actor classes, their handles and their methods."""
 
+# mypy: disable-error-code="overload-overlap"
 from __future__ import annotations
 
 import functools
@@ -8,9 +9,20 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    NamedTuple,
+    NoReturn,
+    ParamSpec,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from tidegate import _doubts, _libraries
 from tidegate._bounded import cached
@@ -34,15 +46,17 @@ from tidegate.api.signature import (
 )
 from tidegate.engine.ids import ActorID
 from tidegate.engine.protocol import ActorClient, Code, Submit
-from tidegate.engine.refs import ActorReference
+from tidegate.engine.refs import ActorReference, ObjectRef, ObjectRefGenerator
 from tidegate.exceptions import TidegateWarning
 from tidegate.serialization.unsendable import UnsendableArguments
 from tidegate.usercode import bytecode
 from tidegate.usercode.instances import has_async_constructor
 
 if TYPE_CHECKING:
+    from tidegate.api import typed
     from tidegate.api.graphs import ClassNode
 
+P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -81,9 +95,25 @@ _BUILT_IN = {
 
 
 @overload
-def method(function: F, /) -> F: ...
+def method(
+    function: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]], /
+) -> typed.Method[P, Coroutine[Any, Any, T], ObjectRef[T]]: ...
 @overload
-def method(**options: Any) -> Callable[[F], F]: ...
+def method(
+    function: Callable[Concatenate[Any, P], Iterator[T]], /
+) -> typed.Method[P, Iterator[T], ObjectRefGenerator[T]]: ...
+@overload
+def method(
+    function: Callable[Concatenate[Any, P], AsyncIterator[T]], /
+) -> typed.Method[P, AsyncIterator[T], ObjectRefGenerator[T]]: ...
+@overload
+def method(function: Callable[Concatenate[Any, P], T], /) -> typed.Method[P, T, ObjectRef[T]]: ...
+@overload
+def method(
+    *, num_returns: int | str, **options: Unpack[typed.MethodOptions]
+) -> typed.MethodCountDecorator: ...
+@overload
+def method(**options: Unpack[typed.MethodOptions]) -> typed.MethodDecorator: ...
 def method(function: Any = None, /, **options: Any) -> Any:
     """Set a method's default options: `num_returns`, `concurrency_group`, `max_task_retries`,
     `retry_exceptions` or `_generator_backpressure_num_objects`."""
@@ -399,6 +429,11 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
             "or its job, unless it has lifetime='detached'."
         )
     return ActorHandle(*found)
+
+
+def methods_of(actor: ActorHandle[T]) -> T:
+    """Return the handle itself, so typed that a checker follows the methods with `@method`."""
+    return actor  # type: ignore[return-value]
 
 
 def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:

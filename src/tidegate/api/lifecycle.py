@@ -11,7 +11,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Never, Self
 
 from tidegate._locks import RLock
 from tidegate._names import suggest
@@ -143,7 +143,7 @@ def init(
     log_to_driver: bool = True,
     engine: str | None = None,
     preload: bool | Sequence[str] | None = None,
-    **unknown: Any,
+    **unknown: Never,
 ) -> Connection:
     """Start a cluster for this program, or join one. The first use of tidegate calls this itself.
 

@@ -1,44 +1,38 @@
 """The `@remote` decorator."""
 
+# mypy: disable-error-code="overload-overlap"
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator, Iterator
-from typing import Any, Protocol, TypeVar, overload
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
 
 from tidegate.api.actors import ActorClass
 from tidegate.api.functions import RemoteFunction
 from tidegate.engine.protocol import Code
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
 
+if TYPE_CHECKING:
+    from tidegate.api import typed
+
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Decorator(Protocol):
-    @overload
-    def __call__(self, target: type[T], /) -> ActorClass[T]: ...  # type: ignore[overload-overlap]
-    @overload
-    def __call__(  # type: ignore[overload-overlap]
-        self, target: Callable[..., Iterator[T] | Generator[T, Any, Any]], /
-    ) -> RemoteFunction[ObjectRefGenerator[T]]: ...
-    @overload
-    def __call__(self, target: Callable[..., T], /) -> RemoteFunction[ObjectRef[T]]: ...
-
-
 @overload
-def remote(target: type[T], /) -> ActorClass[T]: ...  # type: ignore[overload-overlap]
+def remote(target: typed.Class[P, T], /) -> typed.Actors[Callable[P, Any], T]: ...
 @overload
-def remote(  # type: ignore[overload-overlap]
-    target: Callable[..., Iterator[T] | Generator[T, Any, Any]], /
-) -> RemoteFunction[ObjectRefGenerator[T]]: ...
+def remote(target: type[T], /) -> typed.Actors[type[T], T]: ...
 @overload
-def remote(target: Callable[..., T], /) -> RemoteFunction[ObjectRef[T]]: ...
+def remote(target: Callable[P, Iterator[T]], /) -> typed.Task[P, ObjectRefGenerator[T]]: ...
+@overload
+def remote(target: Callable[P, T], /) -> typed.Task[P, ObjectRef[T]]: ...
 @overload
 def remote(
-    *, num_returns: int | str, **options: Any
-) -> Callable[[Callable[..., Any]], RemoteFunction[Any]]: ...
+    *, num_returns: int | str, **options: Unpack[typed.TaskOptions]
+) -> typed.CountDecorator: ...
 @overload
-def remote(**options: Any) -> _Decorator: ...
+def remote(**options: Unpack[typed.AnyOptions]) -> typed.Decorator: ...
 def remote(target: Any = None, /, **options: Any) -> Any:
     """Make a function run as tasks, or a class as actors: `@remote` or `@remote(num_cpus=2)`."""
     if target is None:

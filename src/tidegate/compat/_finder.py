@@ -13,11 +13,14 @@ import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tidegate._locks import RLock
 from tidegate.api.lifecycle import engine_name
 from tidegate.compat import _installed
+
+if TYPE_CHECKING:
+    from importlib.abc import MetaPathFinder
 
 _FOLDER = _installed.STUBS
 _LOADERS = {"ray": "_ray.libraries.loading", "xgboost_ray": "_xgboost_ray.loading"}
@@ -95,7 +98,7 @@ class _Finder:
     def __init__(self) -> None:
         self.packages: set[str] = set()
         self._has_real_parl = False
-        self.real: dict[str, Any] = {}
+        self.real: dict[str, MetaPathFinder] = {}
         """By package, the finder of the installed copy's modules, once that has been needed."""
 
     def load_real(self, package: str) -> None:

@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 
 from tidegate._os import descriptors
-from tidegate.debugging import sockets
+from tidegate.debugging import sockets, user_tools
 from tidegate.debugging.incidents import gist
 from tidegate.debugging.stacks import users_frames
 from tidegate.engine import current
@@ -179,4 +179,6 @@ def _announce(where: str, stop: sockets.Stop) -> None:
     if engine.name != "embedded":
         command += f" --engine {engine.name}"
     host = "" if engine.name == "embedded" else f" on {context.host}"
-    engine.tell_driver(f"stop {where}", f"{stop.description}, and waits{host} for: {command}")
+    engine.tell_driver(
+        user_tools.STOP + where, f"{stop.description}, and waits{host} for: {command}"
+    )

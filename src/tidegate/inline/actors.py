@@ -75,7 +75,7 @@ class Actor:
         self._by_caller: dict[str | None, deque[Call]] = {}
         self._ready: dict[str | None, deque[Call]] = {}
         self._busy: dict[str | None, set[Call]] = {}
-        self._widths = {None: spec.max_concurrency, **dict(spec.concurrency_groups)}
+        self._widths = dict([(None, spec.max_concurrency), *spec.concurrency_groups])
 
     def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         spec = MethodSpec("__init__", f"{self.spec.class_name}.__init__")

@@ -174,6 +174,7 @@ class Call:
         try:
             for item in items:
                 made.append(self._copy(item, "item"))
+                del item
                 if not self.spec.is_dynamic and len(made) > self.spec.num_returns:
                     break
         except Exception as error:

@@ -87,6 +87,9 @@ class Ref(ObjectRef[Any], Shared):
         return reduce_by_id(self.session, self._id, self)
 
 
+Ref.__name__ = "ObjectRef"  # Python's own errors give this name, as for a forgotten `get`.
+
+
 class Items:
     """What a generator's call and its reader share."""
 

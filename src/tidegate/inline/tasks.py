@@ -19,11 +19,15 @@ def submit(node: Node, call: Call, function: Callable[..., Any]) -> None:
         node.assign_gpus(lease)
         session.spawn(functools.partial(_run, call, function))
 
+    def enqueue() -> None:
+        if not call.has_ended:
+            node.enqueue(lease, start)
+
     with session.lock:
         who = f"Task {call.spec.name}"
         lease = call.lease = node.request(who, needs.demand, needs.placement or Placement())
         call.on_end.append(lease.release)
-        call.when_inputs_come(lambda: call.has_ended or node.enqueue(lease, start))
+        call.when_inputs_come(enqueue)
 
 
 def _run(call: Call, function: Callable[..., Any]) -> None:

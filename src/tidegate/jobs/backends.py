@@ -32,7 +32,7 @@ _MAX_BINDINGS = 256
 
 POOL_OPTIONS = tuple(name for name in opts.ACTOR if name in opts.TASK and name != "name")
 
-_PoolProcess = remote(num_cpus=0)(worker.PoolProcess)
+_PoolProcess: Any = remote(num_cpus=0)(worker.PoolProcess)
 
 
 class Lanes(Protocol):

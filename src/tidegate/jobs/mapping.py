@@ -4,29 +4,37 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Generator, Iterable, Sized
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 from tidegate.api import checks
 from tidegate.api.actors import ActorClass
 from tidegate.api.functions import RemoteFunction
 from tidegate.api.lifecycle import engine
+from tidegate.engine.refs import ObjectRef
 
 T = TypeVar("T")
+X = TypeVar("X")
+T_co = TypeVar("T_co", covariant=True)
+X_contra = TypeVar("X_contra", contravariant=True)
+
+
+class _Instance(Protocol[X_contra, T_co]):
+    def __call__(self, item: X_contra, /) -> T_co: ...
 
 
 @overload
 def imap(
-    work: type[Any] | functools.partial[Any] | RemoteFunction[Any] | ActorClass[Any],
-    inputs: Iterable[Any],
+    work: type[_Instance[X, T]],
+    inputs: Iterable[X | ObjectRef[X]],
     *,
     ordered: bool = True,
     progress: bool = False,
-    return_exceptions: bool = False,
+    return_exceptions: Literal[False] = False,
     **options: Any,
-) -> Generator[Any, None, None]: ...
+) -> Generator[T, None, None]: ...
 @overload
 def imap(
-    work: Callable[[Any], T],
+    work: RemoteFunction[ObjectRef[T]],
     inputs: Iterable[Any],
     *,
     ordered: bool = True,
@@ -36,8 +44,38 @@ def imap(
 ) -> Generator[T, None, None]: ...
 @overload
 def imap(
-    work: Callable[[Any], T],
+    work: functools.partial[Any] | RemoteFunction[Any] | ActorClass[Any],
     inputs: Iterable[Any],
+    *,
+    ordered: bool = True,
+    progress: bool = False,
+    return_exceptions: bool = False,
+    **options: Any,
+) -> Generator[Any, None, None]: ...
+@overload
+def imap(
+    work: Callable[[X], T],
+    inputs: Iterable[X | ObjectRef[X]],
+    *,
+    ordered: bool = True,
+    progress: bool = False,
+    return_exceptions: Literal[False] = False,
+    **options: Any,
+) -> Generator[T, None, None]: ...
+@overload
+def imap(
+    work: type[Any],
+    inputs: Iterable[Any],
+    *,
+    ordered: bool = True,
+    progress: bool = False,
+    return_exceptions: Literal[True],
+    **options: Any,
+) -> Generator[Any, None, None]: ...
+@overload
+def imap(
+    work: Callable[[X], T],
+    inputs: Iterable[X | ObjectRef[X]],
     *,
     ordered: bool = True,
     progress: bool = False,

@@ -11,7 +11,7 @@ import time
 import msgspec
 import ray
 
-from tidegate.debugging import screen
+from tidegate.debugging import screen, user_tools
 from tidegate.debugging.incidents import Incidents
 from tidegate.engine.metrics import Series, Table
 from tidegate.on_ray import metrics
@@ -93,7 +93,8 @@ class Mailbox:
                 self._metrics.add(letter.changes)
                 self._has_new_metrics = True
             elif self._incidents.is_news(letter.kind, letter.line, time.monotonic()):
-                _show(letter.line)
+                with user_tools.uncaptured(letter.kind):
+                    _show(letter.line)
         if self._has_new_metrics:
             metrics.publish(self._kv, self._job_id, self._metrics)
             self._has_new_metrics = False

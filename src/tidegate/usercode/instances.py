@@ -10,6 +10,10 @@ def has_async_constructor(cls: Any) -> bool:
     return inspect.iscoroutinefunction(cls.__init__)
 
 
+def has_own_repr(instance: Any) -> bool:
+    return any("__repr__" in vars(base) for base in type(instance).__mro__[:-1])
+
+
 async def construct_async(cls: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Do what `cls(...)` does, but await an `async def __init__`."""
     if not has_async_constructor(cls):

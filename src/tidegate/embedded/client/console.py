@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from time import monotonic
 
-from tidegate.debugging import screen
+from tidegate.debugging import screen, user_tools
 from tidegate.debugging.incidents import Incidents, gist, kind_of
 from tidegate.embedded import wire
 
@@ -48,7 +48,8 @@ class Console:
         self._say(notice.text)
 
     def show_incident(self, incident: wire.Incident) -> None:
-        self._say_once(incident.kind, incident.line, incident.line)
+        with user_tools.uncaptured(incident.kind):
+            self._say_once(incident.kind, incident.line, incident.line)
 
     def show_unfetched(self, failure: wire.Failure) -> None:
         if failure.kind.partition("@")[0] not in _BROUGHT_ABOUT:

@@ -146,7 +146,7 @@ class ActorHost(Host):
             if isinstance(error, SystemExit):
                 self.crash(error)
             failure = to_failure(error, f"{self._name}.__init__", cloudpickle.dumps)
-        if failure is None and type(self._instance).__repr__ is not object.__repr__:
+        if failure is None and instances.has_own_repr(self._instance):
             with contextlib.suppress(Exception):  # As in Ray, it is asked once.
                 self._label = repr(self._instance).partition("\n")[0]
         if len(sys.modules) != self.imports.count:

@@ -9,14 +9,14 @@ import math
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import msgspec
 
 from tidegate._locks import RLock
 from tidegate._os import files, processes
-from tidegate.debugging import bars, breakpoints, stacks
+from tidegate.debugging import bars, breakpoints, stacks, user_tools
 from tidegate.embedded import wire
 from tidegate.embedded.client.codec import PLAIN
 from tidegate.embedded.client.context import ExecutionContext
@@ -37,6 +37,16 @@ _BUSY_AFTER_S = 0.1
 
 Packed = Sequence[bytes | Ref]
 """One for each result, as `Packer.pack` returns them."""
+
+
+def _followed_by(method: Callable[..., Any], after: Callable[[], None]) -> Callable[..., Any]:
+    def both(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        finally:
+            after()
+
+    return both
 
 
 class Host(ExecutionContext):
@@ -63,6 +73,9 @@ class Host(ExecutionContext):
         self.marks = Marks(lambda: (self.running_id(), self.label()))
         breakpoints.enter_worker(start.folder)
         bars.enter_worker()
+        if save := user_tools.start_coverage():
+            for name in ("pack_results", "pack_error", "unroll"):  # One of these ends each call.
+                setattr(self, name, _followed_by(getattr(self, name), save))
         self.imports = Imports()
 
     def report_imports(self) -> None:

@@ -1,0 +1,170 @@
+"""What the inline engine is for. `tests/conformance` checks that it acts like the others."""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import sqlite3
+import threading
+import traceback
+import warnings
+from unittest import mock
+
+import pytest
+
+import tidegate as tg
+from tests.support import eventually, marked_processes, run_script
+from tidegate.exceptions import ActorDiedError, RayTaskError, TidegateWarning
+from tidegate.util.executor import Executor
+from tidegate.util.multiprocessing import Pool
+
+
+@pytest.fixture
+def inline():
+    tg.init(engine="inline", num_cpus=2)
+
+
+def price(item):
+    raise ConnectionError("The real service was called.")
+
+
+def doubled_price(item):
+    logging.getLogger("shop").warning("Asked for %s", item)
+    return 2 * price(item)
+
+
+class Pricer:
+    def __call__(self, item):
+        return doubled_price(item)
+
+
+def in_pool(items):
+    with Pool(2) as pool:
+        return pool.map(doubled_price, items)
+
+
+def in_executor(items):
+    with Executor(2) as executor:
+        return list(executor.map(doubled_price, items))
+
+
+WAYS = {
+    "task": lambda items: tg.get([tg.remote(doubled_price).remote(item) for item in items]),
+    "actor": lambda items: tg.get([tg.remote(Pricer).remote().__call__.remote(i) for i in items]),
+    "map": lambda items: list(tg.imap(lambda item: doubled_price(item), items)),
+    "map of a class": lambda items: list(tg.imap(Pricer, items)),
+    "map of references": lambda items: list(tg.imap(doubled_price, map(tg.put, items))),
+    "pool": in_pool,
+    "executor": in_executor,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_mocks_and_caplog_see_the_calls(inline, caplog, way):
+    items, name = list(range(50)), multiprocessing.current_process().name
+    with mock.patch.dict(globals(), price=mock.Mock(side_effect=abs)):
+        assert WAYS[way](items) == [2 * item for item in items]
+        assert sorted(call.args[0] for call in price.call_args_list) == items
+    assert sorted(record.args[0] for record in caplog.records) == items
+    assert not marked_processes() and multiprocessing.current_process().name == name
+
+
+def test_arguments_and_results_are_copies(inline):
+    given, kept = [1], [2]
+    result = tg.remote(lambda values: (values.append(0), kept)[1]).remote(given)
+    tg.get(result).append(0)
+    assert (given, kept, tg.get(result)) == ([1], [2], [2])
+    assert list(tg.imap(lambda values: values.append(0), [given])) == [None] and given == [1]
+    with pytest.raises(TypeError, match="Could not serialize the argument 'value'"):
+        tg.remote(lambda value: None).remote(threading.Lock())
+
+
+def test_an_error_comes_from_get_with_the_calls_own_variables(inline):
+    def divide(by):
+        return 1 / by
+
+    failed = tg.remote(divide).remote(0)
+    with pytest.raises(ZeroDivisionError) as raised:
+        tg.get(failed)
+    assert isinstance(raised.value, RayTaskError)
+    *_, (frame, _) = traceback.walk_tb(raised.tb)
+    assert (frame.f_code.co_name, frame.f_locals) == ("divide", {"by": 0})
+
+
+def test_nested_tasks_and_actors_that_wait_for_each_other_finish():
+    tg.init(engine="inline", num_cpus=1)
+
+    @tg.remote
+    def depth(levels):
+        return levels and 1 + tg.get(depth.remote(levels - 1))
+
+    @tg.remote
+    class Player:
+        async def play(self, other, left):
+            await asyncio.sleep(0)
+            own = tg.get_runtime_context().current_actor
+            return left and 1 + await other.play.remote(own, left - 1)
+
+    assert tg.get([depth.remote(20), Player.remote().play.remote(Player.remote(), 9)]) == [20, 9]
+
+
+def test_an_actor_keeps_to_one_thread_and_restarts_afresh(inline):
+    @tg.remote(max_restarts=1)
+    class Table:
+        def __init__(self):
+            self.db = sqlite3.connect(":memory:")
+            self.db.execute("create table rows (x)")
+
+        def add(self):
+            return self.db.execute("insert into rows values (1)").lastrowid
+
+    table = Table.remote()
+    assert tg.get([table.add.remote() for _ in range(3)]) == [1, 2, 3]
+    tg.kill(table, no_restart=False)
+    assert tg.get(table.add.remote()) == 1
+    tg.kill(table, no_restart=False)
+    with pytest.raises(ActorDiedError):
+        tg.get(table.add.remote())
+
+
+def test_a_kept_result_is_found_again(inline, tmp_path, flag):
+    ran = flag()
+    noted = tg.remote(cache=tmp_path / "cache")(lambda x: (ran.set(), x)[1])
+    assert [tg.get(noted.remote(x)) for x in (1, 1, 2)] == [1, 1, 2]
+    assert len(ran.lines()) == 2
+
+
+def test_each_limit_that_is_not_enforced_is_warned_about_once(inline):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for size in ("100MiB", "200MiB"):
+            limited = tg.remote(max_memory=size, timeout_s=1)(os.getpid)
+            assert tg.get(limited.remote()) == os.getpid()
+    assert [each.category for each in caught] == [TidegateWarning] * 2
+    assert "max_memory" in str(caught[0].message) and "timeout_s" in str(caught[1].message)
+
+
+def test_shutdown_ends_the_threads_of_unfinished_calls(inline, flag):
+    began, never = flag(), flag()
+    tg.remote(lambda: (began.set(), never.wait())).remote()
+    began.wait()
+    tg.shutdown()
+    eventually(lambda: "tidegate-inline" not in [each.name for each in threading.enumerate()])
+
+
+def test_rays_local_mode_and_the_variable_choose_it(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import os, tidegate.compat
+
+        tidegate.compat.install()
+        import ray
+
+        ray.init(local_mode=True)
+        assert ray.get(ray.remote(os.getpid).remote()) == os.getpid()
+        ray.shutdown()
+        os.environ["TIDEGATE_ENGINE"] = "inline"
+        assert ray.get(ray.remote(os.getpid).remote()) == os.getpid()
+        """,
+    )

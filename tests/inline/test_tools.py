@@ -1,0 +1,100 @@
+"""pytest and coverage.py, run as a user runs them on a project of their own."""
+
+import json
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.support import eventually, needs_module
+
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "tidegate.pytest_plugin"]
+
+LIBRARY = """\
+def in_task(x):
+    return x
+def in_map(x):
+    return x
+def failing():
+    raise ValueError
+def never():
+    return 0
+class Killed:
+    def call(self):
+        return 1
+"""
+USE = """
+import pytest, tidegate, library
+
+def test_all():
+    tidegate.get(tidegate.remote(library.in_task).remote(1))
+    list(tidegate.imap(library.in_map, range(3)))
+    with pytest.raises(ValueError):
+        tidegate.get(tidegate.remote(library.failing).remote())
+    actor = tidegate.remote(library.Killed).remote()
+    tidegate.get(actor.call.remote())
+    tidegate.kill(actor)
+
+if __name__ == "__main__":
+    test_all()
+"""
+
+
+@pytest.mark.parametrize(
+    "commands",
+    [
+        ["coverage run test_it.py", "coverage combine", "coverage json"],
+        ["pytest --cov --cov-report json"],
+    ],
+    ids=["coverage.py", "pytest-cov"],
+)
+def test_coverage_counts_the_lines_that_workers_run(tmp_path, commands):
+    needs_module("pytest_cov")
+    (tmp_path / ".coveragerc").write_text("[run]\nsource = .\npatch = subprocess\n")
+    (tmp_path / "library.py").write_text(LIBRARY)
+    (tmp_path / "test_it.py").write_text(USE)
+    for command in commands:
+        subprocess.run([sys.executable, "-m", *command.split()], cwd=tmp_path, check=True)
+    report = json.loads((tmp_path / "coverage.json").read_text())
+    assert report["files"]["library.py"]["missing_lines"] == [8]
+
+
+@pytest.mark.parametrize(("line", "flags"), [("breakpoint()", []), ("1 / 0", ["--pdb"])])
+def test_pdb_stops_inside_a_task_on_the_inline_engine(tmp_path, line, flags):
+    source = f"""
+        import tidegate
+
+        def work(secret):
+            {line}
+            return secret
+
+        def test_it(tidegate_inline):
+            tidegate.get(tidegate.remote(work).remote(21))
+    """
+    (tmp_path / "test_it.py").write_text(textwrap.dedent(source))
+    typed = "p f'seen {2 * secret}'\nc\n"
+    done = subprocess.run(
+        [*PYTEST, *flags], cwd=tmp_path, input=typed, capture_output=True, text=True
+    )
+    assert "seen 42" in done.stdout
+
+
+def test_a_workers_breakpoint_is_announced_through_pytests_capture(tmp_path):
+    source = """
+        import tidegate
+
+        def test_it():
+            tidegate.get(tidegate.remote(lambda: breakpoint()).remote())
+    """
+    (tmp_path / "test_it.py").write_text(textwrap.dedent(source))
+    screen = tmp_path / "screen"
+    with (
+        screen.open("w") as out,
+        subprocess.Popen(PYTEST, cwd=tmp_path, stdout=out, stderr=out) as run,
+    ):
+        try:
+            eventually(lambda: "waits for: tidegate debug" in screen.read_text())
+        finally:
+            run.send_signal(signal.SIGINT)
