@@ -38,9 +38,11 @@ def start_coverage() -> Callable[[], None] | None:
     return save
 
 
-def uncaptured(kind: str) -> contextlib.AbstractContextManager[object]:
-    """pytest would hold back the notice of a breakpoint until the test ends, which is never."""
-    debugger = getattr(sys.modules.get("_pytest.debugging"), "pytestPDB", None)
-    plugins = getattr(debugger, "_pluginmanager", None)
-    capture = plugins and kind.startswith(STOP) and plugins.getplugin("capturemanager")
-    return capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
+def show_past_capture(kind: str, line: str) -> None:
+    """pytest holds back the notice of a breakpoint until the test ends, which would be never."""
+    with contextlib.suppress(KeyError, AttributeError, OSError):
+        plugins = sys.modules["_pytest.debugging"].pytestPDB._pluginmanager
+        capture = plugins.getplugin("capturemanager")._global_capturing.err
+        if capture is not None and kind.startswith(STOP):
+            text = f"\n(tidegate) {line}\n".encode(errors="replace")
+            os.write(getattr(capture, "targetfd_save", 2), text)

@@ -93,8 +93,8 @@ class Mailbox:
                 self._metrics.add(letter.changes)
                 self._has_new_metrics = True
             elif self._incidents.is_news(letter.kind, letter.line, time.monotonic()):
-                with user_tools.uncaptured(letter.kind):
-                    _show(letter.line)
+                _show(letter.line)
+                user_tools.show_past_capture(letter.kind, letter.line)
         if self._has_new_metrics:
             metrics.publish(self._kv, self._job_id, self._metrics)
             self._has_new_metrics = False

@@ -48,8 +48,7 @@ class Console:
         self._say(notice.text)
 
     def show_incident(self, incident: wire.Incident) -> None:
-        with user_tools.uncaptured(incident.kind):
-            self._say_once(incident.kind, incident.line, incident.line)
+        self._say_once(incident.kind, incident.line, incident.line)
 
     def show_unfetched(self, failure: wire.Failure) -> None:
         if failure.kind.partition("@")[0] not in _BROUGHT_ABOUT:
@@ -63,6 +62,7 @@ class Console:
     def _say_once(self, kind: str, line: str, in_full: str) -> None:
         if self._incidents.is_news(kind, line, monotonic()):
             self._say(in_full)
+            user_tools.show_past_capture(kind, line)
             self._sum_up()
 
     def _sum_up(self, is_end: bool = False) -> None:
