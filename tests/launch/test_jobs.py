@@ -31,7 +31,7 @@ def test_a_job_is_listed_with_its_output_and_status_after_it_has_ended(folder):
         import ray, sys
         ray.init(num_cpus=1)
         ray.get(ray.remote(print).remote("from a worker"))
-        print("from the driver\\x1b[2J", sys.argv[1:], end="")
+        print("\\x1b[36mfrom\\x1b[0m the driver\\x1b[2J", sys.argv[1:], end="")
         sys.exit(3)
     """
     write_script(folder, program, "embed it.py")
@@ -95,6 +95,22 @@ def test_jobs_share_the_cpus_and_the_higher_priority_goes_first(folder):
     assert command("cancel", "low") == "low is CANCELLED.\n"
     assert "KeyboardInterrupt" in command("logs", "low")
     command("wait", "low", status=130)
+
+
+def test_progress_of_a_map_counts_all_of_its_items(folder):
+    program = """
+        import time, tidegate
+        from tidegate._progress_marks import counting
+        tidegate.init()
+        began = time.monotonic()
+        with counting(10_000, lambda: int(10 * (time.monotonic() - began))):
+            time.sleep(600)
+    """
+    write_script(folder, program)
+    command("submit", "script.py")
+    row = eventually(lambda: (found := jobs()["script.1"])["time_left_s"] and found)
+    assert (row["progress"]["total"], row["progress"]["unit"]) == (10_000, "items")
+    command("cancel", "script")
 
 
 def test_a_job_whose_supervisor_is_killed_is_lost_and_leaves_nothing(folder):

@@ -25,6 +25,8 @@ from tidegate.observe.text import plain
 
 _COLUMNS = ("NAME", "STATE", "PROGRESS", "LEFT", "EXIT", "SUBMITTED", "ARGUMENTS")
 _TIMED_OUT = 124
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+"""Ray colours the name of each worker that prints, also in a file."""
 
 
 @click.command(context_settings=AS_PYTHON)
@@ -169,7 +171,7 @@ def print_log(name: str, as_json: bool, follow: bool, tail: int | None) -> None:
         past = iter(lambda: next(lines), None)
         try:
             for part in (past if tail is None else deque(past, tail), lines):
-                for line in (line for line in part if line is not None):
+                for line in (_COLOURS.sub("", line) for line in part if line is not None):
                     click.echo(json.dumps({"text": line}) if as_json else plain(line, keep="\t"))
         except KeyboardInterrupt:
             sys.exit(0)

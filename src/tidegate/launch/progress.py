@@ -7,7 +7,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Collection
+from pathlib import Path
 
+from tidegate import _progress_marks
 from tidegate._os import processes
 from tidegate.engine.protocol import Engine
 from tidegate.engine.records import Section, Snapshot
@@ -21,8 +23,8 @@ _SAMPLES = 60
 _SECTIONS: list[Section] = ["clients", "training"]
 
 
-def measure(watcher: Engine, pids: Collection[int]) -> Progress | None:
-    """Return the rounds of the job's training, or else the tasks that it has submitted so far.
+def measure(watcher: Engine, pids: Collection[int], marks: Path) -> Progress | None:
+    """Return the rounds of the job's training, or its map's items, or else its tasks so far.
 
     `pids` are the job's processes. They tell it from the others in a shared cluster.
     """
@@ -31,6 +33,8 @@ def measure(watcher: Engine, pids: Collection[int]) -> Progress | None:
     for training in taken.training:
         if training.state == "RUNNING" and training.job_id in {c.job_id for c in clients}:
             return Progress(training.rounds_done, training.rounds, "rounds")
+    if items := _progress_marks.read_count(marks):
+        return Progress(*items, "items")
     if watcher.name == "ray":
         totals = watcher.snapshot(["tasks"], 0, BRIEF).totals
         done, to_do = totals["tasks_finished"] + totals["tasks_failed"], totals["tasks"]
@@ -43,9 +47,9 @@ def measure(watcher: Engine, pids: Collection[int]) -> Progress | None:
 class Meter:
     """Keeps `latest` current, on a thread, so that a silent cluster holds nobody up."""
 
-    def __init__(self, engine: str, address: str, pid: int) -> None:
+    def __init__(self, engine: str, address: str, pid: int, marks: Path) -> None:
         self.latest: Progress | None = None
-        self._engine, self._address, self._pid = engine, address, pid
+        self._engine, self._address, self._pid, self._marks = engine, address, pid, marks
         self._samples: deque[tuple[float, Progress]] = deque(maxlen=_SAMPLES)
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -56,12 +60,12 @@ class Meter:
             with contextlib.suppress(Exception):  # The cluster is busy, or is ending.
                 watcher = watcher or relay.watch(self._engine, self._address)
                 began = time.monotonic()
-                if found := measure(watcher, processes.descendants(self._pid)):
+                if found := measure(watcher, processes.descendants(self._pid), self._marks):
                     self.latest = self.with_time_left(began, found)
                 pause_s = max(_EVERY_S[self._engine], _REST_PER_SECOND * (time.monotonic() - began))
 
     def with_time_left(self, now: float, found: Progress) -> Progress:
-        """Go by the recent pace, if the total has held still, which that of a map does not."""
+        """Go by the recent pace, if the total has held still."""
         if self._samples and (found.unit, found.total) != (
             self._samples[-1][1].unit,
             self._samples[-1][1].total,

@@ -102,7 +102,7 @@ class Supervisor:
         program = Program([sys.executable, *self._arguments], environment)
         if self._cluster is not None:
             self._cluster.on_loss_of_head = program.kill
-        meter = Meter(self._job.engine, self._state.address, program.process.pid)
+        meter = Meter(self._job.engine, self._state.address, program.process.pid, self._marks)
         self._save()
         cause: _Cause | None = None
         kill_at = math.inf
@@ -187,7 +187,7 @@ class Supervisor:
         os.listdir(self._folder.path)  # Other nodes may have made them.
         paths = [self._marks.with_suffix(suffix) for suffix in ("", ".kept", ".resumed")]
         marks = requeuing.Marks(*(path.exists() for path in paths))
-        for path in paths:
+        for path in (*paths, self._marks.with_suffix(".count")):
             path.unlink(missing_ok=True)
         return marks
 
