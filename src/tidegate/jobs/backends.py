@@ -24,7 +24,7 @@ from tidegate.exceptions import RayActorError, RayError
 from tidegate.jobs import packing, ray_memory, worker
 from tidegate.jobs.calls import Batch
 from tidegate.jobs.journal import MAX_CALLS
-from tidegate.jobs.messages import Order, Reply, managers_authkey
+from tidegate.jobs.messages import Order, Reply, for_the_engine, managers_authkey
 from tidegate.jobs.submitting import name_of
 
 _LOOK_EVERY_S, _MAX_LOOK_GAP_S = 0.25, 5.0
@@ -33,6 +33,8 @@ _MAX_BINDINGS = 256
 POOL_OPTIONS = tuple(name for name in opts.ACTOR if name in opts.TASK and name != "name")
 
 _PoolProcess: Any = remote(num_cpus=0)(worker.PoolProcess)
+_widths: dict[object, tuple[int, float]] = {}
+
 
 
 class Lanes(Protocol):
@@ -123,9 +125,15 @@ class TaskLanes:
         self._open = 0
         self.width = self._max_open = limit or 0
         self._look_at = math.inf
-        if limit is None:
+        if limit is None and not self._recall():
             self._look()
         self._binding(self._spec.name, 0)  # So that the engine refuses bad options here.
+
+    def _recall(self) -> bool:
+        """Short maps in a row need not each ask how large the cluster is."""
+        width, look_at = _widths.get((id(self._engine), self._spec.needs.demand), (0, 0.0))
+        self.width, self._max_open, self._look_at = width, 2 * width, look_at
+        return not self._is_elastic and time.monotonic() < look_at
 
     def _look(self) -> None:
         demand, began = self._spec.needs.demand, time.monotonic()
@@ -138,6 +146,8 @@ class TaskLanes:
             0 if beyond else min(100 * (now - began), _MAX_LOOK_GAP_S)
         )  # A hundredth of our time.
         self._look_at = now + max(_LOOK_EVERY_S, gap_s)
+        _widths.clear()
+        _widths[id(self._engine), demand] = self.width, now + _LOOK_EVERY_S / 5
 
     def room(self) -> int:
         if self._open >= self._max_open and time.monotonic() >= self._look_at:
@@ -161,7 +171,7 @@ class TaskLanes:
         most = self.max_retries
         left = most if most < 0 else max(0, most - batch.calls[0].retries)
         submit = self._binding(self._name or order.name, left if batch.is_single else 0)
-        batch.ref, batch.lane = submit((order, *refs), {}), None
+        batch.ref, batch.lane = submit((for_the_engine(order), *refs), {}), None
         self._open += 1
 
     def finish(self, batch: Batch, outcome: Reply | BaseException) -> None:
@@ -245,7 +255,9 @@ class ActorLanes:
         assert process is not None
         # A batch that the engine sent again would repeat its finished calls.
         again = {} if batch.is_single else {"max_task_retries": 0}
-        batch.ref = process.actor.run.options(name=order.name, **again).remote(order, *refs)
+        batch.ref = process.actor.run.options(name=order.name, **again).remote(
+            for_the_engine(order), *refs
+        )
         process.is_busy = True
         self._processes.remove(process)
         self._processes.append(process)  # So that they take turns.

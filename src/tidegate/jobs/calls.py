@@ -15,9 +15,14 @@ if TYPE_CHECKING:
 
 BATCH_S = 0.05
 """How long a batch should take. A task's own cost is then a hundredth of it, or on Ray a few."""
+_LEAST_BATCH_S = 0.0003
+"""To share out less than this costs more than it gains."""
 _GROWTH = 16
+_MAX_PACES = 256
 
 _numbers = itertools.count()
+_paces: dict[bytes, tuple[int, float]] = {}
+"""For a function's next map: how many calls its last batch had, and the time of each."""
 
 
 class Work:
@@ -28,8 +33,10 @@ class Work:
     ) -> None:
         self.name, self.shipped, self.style = name, shipped, style
         self.caller, self.caching, self.number = caller, caching, next(_numbers)
-        self.batch_size = 1
+        self.batch_size = self.least_size = 1
         self._call_s: float | None = None
+        if (known := _paces.get(shipped.shipment.id)) and known[1] < _LEAST_BATCH_S:
+            self.note_pace(known[0], known[0] * known[1])
 
     def note_pace(self, calls: int, duration_s: float) -> None:
         """Slow calls count at once. Fast ones must prove themselves, a few batches long."""
@@ -37,6 +44,10 @@ class Work:
         self._call_s = max(call_s, (call_s + (self._call_s or call_s)) / 2)
         proven = max(self.batch_size, _GROWTH * calls)
         self.batch_size = max(1, min(int(BATCH_S / self._call_s), proven, MAX_CALLS))
+        self.least_size = int(_LEAST_BATCH_S / self._call_s)
+        if len(_paces) >= _MAX_PACES:
+            _paces.clear()
+        _paces[self.shipped.shipment.id] = min(calls, _GROWTH), self._call_s
 
 
 class Call:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import enum
+import io
+import pickle
 import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from tidegate.engine.refs import ObjectRef
 from tidegate.jobs.journal import Address, Ticket
-from tidegate.serialization.attachments import Packed
+from tidegate.serialization.attachments import Packed, Parcel
 from tidegate.usercode.states import Sent
 
 ERROR = b"E"
@@ -101,6 +103,28 @@ class Order(NamedTuple):
     caller: bytes
     """Its folder, environment and settings."""
     authkey: bytes | None
+
+
+def for_the_engine(order: Order) -> Order | bytes:
+    """An engine's pickler asks about each part, which takes longer than a short batch does."""
+    file = io.BytesIO()
+    try:
+        _OrderPickler(file, 5).dump(order)
+    except TypeError:  # It holds a reference, which the engine must see.
+        return order
+    return file.getvalue()
+
+
+class _OrderPickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if (obj if type(obj) is type else type(obj)).__module__ in _OUR_MODULES:
+            return NotImplemented
+        raise TypeError
+
+
+_OUR_MODULES = frozenset(
+    {*(each.__module__ for each in (Order, Ticket, Sent, Parcel)), "tidegate.jobs.packing"}
+)
 
 
 class Reply(NamedTuple):

@@ -298,7 +298,7 @@ class Runner:
         waiting = self.queue
         # Toward the end batches shrink, so that all workers finish together.
         count = len(waiting) + sum(waiting[at].count - 1 for at in range(min(len(waiting), 16)))
-        share = -(-count // self.lanes.width)
+        share = max(-(-count // self.lanes.width), waiting[0].work.least_size)
         if type(span := waiting[0]) is Span:
             return self._next_of(span, min(room, span.work.batch_size, share))
         first = waiting.popleft()
@@ -372,10 +372,10 @@ class Runner:
 
     # Endings
 
-    def _finish(self, batch: Batch, future: Future[Reply]) -> None:
+    def _finish(self, batch: Batch, future: Future[Any]) -> None:
         if batch.ticket.serial not in self._batches:
             return
-        outcome = Future.exception(future) or Future.result(future)
+        outcome = Future.exception(future) or Reply(*Future.result(future))
         if type(outcome) is RaySystemError:
             raise outcome
         if isinstance(outcome, Reply):

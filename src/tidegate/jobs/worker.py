@@ -178,14 +178,16 @@ def _adopt(authkey: bytes | None) -> None:
         multiprocessing.current_process().authkey = authkey
 
 
-def run_batch(order: Order, *arguments: Any) -> Reply:
+def run_batch(sent: Order | bytes, *arguments: Any) -> tuple[Any, ...]:
+    """Return a `Reply`'s parts, which are quicker to pickle than it."""
     timeouts.pause()
+    order: Order = pickle.loads(sent) if isinstance(sent, bytes) else sent
     _adopt(order.authkey)
     run = _run_of(order)
     run.arguments = dict(zip(order.ref_ids, arguments, strict=True))
     process.apply(order.caller)
     try:
-        return _run_batch(order, run)
+        return tuple(_run_batch(order, run))
     finally:
         run.arguments = {}
 
@@ -345,7 +347,7 @@ class PoolProcess:
         """Return the initializer's error, if it raised."""
         return self._error
 
-    def run(self, order: Order, *arguments: Any) -> Reply:
+    def run(self, order: Order | bytes, *arguments: Any) -> tuple[Any, ...]:
         if self._error is not None:
             return Reply([], False, 0.0, 1, setup_error=self._error)
         return run_batch(order, *arguments)
