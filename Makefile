@@ -16,7 +16,7 @@ QUICK := -m 'not slow' tests/test_*.py $(addprefix tests/, _os api cache conform
 	embedded/ledger embedded/node embedded/worker engine jobs/on_both_engines memory released usercode)
 
 .PHONY: demo test test-quick test-newest test-lowest test-oldest-ray test-modin test-ray-libraries \
-	test-gpu test-launch test-programs survey chaos lint reference bench
+	test-gpu test-launch test-originals test-programs survey chaos lint reference bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -65,6 +65,10 @@ test-launch: $(VENV)/.has-dev
 
 survey: $(SURVEY)/.ready
 	scripts/offline $(SURVEY)/bin/python -m pytest --numprocesses 2 tests/survey/survey.py $(ARGS)
+
+# CPython's own tests are in a package of their own on Debian: libpython3.11-testsuite.
+test-originals: $(VENV)/.has-dev
+	scripts/offline $(BIN)/python -m tests.jobs.originals $(ARGS)
 
 test-programs: $(VENV)/.has-dev
 	scripts/offline $(BIN)/python -m tests.usercode.programs $(or $(SEED),0) $(or $(COUNT),10000) $(WAY)

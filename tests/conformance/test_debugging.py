@@ -465,3 +465,31 @@ def test_metrics_of_all_processes_add_up(engine):
         ("ray_took_sum",): 56.5,
     }
     eventually(lambda: scraped() == expected)
+
+
+def test_each_record_reaches_the_drivers_file_once(tmp_path):
+    log, handler = logging.getLogger("to_a_file"), logging.FileHandler(tmp_path / "job.log")
+    handler.setFormatter(logging.Formatter("%(levelname)s %(message)s %(item)s"))
+    handler.setLevel(logging.INFO)
+
+    @tidegate.remote
+    def work(number):
+        log.debug("hidden", extra={"item": number})
+        try:
+            log.info("%d%% of it", 50, extra={"item": 1 // number})
+        except ZeroDivisionError:
+            log.exception("failed", extra={"item": number})
+
+    tidegate.get(work.remote(1))
+    log.setLevel(logging.DEBUG)
+    log.addHandler(handler)
+    try:
+        tidegate.get([work.remote(0), work.remote(1)])
+        read = (tmp_path / "job.log").read_text
+        eventually(lambda: "ZeroDivisionError" in read() and "INFO" in read())
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)
+        handler.close()
+    records = sorted(line for line in read().splitlines() if line.split()[0].isupper())
+    assert records == ["ERROR failed 0", "INFO 50% of it 1"]

@@ -1,5 +1,6 @@
 """Maps on the embedded engine: a memory budget, nodes, Ctrl-C, and what is shown."""
 
+import gc
 import os
 import pty
 import random
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 
 import joblib
 import pytest
@@ -126,3 +128,18 @@ def test_finished_map_leaves_no_descriptor_or_object(embedded):
     eventually(
         lambda: not [row for row in tg.state.snapshot("objects").objects if row.size_bytes > MIB]
     )
+
+
+def test_error_that_is_kept_does_not_keep_the_results_beside_it(embedded):
+    class Row:
+        pass
+
+    def work(number):
+        return 1 // (number % 100) and Row()
+
+    errors, rows = [], []
+    for each in tg.imap(lambda number: work(number) or Row(), range(1000), return_exceptions=True):
+        errors.append(each) if isinstance(each, Exception) else rows.append(weakref.ref(each))
+    del each
+    eventually(lambda: gc.collect() >= 0 and not any(row() for row in rows))
+    assert len(errors) == 10

@@ -266,6 +266,8 @@ def shutdown() -> None:
                 ending.shutdown()
             finally:
                 current.engine = None
+                if settings := sys.modules.get("tidegate.debugging.log_settings"):
+                    settings.flush_records()
                 if screen := sys.modules.get("tidegate.debugging.screen"):
                     screen.close()
 

@@ -14,14 +14,22 @@ from tidegate.serialization import pickler
 _BASIC = logging.Formatter(logging.BASIC_FORMAT)
 
 
+def _stream_of(handler: logging.Handler) -> object:
+    console = getattr(handler, "console", None)  # Rich's handler has one.
+    return getattr(handler, "stream", None) or getattr(console, "file", handler)
+
+
+def is_terminal(handler: logging.Handler) -> bool:
+    return id(_stream_of(handler)) in map(
+        id, (sys.stderr, sys.__stderr__, sys.stdout, sys.__stdout__)
+    )
+
+
 def describe(logger: logging.Logger) -> tuple[int, bool, bytes] | None:
     """Return the level, stream and style of the first handler that writes to the terminal."""
-    errors, outputs = (sys.stderr, sys.__stderr__), (sys.stdout, sys.__stdout__)
-    for handler in logger.handlers:
-        console = getattr(handler, "console", None)  # Rich's handler has one.
-        stream = getattr(handler, "stream", None) or getattr(console, "file", None)
-        if stream is not None and any(stream is each for each in (*errors, *outputs)):
-            return handler.level, any(stream is each for each in errors), _style(handler)
+    for handler in filter(is_terminal, logger.handlers):
+        is_stderr = id(_stream_of(handler)) in map(id, (sys.stderr, sys.__stderr__))
+        return handler.level, is_stderr, _style(handler)
     return None
 
 
@@ -48,7 +56,7 @@ class _Borrowed(logging.StreamHandler):  # type: ignore[type-arg]
         return sys.stderr if self._is_stderr else sys.stdout
 
     def emit(self, record: logging.LogRecord) -> None:
-        others = (each for each in self._logger.handlers if each is not self)
+        others = (each for each in self._logger.handlers if each is not self and not _is_ours(each))
         if all(isinstance(each, logging.NullHandler) for each in others):
             super().emit(record)
 
@@ -59,6 +67,10 @@ class _Borrowed(logging.StreamHandler):  # type: ignore[type-arg]
             return _BASIC.format(record)
 
 
+def _is_ours(handler: logging.Handler) -> bool:
+    return type(handler).__module__ == "tidegate.debugging.log_records"
+
+
 def add(logger: logging.Logger, level: int, is_stderr: bool, style: bytes) -> None:
     handler = _Borrowed(logger, level, is_stderr)
     try:
@@ -67,7 +79,7 @@ def add(logger: logging.Logger, level: int, is_stderr: bool, style: bytes) -> No
         handler.formatter = _BASIC
     logger.addHandler(handler)
     if logger is logging.root:
-        _keep_basic_config_working()
+        keep_basic_config_working()
 
 
 def remove(logger: logging.Logger) -> None:
@@ -76,7 +88,7 @@ def remove(logger: logging.Logger) -> None:
 
 
 @functools.cache
-def _keep_basic_config_working() -> None:
+def keep_basic_config_working() -> None:
     """It does nothing if the root has a handler, and many tasks call it."""
     configure = logging.basicConfig
 
@@ -86,6 +98,11 @@ def _keep_basic_config_working() -> None:
             # A format that was chosen for the whole job stays.
             if isinstance(handler, _Borrowed) and not hasattr(handler.formatter, "is_for_job"):
                 logging.root.removeHandler(handler)
-        configure(**options)
+        forwarding = list(filter(_is_ours, logging.root.handlers))
+        logging.root.handlers[:] = [each for each in logging.root.handlers if not _is_ours(each)]
+        try:
+            configure(**options)
+        finally:
+            logging.root.handlers += forwarding
 
     logging.basicConfig = configure_in_place_of_ours

@@ -42,7 +42,8 @@ class Handler(msgspec.Struct, array_like=True):
 class Settings(msgspec.Struct, array_like=True):
     levels: dict[str, int] = {}
     handlers: dict[str, Handler] = {}
-    """Both by the logger's name."""
+    forwarded: dict[str, tuple[int, bool]] = {}
+    """The least level of its other handlers, and whether it propagates. All by its name."""
     disabled_up_to: int = 0
 
 
@@ -60,13 +61,19 @@ def as_of_now() -> Callable[[], None] | None:
     return None if _sent is None else functools.partial(_receive, *_sent)
 
 
+def flush_records() -> None:
+    """In a driver: return once the records that have come from workers are handled."""
+    if records := sys.modules.get("tidegate.debugging.log_records"):
+        records.flush()
+
+
 def _is_driver() -> bool:
     return current.engine is not None and current.engine.is_driver
 
 
 def _on_import(logging: Any) -> None:
     # `setLevel` and `disable` both end with the first.
-    for owner, name in ((logging.root.manager, "_clear_cache"), (logging.root, "addHandler")):
+    for owner, name in ((logging.root.manager, "_clear_cache"), (logging.Logger, "addHandler")):
         if hasattr(owner, name):
             setattr(owner, name, _noticed(getattr(owner, name), os.path.dirname(logging.__file__)))
     _apply()
@@ -113,11 +120,14 @@ def _read(logging: Any) -> Settings:
             continue
         if logger.level != (0 if name else DEFAULT_ROOT_LEVEL):
             settings.levels[name] = logger.level
-        if logger.handlers and not _is_library(sys.modules.get(package)):
-            from tidegate.debugging import log_handlers
+        if any(type(each) is not logging.NullHandler for each in logger.handlers):
+            from tidegate.debugging import log_handlers, log_records
 
-            if described := log_handlers.describe(logger):
+            is_users = not _is_library(sys.modules.get(package))
+            if is_users and (described := log_handlers.describe(logger)):
                 settings.handlers[name] = Handler(*described, bool(logger.propagate))
+            if levels := [each.level for each in log_records.handlers_of(logger)]:
+                settings.forwarded[name] = min(levels), bool(logger.propagate)
     return settings
 
 
@@ -143,7 +153,7 @@ def _apply() -> None:
     logging: Any = sys.modules.get("logging")
     if logging is None or _received is _applied:
         return
-    from tidegate.debugging import log_handlers
+    from tidegate.debugging import log_handlers, log_records
 
     before, _applied = _applied, _received
     for name in {*before.levels, *_applied.levels}:
@@ -158,6 +168,13 @@ def _apply() -> None:
             logger.propagate = handler is None or handler.propagate
             if handler is not None:
                 log_handlers.add(logger, handler.level, handler.is_stderr, handler.style)
+    for name in {name for name, _ in before.forwarded.items() ^ _applied.forwarded.items()}:
+        logger = logging.getLogger(name)
+        logger.handlers = [h for h in logger.handlers if type(h) is not log_records.Forwarding]
+        if name in _applied.forwarded:
+            level, logger.propagate = _applied.forwarded[name]
+            logger.addHandler(log_records.Forwarding(logger, level))
+            log_handlers.keep_basic_config_working()
     if before.disabled_up_to != _applied.disabled_up_to:
         logging.disable(_applied.disabled_up_to)
 

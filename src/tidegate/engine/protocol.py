@@ -131,6 +131,15 @@ class Engine(Protocol):
     def show_bars(self, lines: list[str]) -> None:
         """From a worker: have the driver draw these in place of its earlier progress bars."""
 
+    def send_log_record(self, pickled: bytes) -> None:
+        """From a worker: have the driver pass this to `log_records.receive`."""
+
+    def print_bare(self, is_bare: bool) -> None:
+        """In a worker: whether what it prints from now on reaches the driver with no prefix."""
+
+    def flush_output(self) -> None:
+        """Return once what workers have printed so far has been passed on, if that can be told."""
+
     def add_metrics(self, changes: list[Series]) -> None:
         """Add what this process has recorded since the last call."""
 

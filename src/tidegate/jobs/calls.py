@@ -96,7 +96,9 @@ class Call:
 
     @property
     def results(self) -> list[Any]:
-        return [self.result]
+        """Hand them over."""
+        result, self.result = self.result, None
+        return [result]
 
     def one_by_one(self) -> list[Call]:
         return [self]

@@ -132,7 +132,12 @@ def imap(
     submitter, places = submitting.Submitter(now, options), backends.TaskLanes(now, options)
     items = stream.Stream(submitter, places, submitter.work(work, style), inputs, ordered)
     start = functools.partial(
-        runner.Runner, now, places, store=submitter.store, measures_memory=progress
+        runner.Runner,
+        now,
+        places,
+        store=submitter.store,
+        measures_memory=progress,
+        prints_bare=False,
     )
     return items.results(start, return_exceptions, total, progress)
 

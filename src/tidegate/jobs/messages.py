@@ -100,6 +100,7 @@ class Order(NamedTuple):
     pickled_outside: bytes | None
     """With a cache, what a worker needs to note what each call reads."""
     measures_memory: bool
+    prints_bare: bool
     caller: bytes
     """Its folder, environment and settings."""
     authkey: bytes | None

@@ -21,11 +21,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tidegate._cpu_release import wait_lending
 from tidegate._sizes import MIB
 from tidegate.api import lifecycle
+from tidegate.debugging import log_settings
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.exceptions import ENDED_SESSION, RayActorError, RayError, RaySystemError
@@ -66,10 +67,11 @@ class Runner:
         deliver: Callable[[list[Call]], object],
         store: Store | None = None,
         measures_memory: bool = False,
+        prints_bare: bool = True,
     ) -> None:
         """`deliver` gets the calls that have ended, on our thread, but for dropped ones."""
         self.engine, self.lanes, self._deliver = engine, lanes, deliver
-        self._measures_memory = measures_memory
+        self._measures_memory, self._prints_bare = measures_memory, prints_bare
         self._outcomes = Outcomes(lanes.max_retries, lanes.retry_on, store)
         self.counts = self._outcomes.counts
         self.may_start: Callable[[Call], bool] | None = None
@@ -175,6 +177,24 @@ class Runner:
         """Close, and drop all calls. One that ignores its interrupt is killed a second later."""
         self._is_aborted = True
         self._events.put(self._abort)
+
+    def break_off(self, error: BaseException) -> None:
+        """Kill the workers of all calls, and end the calls with this error."""
+
+        def kill_and_fail() -> None:
+            self._interrupt(self._batches.values(), force=True)
+            self._fail(error)
+
+        self._ask(kill_and_fail)
+
+    def join(self) -> None:
+        """Wait for our end, and for all that the calls have printed and logged."""
+        if not self.is_own_thread():
+            self.wait(self.ended)
+            if current.engine is self.engine and self.engine.is_driver:
+                with contextlib.suppress(RayError):
+                    self.engine.flush_output()
+                log_settings.flush_records()
 
     def wait(self, event: threading.Event, timeout_s: float | None = None) -> bool:
         """Like `event.wait`. A task lends out its CPU meanwhile, as `wait` does on any engine."""
@@ -353,6 +373,7 @@ class Runner:
             [ref.hex() for ref in refs],
             work.caching.pickled_outside if work.caching else None,
             self._measures_memory or self.lanes.learns_memory,
+            self._prints_bare,
             work.caller,
             managers_authkey(),
         )

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tidegate._bounded import cached
 from tidegate._os import meminfo
 from tidegate.engine import current
+from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef
 from tidegate.jobs import journal
 from tidegate.jobs.messages import (
@@ -50,9 +51,8 @@ class _Run:
     """What a worker keeps between the batches of one `imap`, pool or executor."""
 
     def __init__(self) -> None:
-        assert current.engine is not None
         self.writer: journal.Writer | None = None
-        self.pickler = current.engine.pickler
+        self.pickler = _engine().pickler
         self.work_id: tuple[object, ...] | None = None
         self.function: Any = None
         self.holds_much = self.is_measured = False
@@ -126,11 +126,9 @@ def _built(make: Any) -> Any:
     """A reference among the constructor's arguments arrives as its value, as an actor's does."""
     if not isinstance(make, functools.partial):
         return make()
-    engine = current.engine
-    assert engine is not None
 
     def value(arg: Any) -> Any:
-        return engine.get([arg], None)[0] if isinstance(arg, ObjectRef) else arg
+        return _engine().get([arg], None)[0] if isinstance(arg, ObjectRef) else arg
 
     return make.func(*map(value, make.args), **{k: value(v) for k, v in make.keywords.items()})
 
@@ -171,6 +169,11 @@ def _forget_at_the_end(name: str, writer: journal.Writer) -> None:
             cuda.empty_cache()
 
 
+def _engine() -> Engine:
+    assert current.engine is not None
+    return current.engine
+
+
 def _adopt(authkey: bytes | None) -> None:
     if authkey is not None:
         import multiprocessing
@@ -186,6 +189,7 @@ def run_batch(sent: Order | bytes, *arguments: Any) -> tuple[Any, ...]:
     run = _run_of(order)
     run.arguments = dict(zip(order.ref_ids, arguments, strict=True))
     process.apply(order.caller)
+    _engine().print_bare(order.prints_bare)
     try:
         return tuple(_run_batch(order, run))
     finally:
@@ -216,7 +220,6 @@ def _run_batch(order: Order, run: _Run) -> Reply:
             batch.call_each(inputs, mapping.write, words)
     else:  # With no journal, only the first may run: a death is then that one's.
         batch.call_each(inputs[:1], len, [0] * (journal.ENDS + 1))
-    assert current.engine is not None
     return Reply(
         batch.records,
         batch.are_plain,
@@ -224,7 +227,7 @@ def _run_batch(order: Order, run: _Run) -> Reply:
         attempts or 1,
         meminfo.own_peak_bytes() if order.measures_memory else 0,
         watcher.encoded if watcher else b"",
-        None if writer else current.engine.context().node_id,
+        None if writer else _engine().context().node_id,
     )
 
 
@@ -268,7 +271,9 @@ class _Batch:
                 if record is None:
                     record = self._record_of(result)
                 add(result if type(result) in UNPACKED and not is_watched else record)
-            except Exception as error:
+            except KeyboardInterrupt:  # The batch is cancelled.
+                raise
+            except BaseException as error:
                 self.are_plain = False
                 add(record := _error_record(error, self._order.name, run))
             if type(record) is not bytes or (end := end + len(record)) > room:
@@ -305,7 +310,7 @@ class _ErrorPacker(attachments.NamingPacker):
         return self.names.get(obj) if issubclass(type(obj), type) else None
 
 
-def _error_record(error: Exception, name: str, run: _Run) -> bytes:
+def _error_record(error: BaseException, name: str, run: _Run) -> bytes:
     packer = _ErrorPacker(Pickler, run.names)
     _, packed = pack_error(
         error, name, lambda part: b"".join(attachments.flatten(packer.pack(part)))
@@ -332,6 +337,7 @@ class PoolProcess:
         if not current.is_inline():
             own.name, own._identity = f"PoolWorker-{number}", (number,)
         _adopt(authkey)
+        _engine().print_bare(True)
         self._error: bytes | None = None
         if initializer is not None:
             run = _Run()

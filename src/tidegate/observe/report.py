@@ -6,7 +6,6 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -19,6 +18,8 @@ from tidegate.engine.protocol import Engine
 from tidegate.engine.records import EventKind, EventRecord
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from tidegate.observe.cluster_view import ClusterView
 
 
@@ -79,6 +80,8 @@ _at_exit: dict[Path, _AtExit] = {}
 
 def writable(path: str | os.PathLike[str]) -> Path:
     """Check now, and not after the work, that a report can be written there."""
+    from pathlib import Path
+
     target = Path(path).expanduser().absolute()
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a folder. Give the report a file's name in it.")

@@ -37,7 +37,11 @@ class Metrics(msgspec.Struct, array_like=True, tag=True):
     changes: list[Series]
 
 
-Letter = Incident | Bars | Metrics
+class LogRecord(msgspec.Struct, array_like=True, tag=True):
+    pickled: bytes
+
+
+Letter = Incident | Bars | Metrics | LogRecord
 _decode = msgspec.msgpack.Decoder(Letter).decode
 
 
@@ -45,7 +49,7 @@ def post(letter: Letter, job_id: str = "", kv: KeyValueStore | None = None) -> N
     """By default it goes to the driver of this process's job. It is lost if the head is away."""
     with contextlib.suppress(Exception):
         kv, job_id = kv or KeyValueStore(), job_id or ray.get_runtime_context().get_job_id()
-        if len(kv.keys("mail", f"{job_id}/")) < _MAX_UNREAD:
+        if isinstance(letter, LogRecord) or len(kv.keys("mail", f"{job_id}/")) < _MAX_UNREAD:
             key = f"{job_id}/{time.time():.6f}-{os.urandom(4).hex()}"
             kv.put("mail", key, msgspec.msgpack.encode(letter))
 
@@ -89,6 +93,10 @@ class Mailbox:
             if isinstance(letter, Bars):
                 if self._shows_bars:
                     screen.show(letter.worker, letter.lines)
+            elif isinstance(letter, LogRecord):
+                from tidegate.debugging import log_records
+
+                log_records.receive(letter.pickled)
             elif isinstance(letter, Metrics):
                 self._metrics.add(letter.changes)
                 self._has_new_metrics = True

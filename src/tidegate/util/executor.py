@@ -20,6 +20,7 @@ from tidegate.api import options as opts
 from tidegate.api.lifecycle import engine
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
+from tidegate.exceptions import RayTaskError
 from tidegate.jobs import backends, submitting
 from tidegate.jobs.calls import Call, Work
 from tidegate.jobs.gathering import Gathering
@@ -135,8 +136,19 @@ class Executor(concurrent.futures.Executor):
         if cancel_futures:
             runner.withdraw()
         runner.close()
-        if wait and not runner.is_own_thread():
-            runner.wait(runner.ended)
+        if wait:
+            runner.join()
+
+    def kill_workers(self) -> None:
+        """Shut down at once. Calls that have not ended raise `BrokenProcessPool`."""
+        from concurrent.futures.process import BrokenProcessPool
+
+        with self._lock:
+            self._is_closed, session = True, self._session
+        if session is not None and session.runner.engine is current.engine:
+            session.runner.break_off(BrokenProcessPool("The executor's workers were killed."))
+
+    terminate_workers = kill_workers
 
 
 def _results(runner: Runner, gathering: Gathering, deadline: float | None) -> Iterator[Any]:
@@ -144,7 +156,9 @@ def _results(runner: Runner, gathering: Gathering, deadline: float | None) -> It
         while outcome := gathering.next(deadline and max(0, deadline - time.monotonic())):
             if outcome[1] is not None:
                 raise outcome[1]
-            yield from outcome[0]
+            outcome[0].reverse()
+            while outcome[0]:  # So that nothing here keeps a result that was handed out.
+                yield outcome[0].pop()
     finally:
         if not gathering.is_over:
             runner.drop_all_of(gathering)
@@ -256,6 +270,8 @@ def _deliver(actors: backends.ActorLanes | None, calls: list[Call]) -> None:
             continue
         if error is not None and actors is not None and actors.initializer_has_failed:
             error = _broken_by_initializer(error)
+        elif isinstance(error, RayTaskError) and not isinstance(error.cause, Exception):
+            error = error.cause  # Such as SystemExit, which the standard executor hands on too.
         elif error is not None and is_death(error):
             death: Any = type(error)
             error = _also_broken(death)(*error.args)

@@ -90,17 +90,26 @@ class _Arrays:
 class _Session:
     """What one `Parallel` uses, from `configure` to `terminate`."""
 
-    def __init__(self, count: int, options: dict[str, Any], shared_from_bytes: int | None) -> None:
+    def __init__(
+        self,
+        count: int,
+        options: dict[str, Any],
+        shared_from_bytes: int | None,
+        initializer: Any = None,
+    ) -> None:
         now = engine()
-        if "num_cpus" not in options:
-            options = {**options, "num_cpus": backends.cpu_share(now, count)}
-        self._submitter = submitting.Submitter(now, options)
+        lanes: backends.Lanes
+        if initializer is not None:
+            opts.check_names(options, backends.POOL_OPTIONS, "joblib with an initializer")
+            lanes = backends.ActorLanes(now, options, count, initializer, None)
+        else:
+            options = {"num_cpus": backends.cpu_share(now, count)} | options
+            lanes = backends.TaskLanes(now, options, count)
+        self._submitter = submitting.Submitter(now, options, initializer is not None)
         self._is_per_call = "timeout_s" in options or "cache" in options
         self._shared_from_bytes = shared_from_bytes
         self.forget_code_and_arrays()
-        self.runner = Runner(
-            now, backends.TaskLanes(now, options, count), _deliver, self._submitter.store
-        )
+        self.runner = Runner(now, lanes, _deliver, self._submitter.store)
 
     def forget_code_and_arrays(self) -> None:
         self._works: dict[str, Work] = {}
@@ -129,12 +138,12 @@ class _Session:
 class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     """joblib gives one instance to every `Parallel` in a `with` block, also to overlapping ones."""
 
-    supports_retrieve_callback = True
+    supports_retrieve_callback = supports_inner_max_num_threads = True
 
     def __init__(self, ray_remote_args: dict[str, Any] | None = None, **joblibs: Any) -> None:
         super().__init__(**joblibs)
         self._options = _task_options(ray_remote_args or {})
-        self._settings: tuple[int, dict[str, Any], int | None] = 1, {}, None
+        self._settings: tuple[int, dict[str, Any], int | None, Any] = 1, {}, None, None
         self._session: _Session | None = None
         self._is_copy = False
 
@@ -156,7 +165,15 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         options = self._options | _task_options(settings.get("ray_remote_args") or {})
         is_shared = settings.get("mmap_mode", "r") == "r"
         self.parallel = parallel
-        self._settings = count, options, settings.get("max_nbytes") if is_shared else None
+        if threads := self.inner_max_num_threads:
+            env = dict(options.get("runtime_env") or {})
+            counts = dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(threads))
+            options["runtime_env"] = env | {"env_vars": counts | env.get("env_vars", {})}
+        given = getattr(self, "backend_kwargs", {}) | settings
+        initializer = given.get("initializer")
+        initializer = initializer and functools.partial(initializer, *given.get("initargs", ()))
+        shared_from_bytes = settings.get("max_nbytes") if is_shared else None
+        self._settings = count, options, shared_from_bytes, initializer
         self._session = _Session(*self._settings)
         return count
 

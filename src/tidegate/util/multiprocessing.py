@@ -107,7 +107,7 @@ class _Jobs:
     def _deliver(self, calls: list[Call]) -> None:
         for call in calls:
             error = call.error
-            if isinstance(error, RayTaskError):
+            if isinstance(error, RayTaskError) and isinstance(error.cause, Exception):
                 error.cause.__cause__, error = error, error.cause
             self._take(call.owner, call.index, call.count, (call.results, error))
         with self._progress:
@@ -138,8 +138,7 @@ class _Jobs:
             result.end(RayActorError("The pool was terminated."))
 
     def join(self) -> None:
-        if not self.runner.is_own_thread():
-            self.runner.wait(self.runner.ended)
+        self.runner.join()
 
 
 class Pool(multiprocessing.pool.ThreadPool):

@@ -7,13 +7,15 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import joblib
 import pytest
+from packaging.version import Version
 
 import tidegate as tg
-from tests.support import eventually, is_running
+from tests.support import eventually, is_running, printed
 from tidegate.exceptions import RayActorError, RaySystemError, TaskTimeoutError, TidegateWarning
 from tidegate.util import Executor
 from tidegate.util.joblib import register_ray
@@ -225,3 +227,41 @@ def test_shutdown_fails_pending_calls_and_an_executor_goes_on_in_the_next_sessio
     with executor:
         assert executor.submit(abs, -1).result() == 1
     tg.shutdown()
+
+
+@pytest.mark.not_on_ray
+def test_what_calls_print_has_no_prefix_but_that_of_a_map_has(capfd):
+    with Executor(1) as executor, Pool(1) as pool:
+        executor.submit(print, "a,b").result()
+        pool.apply(os.system, ["echo c,d"])
+    list(tg.imap(print, ["e,f"]))
+    lines = printed(capfd, "e,f").splitlines()
+    assert {"a,b", "c,d"} <= set(lines)
+    assert [line[:11] for line in lines if line.endswith("e,f")] == ["(print pid="]
+
+
+def test_exit_in_a_call_runs_once_and_comes_back(flag):
+    ran = flag()
+    with Executor(1) as executor:
+        error = executor.submit(lambda: (ran.set(), sys.exit(2))).exception()
+    assert (type(error), error.code, len(ran.lines())) == (SystemExit, 2, 1)
+
+
+def test_killing_an_executors_workers_ends_their_calls(flag):
+    started, never = flag(), flag()
+    executor = Executor(1)
+    futures = [executor.submit(lambda: (started.set(os.getpid()), never.wait())) for _ in range(3)]
+    (pid,) = started.wait()
+    executor.kill_workers()
+    assert [type(each.exception(30)) for each in futures] == [BrokenProcessPool] * 3
+    eventually(lambda: not is_running(pid))
+
+
+@pytest.mark.not_on_ray
+@pytest.mark.skipif(Version(joblib.__version__) < Version("1.5"), reason="joblib takes it from 1.5")
+def test_joblib_has_its_initializer_and_its_count_of_threads():
+    register_ray()
+    read = [joblib.delayed(os.getenv)(name) for name in ("MARKED", "OMP_NUM_THREADS")]
+    options = {"initializer": lambda text: os.environ.update(MARKED=text), "initargs": ["yes"]}
+    with joblib.parallel_config("ray", inner_max_num_threads=3):
+        assert joblib.Parallel(2, **options)(read) == ["yes", "3"]

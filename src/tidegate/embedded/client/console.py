@@ -35,7 +35,7 @@ class Console:
 
     def show_output(self, output: wire.Output) -> None:
         prefix = f"({output.label} pid={output.pid})" if output.label else f"(pid={output.pid})"
-        prefix = f"{prefix} " if self.shows_sources else ""
+        prefix = f"{prefix} " if self.shows_sources and not output.is_bare else ""
         text = "".join(f"{prefix}{line}\n" for line in output.lines)
         if not _show(text, output.is_stderr) and not output.is_stderr:
             self._on_closed()
@@ -43,6 +43,11 @@ class Console:
 
     def show_bars(self, bars: wire.Bars) -> None:
         screen.show(str(bars.worker), bars.lines)
+
+    def pass_on_log_record(self, record: wire.LogRecord) -> None:
+        from tidegate.debugging import log_records
+
+        log_records.receive(record.pickled)
 
     def show_notice(self, notice: wire.Notice) -> None:
         self._say(notice.text)

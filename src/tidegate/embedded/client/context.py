@@ -41,6 +41,9 @@ class ExecutionContext:
         """Say whether this worker can do none of its work for as long as this thread waits."""
         return False
 
+    def print_bare(self, is_bare: bool) -> None:
+        pass
+
     def run_children(self, refs: Sequence[Any]) -> None:
         """Before a `get` with no timeout: run the tasks behind `refs` here, if that may be."""
 

@@ -252,6 +252,12 @@ class EmbeddedEngine:
     def show_bars(self, lines: list[str]) -> None:
         self.head.post(wire.Bars(self._identity.number, lines))
 
+    def send_log_record(self, pickled: bytes) -> None:
+        self.head.post(wire.LogRecord(pickled))
+
+    def print_bare(self, is_bare: bool) -> None:
+        self._context.print_bare(is_bare)
+
     def add_metrics(self, changes: list[Series]) -> None:
         self.head.send(wire.AddMetrics(changes))
 

@@ -57,6 +57,7 @@ class HeadClient:
             wire.ReadInBatches: self._on_read_in_batches,
             wire.Output: console.show_output,
             wire.Bars: console.show_bars,
+            wire.LogRecord: console.pass_on_log_record,
             wire.Notice: console.show_notice,
             wire.Incident: console.show_incident,
         }

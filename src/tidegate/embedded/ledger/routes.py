@@ -92,6 +92,7 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.Blocked: parts.dispatcher.on_blocked,
         wire.RunChild: parts.nesting.on_run_child,
         wire.Bars: parts.clients.on_bars,
+        wire.LogRecord: parts.clients.on_log_record,
         wire.Stuck: on_stuck,
         wire.Flushed: parts.flushes.on_flushed,
         wire.Leftovers: parts.workers.on_leftovers,

@@ -13,9 +13,9 @@ from tidegate.embedded.transport import fileio
 from tidegate.embedded.transport.link import Link
 from tidegate.embedded.transport.poller import Poller
 
-_LABEL = re.compile(rb"\0([\x01-\x03][0-9a-f]{1,16} [^\0]{0,400})\0")
-"""With this a worker says which of its tasks writes what follows (`worker/marks.py`)."""
-_CUT_LABEL = re.compile(rb"\0(?:[\x01-\x03][^\0]{0,417})?\Z")
+_LABEL = re.compile(rb"\0([\x01-\x04][0-9a-f]{1,16} [^\0]{0,400})\0")
+"""With this a worker says which of its tasks writes what follows (`worker/output_tags.py`)."""
+_CUT_LABEL = re.compile(rb"\0(?:[\x01-\x04][^\0]{0,417})?\Z")
 """A pipe that fills up may take only the start of a write."""
 _LONGEST_LINE = 1 << 16
 
@@ -26,6 +26,7 @@ class OutputPipe:
         self.descriptor = fileio.describe(self.fd)
         self._worker, self._is_stderr = worker, is_stderr
         self._partial = self._cut_label = b""
+        self._is_bare = False
         self._task, self._label = self._begun = 0, ""
         """`_begun` is the task to which output without a mark belongs, if that is known."""
 
@@ -46,6 +47,9 @@ class OutputPipe:
                     self._add(found, pid, [self._partial] if self._partial else [])
                     self._partial = b""
                     continue
+                if kind == wire.MARK_BARE:
+                    self._is_bare = task == b"1"
+                    continue
                 self._task, self._label = int(task, 16), label.decode(errors="replace")
                 if kind == wire.MARK_BEGINS:
                     self._begun = self._task, self._label
@@ -62,9 +66,10 @@ class OutputPipe:
 
     def _add(self, found: list[wire.Output], pid: int, lines: list[bytes]) -> None:
         if lines:
-            if not found or (found[-1].task, found[-1].label) != (self._task, self._label):
+            now = self._task, self._label, self._is_bare
+            if not found or (found[-1].task, found[-1].label, found[-1].is_bare) != now:
                 source = self._worker, pid, self._label, self._is_stderr
-                found.append(wire.Output(*source, [], self._task))
+                found.append(wire.Output(*source, [], self._task, self._is_bare))
             found[-1].lines += [line.decode(errors="replace") for line in lines]
 
 

@@ -12,7 +12,7 @@ from tidegate.engine.metrics import Series
 from tidegate.engine.records import ReferenceRecord, Section, StoreRecord, TrainingRecord
 from tidegate.engine.selection import EVERYTHING, Selection
 
-MARK_WRITES, MARK_BEGINS, MARK_FAILED = 1, 2, 3
+MARK_WRITES, MARK_BEGINS, MARK_FAILED, MARK_BARE = 1, 2, 3, 4
 """The kinds of mark in a worker's output, each of which names a task."""
 
 CALL_ENTRY = struct.Struct("QddQ64s")
@@ -86,6 +86,12 @@ class Bars(Message):
 
     worker: int
     lines: list[str]
+
+
+class LogRecord(Message):
+    """From a worker, for the handlers of its job's driver."""
+
+    pickled: bytes
 
 
 class AddMetrics(Message):

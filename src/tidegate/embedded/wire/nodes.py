@@ -78,6 +78,8 @@ class Output(Message):
     is_stderr: bool
     lines: list[str]
     task: int = 0
+    is_bare: bool = False
+    """It is a pool's or an executor's, and is printed with no prefix."""
 
 
 class HoldOutput(Message):

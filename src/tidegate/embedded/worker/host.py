@@ -84,6 +84,9 @@ class Host(ExecutionContext):
         if modules and self.job and self.job.warm_start.way in ("driver", "template"):
             self.head.post(wire.Imported(modules))
 
+    def print_bare(self, is_bare: bool) -> None:
+        self.marks.set_bare(is_bare)
+
     def label(self) -> str:
         raise NotImplementedError
 

@@ -31,7 +31,12 @@ class Marks:
             for file in self._files
         )
         faulthandler.enable(2)
-        self.starts_left = _AFTER_A_SLOW_TASK
+        self.starts_left, self._is_bare = _AFTER_A_SLOW_TASK, False
+
+    def set_bare(self, is_bare: bool) -> None:
+        if is_bare != self._is_bare:
+            self._is_bare = is_bare
+            self._write(_mark(wire.MARK_BARE, is_bare, ""))
 
     def note_slow_task(self) -> None:
         self.starts_left = _AFTER_A_SLOW_TASK

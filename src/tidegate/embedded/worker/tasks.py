@@ -156,6 +156,7 @@ class TaskHost(Host):
         definition = self._definitions[run.template]
         spec = definition.spec
         if spec.name != self._name:
+            self.marks.set_bare(False)
             processes.set_process_title(f"tidegate: worker, {spec.name}")
         self._name, self.needs = spec.name, spec.needs
         if self.marks.starts_left:

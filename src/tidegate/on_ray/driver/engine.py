@@ -219,6 +219,15 @@ class RayEngine:
     def show_bars(self, lines: list[str]) -> None:
         driver_messages.post_bars(lines)
 
+    def send_log_record(self, pickled: bytes) -> None:
+        driver_messages.post(driver_messages.LogRecord(pickled))
+
+    def print_bare(self, is_bare: bool) -> None:
+        pass  # Ray adds the prefix itself.
+
+    def flush_output(self) -> None:
+        pass
+
     def add_metrics(self, changes: list[Series]) -> None:
         driver_messages.post(driver_messages.Metrics(changes))
 

@@ -62,6 +62,9 @@ class Clients:
         if worker.scope.config.log_to_driver:
             self._outbox.send(worker.scope.job, bars)
 
+    def on_log_record(self, worker: Worker, record: wire.LogRecord) -> None:
+        self._outbox.send(worker.scope.job, record)
+
     def on_leaving(self, client: Client, leaving: wire.Leaving) -> None:
         client.farewell = leaving
 
