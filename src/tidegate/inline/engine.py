@@ -389,6 +389,15 @@ class InlineEngine:
     def tell_driver(self, kind: str, line: str) -> None:
         print(f"(tidegate) {line}", file=sys.stderr)
 
+    def send_log_record(self, pickled: bytes) -> None:
+        pass  # Calls have the caller's own handlers, and its own output.
+
+    def print_bare(self, is_bare: bool) -> None:
+        pass
+
+    def flush_output(self) -> None:
+        pass
+
     def add_metrics(self, changes: list[metrics.Series]) -> None:
         with self._lock:
             self._metrics.add(changes)

@@ -36,7 +36,6 @@ _PoolProcess: Any = remote(num_cpus=0)(worker.PoolProcess)
 _widths: dict[object, tuple[int, float]] = {}
 
 
-
 class Lanes(Protocol):
     """Once a runner has them, only its thread calls these."""
 
