@@ -295,6 +295,29 @@ def test_total_among_the_rows_is_refused_in_doubt_and_a_mere_name_is_kept(saved)
     assert coded(saved(rows.format("Total,12,1")))[0]["y"] == "[1.0, 0.5, 1.0, 1.0]"
 
 
+def test_total_is_known_by_a_first_column_that_is_not_trained_on(saved):
+    rows = "id,cost,y\n1,1,1\n2,2,0\n3,4,1\n{}4,9,1\n"
+    clean = coded(saved(rows.format("")), ignore=["id"])
+    with pytest.warns(TidegateWarning, match="data row 4 .* is left out"):
+        assert coded(saved(rows.format("Total,7,2\n")), ignore=["id"]) == clean
+
+
+def test_last_row_of_means_is_refused_and_a_rating_is_not(saved):
+    rows = "rating,cost,y\nGood,1,1\nPoor,2,0\nGood,3,1\n"
+    for last in ("Average,2,0.667", "Total,6,2\nAverage,2,0.7"):
+        with pytest.raises(ValueError, match=r"Average.* looks like a total"):
+            coded(saved(rows + last))
+    assert coded(saved(rows + "Average,2,1"))[0]["y"] == "[1.0, 0.0, 1.0, 1.0]"
+
+
+@pytest.mark.parametrize("width", [1, 3, 30])
+def test_category_with_the_word_total_is_kept_though_small_numbers_add_up_by_chance(saved, width):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.integers(0, 4, (300, width))).add_prefix("n")
+    frame = frame.assign(claim=random.choice(["Total loss", "Dent", "Glass"], 300), y=1)
+    assert coded(saved(frame.to_csv(index=False)))[0]["y"] == str([1.0] * 300)
+
+
 def test_rows_are_numbered_without_the_totals():
     table = pa.table({"n": range(10)})
     part = Part("table", left_out=[0, 3, 4, 9])

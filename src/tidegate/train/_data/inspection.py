@@ -114,7 +114,9 @@ def _note_rows(finding: Finding, request: Request, columns: list[str]) -> Totals
     places = {name: part.columns.index(name) for name in choice.categorical if part.is_matrix}
     roles = {name: role for role, names in choice.roles.items() for name in names}
     totals = Totals()
-    for batch in part.read(columns):
+    # A total is named in the first column, which is often an id that training leaves out.
+    titles = [name for name in part.columns[:1] if part.dialect and name not in choice.used]
+    for batch in part.read(titles + columns):
         if part.is_matrix:
             arrays = {n: pa.array(batch.matrix[:, i], from_pandas=True) for n, i in places.items()}
         else:
@@ -127,7 +129,7 @@ def _note_rows(finding: Finding, request: Request, columns: list[str]) -> Totals
                 if problem := problem or _note_column(finding, request, name, array):
                     finding.problems[name] = problem
         if part.dialect is not None:
-            totals.add(arrays)
+            totals.add({name: batch.table[name] for name in titles} | arrays)
         finding.rows += batch.rows
     return totals
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from tidegate.train._data.coding import is_text
 _WORD = r"(grand |sub-?|zwischen)?(totals?|totale|totaal|sum|summe|suma|gesamt|ergebnis|合计|合計)"
 _ALONE = rf"(?i)^{_WORD}:?$"
 _IN_A_NAME = rf"(?i)^{_WORD}(:| |$)| {_WORD}:?$"
+_MEAN = r"(?i)^(average|avg|mean|mittelwert|durchschnitt|moyenne|promedio|平均):?$"
 _MAX_NAMED = 20_000
 """A column with more such names holds categories."""
 
@@ -52,9 +54,13 @@ class _Tally:
         for before, row, after in zip(edges, self.named, edges[2:], strict=False):
             spans = row.above - before, after - row.above, row.above, self.sums
             matches = max(row.adds_up(span, 1).sum() for span in spans)
-            evidence += any(row.adds_up(span, 2).any() for span in spans) if matches else -1
+            filled = np.count_nonzero(row.values)
             is_last = row is self.named[-1] and not (after - row.above).any()
-            if matches < np.count_nonzero(row.values) and not (is_last and matches):
+            if is_last or 2 * matches >= filled:
+                evidence += any(row.adds_up(span, 2).any() for span in spans)
+            else:
+                evidence -= 1
+            if matches < filled and not (is_last and matches):
                 in_doubt = in_doubt or row
         return (self.named, in_doubt) if evidence > 0 else ([], None)
 
@@ -108,13 +114,18 @@ class Totals:
                 return [], in_doubt
             sure |= {row.number: row for row in rows}
         last = self._last
-        if last is not None and last.number not in sure and self._may_be_a_total(last):
+        if last is not None and last.number not in sure and self._may_be_a_total(last, sure):
             return [], last
         return [sure[number] for number in sorted(sure)], None
 
-    def _may_be_a_total(self, last: Row) -> bool:
+    def _may_be_a_total(self, last: Row, sure: Collection[int]) -> bool:
         """It is called one and no other row is, or it holds more sums than chance would give."""
-        is_called_so = any(isinstance(c, str) and re.match(_ALONE, c) for c in last.cells)
+        texts = [cell for cell in last.cells if isinstance(cell, str)]
+        if last.number > 1 and any(re.match(_MEAN, text) for text in texts):
+            are_means = np.isclose(last.values, last.above[0] / last.number, 0.01, 0)
+            if last.number - 1 in sure or (last.values.any() and are_means[last.values != 0].all()):
+                return True
+        is_called_so = any(re.match(_ALONE, text) for text in texts)
         numbers = [[row.number for row in tally.named] for tally in self._tallies.values()]
         return bool(
             (is_called_so and [last.number] in numbers)
