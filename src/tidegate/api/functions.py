@@ -94,10 +94,12 @@ class RemoteFunction(Generic[Returned]):
         """Start the function as a task. An argument that is a reference arrives as its value."""
         if kwargs or len(args) not in self._signature.accepted:
             self._signature.check(args, kwargs)
-        if kwargs or not _PLAIN.issuperset(map(type, args)):
-            note_arguments(self._code, (*args, *kwargs.values()) if kwargs else args)
-            if self._given != self._code.is_given:
-                self._given, self._bound = self._code.is_given, None
+        if self._given != Code.REFERENCES:
+            for arg in (*args, *kwargs.values()) if kwargs else args:
+                if type(arg) not in _PLAIN:
+                    note_arguments(self._code, (arg,))
+                    if self._given != self._code.is_given:
+                        self._given, self._bound = self._code.is_given, None
         bound = self._bound
         if bound is None or bound[0] is not current.engine or bound[2]():
             now, submit, is_stale = self._binding(engine())

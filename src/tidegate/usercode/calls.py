@@ -144,6 +144,7 @@ def enter_worker() -> None:
     by_value.enter_worker()
     _doubts.forget()
     _forget()
+    process.note_own_settings()
 
 
 def _forget() -> None:

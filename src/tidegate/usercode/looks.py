@@ -60,6 +60,7 @@ class Snapshot:
                 self._large[id(value)] = reading
                 paced += [(reading, label)] * can_change
         self._pace.follow(paced)
+        self._is_only_code = not (self._bindings or self._weak or self._sizes or self._small)
 
     def has_changed(self, must_look: bool = False) -> bool:
         """Every call asks this. Once it is true, it stays so."""
@@ -75,6 +76,8 @@ class Snapshot:
                 or len(function.__dict__) != count
             ):
                 self.is_stale = True
+        if self._is_only_code:
+            return self.is_stale
         for get, name, value in self._bindings:
             if get(name, ABSENT) is not value:
                 self.is_stale = True

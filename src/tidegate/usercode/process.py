@@ -21,14 +21,14 @@ from typing import Any, NamedTuple
 
 from tidegate._import_hooks import when_imported
 from tidegate.engine import current
-from tidegate.usercode import settings
+from tidegate.usercode import peeks, settings
 
-_SET_FOR_WORKERS = ("_NUM_THREADS", "POLARS_MAX_THREADS")
+_SET_FOR_WORKERS = (b"_NUM_THREADS", b"POLARS_MAX_THREADS")
 
 
 class Process(NamedTuple):
     folder: str | None = None
-    variables: dict[str, str | None] = {}  # noqa: RUF012
+    variables: dict[bytes, bytes | None] = {}  # noqa: RUF012
     front: tuple[str, ...] = ()
     back: tuple[str, ...] = ()
     """The folders that were added to `sys.path`, before and after the first that it had."""
@@ -39,7 +39,7 @@ class Process(NamedTuple):
 
 
 class _Start(NamedTuple):
-    variables: dict[str, str]
+    variables: dict[bytes, bytes]
     path: list[str]
 
 
@@ -51,7 +51,7 @@ def start() -> _Start:
     global _start
     if _start is None:
         _notice_variables()
-        _start = _Start(dict(os.environ), _absolute_path())
+        _start = _Start(_variables(), _absolute_path())
     return _start
 
 
@@ -63,8 +63,18 @@ def forget() -> None:
     _fixed.cache_clear()
 
 
+def _variables() -> dict[bytes, bytes]:
+    """To go through `os.environ` takes a hundred times as long, which a new actor would notice."""
+    return dict(getattr(os.environ, "_data", None) or os.environb)
+
+
+def _differing(one: dict[bytes, bytes], other: dict[bytes, bytes]) -> set[bytes]:
+    return set() if one == other else {name for name, _ in one.items() ^ other.items()}
+
+
 def _absolute_path() -> list[str]:
-    folders = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
+    entries = (entry for entry in sys.path if isinstance(entry, str))
+    folders = (each if each.startswith("/") else os.path.abspath(each) for each in entries)
     return list(dict.fromkeys(folders))
 
 
@@ -78,6 +88,7 @@ _filters: list[Any] = []
 _recursion_limit = _module_count = 0
 _seen: dict[str, tuple[Callable[[Any], Any], Any, Any, bytes]] = {}
 """By name, each loaded library's getter, its module, its settings, and their pickle."""
+_peeks: list[tuple[Callable[[], Any], Any]] = []
 
 
 def note_change() -> None:
@@ -118,8 +129,8 @@ def latest(with_libraries: bool = True) -> bytes:
     if with_libraries:
         if len(sys.modules) != _module_count:
             return _take()
-        for get, module, value, _ in _seen.values():
-            if get(module) != value:
+        for peek, value in _peeks:
+            if peek() != value:
                 return _take()
     return _latest
 
@@ -129,10 +140,10 @@ def _take() -> bytes:
     first, path = start(), _absolute_path() if (folder := _own_folder()) else []
     _folder, _path, _argv, _filters = folder, sys.path[:], sys.argv[:], list(warnings.filters)
     _recursion_limit, _module_count = sys.getrecursionlimit(), len(sys.modules)
-    now = dict(os.environ)
-    names = sorted({name for name, _ in now.items() ^ first.variables.items()})
+    names = sorted(_differing(now := _variables(), first.variables))
     split = next((at for at, each in enumerate(path) if each in first.path), 0)
     _seen = dict(_read_settings())
+    _peeks[:] = [peeks.peek_at(name, *seen[:3]) for name, seen in _seen.items()]
     taken = pickle.dumps(
         Process(
             folder,
@@ -178,8 +189,15 @@ _applied = b""
 _taken = Process()
 _enforced: str | None = None
 """The folder that each call starts in."""
-_kept_variables: set[str | None] = set()
+_kept_variables: set[bytes | None] = set()
 """Those that an initializer has set. None stands for the folder."""
+
+
+def note_own_settings() -> None:
+    """In a fork server: its workers need not set those that they are born with."""
+    global _taken
+    own = {name: seen[3] for name, seen in _read_settings()}
+    _taken = Process(filters=settings.described(warnings.filters), settings=own)
 
 
 def apply(encoded: bytes) -> None:
@@ -201,19 +219,19 @@ def apply(encoded: bytes) -> None:
 
 
 @functools.cache
-def _fixed() -> frozenset[str | None]:
+def _fixed() -> frozenset[bytes | None]:
     """Return what the `runtime_env` and tidegate have set for this worker."""
     if current.engine is None:
         return frozenset()
     context: Any = current.engine.context()
-    names: set[str | None] = set(context.runtime_env.get("env_vars", ()))
+    names: set[bytes | None] = set(map(os.fsencode, context.runtime_env.get("env_vars", ())))
     names.update(name for name in start().variables if name.endswith(_SET_FOR_WORKERS))
-    names.update(["CUDA_VISIBLE_DEVICES"] if context.gpu_ids else ())
+    names.update([b"CUDA_VISIBLE_DEVICES"] if context.gpu_ids else ())
     names.update([None] if context.runtime_env.get("working_dir") else ())
     return frozenset(names)
 
 
-def _change(before: Process, wanted: Process, fixed: frozenset[str | None]) -> None:
+def _change(before: Process, wanted: Process, fixed: frozenset[bytes | None]) -> None:
     global _enforced
     first = start()
     _enforced = None
@@ -241,12 +259,12 @@ def _enter(folder: str) -> None:
         _enforced = None
 
 
-def _set_variable(name: str, value: str | None) -> None:
+def _set_variable(name: bytes, value: bytes | None) -> None:
     if value is None:
-        os.environ.pop(name, None)
+        os.environb.pop(name, None)
     else:
-        os.environ[name] = value
-    if name == "TZ":
+        os.environb[name] = value
+    if name == b"TZ":
         time.tzset()
 
 
@@ -273,10 +291,10 @@ def _set_on_module(name: str, module: Any) -> None:
 def importing_again() -> Iterator[None]:
     """The caller has run these imports too, and what it made of their effects prevails."""
     count = len(sys.modules)
-    variables = dict(os.environ) if current.engine and current.engine.name == "embedded" else {}
+    variables = _variables() if current.engine and current.engine.name == "embedded" else {}
     yield
     if len(sys.modules) != count and _applied:
-        for name, value in variables.items() - os.environ.items():
+        for name, value in variables.items() - _variables().items():
             _set_variable(name, value)
         for name in _taken.settings:
             _set_settings(name)
@@ -288,11 +306,11 @@ def importing_again() -> Iterator[None]:
 def keeping_changes() -> Iterator[None]:
     """What an initializer sets stays, whatever callers have."""
     global _enforced
-    folder, variables = _own_folder(), dict(os.environ)
+    folder, variables = _own_folder(), _variables()
     try:
         yield
     finally:
-        _kept_variables.update(name for name, _ in variables.items() ^ os.environ.items())
+        _kept_variables.update(_differing(variables, _variables()))
         if _own_folder() != folder:
             _kept_variables.add(None)
             _enforced = None

@@ -109,6 +109,8 @@ class Packer:
                 slots.append(name)
                 deps.append(arg)
                 named[name] = None
+        if not named and len(args) < 200 and codec.PLAIN.issuperset(map(type, positional)):
+            return pickle.dumps([positional, named, slots], 5), deps, NO_REFS
         try:
             data, nested = codec.dump([positional, named, slots], codec.ArgumentPickler)
         except (RayError, MemoryError):
