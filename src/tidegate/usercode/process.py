@@ -245,9 +245,9 @@ def _change(before: Process, wanted: Process, fixed: frozenset[bytes | None]) ->
         sys.argv[:] = wanted.argv
     if wanted.filters != before.filters:
         settings.set_filters(before.filters, wanted.filters)
-    for name, pickled in wanted.settings.items():
-        if pickled != before.settings.get(name):
-            _set_settings(name)
+    for module, pickled in wanted.settings.items():
+        if pickled != before.settings.get(module):
+            _set_settings(module)
 
 
 def _enter(folder: str) -> None:
@@ -296,8 +296,8 @@ def importing_again() -> Iterator[None]:
     if len(sys.modules) != count and _applied:
         for name, value in variables.items() - _variables().items():
             _set_variable(name, value)
-        for name in _taken.settings:
-            _set_settings(name)
+        for module in _taken.settings:
+            _set_settings(module)
         settings.set_filters([], _taken.filters)
         apply(_applied)
 
