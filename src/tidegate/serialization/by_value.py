@@ -59,6 +59,8 @@ def fill(cls: Any, attributes: dict[str, Any]) -> None:
         if name == "_abc_impl":
             for subclass in value:
                 cls.register(subclass)
+        elif getattr(type(cls).__setattr__, "__module__", None) == "__main__":  # It may refuse.
+            type.__setattr__(cls, name, value)
         else:
             setattr(cls, name, value)
 

@@ -86,7 +86,12 @@ class Space:
         elif name in (SHAPE, BASES) or value is self.get(name):
             pass
         elif isinstance(owner, type):
-            delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
+            # The caller has run its own metaclass's hooks, and what they did comes with its state.
+            meta: Any = next(filter(definitions.is_librarys_class, type(owner).__mro__[:-2]), type)
+            if value is ABSENT:
+                meta.__delattr__(owner, name)
+            else:
+                meta.__setattr__(owner, name, value)
         elif value is ABSENT:
             del _libraries.attributes_of(owner)[name]
         else:
@@ -242,8 +247,20 @@ class Loaded:
         wanted = [not space.is_kept(item.name) for space, item in zip(spaces, group.items)]  # noqa: B905
         values = self._values(group) if any(wanted) else wanted
         source, _edition = object(), _edition + 1
-        for item, space, value, is_wanted in zip(group.items, spaces, values, wanted, strict=True):
-            for spot in self.lacking.pop(item[:2], ()):
+        lacking = [self.lacking.pop(item[:2], []) for item in group.items]
+        to_come = {
+            (item.address, name)
+            for item, spots in zip(group.items, lacking, strict=True)
+            for spot in spots
+            for name in spot[0].made_with
+            if name != item.name
+        }
+        for item, space, value, is_wanted, spots in zip(
+            group.items, spaces, values, wanted, lacking, strict=True
+        ):
+            if item[:2] in to_come and not spots:  # Such as a flag that says it has been made.
+                continue
+            for spot in spots:
                 value = opaque.emptied(value, space.get(item.name), spot)
             if is_wanted:
                 space.set(item.name, value)
@@ -317,7 +334,7 @@ class Loaded:
         with _without_hooks(bases):
             cls: type = make(*args)
         self._tracker.adopt(address[1:], cls)
-        cls.__qualname__ = qualified_name
+        type.__setattr__(cls, "__qualname__", qualified_name)
         script.publish(cls)
         return cls
 

@@ -17,6 +17,8 @@ class Step(NamedTuple):
     key: Any
     """The name of a place or an attribute, a dict's key, or an index."""
     is_made_on_first_use: bool
+    made_with: frozenset[str] = frozenset()
+    """For a global: all that are set on that first use."""
 
 
 Spot = tuple[Step, ...]
@@ -25,10 +27,10 @@ _SEQUENCES = list, tuple
 _KEYS = frozenset({str, int, bytes, tuple, bool, type(None)})
 
 
-def spots_in(name: str, value: Any, wanted: Iterable[Any], lazy: set[str]) -> dict[int, Spot]:
+def spots_in(place: Step, value: Any, wanted: Iterable[Any], lazy: set[str]) -> dict[int, Spot]:
     """Return the way to each, by its id. `lazy` is `Uses.made_on_first_use` of all the code."""
     ids, found = set(map(id, wanted)), {}
-    waiting: list[tuple[Any, Spot]] = [(value, (Step(name, name in lazy),))]
+    waiting: list[tuple[Any, Spot]] = [(value, (place,))]
     seen = {id(value)}
     for holder, spot in waiting:  # The list grows as we walk it.
         if id(holder) in ids:
@@ -62,7 +64,7 @@ def _parts(holder: Any) -> Any:
 def along(value: Any, spot: Spot) -> list[Any]:
     """Return what a place's value has at each step, with ABSENT for what it lacks."""
     found = [value]
-    for key, _ in spot[1:]:
+    for key, *_ in spot[1:]:
         parts = _parts(found[-1])
         if type(parts) in _SEQUENCES:
             found.append(parts[key] if type(key) is int and key < len(parts) else ABSENT)

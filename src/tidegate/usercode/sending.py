@@ -7,6 +7,7 @@ import os
 import pickle
 import sys
 import threading
+import typing
 import weakref
 from collections.abc import Iterator
 from types import CellType, FunctionType, ModuleType
@@ -107,6 +108,7 @@ class _Parcel:
         self._kept: list[_Pickle] = []
         self._met: list[Any] = []
         self._root_address = ""
+        self.made_together: dict[tuple[int, str], list[frozenset[str]]] = {}
         known: set[int] = set()
         state = self._state()
         # Pickle can come upon code that the walk has no cause to see, as in an annotation.
@@ -226,11 +228,26 @@ class _Parcel:
             if not self._is_referred_to(place, part):
                 yield part
 
+    def _made_together(self) -> dict[tuple[int, str], list[frozenset[str]]]:
+        """For each global that is made on first use along with what cannot be sent: all those."""
+        together: dict[tuple[int, str], list[frozenset[str]]] = {}
+        holding = {(id(p.space.owner), p.name) for p in self._places if p.found("opaque")}
+        for function in self._found.functions if holding else ():
+            uses = bytecode.uses_of(function.__code__)
+            module = definitions.module_with(function.__globals__)
+            keys = [(id(module), name) for name in uses.writes if name in function.__globals__]
+            if uses.writes & uses.made_on_first_use and not holding.isdisjoint(keys):
+                for key in keys:
+                    together.setdefault(key, []).append(uses.writes)
+        return together
+
     def _grouped(self) -> list[list[Place]]:
         groups = {place: [place] for place in self._places}
         holders: dict[int, Place] = {}
+        self.made_together = together = self._made_together()
         for place in self._places:
-            for part in self._parts(place) if place.name not in (SHAPE, BASES) else ():
+            parts = self._parts(place) if place.name not in (SHAPE, BASES) else ()
+            for part in (*parts, *map(id, together.get((id(place.space.owner), place.name), ()))):
                 one, other = groups[holders.setdefault(part, place)], groups[place]
                 if one is not other:
                     one += other
@@ -275,7 +292,11 @@ class _Parcel:
         rank = len(self._places) - at if has_instances else 0
         if members[0].value is ABSENT:
             return st.Group(items, None, rank)
-        if type(members[0].value) in ATOMS and members[0].readings[0].work < 10:
+        if (
+            len(members) == 1
+            and type(members[0].value) in ATOMS
+            and members[0].readings[0].work < 10
+        ):
             return st.Group(items, pickle.dumps(([members[0].value], []), 5), rank)
         key = self._engine, self._is_lenient, *(item[:3] for item in items)
         made = _pickles.get(key)
@@ -399,6 +420,8 @@ class _Packer(attachments.Packer):
         if kind is pickler.Memoized and type(wrapped := obj.__wrapped__) is FunctionType:
             is_users = definitions.is_users_namespace(wrapped.__globals__)
             return pickler.reduce_wrapper(obj) if is_users else None
+        if kind is typing.NewType and pickler.is_by_value(obj.__module__):  # It goes by its name.
+            return object.__new__, (kind,), vars(obj)
         if obj is os.environ:
             return modules.look_up, ("os", None, "environ")
         if (view := shared_memory.view_of(obj)) is not None:
@@ -411,8 +434,10 @@ class _Packer(attachments.Packer):
     def _spots_in(self, place: Place) -> dict[int, opaque.Spot]:
         if place not in self._spots:
             lazy = {name for uses in self._parcel._found.uses for name in uses.made_on_first_use}
-            wanted = place.found("opaque")
-            self._spots[place] = opaque.spots_in(place.name, place.value, wanted, lazy)
+            together = self._parcel.made_together.get((id(place.space.owner), place.name), ())
+            made_with = frozenset[str]().union(*together)
+            start = opaque.Step(place.name, place.name in lazy or bool(made_with), made_with)
+            self._spots[place] = opaque.spots_in(start, place.value, place.found("opaque"), lazy)
         return self._spots[place]
 
     def _is_referred_to(self, obj: Any) -> bool:

@@ -8,6 +8,7 @@ import random
 import sqlite3
 import sys
 import time
+import typing
 import weakref
 from multiprocessing.shared_memory import SharedMemory
 
@@ -84,6 +85,12 @@ def of_global():
     global connection
     connection = connection or new("global")
     return connection
+is_ready, flagged = False, None
+def of_flag():
+    global is_ready, flagged
+    if not is_ready:
+        flagged, is_ready = new("flag"), True
+    return flagged
 def of_name(name):
     if name not in by_name:
         by_name[name] = new(name)
@@ -105,7 +112,7 @@ class Client:
     def kept(self): return new("property")
 client = Client()
 def ask(name):
-    made = of_global(), of_name(name), Client.get().own, client.connected(), client.kept
+    made = of_global(), of_name(name), Client.get().own, client.connected(), client.kept, of_flag()
     return client.limit, [each.execute("select * from t").fetchone() for each in made]
 """,
 )
@@ -150,6 +157,22 @@ assert tg.get(whole(tariff.price).remote()) == 1
 itself = module("itself", "import sys\nN = 1\ndef get(n): return getattr(sys.modules[__name__], n)")
 itself.N = 2
 assert tg.get(whole(itself.get).remote("N")) == 2
+
+
+class Frozen(type):
+    def __setattr__(cls, name, value):
+        raise AttributeError(name)
+
+
+class Limits(metaclass=Frozen):
+    Count = typing.NewType("Count", int)
+    table = {}  # noqa: RUF012
+
+
+for Limits.table["most"] in (1, 2):
+    assert (
+        tg.get(whole(lambda: Limits.Count(Limits.table["most"])).remote()) == Limits.table["most"]
+    )
 
 # A runtime_env wins.
 seen = tg.remote(lambda: os.environ["SET_BY"])
