@@ -36,6 +36,18 @@ IN_MODULES = [
     kind("@ = 1", "$.@", "$.@ = #", "$.@ = str(#)", "$.@ = None"),
     kind("@ = {'a': 1}", "sorted($.@.items())", "$.@['a'] = #", "$.@['k#'] = 0", "$.@ = {'b': #}"),
     kind("@ = [[0], {1}]", "repr($.@)", "$.@[0].append(#)", "$.@[1] = {#}", "$.@.append(1.0)"),
+    kind(
+        """
+        @Rate = 1
+        class @Fixed(type):
+            def __setattr__(cls, name, value): raise AttributeError(name)
+        class @(metaclass=@Fixed):
+            table = {}
+            def rate(): return @Rate
+        """,
+        "(dict($.@.table), $.@.rate())",
+        *("$.@.table['a'] = #", "$.@Rate = #"),
+    ),
     kind("@ = list(range(500))", "sum($.@)", "$.@[7] = #", "$.@.append(#)"),
     kind("@ = np.zeros(4)", "$.@.tolist()", "$.@[1] = #", "$.@ += 1", "$.@ = np.ones(2) * #"),
     kind("@ = argparse.Namespace(lr=0)", "vars($.@).copy()", "$.@.lr = #", "$.@.more = [#]"),
