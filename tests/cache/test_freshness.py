@@ -1,6 +1,7 @@
 """A kept result is what the call would give now. The plain call is the judge."""
 
 import contextlib
+import decimal
 import os
 import random
 import shutil
@@ -183,6 +184,27 @@ def test_input_that_another_program_edits_during_the_call_is_no_output(mapped):
 
     Path("input").write_text("1")
     assert [next(tg.imap(load, ["input"], cache="kept")) for _ in range(2)] == [1, 2]
+
+
+def test_settings_of_libraries_count(mapped):
+    import pandas
+    import sklearn
+
+    def third(number):
+        shown = repr(np.ones(1) / 3), pandas.get_option("mode.string_storage")
+        return decimal.Decimal(number) / 3, shown, sklearn.get_config()["transform_output"]
+
+    assert mapped(third, [1]) == ["1"]
+    for changed in (
+        lambda: decimal.localcontext(prec=3),
+        lambda: np.printoptions(precision=2),
+        lambda: pandas.option_context("mode.string_storage", "python"),
+        lambda: sklearn.config_context(transform_output="pandas"),
+    ):
+        with changed():
+            assert [mapped(third, [1]), mapped(third, [1])] == [["1"], []]
+    with pandas.option_context("display.max_rows", 3):
+        assert mapped(third, [1]) == []
 
 
 def test_repeats_are_bounded_and_never_share_a_number(monkeypatch):

@@ -113,6 +113,35 @@ def test_nothing_of_the_driver_acts_twice(tmp_path):
     assert (tmp_path / "notes.txt").read_text().count("exited") == 1
 
 
+def test_module_whose_import_a_library_allows_only_once(tmp_path):
+    once = """
+        import multiprocessing, settings
+        multiprocessing.set_start_method("spawn")
+        def rate(): return settings.RATE
+        hooks = []
+        """
+    write_script(tmp_path, once, "once.py")
+    write_script(tmp_path, "RATE = 1", "settings.py")
+    source = """
+        import settings, once
+        def probe():
+            return settings.RATE, once.rate(), once.hooks[0]()
+        factor = 1
+        once.hooks.append(lambda: factor)
+        import tidegate
+        plain = tidegate.init
+        def init(**options):
+            global factor
+            plain(**options)
+            settings.RATE, factor = 2, 3
+        tidegate.init = init
+        """
+    way, found = run(tmp_path, source)
+    assert (COPIED in way, found) == (True, [2, 2, 3])
+    way, found = run(tmp_path, source + "log = open('log', 'w')")
+    assert ("log is open" in way, found) == (True, [2, 2, 3])
+
+
 def test_context_around_init_does_not_reach_workers(tmp_path):
     needs_module("torch")
     source = """

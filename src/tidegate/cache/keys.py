@@ -22,6 +22,7 @@ from tidegate.usercode.content import ATOMS, MARSHAL_VERSION, SHORT_BYTES, Unkey
 from tidegate.usercode.fingerprint import DigestOf, Fingerprint, fetched_digest
 from tidegate.usercode.looks import Snapshot
 from tidegate.usercode.places import Places
+from tidegate.usercode.settings import changed as changed_settings
 
 _MAX_SNAPSHOTS = 64
 _MAX_NAMED_FILES = 16
@@ -88,15 +89,17 @@ class Keyer:
             self._older = xxh3_128_digest(
                 b"".join([*self._encode(older, settings), older.finish()])
             )
-        self._salt = _salt(self._reach.versions)
+        changed = {f"a setting of {n}": v for n, v in changed_settings(found.packages).items()}
+        self._salt = _salt(self._reach.versions | changed)
         self.classes = self._reach.classes
         self.parts = _parts(found, self._reach.versions) | {
+            **changed,
             name: own.hex(),
             "the runtime_env": env.hex(),
         }
         """What the key is made of, by names that say what has changed."""
         self.outside = _outside(found, name)
-        self._is_closed = self._reach.is_closed and not any(self.outside.named[:3])
+        self._is_closed = self._reach.is_closed and not (changed or any(self.outside.named[:3]))
         self.identity = xxh3_128_digest(repr((self._prefix, self._salt, self.outside)).encode())
         self._reaches: dict[object, tuple[_Reach, Snapshot]] = {}
         """Of the code that arguments bring, such as their classes."""

@@ -7,10 +7,15 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from tidegate import _libraries
+
+of_the_driver: dict[str, Any] = {}
+"""In a copy of the driver: its user's modules, whose imports have left their mark on libraries."""
+on_replacement: list[Callable[[], object]] = []
 
 
 def address_of(name: object) -> tuple[str, str | None] | None:
@@ -25,8 +30,12 @@ def find(name: str, file: str | None) -> ModuleType:
     """Import a module. If that cannot find it, load it from the file that its sender had."""
     try:
         return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        is_missing = f"{name}.".startswith(f"{error.name}.")
+    except Exception as error:
+        is_missing = isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(
+            f"{error.name}."
+        )
+        if not is_missing and name in of_the_driver:
+            return _take_the_drivers(name)
         if not is_missing or file is None or not os.path.exists(file):
             raise
     importlib.invalidate_caches()
@@ -42,6 +51,18 @@ def find(name: str, file: str | None) -> ModuleType:
         del sys.modules[name]
         raise
     return module
+
+
+def _take_the_drivers(name: str) -> ModuleType:
+    """An import may do to a library what that allows only once, as Django's `configure` does.
+
+    The modules refer to each other, so it is all of them or none.
+    """
+    sys.modules.update(of_the_driver)
+    of_the_driver.clear()
+    for listener in on_replacement:
+        listener()
+    return sys.modules[name]
 
 
 def look_up(name: str, file: str | None, qualified_name: str) -> Any:

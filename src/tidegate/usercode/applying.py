@@ -78,7 +78,9 @@ class Space:
                 list(map(weakref.ref, value)),
                 set(map(id, type.__subclasses__(owner))),
             )
-            owner.__subclasses__ = classmethod(_subclasses_as_the_caller_has)
+            _plain_metaclass(owner).__setattr__(
+                owner, "__subclasses__", classmethod(_subclasses_as_the_caller_has)
+            )
         elif name == SHAPE and value is not None and not self.is_imported:
             by_value.fill(owner, value[0])
             for member, attributes in value[1].items():
@@ -86,8 +88,7 @@ class Space:
         elif name in (SHAPE, BASES) or value is self.get(name):
             pass
         elif isinstance(owner, type):
-            # The caller has run its own metaclass's hooks, and what they did comes with its state.
-            meta: Any = next(filter(definitions.is_librarys_class, type(owner).__mro__[:-2]), type)
+            meta = _plain_metaclass(owner)
             if value is ABSENT:
                 meta.__delattr__(owner, name)
             else:
@@ -106,6 +107,12 @@ class Space:
 
     def is_kept(self, name: str) -> bool:
         return bool(_kept) and (id(self.owner), name) in _kept
+
+
+def _plain_metaclass(cls: type) -> Any:
+    """The caller has run its own metaclass's hooks, and what they did comes with its state."""
+    kind: type = type(cls)
+    return next(filter(definitions.is_librarys_class, kind.__mro__[:-2]), type)
 
 
 def _subclasses_as_the_caller_has(cls: type) -> list[type]:
@@ -222,6 +229,8 @@ class Loaded:
                 if is_fixed:
                     self._mend(space.owner, is_needed=item.name == SHAPE)
                 return False
+            if not is_fixed and any(map(_is_a_scripts, place.found("definitions"))):
+                return False  # No import makes that. It is the driver's, as it was at the fork.
             found.append((item, space, place))
         for item, _, place in found:
             for token, cls in zip(item.tokens, place.made_classes, strict=True):
@@ -367,6 +376,10 @@ class Loaded:
             _edition += 1
 
 
+def _is_a_scripts(definition: Any) -> bool:
+    return getattr(definition, "__module__", None) == "__main__"
+
+
 def _read(space: Space, name: str, own: Places) -> Place:
     return own.read(Place(places.Space(space.owner), name, space.get(name)), follows=False)
 
@@ -428,6 +441,9 @@ def _forget_versions() -> None:
         loaded._spaces.clear()
 
 
+modules.on_replacement.append(_forget_versions)
+
+
 @contextlib.contextmanager
 def _without_hooks(bases: tuple[Any, ...]) -> Iterator[None]:
     """The caller has run `__init_subclass__`, and what that did comes with its state."""
@@ -435,12 +451,12 @@ def _without_hooks(bases: tuple[Any, ...]) -> Iterator[None]:
     users = {c for base in bases for c in getattr(base, "__mro__", ()) if name in vars(c)}
     hooks = {cls: vars(cls)[name] for cls in users if not definitions.is_librarys_class(cls)}
     for cls in hooks:
-        delattr(cls, name)
+        _plain_metaclass(cls).__delattr__(cls, name)
     try:
         yield
     finally:
         for cls, hook in hooks.items():
-            setattr(cls, name, hook)
+            _plain_metaclass(cls).__setattr__(cls, name, hook)
 
 
 # What pickles call

@@ -49,7 +49,7 @@ def _steps(holder: Any, name: Any, lazy: set[str]) -> Iterator[tuple[Step, Any]]
         if parts is holder:
             is_lazy = issubclass(kind, dict) and f"{name}[]" in lazy
         else:
-            declared = (vars(base).get(key) for base in kind.__mro__)
+            declared = (vars(base).get(str(key)) for base in kind.__mro__)
             is_lazy = key in lazy or functools.cached_property in map(type, declared)
         if type(key) in _KEYS:
             yield Step(key, is_lazy), part

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 Filter = tuple[str, str | None, tuple[str, str], Any, int]
@@ -97,6 +98,75 @@ BY_MODULE = {
     "sklearn": Setting(lambda s: s.get_config(), lambda s, value: s.set_config(**value)),
     "torch": Setting(_get_torch, _set_torch),
 }
+
+
+# What is not as the library has it at first, and so is part of a cache's key.
+
+_NUMPY_AT_FIRST = {"precision": 8, "threshold": 1000, "linewidth": 75, "suppress": False}
+_SHOWN_BY_PANDAS = "display.", "styler.", "plotting."
+
+
+def _changed_in_decimal(decimal: Any) -> Any:
+    def parts(context: Any) -> dict[str, Any]:
+        traps = sorted(signal.__name__ for signal, is_set in context.traps.items() if is_set)
+        limits = context.Emin, context.Emax, context.capitals, context.clamp
+        return {"prec": context.prec, "rounding": context.rounding, "": (limits, traps)}
+
+    return _differing(parts(decimal.getcontext()), parts(decimal.DefaultContext))
+
+
+def _changed_in_numpy(numpy: Any) -> Any:
+    raised = sorted(name for name, action in numpy.geterr().items() if action == "raise")
+    return raised + _differing(numpy.get_printoptions(), _NUMPY_AT_FIRST)
+
+
+def _changed_in_pandas(pandas: Any) -> Any:
+    registered = getattr(pandas._config.config, "_registered_options", {})
+    at_first = {n: o.defval for n, o in registered.items() if not n.startswith(_SHOWN_BY_PANDAS)}
+    options = vars(pandas.options)["d"]
+    now = {name: functools.reduce(dict.get, name.split("."), options) for name in at_first}
+    return _differing(now, at_first)
+
+
+def _changed_in_torch(torch: Any) -> Any:
+    now = {"dtype": torch.get_default_dtype(), "grad": torch.is_grad_enabled()}
+    return _differing(now, {"dtype": torch.float32, "grad": True})
+
+
+def _changed_in_warnings(_: Any) -> Any:
+    """Only an error changes a result, and a filter of its category may stand before it."""
+    filters = described(warnings.filters)
+    raised = {each[2] for each in filters if each[0] == "error"}
+    return [each for each in filters if each[2] in raised]
+
+
+def _differing(now: dict[str, Any], at_first: dict[str, Any]) -> list[Any]:
+    return sorted((name, now[name]) for name, value in at_first.items() if now[name] != value)
+
+
+_CHANGED: dict[str, Callable[[Any], Any]] = {
+    "csv": lambda csv: _get_csv(csv)[1],
+    "decimal": _changed_in_decimal,
+    "mpmath": lambda m: _differing({"mp": m.mp.prec, "iv": m.iv.prec}, {"mp": 53, "iv": 53}),
+    "numpy": _changed_in_numpy,
+    "pandas": _changed_in_pandas,
+    "sklearn": lambda s: _differing(s.get_config(), getattr(s._config, "_global_config", {})),
+    "torch": _changed_in_torch,
+    "warnings": _changed_in_warnings,
+}
+_OF_NUMBERS = "decimal", "mpmath"
+"""Code can compute with these and never name them."""
+
+
+def changed(packages: Container[str]) -> dict[str, str]:
+    """A library that is not loaded counts as one whose settings are untouched."""
+    found = {}
+    for name, read in _CHANGED.items():
+        module = sys.modules.get(name) if name in packages or name in _OF_NUMBERS else None
+        is_whole = not getattr(getattr(module, "__spec__", None), "_initializing", False)
+        if module is not None and is_whole and (value := read(module)):
+            found[name] = repr(value)
+    return found
 
 
 # Warning filters. They name their categories, so that a worker imports no library for one.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import fcntl
 import gc
 import os
 import signal
@@ -16,10 +17,11 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from tidegate import _libraries
 from tidegate._os import meminfo
 from tidegate._sizes import MIB, format_size
 from tidegate.embedded.forking import hazards, libraries, seeds
-from tidegate.serialization import serializers
+from tidegate.serialization import modules, serializers
 
 _MAX_HEAP_BYTES = 512 * MIB
 _kept: list[object] = []
@@ -44,6 +46,8 @@ def obstacle(memory_bytes: int) -> str | None:
         return "a debugger or profiler is attached"
     if reason := hazards.before_fork():
         return reason
+    if (path := _output_file()) and _imported(libraries.users_modules()):
+        return f"{path} is open, and one of its modules may write to that"
     heap_bytes = meminfo.anonymous_bytes(os.getpid())
     if heap_bytes > min(_MAX_HEAP_BYTES, memory_bytes // 8):
         return f"it holds {format_size(heap_bytes)}, which its copy would keep for good"
@@ -56,6 +60,7 @@ def forget_the_driver(own_fds: frozenset[int], users: Mapping[str, object]) -> N
     _reset_signals()
     _reset_exit_handlers()
     _kept.append(users)
+    modules.of_the_driver.update(_imported(users))
     for name in users:
         del sys.modules[name]
     sys.modules["__main__"] = types.ModuleType("__main__")
@@ -75,6 +80,25 @@ def forget_the_driver(own_fds: frozenset[int], users: Mapping[str, object]) -> N
     _kept.append(serializers.custom.copy())
     serializers.custom.clear()
     gc.freeze()
+
+
+def _output_file() -> str | None:
+    """Name a file that this process has opened for writing. In a copy it leads to /dev/null."""
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        is_own = os.path.isfile(path := f"/proc/self/fd/{fd}") and not os.get_inheritable(fd)
+        if is_own and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:
+            return os.readlink(path)
+    return None
+
+
+def _imported(users: Mapping[str, object]) -> dict[str, object]:
+    """Return the modules that are no script, and whose import has ended."""
+    specs = {name: _libraries.attributes_of(each).get("__spec__") for name, each in users.items()}
+    return {
+        name: users[name]
+        for name, spec in specs.items()
+        if not name.endswith("_main__") and not getattr(spec, "_initializing", False)
+    }
 
 
 def _is_default(action: str, category: type) -> bool:
