@@ -13,7 +13,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from tidegate import _libraries
@@ -271,7 +271,7 @@ class Loaded:
                 continue
             for spot in spots:
                 value = opaque.emptied(value, space.get(item.name), spot)
-            if is_wanted:
+            if is_wanted and not (type(value) is Unavailable and _is_generated(space, item.name)):
                 space.set(item.name, value)
             space.taken[item.name] = item.version, source
 
@@ -374,6 +374,12 @@ class Loaded:
         finally:
             self._levels[depth] = swap(parents)
             _edition += 1
+
+
+def _is_generated(space: Space, name: str) -> bool:
+    """A library has written this method for our class, with its own workings in it, as ORMs do."""
+    own = space.get(name) if space.is_imported and isinstance(space.owner, type) else None
+    return type(own) is FunctionType and own.__code__.co_filename.startswith("<")
 
 
 def _is_a_scripts(definition: Any) -> bool:

@@ -153,6 +153,22 @@ tariff = module("tariff", "RATE = 1\ndef price(): return RATE\n")
 pathlib.Path(tariff.__file__).write_text("RATE = 100\ndef price(): return -RATE\n")
 assert tg.get(whole(tariff.price).remote()) == 1
 
+# A method that was generated for a class, with something in it that no other process can load.
+mapped = module(
+    "mapped",
+    """
+import os
+def only_in(pid):
+    assert pid == os.getpid()
+class Symbol:
+    def __reduce__(self): return only_in, (os.getpid(),)
+class Row: pass
+exec("def __init__(self): self.kind = type(symbol).__name__", made := {"symbol": Symbol()})
+Row.__init__ = made["__init__"]
+""",
+)
+assert tg.get(whole(lambda: mapped.Row().kind).remote()) == "Symbol"
+
 # A module may find itself by its name.
 itself = module("itself", "import sys\nN = 1\ndef get(n): return getattr(sys.modules[__name__], n)")
 itself.N = 2

@@ -84,9 +84,12 @@ def forget_the_driver(own_fds: frozenset[int], users: Mapping[str, object]) -> N
 
 def _output_file() -> str | None:
     """Name a file that this process has opened for writing. In a copy it leads to /dev/null."""
+    handlers = getattr(sys.modules.get("logging"), "_handlerList", ())  # Records reach the driver.
+    logs = {os.path.realpath(getattr(ref(), "baseFilename", os.devnull)) for ref in handlers}
     for fd in map(int, os.listdir("/proc/self/fd")):
         is_own = os.path.isfile(path := f"/proc/self/fd/{fd}") and not os.get_inheritable(fd)
-        if is_own and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:
+        is_output = is_own and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
+        if is_output and os.readlink(path) not in logs:
             return os.readlink(path)
     return None
 
