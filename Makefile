@@ -16,7 +16,7 @@ QUICK := -m 'not slow' tests/test_*.py $(addprefix tests/, _os api cache conform
 	embedded/ledger embedded/node embedded/worker engine jobs/on_both_engines memory released usercode)
 
 .PHONY: demo test test-quick test-newest test-lowest test-oldest-ray test-modin test-ray-libraries \
-	test-gpu test-launch test-originals test-programs survey chaos lint reference bench
+	test-gpu test-launch test-originals test-programs survey chaos lint reference bench bench-projects
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -88,6 +88,11 @@ reference: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m compileall -q src
 	scripts/offline $(BIN)/python -m benchmarks $(ARGS)
+
+# For PyTorch's CPU build, name its folder or page in UV_FIND_LINKS.
+bench-projects: $(VENV)/.has-test
+	$(BIN)/python -m benchmarks.projects install $(ARGS)
+	scripts/offline $(BIN)/python -m benchmarks.projects run $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tidegate needs Python 3.11 or later: make PYTHON=python3.11 ...")'

@@ -179,6 +179,56 @@ def test_trial_that_is_preempted_while_it_restores_goes_on(run):
     """)
 
 
+def test_an_actor_pool_that_does_not_fit_shrinks_and_finishes(run):
+    run("""
+        import time, ray, ray.data, ray.util.state
+
+        class Model:
+            def __init__(self):
+                self.weights = b"x" * 400_000_000
+
+            def __call__(self, batch):
+                time.sleep(0.05)
+                return batch
+
+        ray.init(num_cpus=4, memory="1200MB")
+        pool = ray.data.ActorPoolStrategy(size=3)
+        rows = ray.data.range(40, override_num_blocks=20).map_batches(Model, compute=pool, batch_size=None)
+        assert sorted(row["id"] for row in rows.take_all()) == list(range(40))
+        restarts = [actor.num_restarts for actor in ray.util.state.list_actors(detail=True) if "Model" in actor.class_name]
+        assert 1 <= sum(restarts) <= 3, restarts
+    """)
+
+
+def test_elastic_train_asks_for_no_workers_on_a_node_that_it_has_lost(run):
+    done = run("""
+        import os, time, ray, ray.train
+        from concurrent.futures import ThreadPoolExecutor
+        from ray._common.test_utils import wait_for_condition
+        from ray.cluster_utils import Cluster
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+        cluster, here = Cluster(True, True, {"num_cpus": 1}), os.getcwd()
+        other = cluster.add_node(num_cpus=1)
+
+        def loop():
+            size = ray.train.get_context().get_world_size()
+            open(f"{here}/size-{size}", "w").close()
+            while size == 2:
+                time.sleep(0.1)
+
+        def lose_a_node():
+            wait_for_condition(lambda: os.path.exists("size-2"), 60)
+            cluster.remove_node(other, allow_graceful=False)
+
+        lost = ThreadPoolExecutor().submit(lose_a_node)
+        one_failure = ray.train.RunConfig(storage_path=here, failure_config=ray.train.FailureConfig(1))
+        DataParallelTrainer(loop, scaling_config=ray.train.ScalingConfig(num_workers=(1, 2)), run_config=one_failure).fit()
+        assert lost.result() is None and os.path.exists("size-1")
+    """)
+    assert done.stderr.count("start training worker group of size 2") == 1
+
+
 @pytest.mark.parametrize("version", ["2.51.2", "2.62.0"])
 def test_ray_of_another_version_is_refused_with_the_way_out(run, tmp_path, version):
     for folder in ("ray", f"ray-{version}.dist-info"):

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from tidegate.compat import _installed, _ray
-from tidegate.compat._ray.libraries.names import PRIVATE, public_names
+from tidegate.compat._ray.libraries.names import AFTER_IMPORT, PRIVATE, public_names
 
 OLDEST, NEWEST = 52, 61
 """The minor versions of Ray 2 whose libraries we can run."""
@@ -71,7 +71,8 @@ class Loader:
     ) -> importlib.machinery.ModuleSpec | None:
         parent = sys.modules.get(name.rpartition(".")[0])  # `path` may be that of a table's module.
         spec = importlib.machinery.PathFinder.find_spec(name, getattr(parent, "__path__", path))
-        if spec and spec.origin and not self._is_loading_core and _names_of(name):
+        is_changed = name in AFTER_IMPORT or _names_of(name)
+        if spec and spec.origin and not self._is_loading_core and is_changed:
             spec.loader = _Substituting(name, spec.origin)
         return spec
 
@@ -80,6 +81,8 @@ class _Substituting(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         _substitute([module])
+        if hook := AFTER_IMPORT.get(module.__name__):
+            pkgutil.resolve_name(hook)(module)
 
 
 def _check_version(package_folder: str) -> None:

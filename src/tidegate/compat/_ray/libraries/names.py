@@ -39,6 +39,16 @@ PRIVATE: dict[str, dict[str, str]] = {
     "ray._private.worker": names(f"{_HERE}.process", "global_worker"),
 }
 
+AFTER_IMPORT = {
+    "ray.data._internal.execution.operators.actor_pool_map_operator": (
+        f"{_HERE}.pools:make_preemptible"
+    ),
+    "ray.train.v2._internal.execution.scaling_policy.elastic": (
+        f"{_HERE}.elastic:leave_out_lost_nodes"
+    ),
+}
+"""Each is called with its module."""
+
 
 def public_names(table: dict[str, str]) -> dict[str, str]:
     return {name: source for name, source in table.items() if not source.startswith(_STAY_RAYS)}

@@ -1,0 +1,25 @@
+"""Elastic Train, after the loss of a node."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from tidegate.compat._ray.libraries import cluster
+
+
+def leave_out_lost_nodes(module: Any) -> None:
+    """Train restarts by reservations that are up to 20 s old. It would ask for workers on the lost
+    node too, and wait 60 s for them."""
+    policy = module.ElasticScalingPolicy
+    if (reserved := getattr(policy, "_get_reserved_resources", None)) is None:
+        return  # Older versions do not say on which node a reservation is.
+
+    @functools.wraps(reserved)
+    def on_live_nodes(self: Any) -> Any:
+        found, live = reserved(self), cluster.total_resources_per_node()
+        if not isinstance(found, dict):
+            return found
+        return {node_id: amounts for node_id, amounts in found.items() if node_id in live}
+
+    policy._get_reserved_resources = on_live_nodes

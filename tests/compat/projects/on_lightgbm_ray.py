@@ -1,0 +1,13 @@
+"""lightgbm_ray, which stands on the installed xgboost_ray's private names."""
+
+import ray
+from lightgbm_ray import RayDMatrix, RayParams, predict, train
+from sklearn.datasets import make_classification
+
+ray.init(num_cpus=4)
+rows, labels = make_classification(1000, class_sep=2, random_state=0)
+actors = RayParams(num_actors=2, cpus_per_actor=2)
+booster = train({"objective": "binary"}, RayDMatrix(rows, labels), 10, ray_params=actors)
+predicted = predict(booster, RayDMatrix(rows), ray_params=actors)
+print("=>", abs(predicted - booster.predict(rows)).max() < 1e-6)
+print("=>", ((predicted > 0.5) == labels).mean() > 0.9)
