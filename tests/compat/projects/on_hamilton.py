@@ -1,7 +1,9 @@
 """Hamilton: each node of a dataflow is a task."""
 
+import sys
+
 import ray
-from hamilton import ad_hoc_utils, base, driver
+from hamilton import base, driver
 from hamilton.plugins.h_ray import RayGraphAdapter
 
 
@@ -14,6 +16,5 @@ def total(start: int, doubled: int) -> int:
 
 
 ray.init(num_cpus=2)
-nodes = ad_hoc_utils.create_temporary_module(doubled, total)
-flow = driver.Driver({}, nodes, adapter=RayGraphAdapter(base.DictResult()))
+flow = driver.Driver({}, sys.modules[__name__], adapter=RayGraphAdapter(base.DictResult()))
 print("=>", flow.execute(["total"], inputs={"start": 7}))

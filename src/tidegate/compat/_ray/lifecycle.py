@@ -94,17 +94,16 @@ def shutdown(_exiting_interpreter: bool = False, *, wait_for_processes: bool = F
         os.environ.pop(DEFAULT_LIFETIME, None)
 
 
+class _Context(RuntimeContext):
+    @property
+    def worker(self) -> Any:
+        return importlib.import_module("tidegate.compat._ray.libraries.process").global_worker
+
+
 def get_runtime_context() -> RuntimeContext:
     global _owes_a_start
     _owes_a_start = not tidegate.is_initialized()
-    return tidegate.get_runtime_context()
-
-
-def _worker(context: RuntimeContext) -> Any:
-    return importlib.import_module("tidegate.compat._ray.libraries.process").global_worker
-
-
-RuntimeContext.worker = property(_worker)  # type: ignore[attr-defined]
+    return _Context()
 
 
 def is_initialized() -> bool:

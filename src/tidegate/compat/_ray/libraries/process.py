@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import tidegate
-from tidegate.api import lifecycle
+from tidegate.api import context, lifecycle
 from tidegate.compat._ray.libraries import objects, trials
 from tidegate.compat._ray.libraries.connection import embedded
 from tidegate.compat._ray.libraries.serialization import SerializationContext
@@ -98,7 +98,8 @@ def attach() -> None:
         generators.replies_by_package["ray.data"] = stats
     trials.make_preemptible()
     trials.check_launches()
-    for cls, members in objects.METHODS.items():
+    methods = objects.METHODS | {context.RuntimeContext: {"worker": global_worker}}
+    for cls, members in methods.items():
         for name, member in members.items():
             setattr(cls, name, member)
     if importlib.util.find_spec("pyarrow"):  # Plain pickle sends a slice with its whole table.
