@@ -472,7 +472,6 @@ def test_each_record_reaches_the_drivers_file_once(tmp_path):
     handler.setFormatter(logging.Formatter("%(levelname)s %(message)s %(item)s"))
     handler.setLevel(logging.INFO)
 
-    @tidegate.remote
     def work(number):
         log.debug("hidden", extra={"item": number})
         try:
@@ -480,11 +479,12 @@ def test_each_record_reaches_the_drivers_file_once(tmp_path):
         except ZeroDivisionError:
             log.exception("failed", extra={"item": number})
 
-    tidegate.get(work.remote(1))
+    task = tidegate.remote(work)
+    tidegate.get(task.remote(1)), list(tidegate.imap(work, [1]))
     log.setLevel(logging.DEBUG)
     log.addHandler(handler)
     try:
-        tidegate.get([work.remote(0), work.remote(1)])
+        list(tidegate.imap(work, [0])), tidegate.get(task.remote(1))
         read = (tmp_path / "job.log").read_text
         eventually(lambda: "ZeroDivisionError" in read() and "INFO" in read())
     finally:

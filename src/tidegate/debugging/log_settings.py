@@ -53,12 +53,16 @@ _sent: tuple[int, bytes] | None = None
 _lock = RLock()
 
 
-def as_of_now() -> Callable[[], None] | None:
-    """Return what a worker calls, after the imports that its code needs."""
+def latest() -> tuple[int, bytes] | None:
+    """Return what a worker gives to `receive`, after the imports that its code needs."""
     if _is_driver():
         when_imported("logging", _on_import)
         _take()
-    return None if _sent is None else functools.partial(_receive, *_sent)
+    return _sent
+
+
+def as_of_now() -> Callable[[], None] | None:
+    return None if (sent := latest()) is None else functools.partial(receive, *sent)
 
 
 def flush_records() -> None:
@@ -138,7 +142,7 @@ def _is_library(module: ModuleType | None) -> bool:
 # In a worker
 
 
-def _receive(taken_at: int, encoded: bytes) -> None:
+def receive(taken_at: int, encoded: bytes) -> None:
     global _sent, _received
     with _lock:
         if not _is_driver() and (_sent is None or taken_at > _sent[0]):

@@ -19,7 +19,7 @@ from tidegate.api.actors import kill
 from tidegate.api.remote import remote
 from tidegate.engine.protocol import Code, Engine, Submit
 from tidegate.engine.refs import ObjectRef
-from tidegate.engine.specs import Demand, RetryOn, to_amounts, to_demand
+from tidegate.engine.specs import Demand, Placement, RetryOn, to_amounts, to_demand
 from tidegate.exceptions import RayActorError, RayError
 from tidegate.jobs import packing, ray_memory, worker
 from tidegate.jobs.calls import Batch
@@ -64,17 +64,16 @@ class Lanes(Protocol):
     def close(self, at_once: bool) -> None: ...
 
 
-def capacity(engine: Engine, demand: Demand) -> tuple[int, int]:
-    """Return how many of a demand the cluster holds, and how many more it has room for now."""
+def capacity(engine: Engine, demand: Demand) -> tuple[int, int, int]:
+    """Return how many of a demand the cluster holds, how many more fit now, and its nodes."""
     needs = to_amounts(demand or to_demand({"CPU": 1}))
     nodes = [node for node in engine.snapshot(["nodes"]).nodes if node.state == "ALIVE"]
 
     def fitting(amounts: dict[str, float]) -> int:
         return int(min(amounts.get(name, 0) / need for name, need in needs.items()) + 1e-6)
 
-    return sum(fitting(node.total) for node in nodes), sum(
-        fitting(node.available) for node in nodes
-    )
+    totals = [fitting(node.total) for node in nodes]
+    return sum(totals), sum(fitting(node.available) for node in nodes), sum(map(bool, totals))
 
 
 def default_processes(engine: Engine) -> int:
@@ -121,7 +120,7 @@ class TaskLanes:
         self.learns_memory = ray_memory.can_learn(engine, self._spec.needs)
         self._memory = self.learns_memory and ray_memory.LearnedMemory(engine, self._spec.needs)
         self.on_room: Callable[[], object] = bool
-        self._open = 0
+        self._open, self._spreads = 0, False
         self.width = self._max_open = limit or 0
         self._look_at = math.inf
         if limit is None and not self._recall():
@@ -132,11 +131,13 @@ class TaskLanes:
         """Short maps in a row need not each ask how large the cluster is."""
         width, look_at = _widths.get((id(self._engine), self._spec.needs.demand), (0, 0.0))
         self.width, self._max_open, self._look_at = width, 2 * width, look_at
-        return not self._is_elastic and time.monotonic() < look_at
+        return not self._is_elastic and self._engine.name != "ray" and time.monotonic() < look_at
 
     def _look(self) -> None:
         demand, began = self._spec.needs.demand, time.monotonic()
-        total, free = capacity(self._engine, demand)
+        total, free, nodes = capacity(self._engine, demand)
+        # Ray keeps the workers that it has for as long as tasks are short, and asks for no others.
+        self._spreads = nodes > 1 and self._engine.name == "ray"
         self.width = max(1, total)
         beyond = (free if demand else self._open) if self._is_elastic else 0
         self._max_open = max(2 * self.width, self._open + beyond if beyond else 0)
@@ -155,16 +156,21 @@ class TaskLanes:
 
     def _binding(self, name: str, max_retries: int) -> Submit:
         memory_bytes = self._memory.size_bytes if self._memory else 0
+        spreads = self._spreads and self._engine.is_driver  # A task's map may belong in its group.
 
         def bind() -> Submit:
             replace, needs = msgspec.structs.replace, self._spec.needs
             if memory_bytes:
                 amounts = to_amounts(needs.demand) | {"memory": memory_bytes}
                 needs = replace(needs, demand=to_demand(amounts))
+            if spreads and needs.placement is None:
+                needs = replace(needs, placement=Placement(spread=True))
             spec = replace(self._spec, name=name, needs=needs, max_retries=max_retries)
             return self._engine.bind(_code_named(name), spec, self.retry_on)
 
-        return cached(self._bindings, (name, max_retries, memory_bytes), bind, _MAX_BINDINGS)
+        return cached(
+            self._bindings, (name, max_retries, memory_bytes, spreads), bind, _MAX_BINDINGS
+        )
 
     def start(self, batch: Batch, order: Order, refs: list[ObjectRef[Any]]) -> None:
         most = self.max_retries

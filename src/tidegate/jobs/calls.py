@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, Any
 
+from tidegate.debugging import log_settings
 from tidegate.engine.refs import ObjectRef
 from tidegate.jobs.journal import MAX_CALLS, Ticket
 from tidegate.jobs.messages import Style
@@ -33,6 +34,7 @@ class Work:
     ) -> None:
         self.name, self.shipped, self.style = name, shipped, style
         self.caller, self.caching, self.number = caller, caching, next(_numbers)
+        self.logging = log_settings.latest()
         self.batch_size = self.least_size = 1
         self._call_s: float | None = None
         if (known := _paces.get(shipped.shipment.id)) and known[1] < _LEAST_BATCH_S:

@@ -104,6 +104,7 @@ class Order(NamedTuple):
     caller: bytes
     """Its folder, environment and settings."""
     authkey: bytes | None
+    logging: tuple[int, bytes] | None
 
 
 def for_the_engine(order: Order) -> Order | bytes:

@@ -87,7 +87,8 @@ class Runner:
         self._batches: dict[int, Batch] = {}
         self._free_slots: list[int] = []
         self._serials = itertools.count(1)
-        self._name, self._journals = os.urandom(8).hex(), AllJournals(engine)
+        self._name = os.urandom(8).hex()
+        self._journals = AllJournals(engine, self._name)
         self._is_closed = self._is_withdrawn = self._is_aborted = self._has_forced = False
         self._look_at, self._kill_at = 0.0, math.inf
         self._failure: BaseException | None = None
@@ -376,6 +377,7 @@ class Runner:
             self._prints_bare,
             work.caller,
             managers_authkey(),
+            work.logging,
         )
         try:
             self.lanes.start(batch, order, refs)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from tidegate._bounded import cached
 from tidegate._os import meminfo
+from tidegate.debugging import log_settings
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef
@@ -204,6 +205,8 @@ def _run_batch(order: Order, run: _Run) -> Reply:
         function = run.function_for(order)
     except Exception as error:
         return Reply([], False, 0.0, 1, setup_error=_error_record(error, order.name, run))
+    if order.logging is not None and not current.is_inline():
+        log_settings.receive(*order.logging)
     writer, inputs, began = run.writer, order.inputs, time.monotonic()
     attempts = writer.begin(order.ticket, len(inputs)) if writer else 0
     # What a cache keeps must load on either engine.
