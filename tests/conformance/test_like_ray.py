@@ -259,3 +259,8 @@ def test_a_running_task_of_a_removed_group_counts_as_crashed(flag):
 def test_a_strategy_takes_default_as_its_group():
     anywhere = rules.PlacementGroupSchedulingStrategy("default")
     assert tg.get(tg.remote(abs).options(scheduling_strategy=anywhere).remote(-1)) == 1
+
+
+def test_a_task_may_use_another_librarys_class_with_the_name_of_ours():
+    other = type("RemoteFunction", (), {"value": 7})()
+    assert tg.get(tg.remote(lambda: other.value).remote()) == 7

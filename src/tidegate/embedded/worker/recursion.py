@@ -27,8 +27,13 @@ def calls_itself(function: Any) -> bool:
         function.__globals__.get(path[0]) for path in bytecode.uses_of(function.__code__).reads
     ]
     named += definitions.closure_of(function).values()
-    remotes: Any = (each for each in named if type(each).__name__ == "RemoteFunction")
+    remotes: Any = (each for each in named if _is_remote_function(type(each)))
     return any(each._code.target is function for each in remotes)
+
+
+def _is_remote_function(kind: type) -> bool:
+    """An engine may not import the API. Other libraries have classes of the same name."""
+    return (kind.__module__, kind.__name__) == ("tidegate.api.functions", "RemoteFunction")
 
 
 def is_plain_wait(frame: FrameType | None, until: CodeType) -> bool:
