@@ -17,6 +17,8 @@ import threading
 import weakref
 from typing import Any
 
+from tidegate._os import pages
+
 own_fds: set[int] = set()
 """The files on whose locks this process waits. A child closes them by itself."""
 
@@ -39,7 +41,7 @@ def keep_for_children(view: Any) -> None:
 def _new_lock() -> tuple[int, int] | None:
     """Return two descriptors of one file: one to wait on, and one that holds the lock."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
-        undo.callback(os.close, held := os.memfd_create("tidegate-child"))
+        undo.callback(os.close, held := pages.anonymous_file("tidegate-child", 0))
         fcntl.flock(held, fcntl.LOCK_EX)
         awaited = os.open(f"/proc/self/fd/{held}", os.O_RDONLY)
         undo.pop_all()
