@@ -50,6 +50,13 @@ never_placed = Writer.options(num_cpus=50).remote("third")
 first.pester.remote(second), first.write.remote("never")
 naps = [tidegate.remote(lambda: time.sleep(600)).remote() for _ in range(4)]
 tidegate.cancel(naps[-1])
+
+@tidegate.remote(num_cpus=0)
+def left_by_its_reader():
+    yield
+    time.sleep(600)
+
+next(left_by_its_reader.remote())
 """
     printed = run_script(tmp_path, ACTOR + source, cwd=tmp_path).stderr
     # The sixth is the one that `pester` may be waiting for.

@@ -63,6 +63,11 @@ class Notifier:
         if not self._is_closed:
             self._news.put(dropped)
 
+    def count_running(self) -> int:
+        """Count the dropped generators that have not ended yet."""
+        ends = list(self._running)
+        return len(ends) - len(_ended(ends))
+
     def close(self) -> None:
         self._is_closed = True
         self._news.put(None)

@@ -127,7 +127,7 @@ class RayEngine:
             if is_normal_end and self._owns_ray and ray.is_initialized():
                 with suppress(_TheirError, OSError, ImportError):  # The counts need grpcio.
                     addresses.reach(self._ray_context.gcs_address)
-                    if line := finishing.finish_calls():
+                    if line := finishing.finish_calls(self.session.dropped):
                         print(f"(tidegate) {line}", file=sys.stderr, flush=True)
         finally:
             self._leave()

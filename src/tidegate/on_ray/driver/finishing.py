@@ -16,6 +16,7 @@ from ray._private.state import actors as actor_table
 
 from tidegate.limits import finishing
 from tidegate.limits.finishing import Unfinished
+from tidegate.on_ray.dropped import Notifier
 from tidegate.on_ray.introspection.node_stats import ask_nodes
 
 _OF_AN_ACTOR = b"\xff" * 8
@@ -26,17 +27,17 @@ _WORKER_START_S = 5.0
 _UNBORN = ("DEPENDENCIES_UNREADY", "PENDING_CREATION")
 
 
-def finish_calls() -> str | None:
-    """Return the line to show."""
+def finish_calls(generators: Notifier) -> str | None:
+    """Return the line to show. It does not count generators that their readers have left."""
     count = _Counter()
     left = finishing.finish_calls(count, time.sleep)
     deadline = time.monotonic() + _SETTLE_S
-    while left.calls + left.tasks and time.monotonic() < deadline:
+    while (dropped := left.calls + left.tasks - generators.count_running()) > 0:
+        if time.monotonic() > deadline:
+            plural = "s" * (dropped > 1)
+            return finishing.notice(f"{dropped:,} task{plural} or actor call{plural}")
         time.sleep(_SETTLE_S / 10)
         left = count(0)
-    if dropped := left.calls + left.tasks:
-        plural = "s" * (dropped > 1)
-        return finishing.notice(f"{dropped:,} task{plural} or actor call{plural}")
     return None
 
 
