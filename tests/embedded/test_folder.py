@@ -39,3 +39,16 @@ def test_cluster_needs_no_flock_and_spares_its_neighbour(tmp_path, embedded):
     assert run_script(tmp_path, source).stdout == "1\n"
     assert os.stat(neighbour).st_ino == inode
     assert folder.running() == [neighbour]
+
+
+def test_folder_of_a_released_version_is_apart_from_ours():
+    """0.3 sweeps whatever beside its clusters has no `flock`, and has no socket for a lock."""
+    theirs = os.path.join(folder.temporary_folder(), f"tidegate-{os.geteuid()}")
+    os.mkdir(theirs, 0o700)
+    os.mkdir(os.path.join(theirs, "7001"), 0o700)
+    ours, lock = folder.create(None, "script")
+    assert os.listdir(theirs) == ["7001"]
+    os.close(lock)
+    folder.tidy(ours)
+    os.rmdir(os.path.join(theirs, "7001"))
+    os.rmdir(theirs)

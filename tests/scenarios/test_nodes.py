@@ -237,7 +237,7 @@ def test_joining_cannot_set_resources(cluster):
 def test_another_user_is_kept_out_by_the_folder_and_by_the_head(cluster, tmp_path):
     if os.geteuid() or subprocess.run(["chown", "65534", tmp_path]).returncode:
         pytest.skip("only root can act as another user")
-    base = os.path.join(os.environ["TMPDIR"], "tidegate-0")
+    base = os.path.join(os.environ["TMPDIR"], "tidegate-clusters-0")
     folder = os.path.join(base, cluster.address.partition(":")[2])
     os.chmod(os.environ["TMPDIR"], 0o755)
     program = f"""

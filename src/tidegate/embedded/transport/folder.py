@@ -39,7 +39,8 @@ def temporary_folder() -> str:
 
 
 def _base() -> str:
-    return os.path.join(temporary_folder(), f"tidegate-{os.geteuid()}")
+    """Versions that tell a stale folder in different ways must not share this one."""
+    return os.path.join(temporary_folder(), f"tidegate-clusters-{os.geteuid()}")
 
 
 def open_private(path: str) -> int:
