@@ -43,13 +43,9 @@ class _Options(TypedDict, total=False):
     _labels: Mapping[str, str] | None
     enable_task_events: bool | None
     name: str | None
-    priority: float | None
-    retry_backoff_s: Any
 
 class _ProcessOptions(_Options, total=False):
     accelerator_type: str | None
-    checkpoint_dir: str | os.PathLike[str] | None
-    checkpoint_every_s: float | None
     fallback_strategy: Sequence[Mapping[str, Any]] | None
     label_selector: Mapping[str, str] | None
     max_memory: _Size
