@@ -67,18 +67,20 @@ def test_signalled_driver_leaves_nothing(tmp_path, signal_number):
     assert err.count("Traceback") == (signal_number == signal.SIGINT)
 
 
-def test_ctrl_c_that_the_driver_handles_spares_a_head_that_is_starting(tmp_path):
-    program = """
+@pytest.mark.parametrize("start", ["posix_spawn", "fork"])
+def test_ctrl_c_that_the_driver_handles_spares_a_head_that_is_starting(tmp_path, start):
+    program = f"""
         import os, signal
         import tidegate as tg
 
-        def spawn_and_interrupt(*args, real=os.posix_spawn, **kwargs):
-            pid = real(*args, **kwargs)
-            os.killpg(0, signal.SIGINT)
+        def start_and_interrupt(*args, real=os.{start}, driver=os.getpid(), **kwargs):
+            if (pid := real(*args, **kwargs)) and os.getpid() == driver:
+                os.killpg(0, signal.SIGINT)
             return pid
 
-        os.posix_spawn = spawn_and_interrupt
+        os.{start} = start_and_interrupt
         signal.signal(signal.SIGINT, lambda *_: print("handled"))
+        tg.init(preload={start == "fork"})
         look = tg.remote(lambda: (os.getsid(0), signal.pthread_sigmask(signal.SIG_BLOCK, ())))
         session, blocked = tg.get(look.remote())
         print(session == os.getsid(0), blocked)

@@ -73,7 +73,7 @@ def pair(value):
 
 @tg.remote(_generator_backpressure_num_objects=1)
 def items():
-    yield LARGE
+    yield np.arange(50_000)  # A large global would be stored for as long as this function lives.
     yield 2
 
 
