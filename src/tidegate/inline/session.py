@@ -26,6 +26,10 @@ def new_id() -> str:
 def interrupt(thread_id: int, error: type[BaseException] | None) -> None:
     """Raise `error` in a thread at its next bytecode, or with None, take that back."""
     raised = ctypes.py_object(error) if error else None
+    for _ in range(1000 if error else 0):  # A thread that is starting has its parent's id, in C.
+        if all(each.ident is not None for each in threading.enumerate()):
+            break
+        time.sleep(0.001)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), raised)
 
 
