@@ -9,13 +9,13 @@ from types import ModuleType
 from typing import Any
 
 _Action = Callable[[Any], None]
-_actions: dict[str, _Action] = {}
+_actions: dict[str, dict[str, _Action]] = {}
 
 
-def when_imported(name: str, action: _Action) -> None:
-    """Only the first action for a name counts."""
-    if name not in _actions:
-        _actions[name] = action
+def when_imported(name: str, action: _Action, purpose: str = "") -> None:
+    """Only the first action for a name and a purpose counts."""
+    if purpose not in _actions.setdefault(name, {}):
+        _actions[name][purpose] = action
         if name in sys.modules:
             action(sys.modules[name])
         elif _Finder not in sys.meta_path:
@@ -32,7 +32,8 @@ class _Finder:
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:  # The loader of a zip file serves several.
-                    _actions[name](module)
+                    for action in list(_actions[name].values()):
+                        action(module)
 
             spec.loader.exec_module = execute_and_act
         return spec

@@ -100,11 +100,7 @@ def test_jobs_share_the_cpus_and_the_higher_priority_goes_first(folder):
 def test_progress_of_a_map_counts_all_of_its_items(folder):
     program = """
         import time, tidegate
-        from tidegate._progress_marks import counting
-        tidegate.init()
-        began = time.monotonic()
-        with counting(10_000, lambda: int(10 * (time.monotonic() - began))):
-            time.sleep(600)
+        list(tidegate.imap(time.sleep, [0.1] * 10_000))
     """
     write_script(folder, program)
     command("submit", "script.py")

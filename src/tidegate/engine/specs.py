@@ -56,6 +56,9 @@ def _scale(name: str) -> int:
     return 1 if name in ("memory", "object_store_memory") else UNIT
 
 
+STAGE_VARIABLE = "TIDEGATE_STAGE"
+
+
 class RuntimeEnv(Struct, frozen=True, array_like=True):
     env_vars: tuple[tuple[str, str], ...] = ()
     working_dir: str | None = None

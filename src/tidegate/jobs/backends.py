@@ -19,7 +19,15 @@ from tidegate.api.actors import kill
 from tidegate.api.remote import remote
 from tidegate.engine.protocol import Code, Engine, Submit
 from tidegate.engine.refs import ObjectRef
-from tidegate.engine.specs import Demand, Placement, RetryOn, to_amounts, to_demand
+from tidegate.engine.specs import (
+    STAGE_VARIABLE,
+    Demand,
+    Placement,
+    RetryOn,
+    TaskSpec,
+    to_amounts,
+    to_demand,
+)
 from tidegate.exceptions import RayActorError, RayError
 from tidegate.jobs import packing, ray_memory, worker
 from tidegate.jobs.calls import Batch
@@ -97,6 +105,13 @@ def _code_named(name: str) -> Code:
     return code
 
 
+def _in_stage(spec: TaskSpec, stage: str) -> TaskSpec:
+    """The workers of different environments are kept apart."""
+    replace, own = msgspec.structs.replace, spec.needs.runtime_env
+    marked = replace(own, env_vars=tuple(sorted((*own.env_vars, (STAGE_VARIABLE, stage)))))
+    return replace(spec, needs=replace(spec.needs, runtime_env=marked))
+
+
 class TaskLanes:
     """Each batch is a task with the user's options, named after the user's function."""
 
@@ -106,14 +121,18 @@ class TaskLanes:
         options: opts.Options,
         limit: int | None = None,
         is_elastic: bool = False,
+        stage: str | None = None,
     ) -> None:
         """Without a `limit`, one batch waits in the engine for each that can run.
 
         If `is_elastic`, more are sent whenever there is room, as when calls lend out their CPUs.
+        The workers of a `stage` run nothing else, so no other work's timeout or crash ends them.
         """
         self._engine, self._limit, self._is_elastic = engine, limit, is_elastic
         self._name = options.get("name")
         self._spec, self.retry_on = opts.task_spec("run_batch", False, options)
+        if stage is not None and engine.name == "embedded":  # Ray soon ends workers that idle.
+            self._spec = _in_stage(self._spec, stage)
         self.max_retries = self._spec.max_retries
         self._max_calls = 1 if options.get("max_calls") else MAX_CALLS
         self._bindings: dict[object, Submit] = {}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tidegate.debugging import log_settings
 from tidegate.engine.refs import ObjectRef
 from tidegate.jobs.journal import MAX_CALLS, Ticket
+from tidegate.jobs.lists import Lists
 from tidegate.jobs.messages import Style
 from tidegate.jobs.packing import Refs, Shipped
 
@@ -36,6 +37,7 @@ class Work:
         self.caller, self.caching, self.number = caller, caching, next(_numbers)
         self.logging = log_settings.latest()
         self.batch_size = self.least_size = 1
+        self.lists: Lists | None = None
         self._call_s: float | None = None
         if (known := _paces.get(shipped.shipment.id)) and known[1] < _LEAST_BATCH_S:
             self.note_pace(known[0], known[0] * known[1])
@@ -153,7 +155,7 @@ class Batch:
         self.is_single = len(calls) == 1 == calls[0].count
         """The engine then retries it by itself, as any task."""
         self.finished = 0
-        self.is_sealed = False
+        self.is_sealed = self.work.lists is not None
 
     def take_apart(self) -> list[Call]:
         """Return its calls, each by itself from now on."""

@@ -37,6 +37,10 @@ class Style(enum.IntFlag):
     """A function that has state is loaded anew for this map, even if it pickles as the last one."""
     FRESH = enum.auto()
     """Each call gets its own copy of a function that has state, as a closure or an object has."""
+    SEEDED = enum.auto()
+    """The input is a `Seeded`."""
+    LISTS = enum.auto()
+    """The function is given all of a batch's inputs as a list, and returns a result for each."""
 
 
 def is_stateless(function: Any) -> bool:

@@ -35,6 +35,7 @@ from tidegate.jobs.backends import Lanes
 from tidegate.jobs.calls import Batch, Call, Span
 from tidegate.jobs.hosts import AllJournals
 from tidegate.jobs.journal import Progress, Ticket
+from tidegate.jobs.lists import Lists
 from tidegate.jobs.messages import Order, Reply, managers_authkey
 from tidegate.jobs.outcomes import Outcomes
 from tidegate.jobs.worker import SLICE_S
@@ -300,7 +301,10 @@ class Runner:
             elif (self.may_start is None or self.may_start(waiting[0])) and (
                 room := self.lanes.room()
             ):
-                self._send(self._next_calls(room))
+                lists = waiting[0].work.lists
+                if lists and len(self._batches) >= self.lanes.width and not lists.is_full(waiting):
+                    return  # It could not start now, so it may as well fill up.
+                self._send(lists.take(waiting) if lists else self._next_calls(room))
             else:
                 return
 
@@ -361,7 +365,9 @@ class Runner:
     def _send(self, calls: list[Call]) -> None:
         slot = heapq.heappop(self._free_slots) if self._free_slots else len(self._batches)
         batch = Batch(Ticket(slot, next(self._serials)), calls, time.monotonic())
-        work, refs = batch.work, list(dict.fromkeys((*batch.work.shipped.refs, *calls[0].refs)))
+        work = batch.work
+        of_inputs = [ref for call in calls for ref in call.refs] if work.lists else calls[0].refs
+        refs = list(dict.fromkeys((*work.shipped.refs, *of_inputs)))
         order = Order(
             self._name,
             self._journals.addresses(),
@@ -422,6 +428,9 @@ class Runner:
             self._journals.add_node(reply.node_without_journals)
         self.counts.peak_bytes = max(self.counts.peak_bytes, reply.peak_bytes)
         records = reply.records
+        if batch.work.lists and len(records) < len(calls):
+            self._halve(batch, batch.work.lists, packing.load_error(records[0]))
+            return
         batch.work.note_pace(len(records), reply.duration_s)
         if batch.is_single:
             outcomes.note_attempts(calls[0], reply.attempts)
@@ -445,6 +454,9 @@ class Runner:
             return
         if not batch.calls:
             return
+        if batch.work.lists and not batch.is_single:
+            self._halve(batch, batch.work.lists, error)
+            return
         culprit, *others = batch.take_apart()
         outcomes.again += others
         if batch.is_single:
@@ -452,6 +464,10 @@ class Runner:
             outcomes.fail(culprit, error)
         else:
             outcomes.take_death(culprit, error)
+
+    def _halve(self, batch: Batch, lists: Lists, error: BaseException) -> None:
+        lists.halve(batch.calls, error)
+        self._outcomes.again += batch.calls
 
     # Taking back
 

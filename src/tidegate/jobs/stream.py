@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
+from tidegate import _progress_marks
 from tidegate._sizes import MIB
 from tidegate.exceptions import RaySystemError
 from tidegate.jobs.backends import TaskLanes
@@ -63,7 +65,9 @@ class Stream:
     ) -> Generator[Any, None, None]:
         runner = runner_for(self._deliver)
         ready, read_at, caching, reader = self._ready, 0, self._work.caching, self._reader
+        counted = contextlib.ExitStack()
         try:
+            counted.enter_context(_progress_marks.counting(total, lambda: self._given))
             runner.may_start = self._may_start
             if shows_progress:
                 self._report = Report(self._work.name, total, runner.counts)
@@ -91,6 +95,7 @@ class Stream:
                 raise reader.error
         finally:
             runner.abort()
+            counted.close()
             ready.clear()
             self._early.clear()
             self._arrivals.clear()
@@ -143,7 +148,8 @@ class Stream:
             return 0
         if self._holds_too_much():
             return 0
-        ahead = _BATCHES_AHEAD * width * self._work.batch_size
+        lists = self._work.lists
+        ahead = _BATCHES_AHEAD * width * (lists.size if lists else self._work.batch_size)
         if self._ready:  # The reader is the slower side.
             return ahead - waiting
         return min(ahead - unfinished, max(ahead, MAX_ITEMS) - waiting)

@@ -15,6 +15,7 @@ from tidegate.engine.refs import ObjectRef
 from tidegate.exceptions import RayError
 from tidegate.jobs import packing
 from tidegate.jobs.calls import Call, Work
+from tidegate.jobs.lists import InAList
 from tidegate.jobs.messages import UNPACKED, Style, ValueOf, is_stateless
 from tidegate.jobs.packing import SMALL_INPUT_BYTES, InputPacker
 from tidegate.serialization.unsendable import value_error
@@ -29,11 +30,7 @@ _MAX_WORKS = 64
 _NOT_FOR_MAPS = ("num_returns", "_generator_backpressure_num_objects")
 _OF_POOLS = {
     "chunksize": "Short calls are sent in batches by themselves.",
-    **dict.fromkeys(
-        ("max_workers", "processes"),
-        "As many run at once as there is room for: lower init(num_cpus=), or raise each one's "
-        "num_cpus.",
-    ),
+    "processes": "Give max_workers.",
 }
 
 
@@ -138,7 +135,11 @@ class Submitter:
             if type(value) in UNPACKED:  # What follows comes to the same, in two more calls.
                 return Call(work, next(self._indexes), value, (), SMALL_INPUT_BYTES), False
             return self._packed(work, value, packer, None), False
-        key = work.caching.keyer.of_item(self._value_of(value))
+        if Style.SEEDED in work.style:
+            item = value._replace(item=self._value_of(value.item))
+        else:
+            item = self._value_of(value)
+        key = work.caching.keyer.of_item(InAList(item) if work.lists else item)
         return self._looked_up(work, value, packer, key)
 
     def call(

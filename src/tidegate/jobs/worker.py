@@ -8,7 +8,7 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tidegate._bounded import cached
@@ -17,7 +17,7 @@ from tidegate.debugging import log_settings
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef
-from tidegate.jobs import journal
+from tidegate.jobs import journal, lists
 from tidegate.jobs.messages import (
     ERROR,
     UNPACKED,
@@ -39,6 +39,7 @@ from tidegate.usercode import applying, process
 
 if TYPE_CHECKING:
     from tidegate.cache.watching import Watcher
+    from tidegate.jobs.seeding import Seeder
 
 SLICE_S = 0.1
 """A batch that has run for this long gives back the calls that it has not begun."""
@@ -63,6 +64,7 @@ class _Run:
         self.names: dict[type, str] = {}
         self.arguments: dict[str, Any] = {}
         self.watcher: Watcher | None = None
+        self.seeder: Seeder | None = None
         self.plain = attachments.PlainPickler()
 
     def load(self, packed: Any) -> Any:
@@ -101,7 +103,10 @@ class _Run:
             self.states = list(self.loaded.values())
             self.work_id = work.id, style, order.pickled_outside, order.work_number
             self.holds_much |= not is_stateless(self.function)
+            self.seeder = _seeder_for(self.function) if Style.SEEDED in style else None
         self._enter()
+        if self.seeder is not None:
+            return self.seeder.around(self._watched(_adapted(self.function, style)))
         if Style.FRESH not in style or is_stateless(self.function):
             return self._watched(_adapted(self.function, style))
         return self._watched(lambda value: _adapted(self.load(work.packed), style)(value))
@@ -123,6 +128,12 @@ class _Run:
         return function if watcher is None else lambda value: watcher.run(function, (value,), {})
 
 
+def _seeder_for(function: Any) -> Seeder:
+    from tidegate.jobs.seeding import Seeder
+
+    return Seeder(function)
+
+
 def _built(make: Any) -> Any:
     """A reference among the constructor's arguments arrives as its value, as an actor's does."""
     if not isinstance(make, functools.partial):
@@ -141,7 +152,12 @@ def _adapted(function: Any, style: Style) -> Callable[[Any], Any]:
     def keywords(call: Any) -> Any:
         return function(*call[0], **call[1])
 
+    def listed(items: Any) -> Any:
+        returned = function(items)
+        return list(returned) if isinstance(returned, Iterator) else returned  # Inside its time.
+
     one = star if Style.STAR in style else keywords if Style.KEYWORDS in style else function
+    one = listed if Style.LISTS in style else one
     adapted = (lambda chunk: [one(each) for each in chunk]) if Style.CHUNKS in style else one
     return timeouts.timed(adapted)
 
@@ -195,6 +211,8 @@ def run_batch(sent: Order | bytes, *arguments: Any) -> tuple[Any, ...]:
         return tuple(_run_batch(order, run))
     finally:
         run.arguments = {}
+        if run.seeder is not None:
+            run.seeder.end()
 
 
 def _run_batch(order: Order, run: _Run) -> Reply:
@@ -208,13 +226,19 @@ def _run_batch(order: Order, run: _Run) -> Reply:
     if order.logging is not None and not current.is_inline():
         log_settings.receive(*order.logging)
     writer, inputs, began = run.writer, order.inputs, time.monotonic()
-    attempts = writer.begin(order.ticket, len(inputs)) if writer else 0
+    is_list = order.style & Style.LISTS.value
+    attempts = writer.begin(order.ticket, 1 if is_list else len(inputs)) if writer else 0
     # What a cache keeps must load on either engine.
     watcher = run.watcher
     packer = attachments.NamingPacker(run.pickler if watcher is None else Pickler, run.names)
 
     batch = _Batch(order, run, function, packer)
-    if writer is not None and attempts and len(inputs) > 1:
+    if is_list:
+        try:
+            batch.call_together(inputs)
+        except lists.NotOneEachError as error:
+            return Reply([], False, 0.0, 1, setup_error=_error_record(error, order.name, run))
+    elif writer is not None and attempts and len(inputs) > 1:
         with (
             writer.map(order.ticket) as mapping,
             memoryview(mapping) as view,
@@ -285,6 +309,23 @@ class _Batch:
             words[index] = end
             if words[sealed] == serial or now() > stop_at:
                 return
+
+    def call_together(self, inputs: list[Any]) -> None:
+        """If the function raises, that error is the only record."""
+        name, run, self.are_plain = self._order.name, self._run, False
+        try:
+            values = [run.load(each) if type(each) in _PACKED else each for each in inputs]
+            returned = self._function(values)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            self.records.append(_error_record(error, name, run))
+            return
+        for result in lists.one_each(returned, len(inputs), name):
+            try:
+                self.records.append(self._record_of(result))
+            except Exception as error:
+                self.records.append(_error_record(error, name, run))
 
     def _record_of(self, result: Any) -> bytes | Parcel:
         record, watcher = _result_record(result, self._order.name, self._packer), self._run.watcher

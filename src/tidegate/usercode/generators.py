@@ -44,8 +44,8 @@ def seed_of(generator: Any) -> Any:
     return None if is_systems else (entropy, getattr(sequence, "spawn_key", ()))
 
 
-def give_own_stream(generator: Any) -> None:
-    seed = int.from_bytes(os.urandom(16))
+def give_own_stream(generator: Any, seed: int | None = None) -> None:
+    seed = int.from_bytes(os.urandom(16)) if seed is None else seed
     if hasattr(generator, "manual_seed"):
         generator.manual_seed(seed >> 65)
     elif hasattr(generator, "getrandbits"):

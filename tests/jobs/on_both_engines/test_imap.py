@@ -83,8 +83,8 @@ def test_class_is_built_once_in_each_worker_and_dropped_at_the_end(flag):
 
 
 def test_options_of_other_pools_are_refused_with_what_to_do():
-    with pytest.raises(ValueError, match=r"'max_workers' is not .* lower init\(num_cpus"):
-        tg.imap(abs, [1], max_workers=1)
+    with pytest.raises(ValueError, match=r"'processes' is not .* Give max_workers"):
+        tg.imap(abs, [1], processes=1)
 
 
 @pytest.mark.not_on_ray

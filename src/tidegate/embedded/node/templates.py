@@ -18,14 +18,14 @@ from tidegate.embedded.forking import hazards, libraries
 from tidegate.embedded.transport.link import Link
 from tidegate.embedded.transport.poller import Poller
 from tidegate.embedded.worker.environment import needs_fresh_interpreter
-from tidegate.engine.specs import RuntimeEnv
+from tidegate.engine.specs import STAGE_VARIABLE, RuntimeEnv
 
 _IMPORT_TIMEOUT_S = 60.0
 _MAX_GENERATIONS = 16
 _MAX_ENVIRONMENTS = 8
 """Of one job, that have templates at once."""
-_READ_ONLY_WHEN_USED = frozenset({"PL_DISABLE_FORK", "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"})
-"""Tune and Train set these for every worker, and no import reads them. Of other variables that
+_READ_ONLY_WHEN_USED = {"PL_DISABLE_FORK", "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC", STAGE_VARIABLE}
+"""Tune, Train and `imap` set these for workers, and no import reads them. Of other variables that
 cannot be known: C code reads them unseen, and some libraries go through all that there are."""
 
 _Environment = tuple[RuntimeEnv, tuple[str, ...]]

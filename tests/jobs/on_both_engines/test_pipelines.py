@@ -1,0 +1,156 @@
+import functools
+import os
+import time
+
+import numpy as np
+import pytest
+
+import tidegate as tg
+from tidegate.exceptions import TaskTimeoutError, WorkerCrashedError
+
+pytestmark = pytest.mark.one_session
+
+
+def note(path, line):
+    with open(path, "a") as file:
+        print(line, file=file)
+
+
+def test_work_is_given_lists_and_results_come_one_by_one():
+    def doubled(items):
+        assert type(items) is list
+        return [(2 * item, len(items)) for item in items]
+
+    results, sizes = zip(*tg.imap(doubled, range(1000), batch_size=16), strict=True)
+    assert list(results) == list(range(0, 2000, 2))
+    assert max(sizes) == 16
+    assert sizes.count(16) > 800
+
+
+def test_a_list_holds_any_input_and_an_array_gives_its_rows():
+    inputs = [np.full(100_000, 0), tg.put(np.full(100_000, 1)), *[np.full(100_000, 2)] * 6]
+    rows = tg.imap(lambda items: np.stack(items) + 1, inputs, batch_size=4)
+    assert [int(row.mean()) for row in rows] == [1, 2, *[3] * 6]
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (lambda: 1 / 0, ZeroDivisionError),
+        (lambda: os._exit(1), WorkerCrashedError),
+        (lambda: time.sleep(600), TaskTimeoutError),
+    ],
+    ids=["raises", "crashes", "hangs"],
+)
+def test_a_list_is_split_until_its_bad_item_fails_alone(fault, expected):
+    def negated(items):
+        return [fault() if item == 5 else -item for item in items]
+
+    options = {"batch_size": 4, "timeout_s": 1, "max_retries": 0, "return_exceptions": True}
+    results = list(tg.imap(negated, range(12), **options))
+    assert isinstance(results[5], expected)
+    assert results[5].item_index == 5
+    assert results[:5] + results[6:] == [-item for item in range(12) if item != 5]
+
+
+def test_lists_that_run_out_of_memory_stay_halved(tmp_path):
+    class OutOfMemoryError(RuntimeError):
+        """Named as a GPU library's is."""
+
+    def fitting(items):
+        if len(items) > 8:
+            note(tmp_path / "failures", len(items))
+            raise OutOfMemoryError
+        return items
+
+    assert list(tg.imap(fitting, range(2000), batch_size=32, max_workers=1)) == list(range(2000))
+    assert 1 <= len((tmp_path / "failures").read_text().split()) <= 4
+
+
+@pytest.mark.parametrize(
+    ("work", "text"),
+    [(lambda items: items * 2, "It was given"), (lambda items: dict.fromkeys(items), "a dict")],
+)
+def test_anything_but_a_result_for_each_item_ends_the_map(work, text):
+    with pytest.raises(ValueError, match=text):
+        list(tg.imap(work, range(9), batch_size=4, return_exceptions=True))
+
+
+def test_lists_are_kept_item_by_item(tmp_path):
+    log = tmp_path / "log"
+
+    def twice(items):
+        note(log, " ".join(map(str, items)))
+        return [2 * item for item in items]
+
+    run = functools.partial(tg.imap, twice, cache=tmp_path / "cache")
+    assert list(run(["a", "b", "c"], batch_size=2)) == ["aa", "bb", "cc"]
+    log.unlink()
+    assert list(run(["new", "a", "b", "c"], batch_size=3)) == ["newnew", "aa", "bb", "cc"]
+    assert log.read_text() == "new\n"
+    assert list(run(["a"])) == [["aa"]]
+
+
+def test_max_workers_bounds_the_calls_that_run_at_once():
+    def interval(_):
+        began = time.monotonic()
+        time.sleep(0.03)
+        return began, time.monotonic()
+
+    times = [each for pair in sorted(tg.imap(interval, range(8), max_workers=1)) for each in pair]
+    assert times == sorted(times)
+
+
+def test_another_stages_crashes_cost_no_instance(tmp_path, engine_name):
+    if engine_name == "ray":
+        pytest.skip("On Ray, maps share their workers.")
+
+    class Model:
+        def __init__(self):
+            note(tmp_path / "loads", os.getpid())
+
+        def __call__(self, item):
+            return item
+
+    def parse(item):
+        time.sleep(0.03)
+        return os._exit(1) if item % 5 == 4 else item
+
+    parsed = tg.imap(parse, range(15), max_retries=0, return_exceptions=True)
+    good = (item for item in parsed if not isinstance(item, Exception))
+    assert list(tg.imap(Model, good, max_workers=1)) == [i for i in range(15) if i % 5 != 4]
+    assert len((tmp_path / "loads").read_text().split()) == 1
+
+
+def test_a_seed_gives_the_same_numbers_on_any_workers_and_after_a_crash(tmp_path):
+    held = np.random.default_rng()
+
+    def draw(item):
+        import random
+
+        numbers = random.random(), np.random.random(), held.random()
+        if item == 30 and not (tmp_path / "crashed").exists():
+            (tmp_path / "crashed").touch()
+            os._exit(1)
+        return numbers
+
+    first = list(tg.imap(draw, range(200), seed=7))
+    assert (tmp_path / "crashed").exists()
+    assert len({number for numbers in first for number in numbers}) == 600
+    assert list(tg.imap(draw, [tg.put(0), *range(1, 200)], seed=7, max_workers=1)) == first
+    assert not set(tg.imap(draw, range(200), seed=8)) & set(first)
+
+
+def test_a_seeded_map_resumes_and_leaves_later_calls_random(tmp_path):
+    def draw(_):
+        return np.random.random()
+
+    run = functools.partial(tg.imap, draw, max_workers=1)
+    whole, after = list(run([0] * 6, seed=1)), next(run([0]))
+    assert list(run([0] * 3, seed=1, cache=tmp_path)) == whole[:3]
+    assert list(run([0] * 6, seed=1, cache=tmp_path)) == whole
+    assert list(run([0] * 6, seed=2, cache=tmp_path)) != whole
+    assert list(run([0] * 6, seed=1)) == whole
+    assert next(run([0])) != after
+    with pytest.raises(ValueError, match="cannot go with batch_size"):
+        run([0], seed=1, batch_size=2)
