@@ -181,14 +181,15 @@ def test_trial_that_is_preempted_while_it_restores_goes_on(run):
 
 def test_an_actor_pool_that_does_not_fit_shrinks_and_finishes(run):
     run("""
-        import time, ray, ray.data, ray.util.state
+        import ray, ray.data, ray.util.state
+        from ray._common.test_utils import wait_for_condition
 
         class Model:
             def __init__(self):
                 self.weights = b"x" * 400_000_000
 
             def __call__(self, batch):
-                time.sleep(0.05)
+                wait_for_condition(lambda: any(actor.num_restarts for actor in ray.util.state.list_actors(detail=True)), 60)
                 return batch
 
         ray.init(num_cpus=4, memory="1200MB")
