@@ -264,3 +264,11 @@ def test_a_strategy_takes_default_as_its_group():
 def test_a_task_may_use_another_librarys_class_with_the_name_of_ours():
     other = type("RemoteFunction", (), {"value": 7})()
     assert tg.get(tg.remote(lambda: other.value).remote()) == 7
+
+
+def test_a_references_private_callback_gets_the_value_or_the_error():
+    heard, invert = [], tg.remote(lambda x: 1 / x)
+    for count, given in enumerate((2, 0), 1):
+        invert.remote(given)._on_completed(heard.append)
+        eventually(lambda count=count: len(heard) == count)
+    assert heard[0] == 0.5 and isinstance(heard[1], ZeroDivisionError)

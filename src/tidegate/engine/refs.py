@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
 from tidegate import _doubts
@@ -42,6 +42,16 @@ class ObjectRef(Generic[T_co]):
         if _doubts.is_pacing:
             _doubts.before_wait((self,))
         return asyncio.wrap_future(self.future())
+
+    def _on_completed(self, py_callback: Callable[[Any], object]) -> Self:
+        """Ray's way, which libraries use, to be called with the value or with the error."""
+
+        def call(done: Future[T_co]) -> None:
+            error = done.exception()
+            py_callback(done.result() if error is None else error)
+
+        self.future().add_done_callback(call)
+        return self
 
     def task_id(self) -> TaskID:
         """Return the id of the task or actor call that makes the value."""
