@@ -82,8 +82,13 @@ class Watcher:
         self._outside, self._opens = outside, Opens()
         self._retained = Retained(outside.name)
         self._folder = ""
+        self.is_on_a_loop = False
+        """Then no frame marks where a call begins, and what is in doubt counts as its own."""
         self.encoded = b""
         """What the last call has read."""
+        self.inputs: set[str] = set()
+        self.outputs: set[str] = set()
+        """Its files, by their real paths."""
 
     def follow(self, function: Any) -> None:
         self._retained.follow(function)
@@ -92,21 +97,31 @@ class Watcher:
         self, function: Callable[..., Any], args: Any, kwargs: Any, is_setup: bool = False
     ) -> Any:
         """With `is_setup`, what it reads counts for all later calls."""
-        global _seen, _watcher
-        outside, seen, self.encoded = self._outside, Seen(), b""
         given = names.named_by(names.texts_in((args, kwargs, is_setup and function)))
+        end = self.begin([given], is_setup)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            end()
+
+    def begin(self, given: list[names.Named], is_setup: bool = False) -> Callable[[], None]:
+        """Watch until the function that this returns is called."""
+        global _seen, _watcher
+        named, seen, self.encoded = [*given, self._outside.named], Seen(), b""
         self._folder, module_count = _getcwd(), len(sys.modules)
-        for path in (*given.files, *outside.named.files):
-            seen.add("file", path)
-        self._opens.begin([given, outside.named], outside.is_native)
+        for each in named:
+            for path in each.files:
+                seen.add("file", path)
+        self._opens.begin(named, self._outside.is_native)
         states, argv = self._random_states(), sys.argv
         outer, _seen, _watcher, sys.argv = (_seen, _watcher), seen, self, _Arguments(argv)
-        try:
-            result = function(*args, **kwargs)
-        finally:
+
+        def end() -> None:
+            global _seen, _watcher
             (_seen, _watcher), sys.argv = outer, argv
             self._finish(seen, states, module_count, is_setup)
-        return result
+
+        return end
 
     def _random_states(self) -> list[Any]:
         sources = [source.get_state() for source in generators.process_wide()]
@@ -119,6 +134,7 @@ class Watcher:
             seen.add(kind, path)
         grown = (p for p in seen.appended if reads.is_edited(p, seen.paths.get(("file", p), b"")))
         written |= {os.path.realpath(path) for path in (*seen.written, *grown)} - inputs
+        self.inputs, self.outputs = inputs, written
         paths = [
             _as_it_was(kind, path, stamp)
             for (kind, path), stamp in seen.paths.items()
@@ -201,6 +217,7 @@ def _is_the_calls(depth: int) -> bool:
     ).f_code.co_filename
     if file.startswith(_NOT_THE_CALLS) or file.endswith("linecache.py") or _inside.is_set:
         return False
+    has_a_root = _watcher is None or not _watcher.is_on_a_loop
     # Our frames lie beneath the call's. One that lies above them is the call's use of the engine.
     is_ours = _libraries.is_our_file(file) or frame.f_globals.get("__name__", "").startswith("ray.")
     if is_ours or (frame.f_code.co_name == "<module>" and _is_librarys(frame.f_code)):
@@ -208,7 +225,9 @@ def _is_the_calls(depth: int) -> bool:
     while (frame := frame.f_back) is not None and frame.f_code is not Watcher.run.__code__:
         was_ours, is_ours = is_ours, _libraries.is_our_file(frame.f_code.co_filename)
         code = frame.f_code
-        if (was_ours and not is_ours) or (code.co_name == "<module>" and _is_librarys(code)):
+        if (was_ours and not is_ours and has_a_root) or (
+            code.co_name == "<module>" and _is_librarys(code)
+        ):
             return False
     return True
 

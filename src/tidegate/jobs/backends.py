@@ -64,8 +64,11 @@ class Lanes(Protocol):
 
     def finish(self, batch: Batch, outcome: Reply | BaseException) -> None: ...
 
-    def always_notes_start(self, batch: Batch) -> bool:
-        """Say whether a batch that no journal knows has surely not begun."""
+    def is_blameless(self, batch: Batch) -> bool:
+        """Say whether a batch whose actor has died, and that no journal knows, runs again free."""
+
+    def cause(self, batch: Batch, error: BaseException) -> BaseException:
+        """Return what the engine's error for a batch means for its call."""
 
     def interrupt(self, batch: Batch, force: bool) -> None: ...
 
@@ -122,14 +125,15 @@ class TaskLanes:
         limit: int | None = None,
         is_elastic: bool = False,
         stage: str | None = None,
+        queues: bool = True,
     ) -> None:
-        """Without a `limit`, one batch waits in the engine for each that can run.
+        """If it `queues` and has no `limit`, one batch waits in the engine for each that can run.
 
         If `is_elastic`, more are sent whenever there is room, as when calls lend out their CPUs.
         The workers of a `stage` run nothing else, so no other work's timeout or crash ends them.
         """
         self._engine, self._limit, self._is_elastic = engine, limit, is_elastic
-        self._name = options.get("name")
+        self._name, self._depth = options.get("name"), 2 if queues else 1
         self._spec, self.retry_on = opts.task_spec("run_batch", False, options)
         if stage is not None and engine.name == "embedded":  # Ray soon ends workers that idle.
             self._spec = _in_stage(self._spec, stage)
@@ -149,7 +153,7 @@ class TaskLanes:
     def _recall(self) -> bool:
         """Short maps in a row need not each ask how large the cluster is."""
         width, look_at = _widths.get((id(self._engine), self._spec.needs.demand), (0, 0.0))
-        self.width, self._max_open, self._look_at = width, 2 * width, look_at
+        self.width, self._max_open, self._look_at = width, self._depth * width, look_at
         return not self._is_elastic and self._engine.name != "ray" and time.monotonic() < look_at
 
     def _look(self) -> None:
@@ -159,7 +163,7 @@ class TaskLanes:
         self._spreads = nodes > 1 and self._engine.name == "ray"
         self.width = max(1, total)
         beyond = (free if demand else self._open) if self._is_elastic else 0
-        self._max_open = max(2 * self.width, self._open + beyond if beyond else 0)
+        self._max_open = max(self._depth * self.width, self._open + beyond if beyond else 0)
         now = time.monotonic()
         gap_s = (
             0 if beyond else min(100 * (now - began), _MAX_LOOK_GAP_S)
@@ -203,8 +207,11 @@ class TaskLanes:
         if self._memory and isinstance(outcome, Reply):
             self._memory.note_peak(outcome.peak_bytes)
 
-    def always_notes_start(self, batch: Batch) -> bool:
+    def is_blameless(self, batch: Batch) -> bool:
         return False
+
+    def cause(self, batch: Batch, error: BaseException) -> BaseException:
+        return error
 
     def interrupt(self, batch: Batch, force: bool) -> None:
         self._engine.cancel(batch.ref, force, True)
@@ -299,8 +306,11 @@ class ActorLanes:
             self._processes.remove(process)
             self._processes.append(self._new_process())
 
-    def always_notes_start(self, batch: Batch) -> bool:
-        return bool(batch.lane.has_journal)
+    def is_blameless(self, batch: Batch) -> bool:
+        return bool(batch.lane.has_journal)  # Its process had died before it began.
+
+    def cause(self, batch: Batch, error: BaseException) -> BaseException:
+        return error
 
     def interrupt(self, batch: Batch, force: bool) -> None:
         kill(batch.lane.actor)

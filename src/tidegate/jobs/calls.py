@@ -38,12 +38,19 @@ class Work:
         self.logging = log_settings.latest()
         self.batch_size = self.least_size = 1
         self.lists: Lists | None = None
+        self.is_paced = False
+        """Each call, or list, is sent by itself, and only the runner retries it."""
         self._call_s: float | None = None
         if (known := _paces.get(shipped.shipment.id)) and known[1] < _LEAST_BATCH_S:
             self.note_pace(known[0], known[0] * known[1])
 
+    def send_one_by_one(self) -> None:
+        self.is_paced, self.batch_size, self.least_size = True, 1, 1
+
     def note_pace(self, calls: int, duration_s: float) -> None:
         """Slow calls count at once. Fast ones must prove themselves, a few batches long."""
+        if self.is_paced:
+            return
         call_s = max(duration_s / calls, 1e-7)
         self._call_s = max(call_s, (call_s + (self._call_s or call_s)) / 2)
         proven = max(self.batch_size, _GROWTH * calls)
@@ -152,10 +159,11 @@ class Batch:
         self.ticket, self.work, self.sent_at = ticket, calls[0].work, sent_at
         self.calls = calls
         """Those that are neither finished nor taken back."""
-        self.is_single = len(calls) == 1 == calls[0].count
+        self.first_index = calls[0].index
+        self.is_single = len(calls) == 1 == calls[0].count and not self.work.is_paced
         """The engine then retries it by itself, as any task."""
         self.finished = 0
-        self.is_sealed = self.work.lists is not None
+        self.is_sealed = self.work.lists is not None or self.work.is_paced
 
     def take_apart(self) -> list[Call]:
         """Return its calls, each by itself from now on."""

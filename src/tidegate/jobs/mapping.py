@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator, Iterable, Sized
+import inspect
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sized
 from typing import Any, Literal, Protocol, TypeVar, overload
 
 from tidegate.api import checks
@@ -27,6 +28,14 @@ class _Instance(Protocol[X_contra, T_co]):
 def imap(
     work: Any, inputs: Iterable[Any], *, batch_size: int, **options: Any
 ) -> Generator[Any, None, None]: ...
+@overload
+def imap(
+    work: type[_Instance[X, Awaitable[T]]] | Callable[[X], Awaitable[T]],
+    inputs: Iterable[X | ObjectRef[X]],
+    *,
+    return_exceptions: Literal[False] = False,
+    **options: Any,
+) -> Generator[T, None, None]: ...
 @overload
 def imap(
     work: type[_Instance[X, T]],
@@ -96,6 +105,9 @@ def imap(
     return_exceptions: bool = False,
     batch_size: int | None = None,
     max_workers: int | None = None,
+    max_concurrency: int | None = None,
+    rate_limit: str | None = None,
+    retry_backoff_s: float | None = None,
     seed: int | None = None,
     **options: Any,
 ) -> Generator[Any, None, None]:
@@ -105,8 +117,8 @@ def imap(
     Closing the generator, or dropping it, cancels the rest.
 
     Args:
-        work: A function; or a class, which is built once in each worker and whose instance is
-            then called. `functools.partial(Class, ...)` gives its constructor arguments.
+        work: A function, plain or async; or a class, which is built once in each worker and
+            whose instance is then called. `functools.partial(Class, ...)` gives it arguments.
         inputs: Any iterable, endless ones too. A reference arrives as its value.
         ordered: Whether results come in the order of the inputs, or as they are made.
         progress: Whether to show a bar, and a last line with the counts and the peak memory.
@@ -114,12 +126,15 @@ def imap(
             its `item_index` says which item it was.
         batch_size: With this, `work` is given lists of at most so many items, and returns a result
             for each. Items are still yielded, kept and failed one by one.
-        max_workers: At most so many calls run at once.
+        max_workers: At most so many processes run calls at once.
+        max_concurrency: For async work, how many calls run at once over all processes.
+        rate_limit: How often a call may start, retries included: "100/s", "500/min" or "1000/h".
+        retry_backoff_s: The pause before an item's first retry. It doubles with each.
         seed: With this, an item's random numbers depend on the seed and its index alone.
         options: Those of `@remote`, for each item: `timeout_s`, `cache` and the rest.
     """
     # Before `init`, so that workers which are forked from this process have these modules.
-    from tidegate.jobs import backends, lists, messages, runner, stream, submitting
+    from tidegate.jobs import backends, lists, messages, pacing, runner, stream, submitting
 
     for name, value in (
         ("ordered", ordered),
@@ -127,7 +142,11 @@ def imap(
         ("return_exceptions", return_exceptions),
     ):
         checks.flag(value, name)
-    for name, count in (("batch_size", batch_size), ("max_workers", max_workers)):
+    for name, count in (
+        ("batch_size", batch_size),
+        ("max_workers", max_workers),
+        ("max_concurrency", max_concurrency),
+    ):
         if count is not None:
             checks.count(count, name, 1)
     if isinstance(work, RemoteFunction | ActorClass):
@@ -135,7 +154,15 @@ def imap(
         work, options = work._code.target, {**work._options, **options}
         if is_actor and not _is_built(work):
             raise TypeError(f"imap calls an instance of {work.__name__}, so give it a __call__.")
-    submitting.check_function(work, "imap")
+    submitting.check_function(work, "imap", may_be_async=True)
+    is_async = _is_async(work)
+    _check_kind(is_async, batch_size, seed, max_concurrency)
+    pace = None
+    if is_async or rate_limit is not None or retry_backoff_s is not None:
+        pace = pacing.Pacing(
+            0.0 if rate_limit is None else pacing.interval_s(rate_limit),
+            checks.amount(retry_backoff_s or 0, "retry_backoff_s"),
+        )
     options, style = submitting.task_options(options, "imap"), messages.Style(0)
     if _is_built(work):
         style |= messages.Style.BUILT
@@ -145,12 +172,20 @@ def imap(
         raise TypeError(f"imap takes an iterable of inputs, not {inputs!r}.")
     now = engine()
     if seed is not None:
-        inputs, style = _seeded(inputs, seed, batch_size), style | messages.Style.SEEDED
+        inputs, style = _seeded(inputs, seed), style | messages.Style.SEEDED
     submitter = submitting.Submitter(now, options)
-    stage = submitting.name_of(work) if _is_built(work) else None
-    places = backends.TaskLanes(now, options, max_workers, stage=stage)
+    places: backends.Lanes
+    if is_async:
+        from tidegate.jobs.loop_lanes import DEFAULT_CONCURRENCY, LoopLanes
+
+        places = LoopLanes(now, options, max_concurrency or DEFAULT_CONCURRENCY, max_workers)
+    else:
+        stage = submitting.name_of(work) if _is_built(work) else None
+        places = backends.TaskLanes(now, options, max_workers, stage=stage, queues=not rate_limit)
     sent = submitter.work(work, style | messages.Style.LISTS if batch_size else style)
     sent.lists = lists.Lists(batch_size) if batch_size else None
+    if pace is not None:
+        sent.send_one_by_one()
     items = stream.Stream(submitter, places, sent, inputs, ordered)
     start = functools.partial(
         runner.Runner,
@@ -159,19 +194,41 @@ def imap(
         store=submitter.store,
         measures_memory=progress,
         prints_bare=False,
+        pacing=pace,
     )
     return items.results(start, return_exceptions, total, progress)
 
 
-def _seeded(inputs: Iterable[Any], seed: int, batch_size: int | None) -> Iterable[Any]:
+def _is_async(work: Any) -> bool:
+    called = work.func if isinstance(work, functools.partial) else work
+    kind = called if isinstance(called, type) else type(called)
+    return inspect.iscoroutinefunction(called) or inspect.iscoroutinefunction(kind.__call__)
+
+
+def _check_kind(
+    is_async: bool, batch_size: int | None, seed: int | None, max_concurrency: int | None
+) -> None:
+    if seed is not None and (is_async or batch_size):
+        raise ValueError(
+            "seed= cannot go with batch_size= or async work, whose items draw from one generator. "
+            "Put a seed into each item, and make its generator from that."
+        )
+    if is_async and batch_size:
+        raise ValueError(
+            "batch_size= cannot go with async work. Give it lists as its items, or call "
+            "asyncio.run() from a plain function."
+        )
+    if max_concurrency and not is_async:
+        raise ValueError(
+            "max_concurrency= is for an `async def`. A plain function runs once at a time in each "
+            "worker: give max_workers=, and for more of them than CPUs, a num_cpus= below 1."
+        )
+
+
+def _seeded(inputs: Iterable[Any], seed: int) -> Iterable[Any]:
     from tidegate.jobs.seeding import Seeded
     from tidegate.jobs.submitting import by_value
 
-    if batch_size is not None:
-        raise ValueError(
-            "seed= cannot go with batch_size=, since the items of a list draw from one generator. "
-            "Put a seed into each item, and make its generator from that."
-        )
     if current.is_inline():
         raise ValueError(
             "seed= needs worker processes, since on the inline engine all calls share one "

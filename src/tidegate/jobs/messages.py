@@ -145,3 +145,7 @@ class Reply(NamedTuple):
     reads_of_last: bytes = b""
     node_without_journals: str | None = None
     setup_error: bytes | None = None
+    retry_after_s: float = 0.0
+    """What the last error's header asks for."""
+    is_late: bool = False
+    """Its one call, an async one, has passed its timeout."""

@@ -23,6 +23,7 @@ from tidegate.exceptions import (
 from tidegate.jobs import packing
 from tidegate.jobs.calls import Call, Span, Work
 from tidegate.jobs.messages import ERROR, UNPACKED
+from tidegate.jobs.pacing import Pacing
 from tidegate.serialization import attachments
 from tidegate.serialization.attachments import Packed, Parcel
 from tidegate.serialization.errors import earns_retry
@@ -47,7 +48,10 @@ class Counts:
 
 
 class Outcomes:
-    def __init__(self, max_retries: int, retry_on: RetryOn, store: Store | None) -> None:
+    def __init__(
+        self, max_retries: int, retry_on: RetryOn, store: Store | None, pacing: Pacing | None
+    ) -> None:
+        self._pacing = pacing
         self._max_retries, self._retry_on, self._store = max_retries, retry_on, store
         self.counts = Counts()
         self.finished: list[Call] = []
@@ -77,7 +81,11 @@ class Outcomes:
         return True
 
     def take_records(
-        self, calls: list[Call], records: list[Any], reads_of_last: bytes = b""
+        self,
+        calls: list[Call],
+        records: list[Any],
+        reads_of_last: bytes = b"",
+        retry_after_s: float = 0.0,
     ) -> None:
         """A result is in the cache before anybody is given it."""
         entries, finished, done = [], self.finished, 0
@@ -97,7 +105,7 @@ class Outcomes:
                         record,
                     )
                 elif type(record) is bytes and record[0] == _ERROR:
-                    self._take_error(call, packing.load_error(record))
+                    self._take_error(call, packing.load_error(record), retry_after_s)
                     call.result_bytes = len(record) if call.error else 0
                     continue
                 else:
@@ -145,27 +153,39 @@ class Outcomes:
     def _may_retry(self, call: Call) -> bool:
         return not call.is_dropped and not 0 <= self._max_retries <= call.retries
 
-    def _take_error(self, call: Call, error: BaseException) -> None:
+    def _take_error(self, call: Call, error: BaseException, retry_after_s: float) -> None:
         if self._may_retry(call) and earns_retry(error, self._retry_on):
             self._note_retry(call, 1)
             _tell_of_retry(call, error)
-            self.again.append(call)
+            self.retry(call, retry_after_s)
         else:
             self.fail(call, error)
 
+    def retry(self, call: Call, least_pause_s: float = 0.0) -> None:
+        if self._pacing is None:
+            self.again.append(call)
+        else:
+            self._pacing.pause(call, least_pause_s)
+
+    def take_timeout(self, call: Call, record: Any) -> None:
+        """For an async call. If it was cancelled, its record shows where."""
+        has_raised = type(record) is bytes and record[0] == _ERROR
+        where = f"\n{packing.load_error(record).traceback_str}" if has_raised else ""
+        self.take_death(call, TaskTimeoutError(f"{call.work.name}() passed its timeout_s.{where}"))
+
     def take_death(self, call: Call, error: BaseException) -> None:
-        """For the call that was running as a batch of several failed."""
+        """For the call that was running as a batch failed, which the engine does not retry."""
         is_crash = isinstance(error, WorkerCrashedError)
         is_timeout = isinstance(error, TaskTimeoutError) and earns_retry(error, self._retry_on)
         if self._may_retry(call) and (
             is_crash or is_timeout or isinstance(error, OutOfMemoryError)
         ):
             # Whether the memory was this call's own shows only when it runs alone, so that is free.
-            self._note_retry(call, is_crash or is_timeout)
+            self._note_retry(call, is_crash or is_timeout or call.is_alone)
             if is_crash or is_timeout:  # The engine tells of a memory kill itself.
                 _tell_of_retry(call, error)
             call.is_alone = True
-            self.again.append(call)
+            self.retry(call)
         else:
             self.fail(call, error)
 

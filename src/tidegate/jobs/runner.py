@@ -38,6 +38,7 @@ from tidegate.jobs.journal import Progress, Ticket
 from tidegate.jobs.lists import Lists
 from tidegate.jobs.messages import Order, Reply, managers_authkey
 from tidegate.jobs.outcomes import Outcomes
+from tidegate.jobs.pacing import Pacing
 from tidegate.jobs.worker import SLICE_S
 
 if TYPE_CHECKING:
@@ -69,11 +70,13 @@ class Runner:
         store: Store | None = None,
         measures_memory: bool = False,
         prints_bare: bool = True,
+        pacing: Pacing | None = None,
     ) -> None:
         """`deliver` gets the calls that have ended, on our thread, but for dropped ones."""
         self.engine, self.lanes, self._deliver = engine, lanes, deliver
         self._measures_memory, self._prints_bare = measures_memory, prints_bare
-        self._outcomes = Outcomes(lanes.max_retries, lanes.retry_on, store)
+        self._pacing = pacing
+        self._outcomes = Outcomes(lanes.max_retries, lanes.retry_on, store, pacing)
         self.counts = self._outcomes.counts
         self.may_start: Callable[[Call], bool] | None = None
         """Lets a front end hold calls back. It must `wake` us when it would answer otherwise."""
@@ -239,8 +242,11 @@ class Runner:
         is_timed = (
             self.queue or self.readers or not self.has_room or self._is_aborted or self._unsealed()
         )
+        wait_s = _TICK_S if is_timed else None
+        if self._pacing and (is_timed or self._pacing.has_paused):
+            wait_s = self._pacing.wait_s(_TICK_S)
         with contextlib.suppress(queue.Empty):
-            self._events.get(timeout=_TICK_S if is_timed else None)()
+            self._events.get(timeout=wait_s)()
             while self._failure is None and not self._events.empty():
                 self._events.get()()
 
@@ -268,6 +274,7 @@ class Runner:
         batches, self._batches = self._batches, {}
         for call in [
             *self._outcomes.again,
+            *(self._pacing.take_due(is_all=True) if self._pacing else ()),
             *(c for batch in batches.values() for c in batch.calls),
         ]:
             self._outcomes.fail(call, copy.copy(error))
@@ -304,12 +311,16 @@ class Runner:
                 lists = waiting[0].work.lists
                 if lists and len(self._batches) >= self.lanes.width and not lists.is_full(waiting):
                     return  # It could not start now, so it may as well fill up.
+                if self._pacing and not self._pacing.take_turn():
+                    return
                 self._send(lists.take(waiting) if lists else self._next_calls(room))
             else:
                 return
 
     def _requeue(self) -> None:
         again, waiting = self._outcomes.again, self.queue
+        if self._pacing:
+            again += self._pacing.take_due()
         if again:
             last = max(again, key=_index)
             while waiting and waiting[0].index < last.index and waiting[0].work is last.work:
@@ -429,7 +440,11 @@ class Runner:
         self.counts.peak_bytes = max(self.counts.peak_bytes, reply.peak_bytes)
         records = reply.records
         if batch.work.lists and len(records) < len(calls):
-            self._halve(batch, batch.work.lists, packing.load_error(records[0]))
+            error = packing.load_error(records[0])
+            self._halve(batch, batch.work.lists, error, reply.retry_after_s)
+            return
+        if reply.is_late:
+            outcomes.take_timeout(calls[0], records[0])
             return
         batch.work.note_pace(len(records), reply.duration_s)
         if batch.is_single:
@@ -441,7 +456,7 @@ class Runner:
             outcomes.again.append(span)
             batch.calls = [span.split_off(len(records))]
         records, calls = records[batch.finished :], batch.take_apart()
-        outcomes.take_records(calls, records, reply.reads_of_last)
+        outcomes.take_records(calls, records, reply.reads_of_last, reply.retry_after_s)
         outcomes.again += calls[len(records) :]
 
     def _take_failure(self, batch: Batch, error: BaseException) -> None:
@@ -449,12 +464,13 @@ class Runner:
         progress = self._journals.seal([batch.ticket])[0].get(batch.ticket.serial)
         if progress is not None:
             self._take_progress(batch, progress)
-        elif isinstance(error, RayActorError) and self.lanes.always_notes_start(batch):
-            outcomes.again += batch.calls  # Its process had died before.
+        elif isinstance(error, RayActorError) and self.lanes.is_blameless(batch):
+            outcomes.again += batch.calls
             return
         if not batch.calls:
             return
-        if batch.work.lists and not batch.is_single:
+        error = self.lanes.cause(batch, error)
+        if batch.work.lists and len(batch.calls) > 1:
             self._halve(batch, batch.work.lists, error)
             return
         culprit, *others = batch.take_apart()
@@ -465,9 +481,10 @@ class Runner:
         else:
             outcomes.take_death(culprit, error)
 
-    def _halve(self, batch: Batch, lists: Lists, error: BaseException) -> None:
+    def _halve(self, batch: Batch, lists: Lists, error: BaseException, pause_s: float = 0) -> None:
         lists.halve(batch.calls, error)
-        self._outcomes.again += batch.calls
+        for call in batch.calls:
+            self._outcomes.retry(call, pause_s)
 
     # Taking back
 

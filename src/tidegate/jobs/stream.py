@@ -12,7 +12,7 @@ from typing import Any
 from tidegate import _progress_marks
 from tidegate._sizes import MIB
 from tidegate.exceptions import RaySystemError
-from tidegate.jobs.backends import TaskLanes
+from tidegate.jobs.backends import Lanes
 from tidegate.jobs.calls import Call, Work
 from tidegate.jobs.reading import Reader
 from tidegate.jobs.report import SHOW_EVERY_S, Report, naming_its_item
@@ -36,7 +36,7 @@ class Stream:
     def __init__(
         self,
         submitter: Submitter,
-        lanes: TaskLanes,
+        lanes: Lanes,
         work: Work,
         inputs: Iterable[Any],
         ordered: bool,

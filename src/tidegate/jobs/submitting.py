@@ -57,15 +57,15 @@ def task_options(options: opts.Options, what: str) -> dict[str, Any]:
     return given
 
 
-def check_function(function: Any, what: str) -> None:
+def check_function(function: Any, what: str, may_be_async: bool = False) -> None:
     if not callable(function):
         raise TypeError(f"{what} takes a function or a class, not {function!r}.")
-    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+    if inspect.iscoroutinefunction(function) and not may_be_async:
         raise ValueError(
             f"{name_of(function)} is an `async def`, which {what} cannot call. Call it with "
             "asyncio.run() from a plain function."
         )
-    if inspect.isgeneratorfunction(function):
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise ValueError(
             f"{name_of(function)} yields, and {what} gives one result a call. Return a list."
         )

@@ -17,7 +17,7 @@ from tidegate.debugging import log_settings
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef
-from tidegate.jobs import journal, lists
+from tidegate.jobs import journal, lists, pacing
 from tidegate.jobs.messages import (
     ERROR,
     UNPACKED,
@@ -46,10 +46,10 @@ SLICE_S = 0.1
 _MAX_LOADED = 256
 _PACKED = frozenset({bytes, Parcel, Argument})
 
-_runs: dict[str, _Run] = {}
+_runs: dict[str, Run] = {}
 
 
-class _Run:
+class Run:
     """What a worker keeps between the batches of one `imap`, pool or executor."""
 
     def __init__(self) -> None:
@@ -65,6 +65,7 @@ class _Run:
         self.arguments: dict[str, Any] = {}
         self.watcher: Watcher | None = None
         self.seeder: Seeder | None = None
+        self._packer: attachments.Packer | None = None
         self.plain = attachments.PlainPickler()
 
     def load(self, packed: Any) -> Any:
@@ -74,6 +75,24 @@ class _Run:
         if type(packed) is Parcel:  # A map's calls see its caller as it was when the map began.
             self._enter()
         return value
+
+    def load_input(self, sent: Any) -> Any:
+        return self.load(sent) if type(sent) in _PACKED else sent
+
+    def result_record(self, result: Any, name: str, read: bytes) -> bytes | Parcel:
+        if self._packer is None:  # What a cache keeps must load on either engine.
+            self._packer = attachments.NamingPacker(
+                self.pickler if self.watcher is None else Pickler, self.names
+            )
+        record = _result_record(result, name, self._packer)
+        return read + record if type(record) is bytes else record
+
+    def error_record(self, error: BaseException, name: str) -> bytes:
+        packer = _ErrorPacker(Pickler, self.names)
+        _, packed = pack_error(
+            error, name, lambda part: b"".join(attachments.flatten(packer.pack(part)))
+        )
+        return ERROR + packed
 
     def _enter(self) -> None:
         for state in self.states:
@@ -95,7 +114,7 @@ class _Run:
         return root
 
     def function_for(self, order: Order) -> Callable[[Any], Any]:
-        style, work = Style(order.style), order.work
+        style, work, self._packer = Style(order.style), order.work, None
         if self.work_id != (work.id, style, order.pickled_outside, order.work_number):
             self.work_id, self.function, self.states = None, None, []
             self.loaded.clear()
@@ -162,14 +181,14 @@ def _adapted(function: Any, style: Style) -> Callable[[Any], Any]:
     return timeouts.timed(adapted)
 
 
-def _run_of(order: Order) -> _Run:
+def _run_of(order: Order) -> Run:
     key = f"{order.run}{threading.get_ident()}" if current.is_inline() else order.run
     run = _runs.get(key)
     if run is None:
         for name, other in list(_runs.items()):
             if other.writer is None:  # Nothing will tell us of its end.
                 _runs.pop(name, None)
-        run = _runs[key] = _Run()
+        run = _runs[key] = Run()
     if run.writer is None:
         run.writer = journal.Writer.find(order.journals)
         if run.writer is not None:
@@ -191,7 +210,7 @@ def _engine() -> Engine:
     return current.engine
 
 
-def _adopt(authkey: bytes | None) -> None:
+def adopt(authkey: bytes | None) -> None:
     if authkey is not None:
         import multiprocessing
 
@@ -202,7 +221,7 @@ def run_batch(sent: Order | bytes, *arguments: Any) -> tuple[Any, ...]:
     """Return a `Reply`'s parts, which are quicker to pickle than it."""
     timeouts.pause()
     order: Order = pickle.loads(sent) if isinstance(sent, bytes) else sent
-    _adopt(order.authkey)
+    adopt(order.authkey)
     run = _run_of(order)
     run.arguments = dict(zip(order.ref_ids, arguments, strict=True))
     process.apply(order.caller)
@@ -215,29 +234,25 @@ def run_batch(sent: Order | bytes, *arguments: Any) -> tuple[Any, ...]:
             run.seeder.end()
 
 
-def _run_batch(order: Order, run: _Run) -> Reply:
+def _run_batch(order: Order, run: Run) -> Reply:
     if order.measures_memory and not run.is_measured:
         run.is_measured = True
         meminfo.reset_peak()
     try:
         function = run.function_for(order)
     except Exception as error:
-        return Reply([], False, 0.0, 1, setup_error=_error_record(error, order.name, run))
+        return Reply([], False, 0.0, 1, setup_error=run.error_record(error, order.name))
     if order.logging is not None and not current.is_inline():
         log_settings.receive(*order.logging)
     writer, inputs, began = run.writer, order.inputs, time.monotonic()
     is_list = order.style & Style.LISTS.value
     attempts = writer.begin(order.ticket, 1 if is_list else len(inputs)) if writer else 0
-    # What a cache keeps must load on either engine.
-    watcher = run.watcher
-    packer = attachments.NamingPacker(run.pickler if watcher is None else Pickler, run.names)
-
-    batch = _Batch(order, run, function, packer)
+    watcher, batch = run.watcher, _Batch(order, run, function)
     if is_list:
         try:
             batch.call_together(inputs)
         except lists.NotOneEachError as error:
-            return Reply([], False, 0.0, 1, setup_error=_error_record(error, order.name, run))
+            return Reply([], False, 0.0, 1, setup_error=run.error_record(error, order.name))
     elif writer is not None and attempts and len(inputs) > 1:
         with (
             writer.map(order.ticket) as mapping,
@@ -252,17 +267,21 @@ def _run_batch(order: Order, run: _Run) -> Reply:
         batch.are_plain,
         time.monotonic() - began,
         attempts or 1,
-        meminfo.own_peak_bytes() if order.measures_memory else 0,
+        peak_bytes(order),
         watcher.encoded if watcher else b"",
         None if writer else _engine().context().node_id,
+        retry_after_s=batch.retry_after_s,
     )
 
 
+def peak_bytes(order: Order) -> int:
+    return meminfo.own_peak_bytes() if order.measures_memory else 0
+
+
 class _Batch:
-    def __init__(
-        self, order: Order, run: _Run, function: Callable[[Any], Any], packer: attachments.Packer
-    ) -> None:
-        self._order, self._run, self._function, self._packer = order, run, function, packer
+    def __init__(self, order: Order, run: Run, function: Callable[[Any], Any]) -> None:
+        self._order, self._run, self._function = order, run, function
+        self.retry_after_s = 0.0
         self.records: list[Any] = []
         self.are_plain = run.watcher is None
 
@@ -301,8 +320,8 @@ class _Batch:
             except KeyboardInterrupt:  # The batch is cancelled.
                 raise
             except BaseException as error:
-                self.are_plain = False
-                add(record := _error_record(error, self._order.name, run))
+                self.are_plain, self.retry_after_s = False, pacing.retry_after_s(error)
+                add(record := run.error_record(error, self._order.name))
             if type(record) is not bytes or (end := end + len(record)) > room:
                 return
             write(record)
@@ -314,23 +333,26 @@ class _Batch:
         """If the function raises, that error is the only record."""
         name, run, self.are_plain = self._order.name, self._run, False
         try:
-            values = [run.load(each) if type(each) in _PACKED else each for each in inputs]
-            returned = self._function(values)
+            returned = self._function(list(map(run.load_input, inputs)))
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            self.records.append(_error_record(error, name, run))
+            self.retry_after_s = pacing.retry_after_s(error)
+            self.records.append(run.error_record(error, name))
             return
         for result in lists.one_each(returned, len(inputs), name):
             try:
                 self.records.append(self._record_of(result))
             except Exception as error:
-                self.records.append(_error_record(error, name, run))
+                self.records.append(run.error_record(error, name))
 
     def _record_of(self, result: Any) -> bytes | Parcel:
-        record, watcher = _result_record(result, self._order.name, self._packer), self._run.watcher
+        watcher = self._run.watcher
+        record = self._run.result_record(
+            result, self._order.name, watcher.encoded if watcher else b""
+        )
         self.are_plain &= type(record) is bytes and record[0] == pickle.PROTO[0]
-        return watcher.encoded + record if watcher and type(record) is bytes else record
+        return record
 
 
 def _result_record(result: Any, name: str, packer: attachments.Packer) -> bytes | Parcel:
@@ -354,14 +376,6 @@ class _ErrorPacker(attachments.NamingPacker):
         return self.names.get(obj) if issubclass(type(obj), type) else None
 
 
-def _error_record(error: BaseException, name: str, run: _Run) -> bytes:
-    packer = _ErrorPacker(Pickler, run.names)
-    _, packed = pack_error(
-        error, name, lambda part: b"".join(attachments.flatten(packer.pack(part)))
-    )
-    return ERROR + packed
-
-
 class PoolProcess:
     """A process of a pool, or of an executor that has an initializer."""
 
@@ -380,18 +394,18 @@ class PoolProcess:
         own: Any = multiprocessing.current_process()
         if not current.is_inline():
             own.name, own._identity = f"PoolWorker-{number}", (number,)
-        _adopt(authkey)
+        adopt(authkey)
         _engine().print_bare(True)
         self._error: bytes | None = None
         if initializer is not None:
-            run = _Run()
+            run = Run()
             run.arguments = dict(zip(ref_ids, values, strict=True))
             try:
                 function = run.load(initializer.packed)
                 with applying.keeping_changes(function):
                     function()
             except Exception as error:
-                self._error = _error_record(error, name, run)
+                self._error = run.error_record(error, name)
 
     def ready(self) -> bytes | None:
         """Return the initializer's error, if it raised."""

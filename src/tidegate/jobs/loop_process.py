@@ -1,0 +1,104 @@
+"""An actor that runs a map's `async` calls, many at once on its event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import faulthandler
+import pickle
+import time
+from typing import TYPE_CHECKING, Any
+
+from tidegate.debugging import log_settings
+from tidegate.engine import current
+from tidegate.jobs import pacing, worker
+from tidegate.jobs.messages import Order, Reply
+from tidegate.usercode import process
+
+if TYPE_CHECKING:
+    from tidegate.cache.overlapping import OverlappingCalls
+
+GRACE_S = 1.0
+_REARM_EVERY_S = 0.25
+
+
+class LoopProcess:
+    def __init__(self, timeout_s: float | None) -> None:
+        self._timeout_s, self._run = timeout_s, worker.Run()
+        self._has_loaded = asyncio.Event()
+        self._began: dict[int, float] = {}
+        """For the calls that are running, the oldest first."""
+        self._is_armed = False
+        self._watched: OverlappingCalls | None = None
+
+    async def ready(self) -> None:
+        """Return once the function is loaded, or has failed to."""
+        await self._has_loaded.wait()
+
+    async def run(self, sent: Order | bytes, *arguments: Any) -> tuple[Any, ...]:
+        order: Order = pickle.loads(sent) if isinstance(sent, bytes) else sent
+        run = self._run
+        run.arguments = dict(zip(order.ref_ids, arguments, strict=True))
+        try:
+            self._load(order)
+        except Exception as error:
+            return tuple(Reply([], False, 0.0, 1, setup_error=run.error_record(error, order.name)))
+        finally:
+            self._has_loaded.set()
+        return tuple(await self._call(order))
+
+    async def close(self) -> None:
+        if hasattr(self._run.function, "aclose"):
+            await self._run.function.aclose()
+
+    def _load(self, order: Order) -> None:
+        run = self._run
+        process.apply(order.caller)
+        if run.function is None:
+            worker.adopt(order.authkey)
+            run.function_for(order)
+            if order.logging is not None and not current.is_inline():
+                log_settings.receive(*order.logging)
+            if run.watcher is not None:
+                from tidegate.cache.overlapping import OverlappingCalls
+
+                self._watched = OverlappingCalls(run.watcher)
+
+    async def _call(self, order: Order) -> Reply:
+        run, serial, watched, read = self._run, order.ticket.serial, self._watched, b""
+        began = self._began[serial] = time.monotonic()
+        limit, pause_s, record = asyncio.timeout(self._timeout_s), 0.0, None
+        if not self._is_armed:
+            self._arm()
+        try:
+            value = run.load_input(order.inputs[0])
+            if watched is not None:
+                watched.enter(serial, value)
+            try:
+                async with limit:
+                    result = await run.function(value)
+            finally:
+                read = watched.leave(serial) if watched is not None else b""
+            record = run.result_record(result, order.name, read)
+        except BaseException as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise
+            record, pause_s = run.error_record(error, order.name), pacing.retry_after_s(error)
+        finally:
+            del self._began[serial]
+        duration_s = time.monotonic() - began
+        is_late = self._timeout_s is not None and (limit.expired() or duration_s > self._timeout_s)
+        peak_bytes = worker.peak_bytes(order)
+        return Reply([record], False, duration_s, 1, peak_bytes, read, None, None, pause_s, is_late)
+
+    def _arm(self) -> None:
+        """Have a timer in C end this process, if its oldest call cannot be stopped in time."""
+        if self._timeout_s is None or current.is_inline():
+            return
+        self._is_armed = bool(self._began)
+        if not self._began:
+            faulthandler.cancel_dump_traceback_later()
+            return
+        left_s = next(iter(self._began.values())) + self._timeout_s - time.monotonic()
+        faulthandler.dump_traceback_later(max(left_s + GRACE_S, 0.001), file=2, exit=True)
+        asyncio.get_running_loop().call_later(_REARM_EVERY_S, self._arm)

@@ -1,0 +1,82 @@
+"""`rate_limit` and `retry_backoff_s`: when a call may start."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import math
+import re
+import time
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tidegate.jobs.calls import Call
+
+MAX_BACKOFF_S = 60.0
+_SLACK_S = 0.02
+"""Calls that are late by this much make up for it. Their spacing leaves room for that."""
+_PERIODS_S = {"s": 1.0, "min": 60.0, "h": 3600.0}
+
+
+def interval_s(rate_limit: Any) -> float:
+    is_text = isinstance(rate_limit, str)
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*/\s*(s|min|h)\s*", rate_limit) if is_text else None
+    if not found or not float(found[1]):
+        raise ValueError(
+            f'rate_limit must be a number above 0 and a unit, as in "100/s", "500/min" or '
+            f'"1000/h", not {rate_limit!r}.'
+        )
+    return (_PERIODS_S[found[2]] + _SLACK_S) / float(found[1])
+
+
+class Pacing:
+    """Only a runner's thread uses it."""
+
+    def __init__(self, interval_s: float = 0.0, backoff_s: float = 0.0) -> None:
+        self._interval_s, self._backoff_s = interval_s, backoff_s
+        self._next_at = -math.inf
+        self._paused: list[tuple[float, int, Call]] = []
+
+    @property
+    def has_paused(self) -> bool:
+        return bool(self._paused)
+
+    def take_turn(self) -> bool:
+        now = time.monotonic()
+        if now < self._next_at:
+            return False
+        self._next_at = max(self._next_at, now - _SLACK_S) + self._interval_s
+        return True
+
+    def pause(self, call: Call, least_s: float) -> None:
+        jitter = 1 + hash(str((call.index, time.monotonic()))) % 1000 / 2000  # `random` is users'.
+        doubled_s = self._backoff_s * 2 ** min(max(call.retries - 1, 0), 30)
+        pause_s = max(min(doubled_s, max(MAX_BACKOFF_S, self._backoff_s)) * jitter, least_s)
+        call.batch = None
+        heapq.heappush(self._paused, (time.monotonic() + pause_s, call.index, call))
+
+    def take_due(self, is_all: bool = False) -> list[Call]:
+        due, now = [], math.inf if is_all else time.monotonic()
+        while self._paused and self._paused[0][0] <= now:
+            due.append(heapq.heappop(self._paused)[2])
+        return due
+
+    def wait_s(self, most_s: float) -> float:
+        """Return how soon something may start that cannot now."""
+        now = time.monotonic()
+        turn_s = self._next_at - now if self._next_at > now - _SLACK_S else most_s
+        return max(0.001, min(most_s, turn_s, *(at - now for at, *_ in self._paused[:1])))
+
+
+def retry_after_s(error: BaseException) -> float:
+    """In the worker, since few HTTP libraries' errors can be pickled with their headers."""
+    with contextlib.suppress(Exception):
+        response = getattr(error, "response", None)
+        headers = getattr(error, "headers", None) or getattr(response, "headers", {})
+        text = str(next(v for name, v in headers.items() if name.lower() == "retry-after"))
+        if re.fullmatch(r"\s*\d+(\.\d+)?\s*", text):
+            return float(text)
+        from email.utils import mktime_tz, parsedate_tz
+
+        return mktime_tz(parsedate_tz(text)) - time.time()  # type: ignore[arg-type]
+    return 0.0

@@ -1,0 +1,187 @@
+"""Maps over services: async work, rates, and pauses before retries."""
+
+import asyncio
+import email.utils
+import itertools
+import os
+import time
+import types
+import urllib.error
+
+import pytest
+
+import tidegate as tg
+from tests.support import eventually
+from tidegate.exceptions import TaskTimeoutError, WorkerCrashedError
+from tidegate.jobs.pacing import retry_after_s
+
+pytestmark = pytest.mark.one_session
+
+
+def note(path, line):
+    with open(path, "a") as file:
+        print(line, file=file)
+
+
+def times_in(path):
+    return [float(line) for line in path.read_text().split()]
+
+
+def test_async_calls_overlap_in_one_process_up_to_their_bound(tmp_path):
+    class Service:
+        def __init__(self):
+            asyncio.get_running_loop()  # A client's session needs it.
+            self.running, self.is_full = 0, asyncio.Event()
+
+        async def __call__(self, item):
+            self.running += 1
+            at_once = self.running
+            if at_once == 20:
+                self.is_full.set()
+            await self.is_full.wait()
+            await asyncio.sleep(0.01)
+            self.running -= 1
+            return -item, at_once, os.getpid()
+
+        async def aclose(self):
+            (tmp_path / "closed").touch()
+
+    results, counts, pids = zip(*tg.imap(Service, range(100), max_concurrency=20), strict=True)
+    assert list(results) == [-item for item in range(100)]
+    assert (max(counts), len(set(pids))) == (20, 1)
+    eventually((tmp_path / "closed").exists)
+
+
+def test_an_async_error_or_timeout_is_its_items_alone():
+    async def inverse(item):
+        await asyncio.sleep(600 if item == 3 else 0)
+        return 1 / item, os.getpid()
+
+    results = list(tg.imap(inverse, [0, tg.put(1), 2, 3], timeout_s=1, return_exceptions=True))
+    assert isinstance(results[0], ZeroDivisionError)
+    assert isinstance(results[3], TaskTimeoutError)
+    assert "in inverse" in str(results[3])
+    assert results[1:3] == [(1, results[1][1]), (0.5, results[1][1])]
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [(lambda: os._exit(1), WorkerCrashedError), (lambda: time.sleep(600), TaskTimeoutError)],
+    ids=["crashes", "blocks"],
+)
+def test_a_call_that_ends_or_blocks_its_loop_fails_alone(fault, expected):
+    async def negated(item):
+        await asyncio.sleep(0.02)
+        return fault() if item == 1 else -item
+
+    timeout_s = 1 if expected is TaskTimeoutError else None
+    options = {"timeout_s": timeout_s, "max_retries": 0, "return_exceptions": True}
+    results = list(tg.imap(negated, range(4), max_concurrency=2, **options))
+    assert isinstance(results.pop(1), expected)
+    assert results == [0, -2, -3]
+
+
+def test_closing_an_async_map_cancels_its_calls(tmp_path):
+    async def waiting(item):
+        try:
+            (tmp_path / f"began{item}").touch()
+            await asyncio.sleep(600 * item)
+        except asyncio.CancelledError:
+            (tmp_path / "cancelled").touch()
+            raise
+
+    results = tg.imap(waiting, range(2))
+    next(results)
+    eventually((tmp_path / "began1").exists)
+    results.close()
+    eventually((tmp_path / "cancelled").exists)
+
+
+@pytest.mark.parametrize("where", ["call", "task", "thread"])
+def test_async_results_are_kept_until_a_file_that_they_read_changes(tmp_path, where):
+    log, folder = tmp_path / "log", tmp_path / "in"
+    folder.mkdir()
+
+    async def in_a_task(path):
+        return path.read_text()
+
+    async def read(number):
+        note(log, number)
+        await asyncio.sleep(0.01)
+        path = folder / f"{number}.txt"
+        if where == "thread":
+            return await asyncio.to_thread(path.read_text)
+        return path.read_text() if where == "call" else await asyncio.create_task(in_a_task(path))
+
+    def run():
+        return list(tg.imap(read, range(3), cache=tmp_path / "cache"))
+
+    for number in range(3):
+        (folder / f"{number}.txt").write_text(str(number))
+    assert run() == run() == ["0", "1", "2"]
+    assert len(times_in(log)) == 3
+    (folder / "1.txt").write_text("edited")
+    assert run() == ["0", "edited", "2"]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_rate_holds_for_retries_too(tmp_path, is_async):
+    def plain(item):
+        note(tmp_path / "starts", time.monotonic())
+        if not (tried := tmp_path / str(item)).exists():
+            tried.touch()
+            raise ConnectionError
+        return item
+
+    async def awaited(item):
+        return plain(item)
+
+    began = time.monotonic()
+    results = tg.imap(
+        awaited if is_async else plain, range(10), rate_limit="40/s", retry_exceptions=True
+    )
+    assert list(results) == list(range(10))
+    starts = sorted(times_in(tmp_path / "starts"))
+    assert len(starts) == 20
+    assert all(at > began + (count - 1) / 40 for count, at in enumerate(starts))
+
+
+def test_kept_results_cost_none_of_the_rate(tmp_path):
+    assert list(tg.imap(abs, range(-3, 0), cache=tmp_path)) == [3, 2, 1]
+    assert list(tg.imap(abs, range(-3, 1), cache=tmp_path, rate_limit="1/h")) == [3, 2, 1, 0]
+
+
+def test_pauses_double_and_a_header_lengthens_them(tmp_path):
+    def refused(item):
+        note(path := tmp_path / item, time.monotonic())
+        if item == "busy" and len(times_in(path)) == 1:
+            raise urllib.error.HTTPError("url", 429, "Busy", {"retry-after": "1"}, None)
+        return 1 / (item == "busy")
+
+    options = {"retry_exceptions": True, "retry_backoff_s": 0.1, "return_exceptions": True}
+    broken, busy = tg.imap(refused, ["broken", "busy"], **options)
+    assert (isinstance(broken, ZeroDivisionError), busy) == (True, 1)
+    for item, least_s in (("broken", [0.1, 0.2, 0.4]), ("busy", [1])):
+        gaps = [b - a for a, b in itertools.pairwise(times_in(tmp_path / item))]
+        assert all(gap >= least for gap, least in zip(gaps, least_s, strict=True))
+
+
+def test_a_header_may_be_a_date_and_belong_to_a_response():
+    error, later = OSError(), email.utils.formatdate(time.time() + 1000, usegmt=True)
+    assert retry_after_s(error) == 0
+    error.response = types.SimpleNamespace(headers={"Retry-After": later})
+    assert 900 < retry_after_s(error) <= 1000
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"rate_limit": 100}, "a unit"),
+        ({"rate_limit": "0/s"}, "above 0"),
+        ({"retry_backoff_s": -1}, "retry_backoff_s"),
+        ({"max_concurrency": 5}, "is for an `async def`"),
+    ],
+)
+def test_bad_options_are_refused_at_once(options, text):
+    with pytest.raises(ValueError, match=text):
+        tg.imap(abs, [1], **options)
