@@ -1,58 +1,15 @@
-"""`batch_size`: the function takes a list of items, and each item still ends by itself."""
+"""`batch_size`: what a function that takes a list of items must return."""
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable, Mapping, Set
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from tidegate.jobs.calls import Call
+from typing import Any, NamedTuple
 
 
 class InAList(NamedTuple):
     """Keeps an item's key apart from that of a call with the bare item."""
 
     item: Any
-
-
-class Lists:
-    """Decides which calls of one function go together."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._most: dict[int, int] = {}
-        """By index, for calls whose list has failed."""
-
-    def is_full(self, waiting: deque[Call]) -> bool:
-        count = sum(waiting[at].count for at in range(min(len(waiting), self.size)))
-        return count >= self.size or waiting[0].index in self._most
-
-    def take(self, waiting: deque[Call]) -> list[Call]:
-        calls: list[Call] = []
-        most = self._most.get(waiting[0].index)
-        room = min(most or self.size, self.size)
-        while waiting and len(calls) < room and self._most.get(waiting[0].index) == most:
-            first: Any = waiting[0]
-            if first.count > room - len(calls):
-                calls += first.split_off(room - len(calls)).one_by_one()
-            else:
-                calls += waiting.popleft().one_by_one()
-        for call in calls if most != 1 else ():  # One that is alone stays so for its retries.
-            self._most.pop(call.index, None)
-        return calls
-
-    def halve(self, calls: list[Call], error: BaseException) -> None:
-        """For a list of several that has failed. Which of them is to blame is not yet known."""
-        half = (len(calls) + 1) // 2
-        self._most.update({call.index: half for call in calls})
-        if len(calls) == self.size and _is_about_memory(error):
-            self.size = half
-
-
-def _is_about_memory(error: BaseException) -> bool:
-    """Ours, PyTorch's and CuPy's have this name, and no common base."""
-    return any(kind.__name__.endswith("MemoryError") for kind in type(error).__mro__)
 
 
 class NotOneEachError(ValueError):

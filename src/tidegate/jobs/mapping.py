@@ -134,7 +134,7 @@ def imap(
         options: Those of `@remote`, for each item: `timeout_s`, `cache` and the rest.
     """
     # Before `init`, so that workers which are forked from this process have these modules.
-    from tidegate.jobs import backends, lists, messages, pacing, runner, stream, submitting
+    from tidegate.jobs import backends, calls, messages, pacing, runner, stream, submitting
 
     for name, value in (
         ("ordered", ordered),
@@ -183,7 +183,7 @@ def imap(
         stage = submitting.name_of(work) if _is_built(work) else None
         places = backends.TaskLanes(now, options, max_workers, stage=stage, queues=not rate_limit)
     sent = submitter.work(work, style | messages.Style.LISTS if batch_size else style)
-    sent.lists = lists.Lists(batch_size) if batch_size else None
+    sent.lists = calls.Lists(batch_size) if batch_size else None
     if pace is not None:
         sent.send_one_by_one()
     items = stream.Stream(submitter, places, sent, inputs, ordered)

@@ -32,10 +32,9 @@ from tidegate.engine.protocol import Engine
 from tidegate.exceptions import ENDED_SESSION, RayActorError, RayError, RaySystemError
 from tidegate.jobs import packing
 from tidegate.jobs.backends import Lanes
-from tidegate.jobs.calls import Batch, Call, Span
+from tidegate.jobs.calls import Batch, Call, Lists, Span
 from tidegate.jobs.hosts import AllJournals
 from tidegate.jobs.journal import Progress, Ticket
-from tidegate.jobs.lists import Lists
 from tidegate.jobs.messages import Order, Reply, managers_authkey
 from tidegate.jobs.outcomes import Outcomes
 from tidegate.jobs.pacing import Pacing
