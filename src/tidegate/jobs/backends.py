@@ -64,8 +64,8 @@ class Lanes(Protocol):
 
     def finish(self, batch: Batch, outcome: Reply | BaseException) -> None: ...
 
-    def is_blameless(self, batch: Batch) -> bool:
-        """Say whether a batch whose actor has died, and that no journal knows, runs again free."""
+    def is_blameless(self, batch: Batch, error: BaseException) -> bool:
+        """Say whether a batch that has failed, and that no journal knows, runs again for free."""
 
     def cause(self, batch: Batch, error: BaseException) -> BaseException:
         """Return what the engine's error for a batch means for its call."""
@@ -207,7 +207,7 @@ class TaskLanes:
         if self._memory and isinstance(outcome, Reply):
             self._memory.note_peak(outcome.peak_bytes)
 
-    def is_blameless(self, batch: Batch) -> bool:
+    def is_blameless(self, batch: Batch, error: BaseException) -> bool:
         return False
 
     def cause(self, batch: Batch, error: BaseException) -> BaseException:
@@ -306,8 +306,8 @@ class ActorLanes:
             self._processes.remove(process)
             self._processes.append(self._new_process())
 
-    def is_blameless(self, batch: Batch) -> bool:
-        return bool(batch.lane.has_journal)  # Its process had died before it began.
+    def is_blameless(self, batch: Batch, error: BaseException) -> bool:
+        return isinstance(error, RayActorError) and batch.lane.has_journal  # It had not begun.
 
     def cause(self, batch: Batch, error: BaseException) -> BaseException:
         return error

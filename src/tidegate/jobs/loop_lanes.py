@@ -13,11 +13,18 @@ from tidegate.api.actors import kill
 from tidegate.api.remote import remote
 from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef
-from tidegate.exceptions import RayActorError, RayError, TaskTimeoutError, WorkerCrashedError
+from tidegate.exceptions import (
+    OutOfMemoryError,
+    RayActorError,
+    RayError,
+    TaskTimeoutError,
+    WorkerCrashedError,
+)
 from tidegate.jobs.backends import POOL_OPTIONS, capacity
 from tidegate.jobs.calls import Batch
 from tidegate.jobs.loop_process import GRACE_S, LoopProcess
 from tidegate.jobs.messages import Order, Reply, for_the_engine
+from tidegate.jobs.outcomes import is_death
 
 DEFAULT_CONCURRENCY = 100
 _CALLS_A_PROCESS = 128
@@ -81,7 +88,9 @@ class LoopLanes:
             process.ready = ready = process.actor.ready.remote().future()
             ready.add_done_callback(lambda _: self.on_room())
 
-    def is_blameless(self, batch: Batch) -> bool:
+    def is_blameless(self, batch: Batch, error: BaseException) -> bool:
+        if not is_death(error):
+            return False
         process = batch.lane
         if not process.open_at_death:
             process.open_at_death = len(process.open)
@@ -92,7 +101,7 @@ class LoopLanes:
         return bool(process.open_at_death > 1)
 
     def cause(self, batch: Batch, error: BaseException) -> BaseException:
-        if not isinstance(error, RayActorError):
+        if isinstance(error, OutOfMemoryError) or not isinstance(error, RayActorError):
             return error
         name, timeout_s = batch.work.name, self._timeout_s
         if timeout_s is not None and time.monotonic() > batch.sent_at + timeout_s + GRACE_S:

@@ -29,7 +29,7 @@ from tidegate.api import lifecycle
 from tidegate.debugging import log_settings
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
-from tidegate.exceptions import ENDED_SESSION, RayActorError, RayError, RaySystemError
+from tidegate.exceptions import ENDED_SESSION, RayError, RaySystemError
 from tidegate.jobs import packing
 from tidegate.jobs.backends import Lanes
 from tidegate.jobs.calls import Batch, Call, Lists, Span
@@ -463,7 +463,7 @@ class Runner:
         progress = self._journals.seal([batch.ticket])[0].get(batch.ticket.serial)
         if progress is not None:
             self._take_progress(batch, progress)
-        elif isinstance(error, RayActorError) and self.lanes.is_blameless(batch):
+        elif self.lanes.is_blameless(batch, error):
             outcomes.again += batch.calls
             return
         if not batch.calls:

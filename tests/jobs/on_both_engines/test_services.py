@@ -12,7 +12,7 @@ import pytest
 
 import tidegate as tg
 from tests.support import eventually
-from tidegate.exceptions import TaskTimeoutError, WorkerCrashedError
+from tidegate.exceptions import OutOfMemoryError, TaskTimeoutError, WorkerCrashedError
 from tidegate.jobs.pacing import retry_after_s
 
 pytestmark = pytest.mark.one_session
@@ -79,6 +79,21 @@ def test_a_call_that_ends_or_blocks_its_loop_fails_alone(fault, expected):
     results = list(tg.imap(negated, range(4), max_concurrency=2, **options))
     assert isinstance(results.pop(1), expected)
     assert results == [0, -2, -3]
+
+
+def test_an_async_call_over_the_memory_limit_fails_alone(engine_name):
+    if engine_name == "ray":
+        pytest.skip("Each new actor takes Ray a second, and the logic is the same.")
+
+    async def holding(item):
+        held = b"x" * (400_000_000 if item == 1 else 0)
+        await asyncio.sleep(30 if held else 0.05)
+        return item
+
+    options = {"max_memory": "250MB", "max_retries": 0, "return_exceptions": True}
+    results = list(tg.imap(holding, range(6), **options))
+    assert isinstance(results.pop(1), OutOfMemoryError)
+    assert results == [0, 2, 3, 4, 5]
 
 
 def test_closing_an_async_map_cancels_its_calls(tmp_path):
