@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Never, ParamSpec, TypeVar, Unpack, overload
 
 from tidegate.api.actors import ActorClass
 from tidegate.api.functions import RemoteFunction
@@ -23,6 +23,8 @@ T = TypeVar("T")
 def remote(target: typed.Class[P, T], /) -> typed.Actors[Callable[P, Any], T]: ...
 @overload
 def remote(target: type[T], /) -> typed.Actors[type[T], T]: ...
+@overload  # For a result of unknown type, which pyright would take for a generator's.
+def remote(target: Callable[P, Never], /) -> typed.Task[P, ObjectRef[Any]]: ...
 @overload
 def remote(target: Callable[P, Iterator[T]], /) -> typed.Task[P, ObjectRefGenerator[T]]: ...
 @overload

@@ -7,6 +7,7 @@ from typing import (
     Any,
     Concatenate,
     Generic,
+    Never,
     ParamSpec,
     Protocol,
     Self,
@@ -161,7 +162,9 @@ class _Remote(Generic[F_co, R_co]):
     @overload
     def remote(self: _Remote[_Variadic[A], R], first: ObjectRef[A], /, *args: _Or[A]) -> R: ...
 
+# A plain call is reported. As `NoReturn`, it would only have the lines after it go unchecked.
 class Task(_Remote[Callable[P, Any], R_co], RemoteFunction[R_co], Generic[P, R_co]):
+    def __call__(self, *, use_remote: Never) -> Any: ...
     @overload  # type: ignore[override]
     def options(
         self, *, num_returns: int | str | None, **options: Unpack[TaskOptions]
@@ -170,6 +173,7 @@ class Task(_Remote[Callable[P, Any], R_co], RemoteFunction[R_co], Generic[P, R_c
     def options(self, **options: Unpack[TaskOptions]) -> Self: ...
 
 class Actors(_Remote[F_co, ActorHandle[T]], ActorClass[T], Generic[F_co, T]):
+    def __call__(self, *, use_remote: Never) -> Any: ...
     def options(self, **options: Unpack[ActorOptions]) -> Self: ...  # type: ignore[override]
 
 class Method(_Remote[Callable[P, Any], R_co], Generic[P, T_co, R_co]):
@@ -198,6 +202,8 @@ class Decorator(Protocol):
     def __call__(self, target: Class[P, T], /) -> Actors[Callable[P, Any], T]: ...
     @overload
     def __call__(self, target: type[T], /) -> Actors[type[T], T]: ...
+    @overload
+    def __call__(self, target: Callable[P, Never], /) -> Task[P, ObjectRef[Any]]: ...
     @overload
     def __call__(self, target: Callable[P, Iterator[T]], /) -> Task[P, ObjectRefGenerator[T]]: ...
     @overload

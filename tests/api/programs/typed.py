@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import assert_type
+from typing import Any, assert_type
 
 import tidegate
 from tidegate import ObjectRef
@@ -27,6 +27,10 @@ def split(text: str) -> tuple[str, str]:
 @tidegate.remote
 def total(*values: int) -> int:
     return sum(values)
+
+
+@tidegate.remote
+def parse(text: str) -> Any: ...
 
 
 class Tally:
@@ -62,6 +66,7 @@ assert_type(scale.options(num_cpus=1).remote(one, scale.remote(1)), ObjectRef[fl
 assert_type(tidegate.wait([scale.remote(1, scale.remote(one, by=2))])[0], list[ObjectRef[float]])
 assert_type(tidegate.get(next(count.remote(one))), int)
 assert_type(total.remote(*[one, one], 3), ObjectRef[int])
+scale.remote(parse.remote("1"))
 head, tail = split.remote("ab")
 tally = tidegate.remote(Tally).options(name="tally").remote(one)
 tally.untyped.remote()
@@ -75,6 +80,8 @@ assert_type(next(tidegate.imap(Length, ["a"])), int)
 next(tidegate.imap(functools.partial(Length, 1), ["a"])).bit_length()
 assert_type(next(tidegate.imap(scale, [1])), float)
 
+scale(1)  # wrong
+tidegate.remote(Tally)(1)  # wrong
 scale.remote("wrong")  # wrong
 scale.remote()  # wrong
 scale.remote(1, 2, 3)  # wrong
