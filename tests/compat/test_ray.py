@@ -95,6 +95,16 @@ def test_version_is_that_of_the_installed_ray(run, tmp_path):
     """)
 
 
+def test_path_is_that_of_the_installed_ray(run):
+    needs_ray()
+    run("""
+        import os, sys, ray
+
+        assert ray.__path__ == [os.path.dirname(ray.__file__)]
+        assert "ray._raylet" not in sys.modules
+    """)
+
+
 def test_what_the_tables_lack_comes_from_the_installed_ray(run):
     needs_ray()
     run("""

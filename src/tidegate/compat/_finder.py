@@ -134,7 +134,10 @@ class _Finder:
                 return real
         if name not in table.MODULES:
             raise ModuleNotFoundError(table.missing(name), name=name)
-        return importlib.util.spec_from_loader(name, self, origin="tidegate", is_package=True)  # type: ignore[arg-type]
+        spec = importlib.machinery.ModuleSpec(name, self, origin="tidegate", is_package=True)  # type: ignore[arg-type]
+        if name in _LOADERS and (installed := _installed.find(name)):  # For its data files.
+            spec.submodule_search_locations = installed.submodule_search_locations or []
+        return spec
 
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType:
         return _Facade(spec.name)
