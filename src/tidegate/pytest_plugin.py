@@ -26,6 +26,7 @@ def shutdown_only() -> Iterator[None]:
 @pytest.fixture
 def tidegate_inline(request: pytest.FixtureRequest, shutdown_only: None) -> None:
     """A session whose tasks, actors and maps run in the test's own process."""
+    tidegate.shutdown()  # An earlier test's first use may have started another engine.
     tidegate.init("local", engine="inline", **getattr(request, "param", {}))
 
 

@@ -1,6 +1,7 @@
 """What the inline engine is for. `tests/conformance` checks that it acts like the others."""
 
 import asyncio
+import contextlib
 import logging
 import multiprocessing
 import os
@@ -14,7 +15,13 @@ import pytest
 
 import tidegate as tg
 from tests.support import eventually, marked_processes, run_script
-from tidegate.exceptions import ActorDiedError, RayTaskError, TidegateWarning
+from tidegate.exceptions import (
+    ActorDiedError,
+    AsyncioActorExit,
+    RayTaskError,
+    TaskCancelledError,
+    TidegateWarning,
+)
 from tidegate.util.executor import Executor
 from tidegate.util.multiprocessing import Pool
 
@@ -142,6 +149,80 @@ def test_each_limit_that_is_not_enforced_is_warned_about_once(inline):
             assert tg.get(limited.remote()) == os.getpid()
     assert [each.category for each in caught] == [TidegateWarning] * 2
     assert "max_memory" in str(caught[0].message) and "timeout_s" in str(caught[1].message)
+    assert {each.filename for each in caught} == {__file__}
+
+
+def test_a_failure_passes_down_a_long_chain(inline):
+    go = threading.Event()
+    ref, step = tg.remote(lambda: go.wait() / 0).remote(), tg.remote(abs)
+    for _ in range(2000):
+        ref = step.remote(ref)
+    go.set()
+    with pytest.raises(ZeroDivisionError):
+        tg.get(ref, timeout=30)
+
+
+def test_tasks_can_be_cancelled_while_they_use_the_engine(inline):
+    leaf, began = tg.remote(os.getpid), threading.Semaphore(0)
+
+    @tg.remote(num_cpus=0)
+    def busy():
+        began.release()
+        while True:
+            tg.get([leaf.remote() for _ in range(3)])
+
+    for _ in range(100):
+        refs = [busy.remote() for _ in range(3)]
+        for _ in refs:
+            began.acquire()
+        for ref in refs:
+            tg.cancel(ref)
+        for ref in refs:
+            with pytest.raises(TaskCancelledError):
+                tg.get(ref, timeout=30)
+    eventually(lambda: tg.available_resources().get("CPU") == 2)
+
+
+def test_a_call_that_a_restart_cuts_short_runs_again(inline, flag):
+    began, go = flag(), flag()
+
+    @tg.remote(max_restarts=1, max_task_retries=1)
+    class Slow:
+        def run(self):
+            began.set()
+            go.wait()
+            return tg.get_runtime_context().was_current_actor_reconstructed
+
+    slow = Slow.remote()
+    ref = slow.run.remote()
+    began.wait()
+    tg.kill(slow, no_restart=False)
+    go.set()
+    assert tg.get(ref) is True
+
+
+def test_an_actor_can_exit_from_a_background_task(inline):
+    @tg.remote
+    class Idle:
+        async def leave_soon(self):
+            async def leave():
+                with contextlib.suppress(AsyncioActorExit):
+                    tg.actor.exit_actor()
+
+            self.leaving = asyncio.create_task(leave())
+
+        async def stay(self):
+            await asyncio.Event().wait()
+
+    idle = Idle.remote()
+    idle.leave_soon.remote()
+    with pytest.raises(ActorDiedError, match="exit_actor"):
+        tg.get(idle.stay.remote(), timeout=30)
+
+
+def test_ids_stay_unique_while_randomness_is_patched(inline):
+    with mock.patch("os.urandom", bytes):
+        assert len({tg.put(None).hex() for _ in range(2)}) == 2
 
 
 def test_shutdown_ends_the_threads_of_unfinished_calls(inline, flag):

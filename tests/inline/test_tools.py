@@ -81,12 +81,37 @@ def test_pdb_stops_inside_a_task_on_the_inline_engine(tmp_path, line, flags):
     assert "seen 42" in done.stdout
 
 
-def test_a_workers_breakpoint_is_announced_through_pytests_capture(tmp_path):
+def test_coverage_runs_on_the_inline_engine_after_another_engine(tmp_path):
+    needs_module("pytest_cov")
     source = """
+        import threading, tidegate
+
+        def test_first():
+            tidegate.put(1)
+
+        def test_inline(tidegate_inline):
+            began, never = threading.Event(), threading.Event()
+            blocked = tidegate.remote(lambda: (began.set(), never.wait())).remote()
+            began.wait()
+            tidegate.cancel(blocked, force=True)
+            assert list(tidegate.imap(abs, [-1, -2])) == [1, 2]
+            never.set()
+    """
+    (tmp_path / "test_it.py").write_text(textwrap.dedent(source))
+    subprocess.run([*PYTEST, "--cov=test_it"], cwd=tmp_path, timeout=60, check=True)
+
+
+@pytest.mark.parametrize(
+    ("engine", "gpus", "notice"),
+    [("embedded", 0, "waits for: tidegate debug"), ("inline", 1, "will wait for ever")],
+)
+def test_an_endless_wait_is_announced_through_pytests_capture(tmp_path, engine, gpus, notice):
+    source = f"""
         import tidegate
 
         def test_it():
-            tidegate.get(tidegate.remote(lambda: breakpoint()).remote())
+            tidegate.init(engine={engine!r})
+            tidegate.get(tidegate.remote(num_gpus={gpus})(lambda: breakpoint()).remote())
     """
     (tmp_path / "test_it.py").write_text(textwrap.dedent(source))
     screen = tmp_path / "screen"
@@ -95,6 +120,6 @@ def test_a_workers_breakpoint_is_announced_through_pytests_capture(tmp_path):
         subprocess.Popen(PYTEST, cwd=tmp_path, stdout=out, stderr=out) as run,
     ):
         try:
-            eventually(lambda: "waits for: tidegate debug" in screen.read_text())
+            eventually(lambda: notice in screen.read_text())
         finally:
             run.send_signal(signal.SIGINT)

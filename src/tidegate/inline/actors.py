@@ -27,6 +27,8 @@ from tidegate.inline.values import Copy, Failure, Shared
 from tidegate.usercode import instances
 from tidegate.usercode.function_names import full_name
 
+_EXITED = "it called exit_actor()"
+
 
 class _Exit(SystemExit):
     """Carries `exit_actor()` out of a method."""
@@ -71,7 +73,8 @@ class Actor:
         self._instance: Any = None
         self._arguments: Any = None
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._calls: dict[Call, Client | None] = {}
+        self._calls: dict[str, Client | None] = {}
+        """By id, the unfinished calls. Each keeps the actor alive."""
         self._by_caller: dict[str | None, deque[Call]] = {}
         self._ready: dict[str | None, deque[Call]] = {}
         self._busy: dict[str | None, set[Call]] = {}
@@ -119,8 +122,8 @@ class Actor:
         call.actor, call.needs, call.lease = self, self.needs, self.lease
         call.function_name = f"{full_name(self._cls)}.{spec.method}"
         with self.session.lock:
-            self._calls[call] = self.client()
-            call.on_end.append(lambda: self._calls.pop(call, None))
+            self._calls[call.id] = self.client()
+            call.on_end.append(functools.partial(self._calls.pop, call.id))
         return call
 
     def submit(self, spec: MethodSpec, retry_on: RetryOn, args: Any, kwargs: Any) -> Any:
@@ -240,7 +243,7 @@ class Actor:
         if call.has_ended:
             return False
         if isinstance(error, _Exit | AsyncioActorExit):
-            self.die("it called exit_actor()", is_orderly=True)
+            self.die(_EXITED, is_orderly=True)
         elif isinstance(error, SystemExit):
             self.die("it called sys.exit()", may_restart=True)
         elif (failure := call.failure_for(error)) is None:
@@ -257,6 +260,12 @@ class Actor:
     # Its end
 
     def exit(self) -> NoReturn:
+        """The error may never reach us, as from an asyncio task that outlives its call."""
+
+        def leave() -> None:
+            self.session.spawn(lambda: self.die(_EXITED, is_orderly=True))
+
+        running.get().results[0].when_ready(leave)
         raise AsyncioActorExit if self.spec.is_async else _Exit
 
     def drop(self) -> None:
@@ -265,7 +274,7 @@ class Actor:
             self.session.spawn(lambda: self.die("its last handle was dropped", is_orderly=True))
 
     def die(self, why: str, may_restart: bool = False, is_orderly: bool = False) -> None:
-        if is_orderly and hasattr(self._cls, "__ray_shutdown__") and self._instance is not None:
+        if is_orderly and hasattr(self._cls, "__ray_shutdown__") and self.state == "ALIVE":
             with contextlib.suppress(Exception):
                 self._instance.__ray_shutdown__()
         name, most = f"Actor {self.spec.class_name}", self.spec.max_restarts
@@ -280,9 +289,9 @@ class Actor:
     def _restart(self, failure: Failure) -> None:
         self.state, self.restarts = "RESTARTING", self.restarts + 1
         for group, busy in list(self._busy.items()):
-            for call in list(busy):
-                if call is running.get() and call.take_retry():
-                    self._ready[group].appendleft(call)
+            for call in sorted(busy, key=lambda call: call.submitted_at, reverse=True):
+                if call.take_retry():
+                    self._ready[group].appendleft(call.successor())
                 else:
                     call.abort(failure)
         self._busy = {}
@@ -294,7 +303,7 @@ class Actor:
             return
         self.state, self.death = "DEAD", death
         self.lease.release()
-        for call in list(self._calls):
+        for call in [self._unfinished[each] for each in self._calls]:
             call.abort(death)
         self._ready, self._by_caller, self._arguments = {}, {}, None
         if self._loop is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import threading
@@ -21,7 +22,7 @@ from tidegate.exceptions import (
 )
 from tidegate.inline.refs import Items, Outcome, Ref, Stream
 from tidegate.inline.resources import Lease
-from tidegate.inline.session import Session, interrupt, new_id, running
+from tidegate.inline.session import Session, new_id, running
 from tidegate.inline.values import Copy, Failure, failure_of
 from tidegate.serialization.errors import earns_retry
 from tidegate.serialization.unsendable import UnsendableArguments
@@ -61,7 +62,7 @@ class Call:
         self.needs, self.function_name = Needs(), ""
         self.lease: Lease | None = None
         self.actor: Any = None
-        self.is_cancelled = self.is_interrupted = self.has_ended = False
+        self.is_cancelled = self.has_ended = False
         self.on_end: list[Callable[[], object]] = []
         self.stop_coroutine: Callable[[], object] | None = None
         self._thread_id: int | None = None
@@ -88,7 +89,7 @@ class Call:
             return missing.when_ready(functools.partial(self.when_inputs_come, go_on))
         for ref in self._inputs:
             if callable(ref.outcome):
-                self.end(functools.partial(_passed_on, ref.outcome, self.spec.name))
+                self.end(_passed_on(ref.outcome, self.spec.name))
         go_on()
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
@@ -108,18 +109,15 @@ class Call:
         try:
             yield
         finally:
+            self._thread_id = None
             with self.session.lock:
-                self._thread_id = None
-                interrupt(threading.get_ident(), None)
+                pass  # An interrupt that is on its way lands here, and not in the next call.
 
     def interrupt(self) -> None:
         if self.stop_coroutine is not None:
             self.stop_coroutine()
-        elif self._thread_id not in (None, threading.get_ident()):
-            assert self._thread_id is not None
-            self.is_interrupted = True
-            interrupt(self._thread_id, KeyboardInterrupt)
-            self.session.lock.notify_all()
+        elif (thread_id := self._thread_id) and thread_id != threading.get_ident():
+            self.session.interrupt(thread_id)
 
     def begin(self) -> None:
         running.set(self)
@@ -200,6 +198,14 @@ class Call:
         self.retries_left -= self.retries_left > 0
         return True
 
+    def successor(self) -> Call:
+        """Stop this try, and return the one that gives its results instead."""
+        again = self._unfinished[self.id] = copy.copy(self)
+        again.stop_coroutine = again._thread_id = None
+        self.has_ended = True
+        self.interrupt()
+        return again
+
     # Its end
 
     def end(self, *outcomes: Outcome) -> None:
@@ -235,6 +241,11 @@ class Call:
         return TaskCancelledError(f"{self.spec.name}() was cancelled.")
 
 
-def _passed_on(failure: Failure, name: str) -> BaseException:
+def _passed_on(failure: Failure, name: str) -> Failure:
+    is_passed_on = getattr(failure, "func", None) is _as_task_error
+    return failure if is_passed_on else functools.partial(_as_task_error, failure, name)
+
+
+def _as_task_error(failure: Failure, name: str) -> BaseException:
     error = failure()
     return error if isinstance(error, RayTaskError) else _in_task(error, name)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
 import tempfile
 import time
+import traceback
 import warnings
 import weakref
 from collections import Counter
@@ -17,7 +19,7 @@ from typing import Any, NoReturn
 import psutil
 from msgspec.structs import replace
 
-from tidegate import exceptions
+from tidegate import _libraries, exceptions
 from tidegate.engine import metrics, records, specs
 from tidegate.engine.protocol import ActorClient, Code, Engine, Submit, Waitable
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
@@ -88,7 +90,9 @@ class InlineEngine:
                 f"The inline engine runs everything in this process, so {name} has no effect. "
                 "Test that on the embedded engine."
             )
-            warnings.warn(text, exceptions.TidegateWarning, stacklevel=2)
+            files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+            ours = list(itertools.takewhile(_libraries.is_our_file, files))
+            warnings.warn(text, exceptions.TidegateWarning, stacklevel=len(ours) + 1)
 
     @property
     def is_driver(self) -> bool:

@@ -42,8 +42,7 @@ class Ref(ObjectRef[Any], Shared):
         with self.session.lock:
             if self.outcome is None:
                 self.outcome, listeners, self._listeners = outcome, self._listeners, []
-                for listener in listeners:
-                    listener()
+                self.session.tell(listeners)
                 self.session.lock.notify_all()
 
     def when_ready(self, listener: Callable[[], object]) -> None:

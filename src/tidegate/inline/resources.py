@@ -6,6 +6,7 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable
 
+from tidegate.debugging import user_tools
 from tidegate.engine.records import GroupRecord
 from tidegate.engine.specs import UNIT, Demand, GroupSpec, Placement, to_amounts
 from tidegate.inline.refs import Ref
@@ -68,12 +69,12 @@ class Node:
         """Nothing is granted until `enqueue`."""
         if demand not in self._too_large and any(self.total.get(n, 0) < a for n, a in demand):
             self._too_large.add(demand)
-            print(
-                f"(tidegate) {who} needs {to_amounts(demand)} and will wait for ever, since the "
-                f"inline engine has {to_amounts(self.total)}. Give init() those resources: they "
-                "need not exist.",
-                file=sys.stderr,
+            line = (
+                f"{who} needs {to_amounts(demand)} and will wait for ever, since the inline engine "
+                f"has {to_amounts(self.total)}. Give init() those resources: they need not exist."
             )
+            print(f"(tidegate) {line}", file=sys.stderr)
+            user_tools.show_past_capture(user_tools.STOP, line)
         return Lease(self, demand, placement)
 
     def enqueue(self, lease: Lease, on_grant: Callable[[], object]) -> None:
