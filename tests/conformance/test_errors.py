@@ -146,7 +146,7 @@ def test_mistake_fails_at_the_call(mistake, message):
         mistake()
 
 
-def test_prints_and_logs_reach_the_driver_with_their_source(capfd):
+def test_prints_and_logs_reach_the_driver_with_their_source(capfd, monkeypatch):
     @tg.remote
     def chatty():
         import logging
@@ -157,7 +157,9 @@ def test_prints_and_logs_reach_the_driver_with_their_source(capfd):
         os.write(1, b"from C\n")
         return os.getpid()
 
-    pid = tg.get(chatty.remote())
+    with monkeypatch.context() as patch:  # Or pytest's handlers would be given the record.
+        patch.setattr("logging.root.handlers", [])
+        pid = tg.get(chatty.remote())
     texts = "from print", "from logging", "from C"
     lines = [line for line in printed(capfd, *texts).splitlines() if line.endswith(texts)]
     assert [f"pid={pid})" in line for line in lines] == [True] * 3

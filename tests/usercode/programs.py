@@ -188,6 +188,7 @@ OF_THE_PROCESS = [
         "",
         "is_an_error()",
         *(f"warnings.simplefilter('{a}', BytesWarning)" for a in ("error", "ignore")),
+        "warnings.simplefilter('error', (BytesWarning, EncodingWarning))",
     ),
 ]
 HEADER = """

@@ -89,7 +89,8 @@ class Keyer:
             self._older = xxh3_128_digest(
                 b"".join([*self._encode(older, settings), older.finish()])
             )
-        changed = {f"a setting of {n}": v for n, v in changed_settings(found.packages).items()}
+        unusual = changed_settings(found.packages, {n for uses in found.uses for n in uses.names})
+        changed = {f"a setting of {module}": value for module, value in unusual.items()}
         self._salt = _salt(self._reach.versions | changed)
         self.classes = self._reach.classes
         self.parts = _parts(found, self._reach.versions) | {

@@ -6,8 +6,8 @@ import functools
 import re
 import sys
 import warnings
-from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, get_args
 
 Filter = tuple[str, str | None, tuple[str, str], Any, int]
 
@@ -103,6 +103,7 @@ BY_MODULE = {
 # What is not as the library has it at first, and so is part of a cache's key.
 
 _NUMPY_AT_FIRST = {"precision": 8, "threshold": 1000, "linewidth": 75, "suppress": False}
+_CSV_FIELD_BYTES = 131_072
 _SHOWN_BY_PANDAS = "display.", "styler.", "plotting."
 
 
@@ -145,7 +146,8 @@ def _differing(now: dict[str, Any], at_first: dict[str, Any]) -> list[Any]:
 
 
 _CHANGED: dict[str, Callable[[Any], Any]] = {
-    "csv": lambda csv: _get_csv(csv)[1],
+    "sys": lambda _: [sys.getrecursionlimit(), sys.get_int_max_str_digits()],
+    "csv": lambda csv: [each for each in _get_csv(csv) if each and each != _CSV_FIELD_BYTES],
     "decimal": _changed_in_decimal,
     "mpmath": lambda m: _differing({"mp": m.mp.prec, "iv": m.iv.prec}, {"mp": 53, "iv": 53}),
     "numpy": _changed_in_numpy,
@@ -154,13 +156,17 @@ _CHANGED: dict[str, Callable[[Any], Any]] = {
     "torch": _changed_in_torch,
     "warnings": _changed_in_warnings,
 }
+_ASKING_SYS = "getrecursionlimit", "get_int_max_str_digits"
+"""Notebooks change these limits. For code that does not ask for them, they only cause errors."""
 _OF_NUMBERS = "decimal", "mpmath"
 """Code can compute with these and never name them."""
 
 
-def changed(packages: Container[str]) -> dict[str, str]:
+def changed(packages: set[str], names: set[str]) -> dict[str, str]:
     """A library that is not loaded counts as one whose settings are untouched."""
-    found = {}
+    found, packages = {}, packages - {"sys"}
+    if not names.isdisjoint(_ASKING_SYS):
+        packages.add("sys")
     for name, read in _CHANGED.items():
         module = sys.modules.get(name) if name in packages or name in _OF_NUMBERS else None
         is_whole = not getattr(getattr(module, "__spec__", None), "_initializing", False)
@@ -175,8 +181,20 @@ def changed(packages: Container[str]) -> dict[str, str]:
 def described(filters: Any) -> list[Filter]:
     return [
         (action, text and text.pattern, _name_of(category), _pattern_of(module), line)
-        for action, text, category, module, line in filters
+        for action, text, category, module, line in _one_category_each(filters)
     ]
+
+
+def _one_category_each(filters: Any) -> list[Any]:
+    """`simplefilter` takes whatever `issubclass` does, such as a tuple."""
+    found = []
+    for action, text, category, *rest in filters:
+        if isinstance(category, type):
+            found.append((action, text, category, *rest))
+        else:
+            parts = category if isinstance(category, tuple) else get_args(category)
+            found += _one_category_each([(action, text, each, *rest) for each in parts])
+    return found
 
 
 def _name_of(category: type) -> tuple[str, str]:
@@ -198,7 +216,7 @@ class _Named(type):
 def set_filters(before: list[Filter], wanted: list[Filter]) -> None:
     """The caller's come first, and then those that this process's own imports have added."""
     filters: Any = warnings.filters
-    known = dict(zip(described(filters), filters, strict=True))
+    known = dict(zip(described(filters), _one_category_each(filters), strict=True))
     own = [entry for named, entry in known.items() if named not in before and named not in wanted]
     made = [known.get(each) or _made(*each) for each in wanted]
     if filters != [*made, *own]:

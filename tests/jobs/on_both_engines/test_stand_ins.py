@@ -234,10 +234,14 @@ def test_what_calls_print_has_no_prefix_but_that_of_a_map_has(capfd):
     with Executor(1) as executor, Pool(1) as pool:
         executor.submit(print, "a,b").result()
         pool.apply(os.system, ["echo c,d"])
-    list(tg.imap(print, ["e,f"]))
+
+    def shout(text):
+        print(text)
+
+    list(tg.imap(shout, ["e,f"]))
     lines = printed(capfd, "e,f").splitlines()
     assert {"a,b", "c,d"} <= set(lines)
-    assert [line[:11] for line in lines if line.endswith("e,f")] == ["(print pid="]
+    assert [line[:11] for line in lines if line.endswith("e,f")] == ["(shout pid="]
 
 
 def test_exit_in_a_call_runs_once_and_comes_back(flag):
