@@ -416,6 +416,8 @@ def _module(address: str, basics: dict[str, str]) -> Space:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise
     module = ModuleType(name)
+    if name != "__main__":
+        del module.__spec__  # Python 3.15 warns of an empty one in each traceback.
     vars(module).update(basics, __builtins__=sys.modules["builtins"])
     definitions.stand_ins[id(vars(module))] = module, st.STAND_IN + address[1:]
     return _modules.setdefault(address, Space(module, is_imported=False))
