@@ -191,14 +191,14 @@ def test_settings_of_libraries_count(mapped):
     import sklearn
 
     def third(number):
-        shown = repr(np.ones(1) / 3), pandas.get_option("mode.string_storage")
+        shown = repr(np.ones(1) / 3), pandas.get_option("compute.use_numexpr")
         return decimal.Decimal(number) / 3, shown, sklearn.get_config()["transform_output"]
 
     assert mapped(third, [1]) == ["1"]
     for changed in (
         lambda: decimal.localcontext(prec=3),
         lambda: np.printoptions(precision=2),
-        lambda: pandas.option_context("mode.string_storage", "python"),
+        lambda: pandas.option_context("compute.use_numexpr", False),
         lambda: sklearn.config_context(transform_output="pandas"),
     ):
         with changed():
