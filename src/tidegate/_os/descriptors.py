@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -9,6 +10,7 @@ import resource
 import select
 import socket
 import struct
+from collections.abc import Iterator
 
 from tidegate._os.calls import libc
 
@@ -115,3 +117,13 @@ def explain_shortage(error: OSError, who: str) -> str:
         return f"{who} could not open a socket: {error.strerror}."
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     return f"{who} has used up its {limit} open files. Close some, or raise `ulimit -Hn`."
+
+
+@contextlib.contextmanager
+def opened_folder(path: str) -> Iterator[int]:
+    """A link in its place is refused."""
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        yield fd
+    finally:
+        os.close(fd)

@@ -18,7 +18,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from tidegate._os import processes
+from tidegate._os import descriptors, processes
 from tidegate.launch import children, messages, modules
 
 _SETUP_TIMEOUT_S = 60.0
@@ -130,7 +130,10 @@ def _make_folder() -> str:
     base = tempfile.gettempdir()
     prefix = f"tidegate-{os.geteuid()}-{socket.gethostname().partition('.')[0][-12:]}."
     for name in (name for name in os.listdir(base) if name.startswith(prefix)):
-        with contextlib.suppress(OSError), _opened(path := os.path.join(base, name)) as fd:
+        with (
+            contextlib.suppress(OSError),
+            descriptors.opened_folder(path := os.path.join(base, name)) as fd,
+        ):
             found = os.fstat(fd)
             if found.st_uid == os.geteuid() and found.st_mtime < time.time() - _SWEEP_AFTER_S:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -139,15 +142,6 @@ def _make_folder() -> str:
     with contextlib.suppress(OSError):  # Where there are no locks, nothing is swept either.
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
     return folder
-
-
-@contextlib.contextmanager
-def _opened(folder: str) -> Iterator[int]:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
 
 
 def _clean_up(folder: str) -> None:

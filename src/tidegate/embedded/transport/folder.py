@@ -16,7 +16,6 @@ import re
 import socket
 import stat
 import time
-from collections.abc import Iterator
 from typing import Literal
 
 from tidegate._os import descriptors
@@ -62,15 +61,6 @@ def _this_host() -> tuple[str, str]:
     return boot, re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)[:56]
 
 
-@contextlib.contextmanager
-def _opened(path: str) -> Iterator[int]:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
 def _other_host(names: list[str]) -> str | None:
     boot, host = _this_host()
     locks = filter(None, map(_LOCK.fullmatch, names))
@@ -88,14 +78,14 @@ def _is_held(folder_fd: int, names: list[str]) -> bool:
 
 
 def _is_live(path: str) -> bool:
-    with contextlib.suppress(OSError), _opened(path) as fd:
+    with contextlib.suppress(OSError), descriptors.opened_folder(path) as fd:
         return _is_held(fd, os.listdir(fd))
     return False
 
 
 def _delete_if_stale(path: str) -> None:
     """All goes through one descriptor, since a new folder may take the name at any moment."""
-    with contextlib.suppress(OSError), _opened(path) as fd:
+    with contextlib.suppress(OSError), descriptors.opened_folder(path) as fd:
         names = os.listdir(fd)
         is_new = path.endswith(_UNFINISHED) and os.fstat(fd).st_mtime > time.time() - 3600
         if is_new or _other_host(names) or _is_held(fd, names):
@@ -178,7 +168,7 @@ def _discard(draft: str) -> None:
 
 def _lock(path: str, origin: Origin) -> int:
     name = "lock-{}-{}-{}".format(os.urandom(4).hex(), *_this_host())
-    with _opened(path) as fd, socket.socket(socket.AF_UNIX) as lock:
+    with descriptors.opened_folder(path) as fd, socket.socket(socket.AF_UNIX) as lock:
         lock.bind(descriptors.short_path(fd, name))
         lock.listen(0)
         _mark(path, origin)
@@ -236,7 +226,7 @@ def running(origin: Origin | None = None) -> list[str]:
 
 
 def wait_until_stopped(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError), _opened(path) as fd:
+    with contextlib.suppress(FileNotFoundError), descriptors.opened_folder(path) as fd:
         while _is_held(fd, os.listdir(fd)):
             time.sleep(0.002)
     tidy(path)
