@@ -43,8 +43,7 @@ test-oldest-ray: $(LOWEST)/.ready
 test-modin: $(VENV)/.has-dev $(VENV)/modin
 	PYTHONPATH=$(abspath $(VENV)/modin) scripts/offline $(BIN)/python -m pytest tests/compat -k modin
 
-# All on the newest Ray, and then one program of each library on the oldest. Workers are born
-# only with what lies in a folder of this name.
+# All on the newest Ray, and then one program of each library on the oldest.
 OLDEST_LIBRARIES := $(abspath $(VENV))/oldest-ray/site-packages
 TEST_LIBRARIES := scripts/offline $(BIN)/python -m pytest --numprocesses 2 tests/compat/test_ray_libraries.py
 test-ray-libraries: $(VENV)/.has-dev $(VENV)/.has-ray-libraries

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import sys
 from typing import Any
 
 _STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
@@ -13,9 +15,28 @@ _INSTALL_FOLDERS = tuple(f"{os.sep}{name}-packages{os.sep}" for name in ("site",
 
 @functools.lru_cache(4096)
 def is_library_file(path: str) -> bool:
-    return path.startswith((_STANDARD_FOLDER, _OUR_FOLDER, "<frozen ")) or any(
-        folder in path for folder in _INSTALL_FOLDERS
+    if path.startswith((_STANDARD_FOLDER, _OUR_FOLDER, "<frozen ")):
+        return True
+    if any(folder in path for folder in _INSTALL_FOLDERS):
+        return True
+    folders = (os.path.join(each, "") for each in sys.path if type(each) is str and each)
+    return any(
+        path.removeprefix(folder).partition(os.sep)[0] in _installed_in(folder)
+        for folder in folders
+        if path.startswith(folder)
     )
+
+
+@functools.lru_cache(256)
+def _installed_in(folder: str) -> set[str]:
+    """Return the names that `pip install --target` has put there."""
+    names: set[str] = set()
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder):
+            if name.endswith(".dist-info"):
+                with open(os.path.join(folder, name, "RECORD"), errors="replace") as file:
+                    names.update(line.partition(",")[0].partition("/")[0] for line in file)
+    return names
 
 
 def is_our_file(path: str) -> bool:

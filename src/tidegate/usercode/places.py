@@ -65,6 +65,9 @@ class Place:
         self.is_optional = False
         """No code names it: it is only among all the globals that some code may read."""
 
+    def can_be(self, home: tuple[Any, str] | None) -> bool:
+        return home is None or (home[0] is self.space.owner and home[1] == self.name)
+
     def found(self, what: str) -> list[Any]:
         return [each for reading in self.readings for each in getattr(reading, what)]
 
@@ -94,6 +97,7 @@ class Places(Walk):
         self.functions: list[FunctionType] = []
         """With `bindings` and `sizes`, all that must be as it was for the rest to hold."""
         self._parts: dict[FunctionType, dict[str, Any]] = {}
+        self._home_of = functools.cache(home_of)
         self._is_optional = False
         self._named: set[object] = set()
 
@@ -139,7 +143,7 @@ class Places(Walk):
                     seen.add(id(each))
                     if follows:
                         self._meet(each, place)
-                    if type(each) is FunctionType and self.belongs_to(each, place):
+                    if type(each) is FunctionType and place.can_be(self._home_of(each)):
                         waiting += self._named_parts(each).items()
                         place.cells += map(id, _own_cells(each))
         place.digest = xxh3_128_digest(b"".join(digests))
@@ -156,7 +160,7 @@ class Places(Walk):
         if type(definition) is FunctionType:
             if definitions.is_users_namespace(definition.__globals__):
                 self.later(definition, self.follow_function, definition)
-            if (home := home_of(definition)) is not None:
+            if (home := self._home_of(definition)) is not None:
                 self._follow_home(*home)
         elif isinstance(definition, type):
             self.later(id(definition), self._add_class, definition)
@@ -183,8 +187,7 @@ class Places(Walk):
 
     @staticmethod
     def belongs_to(function: FunctionType, place: Place) -> bool:
-        home = home_of(function)
-        return home is None or (home[0] is place.space.owner and home[1] == place.name)
+        return place.can_be(home_of(function))
 
     def _named_parts(self, function: FunctionType) -> dict[str, Any]:
         if function in self._parts:
