@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 WAYS = ("copy", "template", "fresh", "joined")
-_PER_PROCESS = 250
+_PER_PROCESS = 50
 
 
 class Kind(NamedTuple):

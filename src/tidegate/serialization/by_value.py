@@ -105,7 +105,11 @@ def hook_loading(package: Any) -> None:
     @functools.wraps(fill_class)
     def fill_if_new(cls: type, state: tuple[Any, dict[str, Any]]) -> type:
         if cls in _unfilled:
-            fill_class(cls, state)
+            try:
+                fill_class(cls, state)
+            except (AttributeError, TypeError):  # Its metaclass refuses assignments.
+                for name, value in state[0].items():
+                    type.__setattr__(cls, name, value)
             _unfilled.discard(cls)
             if "qualname" in state[1]:
                 type.__setattr__(cls, "__qualname__", state[1]["qualname"])
