@@ -30,8 +30,8 @@ class Opens:
         self._named: list[Named] = []
         self._is_listening = False
 
-    def begin(self, named: list[Named], is_native: bool) -> None:
-        self._named, self._is_listening = named, False
+    def begin(self, named: list[Named], is_native: bool, goes_on: bool = False) -> None:
+        self._named, self._is_listening = named, goes_on and self._is_listening
         if is_native:
             self.add(Named())
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tidegate.cache import names, reads
-from tidegate.cache.watching import Watcher
+from tidegate.cache.watching import Watcher, unwatched
 
 
 class _Part(NamedTuple):
@@ -20,12 +21,15 @@ class _Part(NamedTuple):
 
 class OverlappingCalls:
     def __init__(self, watcher: Watcher) -> None:
-        self._watcher, watcher.is_on_a_loop = watcher, True
+        self._watcher, self._unbroken = watcher, contextlib.ExitStack()
         self._end: Callable[[], None] | None = None
         self._read: dict[int, set[_Part]] = {}
         self._named: dict[int, names.Named] = {}
 
+    @unwatched()
     def enter(self, call: int, given: Any) -> None:
+        if not self._read:
+            self._unbroken.enter_context(self._watcher.unbroken())
         self._pause()
         self._read[call] = set()
         named = names.named_by(names.texts_in(given))
@@ -33,6 +37,7 @@ class OverlappingCalls:
             self._named[call] = named
         self._resume()
 
+    @unwatched()
     def leave(self, call: int) -> bytes:
         """Return the encoded reads."""
         self._pause()
@@ -52,8 +57,8 @@ class OverlappingCalls:
 
     def _pause(self) -> None:
         end, self._end = self._end, None
+        self._watcher.cut(end)
         if end is not None:
-            end()
             watcher = self._watcher
             part = _Part(watcher.encoded, frozenset(watcher.inputs), frozenset(watcher.outputs))
             for read in self._read.values() if any(part) else ():
@@ -62,3 +67,5 @@ class OverlappingCalls:
     def _resume(self) -> None:
         if self._read:
             self._end = self._watcher.begin(list(self._named.values()))
+        else:
+            self._unbroken.close()

@@ -7,6 +7,7 @@ compiled code opens is seen in two other ways: a file counts if the call was giv
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -82,6 +83,8 @@ class Watcher:
         self._outside, self._opens = outside, Opens()
         self._retained = Retained(outside.name)
         self._folder = ""
+        self._carried: Seen | None = None
+        self.lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self.is_on_a_loop = False
         """Then no frame marks where a call begins, and what is in doubt counts as its own."""
         self.encoded = b""
@@ -107,21 +110,43 @@ class Watcher:
     def begin(self, given: list[names.Named], is_setup: bool = False) -> Callable[[], None]:
         """Watch until the function that this returns is called."""
         global _seen, _watcher
-        named, seen, self.encoded = [*given, self._outside.named], Seen(), b""
+        named, seen, self.encoded = [*given, self._outside.named], self._carried or Seen(), b""
         self._folder, module_count = _getcwd(), len(sys.modules)
         for each in named:
             for path in each.files:
                 seen.add("file", path)
-        self._opens.begin(named, self._outside.is_native)
+        self._opens.begin(named, self._outside.is_native, goes_on=self._carried is not None)
         states, argv = self._random_states(), sys.argv
         outer, _seen, _watcher, sys.argv = (_seen, _watcher), seen, self, _Arguments(argv)
 
         def end() -> None:
             global _seen, _watcher
-            (_seen, _watcher), sys.argv = outer, argv
+            sys.argv = argv
+            if self._carried is None:
+                _seen, _watcher = outer
             self._finish(seen, states, module_count, is_setup)
 
         return end
+
+    @contextlib.contextmanager
+    def unbroken(self) -> Iterator[None]:
+        """On a loop, for the time in which ends and beginnings alternate. Threads go on reading."""
+        global _seen, _watcher
+        if not self.is_on_a_loop:
+            self.is_on_a_loop, self.lock = True, threading.RLock()
+        outer, _seen, _watcher = (_seen, _watcher), Seen(), self
+        try:
+            yield
+        finally:
+            (_seen, _watcher), self._carried = outer, None
+
+    def cut(self, end: Callable[[], None] | None) -> None:
+        """Inside `unbroken`: end one part. What comes from now on belongs to the next."""
+        global _seen
+        with self.lock:
+            _seen = self._carried = Seen()
+        if end is not None:
+            end()
 
     def _random_states(self) -> list[Any]:
         sources = [source.get_state() for source in generators.process_wide()]
@@ -249,20 +274,35 @@ def _on_event(event: str, args: tuple[Any, ...]) -> None:
         return
     _inside.is_set = True
     try:
-        if event in _STARTS:
-            watcher.note_command(seen, args[_STARTS[event]])
-        elif event in _CHANGES:
-            seen.written.update(watcher.path_of(args[at]) for at in _CHANGES[event])
-        elif event == "open":
-            watcher.note_open(seen, *args)
-        elif event == "sqlite3.connect":
-            watcher.note_database(seen, args[0])
-        else:
-            seen.add(_EVENTS[event], watcher.path_of("." if args[0] is None else args[0]))
+        with watcher.lock:
+            _note_event(watcher, _seen or seen, event, args)
     except (TypeError, ValueError, OSError):  # It is a descriptor, or the call is about to fail.
         pass
     finally:
         _inside.is_set = False
+
+
+def _note_event(watcher: Watcher, seen: Seen, event: str, args: tuple[Any, ...]) -> None:
+    if event in _STARTS:
+        watcher.note_command(seen, args[_STARTS[event]])
+    elif event in _CHANGES:
+        seen.written.update(watcher.path_of(args[at]) for at in _CHANGES[event])
+    elif event == "open":
+        watcher.note_open(seen, *args)
+    elif event == "sqlite3.connect":
+        watcher.note_database(seen, args[0])
+    else:
+        seen.add(_EVENTS[event], watcher.path_of("." if args[0] is None else args[0]))
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """What this thread does meanwhile is no call's."""
+    was_inside, _inside.is_set = _inside.is_set, True
+    try:
+        yield
+    finally:
+        _inside.is_set = was_inside
 
 
 _EVENTS: dict[str, Any] = {
@@ -304,8 +344,9 @@ class _Arguments(list[str]):
 def _watched(function: Callable[..., Any], note: Callable[..., object]) -> Callable[..., Any]:
     @functools.wraps(function)
     def note_and_call(*args: Any, **kwargs: Any) -> Any:
-        if _seen is not None and _is_the_calls(1):
-            note(_seen, *args[:1])
+        if (seen := _seen) is not None and (watcher := _watcher) and _is_the_calls(1):
+            with watcher.lock:
+                note(_seen or seen, *args[:1])
         return function(*args, **kwargs)
 
     return note_and_call

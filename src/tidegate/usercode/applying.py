@@ -89,10 +89,10 @@ class Space:
             pass
         elif isinstance(owner, type):
             meta = _plain_metaclass(owner)
-            if value is ABSENT:
+            if value is ABSENT and name != "__doc__":  # That cannot be deleted.
                 meta.__delattr__(owner, name)
             else:
-                meta.__setattr__(owner, name, value)
+                meta.__setattr__(owner, name, None if value is ABSENT else value)
         elif value is ABSENT:
             del _libraries.attributes_of(owner)[name]
         else:
