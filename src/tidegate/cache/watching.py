@@ -188,15 +188,12 @@ class Watcher:
         if not self._outside.is_native or text in seen.handed:
             return
         seen.handed.add(text)
-        was_inside, _inside.is_set = _inside.is_set, True
-        try:
+        with unwatched():
             if os.path.expanduser(text) != os.path.expanduser("~"):
                 named = names.named_by([(self.path_of(os.path.expanduser(text)), False)])
                 self._opens.hint(named)
                 for path in named.files:
                     seen.add("file", path)
-        finally:
-            _inside.is_set = was_inside
 
     def note_database(self, seen: Seen, name: Any) -> None:
         path = os.fsdecode(name)

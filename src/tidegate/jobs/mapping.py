@@ -180,7 +180,7 @@ def imap(
 
         places = LoopLanes(now, options, max_concurrency or DEFAULT_CONCURRENCY, max_workers)
     else:
-        stage = submitting.name_of(work) if _is_built(work) else None
+        stage = submitting.name_of(work) if messages.Style.BUILT in style else None
         places = backends.TaskLanes(now, options, max_workers, stage=stage, queues=not rate_limit)
     sent = submitter.work(work, style | messages.Style.LISTS if batch_size else style)
     sent.lists = calls.Lists(batch_size) if batch_size else None
