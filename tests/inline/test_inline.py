@@ -249,3 +249,43 @@ def test_rays_local_mode_and_the_variable_choose_it(tmp_path):
         assert ray.get(ray.remote(os.getpid).remote()) == os.getpid()
         """,
     )
+
+
+@pytest.mark.parametrize("engine", ["inline", "embedded"])
+def test_patch_of_an_actor_class_reaches_its_actors_and_is_undone(engine):
+    class Base:
+        def inherited(self):
+            return "inherited"
+
+        def overridden(self):
+            return "base"
+
+    @tg.remote
+    class Shop(Base):
+        def overridden(self):
+            return "own"
+
+        @staticmethod
+        def static():
+            return "static"
+
+        @classmethod
+        def _private(cls):
+            return "private"
+
+        def ask(self):
+            return [self.inherited(), self.overridden(), self.static(), self._private()]
+
+    tg.init(engine=engine, num_cpus=2)
+    names = ["inherited", "overridden", "static", "_private"]
+    declared = dict(vars(Shop.__ray_actor_class__))
+    with contextlib.ExitStack() as stack:
+        for name in names * 2:
+            stack.enter_context(mock.patch.object(Shop, name, lambda self: "patched"))
+        assert tg.get(Shop.remote().ask.remote()) == ["patched"] * 4
+    with pytest.MonkeyPatch.context() as patch:
+        for name in names:
+            patch.setattr(Shop, name, lambda self: "again")
+        assert tg.get(Shop.remote().ask.remote()) == ["again"] * 4
+    assert tg.get(Shop.remote().ask.remote()) == ["inherited", "own", "static", "private"]
+    assert dict(vars(Shop.__ray_actor_class__)) == declared

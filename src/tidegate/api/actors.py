@@ -317,6 +317,8 @@ class ActorClass(Generic[T]):
             self._described, self._signature = like._described, like._signature
         self._spec = opts.actor_spec(code.name, self._described[1], self._options)
         self._interface: bytes | None = None
+        self._replaced: dict[str, tuple[Any, Any]] = {}
+        """What an assignment took from the plain class: as it was declared, and as it was read."""
 
     def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle[T]:
         """Start an actor in a process of its own. The handle can be used at once."""
@@ -396,9 +398,37 @@ class ActorClass(Generic[T]):
         return SimpleNamespace(class_name=self._code.name, modified_class=self._code.target)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("__") or name == "_code":
             raise AttributeError(name)
         return getattr(self._code.target, name)  # Its constants and static methods.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An attribute of the plain class is replaced there too, so that actors see it."""
+        own = vars(self)
+        if "_replaced" in own and not name.startswith("__") and not hasattr(type(self), name):
+            cls = self._code.target
+            if name not in own and hasattr(cls, name):
+                self._replaced[name] = vars(cls).get(name, NotImplemented), getattr(cls, name)
+            if name in self._replaced:
+                read = self._replaced[name][1]
+                if value is read or (inspect.ismethod(value) and value == read):
+                    self._restore(name)  # As read, a static method is a plain function.
+                    return
+                setattr(cls, name, value)
+        own[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._replaced:
+            self._restore(name)
+        else:
+            super().__delattr__(name)
+
+    def _restore(self, name: str) -> None:
+        declared, cls = self._replaced.pop(name)[0], self._code.target
+        vars(self).pop(name, None)
+        setattr(cls, name, declared)
+        if declared is NotImplemented:  # It was inherited.
+            delattr(cls, name)
 
     def __dir__(self) -> list[str]:
         public = (name for name in dir(self._code.target) if not name.startswith("_"))
