@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import os
 import time
-from dataclasses import dataclass
 
 import msgspec
 
@@ -45,8 +44,7 @@ def _prepare_server() -> forkserver.PrepareChild:
     return prepare_child
 
 
-@dataclass
-class _Worker:
+class _Worker(msgspec.Struct):
     limit_bytes: int | None
     is_fresh: bool
     for_actor: bool

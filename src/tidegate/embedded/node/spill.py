@@ -5,7 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import threading
-from dataclasses import dataclass
+
+import msgspec
 
 from tidegate._os import descriptors, pages
 from tidegate.embedded import wire
@@ -16,15 +17,13 @@ _FILE_BYTES = 64 << 20
 """Objects share a file until it is this long."""
 
 
-@dataclass(eq=False)
-class _File:
+class _File(msgspec.Struct, eq=False):
     descriptor: wire.Descriptor
     length: int = 0
     extents: int = 0
 
 
-@dataclass(eq=False)
-class Extent:
+class Extent(msgspec.Struct, eq=False):
     """One object's place in a file."""
 
     file: _File

@@ -12,7 +12,8 @@ import threading
 import traceback
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+
+import msgspec
 
 from tidegate._sizes import format_size
 from tidegate.embedded import wire
@@ -34,19 +35,17 @@ class NoRoom(Exception):
         self.failure = failure
 
 
-@dataclass(eq=False)
-class Reader:
+class Reader(msgspec.Struct, eq=False):
     """One connection to the store."""
 
     number: int = 0
     name: str = ""
-    pins: Counter[int] = field(default_factory=Counter)
-    written: set[int] = field(default_factory=set)
+    pins: Counter[int] = msgspec.field(default_factory=Counter)
+    written: set[int] = msgspec.field(default_factory=set)
     gone: bool = False
 
 
-@dataclass(eq=False)
-class _Blob:
+class _Blob(msgspec.Struct, eq=False):
     id: int
     size_bytes: int
     writer: Reader

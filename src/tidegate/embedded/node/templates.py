@@ -9,7 +9,6 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import msgspec
 
@@ -41,8 +40,7 @@ class _JobSettings(msgspec.Struct):
 _decode_settings = msgspec.msgpack.Decoder(_JobSettings).decode
 
 
-@dataclass(eq=False)
-class _Server:
+class _Server(msgspec.Struct, eq=False):
     number: int
     parent: _Server | None
     link: Link | None = None
@@ -52,19 +50,18 @@ class _Server:
     """How many of its job's modules it has dealt with."""
     importing: str = ""
     deadline: float = math.inf
-    children: dict[int, wire.Fork] = field(default_factory=dict)
+    children: dict[int, wire.Fork] = msgspec.field(default_factory=dict)
     """Workers and templates, with the order for each."""
-    running: set[int] = field(default_factory=set)
+    running: set[int] = msgspec.field(default_factory=set)
     """Those that it has forked."""
     spawn: wire.Spawn | None = None
     """For a job's template, the order that it was made for."""
 
 
-@dataclass
-class _Job:
-    modules: list[str] = field(default_factory=list)
-    refused: set[str] = field(default_factory=set)
-    newest: dict[_Environment, _Server | None] = field(default_factory=dict)
+class _Job(msgspec.Struct):
+    modules: list[str] = msgspec.field(default_factory=list)
+    refused: set[str] = msgspec.field(default_factory=set)
+    newest: dict[_Environment, _Server | None] = msgspec.field(default_factory=dict)
     """None for an environment that has had just one worker, and may never have another."""
 
 

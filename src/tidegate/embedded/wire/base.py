@@ -4,8 +4,6 @@ The tags and fields of `Join`, `Reply` and `Failure` must never change: with tho
 process of different versions find that out.
 """
 
-from __future__ import annotations
-
 import itertools
 
 from msgspec import Struct
@@ -53,18 +51,6 @@ class Message(Struct, array_like=True, gc=False, tag=lambda _: next(_tags)):
     pass
 
 
-def cancelled(name: str) -> Failure:
-    return Failure("TaskCancelledError", f"{name}() was cancelled.")
-
-
-def in_task(failure: Failure, name: str) -> Failure:
-    """Note that it has stopped a task from within. The kind becomes `kind@actor@task`."""
-    if failure.kind == "RayTaskError" or failure.kind.count("@") > 1:
-        return failure
-    kind, _, actor_id = failure.kind.partition("@")
-    return Failure(f"{kind}@{actor_id}@{name}", failure.text, failure.packed)
-
-
 def maker_of(an_id: int) -> int:
     return an_id >> COUNTER_BITS
 
@@ -104,6 +90,18 @@ Value = bytes | Stored | Failure
 
 ARGUMENT_LOST = Failure("ObjectLostError", "An argument was lost. The task will start again.")
 """Answers a `Localize`, and has the worker give its task back unstarted."""
+
+
+def cancelled(name: str) -> Failure:
+    return Failure("TaskCancelledError", f"{name}() was cancelled.")
+
+
+def in_task(failure: Failure, name: str) -> Failure:
+    """Note that it has stopped a task from within. The kind becomes `kind@actor@task`."""
+    if failure.kind == "RayTaskError" or failure.kind.count("@") > 1:
+        return failure
+    kind, _, actor_id = failure.kind.partition("@")
+    return Failure(f"{kind}@{actor_id}@{name}", failure.text, failure.packed)
 
 
 # Joining and leaving

@@ -1,7 +1,5 @@
 """Settings and addresses that messages carry."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from msgspec import Struct

@@ -1,7 +1,5 @@
 """Messages that report on a cluster, and change nothing in it."""
 
-from __future__ import annotations
-
 import struct
 from typing import Annotated
 

@@ -1,7 +1,5 @@
 """Messages about nodes, their stores and their fork servers."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from msgspec import Meta, Struct, field

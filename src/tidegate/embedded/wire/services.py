@@ -1,7 +1,5 @@
 """Requests for what libraries need beyond tasks, actors and objects."""
 
-from __future__ import annotations
-
 from tidegate.embedded.wire.base import Request
 
 

@@ -1,7 +1,5 @@
 """Messages about objects, tasks, actors and placement groups."""
 
-from __future__ import annotations
-
 from msgspec import Struct, field
 
 from tidegate.embedded.wire.base import Failure, Message, Request, Value
