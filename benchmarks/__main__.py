@@ -6,7 +6,7 @@ import sys
 from benchmarks import measure
 
 SUITES = ["core", "memory", "clusters", "training", "quality", "on_ray", "watching", "programs"]
-SUITES += ["steady", "scale", "bounds", "learning", "jobs", "maps", "launch", "libraries"]
+SUITES += ["steady", "scale", "bounds", "learning", "jobs", "maps", "width", "launch", "libraries"]
 ON_REQUEST = ["profile", "soak"]
 
 chosen = sys.argv[1:] or SUITES
