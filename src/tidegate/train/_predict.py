@@ -61,7 +61,7 @@ def predict_with(
     backend = library(name)
     dataset = data if isinstance(data, Dataset) else Dataset(data)
     layout = discover(dataset, workers, backend.schema_of(model), to_predict=True)
-    shared = tidegate.put(backend.dump(model)), tidegate.put(layout)
+    shared = tidegate.put(backend.dump(model, is_final=True)), tidegate.put(layout)
     task, shards = _predict.options(**options), enumerate(layout.shards(workers))
     jobs = [task.remote(name, *shared, shard, index, hook, **how) for index, shard in shards]
     return np.concatenate(gather(jobs))

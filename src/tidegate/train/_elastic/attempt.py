@@ -149,7 +149,8 @@ class Library(Protocol):
     def merge(self, pieces: list[bytes]) -> bytes:
         """Join models, each of some rounds, into one."""
 
-    def dump(self, model: Any) -> bytes: ...
+    def dump(self, model: Any, is_final: bool = False) -> bytes:
+        """A model that `is_final` is only loaded again, and may take a quicker form."""
 
     def load(self, model: bytes, schema: Schema | None) -> Any:
         """With `schema`, give the model all that its own `predict` needs for the user's frames."""

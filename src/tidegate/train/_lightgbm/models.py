@@ -46,7 +46,7 @@ def merge(pieces: list[bytes]) -> bytes:
     return f"{header}{numbered}end of trees\n{footer}".encode()
 
 
-def dump(model: Any) -> bytes:
+def dump(model: Any, is_final: bool = False) -> bytes:
     return str(model.model_to_string()).encode()
 
 

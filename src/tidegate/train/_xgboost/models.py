@@ -48,8 +48,8 @@ def merge(pieces: list[bytes]) -> bytes:
     return json.dumps(whole, ensure_ascii=False).encode()
 
 
-def dump(model: Any) -> bytes:
-    return bytes(model.save_raw("json"))
+def dump(model: Any, is_final: bool = False) -> bytes:
+    return bytes(model.save_raw("ubj" if is_final else "json"))
 
 
 def load(model: bytes, schema: Schema | None) -> Any:
