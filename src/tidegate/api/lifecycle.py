@@ -35,6 +35,8 @@ _ENGINES = {
 _lock = RLock()
 
 after_init: list[Callable[[], object]] = []
+before_looking: list[Callable[[], object]] = []
+"""Each tells the cluster what this process has held back: before its snapshots, and its end."""
 at_end: list[Callable[[str | None], object]] = []
 """Each is called before a shutdown, with the traceback if an exception is the cause."""
 before_shutdown: set[Callable[[], object]] = set()
@@ -256,6 +258,8 @@ def shutdown() -> None:
         if ending is not None and ending.is_driver:
             try:
                 _calls().end_session()
+                for tell in before_looking:
+                    tell()
                 ending.tell_of_end(error := _failure())
                 for hook in at_end:
                     hook(error)

@@ -21,6 +21,8 @@ def watching(address: str | None = None, engine: str | None = None) -> Iterator[
     """Yield this process's engine if it is the one meant, or else one that only looks."""
     own = current.engine
     if own and engine in (None, own.name) and address in (None, "auto", own.context().address):
+        for tell in lifecycle.before_looking:
+            tell()
         yield own
         return
     address = address or os.environ.get("TIDEGATE_ADDRESS") or "auto"

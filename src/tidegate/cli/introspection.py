@@ -27,8 +27,8 @@ from tidegate.observe import text
 from tidegate.observe.explain import NOTHING_WAITS, sentences_on
 from tidegate.observe.records import record
 
-_STATUS: list[Section] = ["nodes", "usage", "clients", "demand", "events", "training"]
-_KINDS = ("tasks", "actors", "nodes", "groups", "objects", "clients", "clusters")
+_STATUS: list[Section] = ["nodes", "usage", "clients", "demand", "events", "training", "maps"]
+_KINDS = ("tasks", "actors", "maps", "nodes", "groups", "objects", "clients", "clusters")
 _STATES = {
     "tasks": ("WAITING_FOR_ARGUMENTS", "QUEUED", "RUNNING", "FINISHED", "FAILED", "CANCELLED"),
     "actors": ("PENDING_CREATION", "ALIVE", "RESTARTING", "DEAD", "FAILED"),
@@ -56,7 +56,7 @@ def _print(as_json: bool, value: object, lines: Callable[[], Iterable[str]]) -> 
 @click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
 @click.argument("job_name", required=False, metavar="[JOB]")
 def status(address: str | None, engine: str | None, as_json: bool, watch: bool) -> None:
-    """Show nodes, resources, clients, waiting work, stores and recent events."""
+    """Show nodes, resources, clients, maps, waiting work, stores and recent events."""
     with watching(address, engine) as watcher:
         found = watcher.context().address
         others = [a for a in lifecycle.engine_module(watcher.name).addresses() if a != found]

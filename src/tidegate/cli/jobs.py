@@ -17,11 +17,13 @@ from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 
 from tidegate.api.summary import aligned
 from tidegate.cli.run import AS_PYTHON, hosts_options, program_argument
+from tidegate.engine.records import MapRecord
 from tidegate.launch import control, hosts, records, states
-from tidegate.observe.text import plain
+from tidegate.observe.text import mishaps, plain, rate
 
 _COLUMNS = ("NAME", "STATE", "PROGRESS", "LEFT", "EXIT", "SUBMITTED", "ARGUMENTS")
 _TIMED_OUT = 124
@@ -120,6 +122,7 @@ def _row(folder: records.Folder) -> dict[str, Any]:
         "state": state.name,
         "reason": state.reason,
         "progress": counts,
+        "map": progress.map and msgspec.structs.asdict(progress.map) if progress else None,
         "time_left_s": progress.left_s if progress and state.name == "RUNNING" else None,
         "exit_status": states.exit_status(state) if state.has_ended else None,
         **{key: getattr(job, key) for key in ("submitted_at", "priority", "hosts", "slurm_id")},
@@ -128,13 +131,22 @@ def _row(folder: records.Folder) -> dict[str, Any]:
     }
 
 
+def _progress(counts: dict[str, Any], of_map: dict[str, Any] | None) -> str:
+    total = "" if counts["total"] is None else f"/{counts['total']:,}"
+    said = f"{counts['done']:,}{total} {counts['unit']}"
+    if of_map is None:
+        return said
+    found = MapRecord(**of_map)
+    return ", ".join((f"{said} of {plain(found.name)}", *mishaps(found), rate(found.per_s)))
+
+
 def _cells(row: dict[str, Any], is_latest: bool) -> list[str]:
     progress, left_s = row["progress"], row["time_left_s"]
     arguments = shlex.join(row["arguments"]).encode(errors="backslashreplace").decode()
     return [
         row["name" if is_latest else "id"],
         row["state"] + (f" (run {row['runs']})" if row["runs"] > 1 else ""),
-        "{done:,}/{total:,} {unit}".format(**progress) if progress else "",
+        _progress(progress, row["map"]) if progress else "",
         "" if left_s is None else str(datetime.timedelta(seconds=math.ceil(left_s))),
         "" if row["exit_status"] is None else str(row["exit_status"]),
         time.strftime("%Y-%m-%d %H:%M", time.localtime(row["submitted_at"])),

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tidegate.engine.protocol import Engine
 
 engine: Engine | None = None
+
+profiler: Any = None
+"""`debugging.profiling`, in the processes of a program that is being profiled."""
 
 join: Callable[[], object] | None = None
 """Set in a helper process that has a cluster to join, but does so only if its code needs one."""

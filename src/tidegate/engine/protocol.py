@@ -20,7 +20,14 @@ from tidegate.engine.specs import (
 
 if TYPE_CHECKING:
     from tidegate.engine.metrics import Series
-    from tidegate.engine.records import Context, GroupRecord, Section, Snapshot, TrainingRecord
+    from tidegate.engine.records import (
+        Context,
+        GroupRecord,
+        MapNews,
+        Section,
+        Snapshot,
+        TrainingRecord,
+    )
 
 Submit = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 """Starts one call. Returns a reference, a list of them, a generator or None, by `num_returns`."""
@@ -124,6 +131,9 @@ class Engine(Protocol):
 
     def tell_of_training(self, record: TrainingRecord) -> None:
         """Keep it for snapshots, in place of the last with its `run_id`."""
+
+    def tell_of_maps(self, news: MapNews) -> None:
+        """Keep it for snapshots. The engine gives each failed item its id."""
 
     def tell_driver(self, kind: str, line: str) -> None:
         """Have the job's driver print a line. Repeats of one `kind` are summed up."""

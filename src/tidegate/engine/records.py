@@ -20,6 +20,7 @@ Section = Literal[
     "failures",
     "logs",
     "training",
+    "maps",
     "usage",
 ]
 """`usage` fills in the nodes' stores and the actors' memory, which means asking each node."""
@@ -103,6 +104,16 @@ class TaskRecord(Struct, frozen=True):
     """The last lines that it printed."""
     is_output_cut: bool = False
     """Earlier lines may have been dropped."""
+    item_index: int | None = None
+    item: str | None = None
+    """For a failed item of a map: its place among the inputs, and a short form of it."""
+    is_batch: bool = False
+    """It carries items of a map. They are counted and fail in its place."""
+
+
+BATCH_FUNCTION = "tidegate_batch"
+BATCH_ACTORS = frozenset({"PoolProcess", "LoopProcess", "FarJournals"})
+"""The function, on Ray, and the classes whose calls are a map's batches, or serve those."""
 
 
 class WorkerRecord(Struct, frozen=True):
@@ -226,6 +237,74 @@ class TrainingRecord(Struct, frozen=True):
 MAX_TRAINING_JOBS = 20
 
 
+MapKind = Literal["imap", "Pool", "Executor", "joblib"]
+
+
+class MapRecord(Struct, frozen=True):
+    """The items of one function in one `imap`, Pool, Executor or joblib call."""
+
+    map_id: str
+    job_id: str
+    name: str
+    kind: MapKind
+    state: Literal["RUNNING", "FINISHED", "STOPPED"]
+    total: int | None
+    """Unknown while inputs without a length are being read."""
+    done: int
+    reused: int
+    """Those of `done` that came from a cache."""
+    retried: int
+    failed: int
+    started_at: float
+    updated_at: float
+    per_s: float
+    """The items that ran in a second: of late, or once it has ended, over all of it."""
+    left_s: float | None = None
+    batches: int = 0
+    """The tasks and calls that carry its items now."""
+    count: int = 1
+    """A process's maps of under half a second share a record for each name. It is of so many."""
+
+
+MAX_MAPS = 200
+
+
+class MapNews(Struct):
+    """What has changed in one process's maps."""
+
+    maps: list[MapRecord] = []
+    failures: list[TaskRecord] = []
+    done: int = 0
+    failed: int = 0
+
+
+class Costs(Struct):
+    """The sums over the calls of one function, method or map, in a profiled program."""
+
+    name: str
+    calls: int = 0
+    queued_s: float = 0.0
+    pickle_arguments_s: float = 0.0
+    unpickle_arguments_s: float = 0.0
+    run_s: float = 0.0
+    cpu_s: float = 0.0
+    pickle_results_s: float = 0.0
+    unpickle_results_s: float = 0.0
+    argument_bytes: int = 0
+    result_bytes: int = 0
+    slowest_s: float = 0.0
+    peak_memory_bytes: int = 0
+    """These two are the most of any call."""
+
+    def add(self, more: Costs) -> None:
+        for name in self.__struct_fields__[1:]:
+            own, other = getattr(self, name), getattr(more, name)
+            setattr(self, name, max(own, other) if name in HIGHEST else own + other)
+
+
+HIGHEST = "slowest_s", "peak_memory_bytes"
+
+
 def mark_if_lost(record: TrainingRecord, live_jobs: set[str]) -> TrainingRecord:
     """A driver that is killed cannot say that its training has ended."""
     lost = record.state == "RUNNING" and record.job_id not in live_jobs
@@ -271,6 +350,8 @@ class Snapshot(Struct):
     """Only the embedded engine says."""
     failure_counts: list[tuple[str, str | None, int]] = []
     """With `failures`: each name and error type, and how many such failures are kept."""
+    maps: list[MapRecord] = []
+    """Those that run, and then the newest. `totals` count each item as a task, and no batch."""
 
 
 class Context(Struct, frozen=True):

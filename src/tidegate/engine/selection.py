@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, msgpack, structs
 
-from tidegate.engine.records import ActorRecord, LogRecord, Section, Snapshot, TaskRecord
+from tidegate.engine.records import ActorRecord, LogRecord, MapRecord, Section, Snapshot, TaskRecord
 
 OF_WORK: tuple[Section, ...] = "tasks", "history", "failures", "actors", "logs"
 """The sections that a selection narrows."""
 LAST_SECTIONS: tuple[Section, ...] = (
     *OF_WORK,
-    *("nodes", "clients", "groups", "demand", "events", "training", "usage"),
+    *("nodes", "clients", "groups", "demand", "events", "training", "maps", "usage"),
 )
 LAST_LIMIT = 2000
 """What is kept of a cluster that ends, for the dashboard and for reports."""
@@ -42,15 +42,18 @@ class Selection(Struct, frozen=True):
     def takes_state(self, state: str) -> bool:
         return self.state is None or self.state == state
 
+    def takes_task(self, state: str, is_batch: bool) -> bool:
+        """A batch's failure is none of the program's: its item is retried, or has a record."""
+        return self.takes_state(state) and not (is_batch and self.state == "FAILED")
+
     def takes(self, row: TaskRecord | ActorRecord | LogRecord) -> bool:
         if self.id not in (None, getattr(row, "task_id", None), row.actor_id, row.job_id):
             return False
         if isinstance(row, LogRecord):
             return self.takes_name(row.label)
         if isinstance(row, TaskRecord):
-            return self.takes_state(
-                "CANCELLED" if row.cancelled else row.state
-            ) and self.takes_name(row.name)
+            state = "CANCELLED" if row.cancelled else row.state
+            return self.takes_task(state, row.is_batch) and self.takes_name(row.name)
         is_in_state = self.takes_state(row.state) or (row.failed and self.state == "FAILED")
         return is_in_state and self.takes_name(row.class_name, row.name)
 
@@ -85,6 +88,23 @@ def rare_first(
         counts[its_kind := kind(row)] += 1
         (firsts if counts[its_kind] == 1 else others).append(row)
     return firsts + others, [(*each, count) for each, count in islice(counts.items(), LAST_LIMIT)]
+
+
+def running_first(
+    maps: Iterable[MapRecord], is_live: Callable[[MapRecord], bool]
+) -> list[MapRecord]:
+    """A process that is killed cannot say that its map has stopped."""
+    stopped: dict[str, Any] = {"state": "STOPPED", "left_s": None, "batches": 0}
+    true = (
+        m if m.state != "RUNNING" or is_live(m) else structs.replace(m, **stopped) for m in maps
+    )
+    return sorted(true, key=lambda each: (each.state != "RUNNING", -each.updated_at))
+
+
+def count_waiting_items(maps: Iterable[MapRecord]) -> int:
+    """Return how many more unfinished items there are than batches."""
+    running = (each for each in maps if each.state == "RUNNING" and each.total)
+    return sum(max(0, (m.total or 0) - m.done - m.failed - m.batches) for m in running)
 
 
 def fill(taken: Snapshot, section: str, rows: Iterable[Any], limit: int | None) -> None:

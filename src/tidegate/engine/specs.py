@@ -148,6 +148,8 @@ class TaskSpec(Struct, frozen=True, array_like=True):
     retry_timeout: bool = False
     is_dynamic: bool = False
     """Its one result is a `DynamicObjectRefGenerator` of what it yields."""
+    is_batch: bool = False
+    """It carries items of a map, which are counted in its place."""
 
 
 class MethodSpec(Struct, frozen=True, array_like=True):

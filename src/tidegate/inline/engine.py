@@ -420,6 +420,9 @@ class InlineEngine:
     def tell_of_training(self, record: records.TrainingRecord) -> None:
         pass
 
+    def tell_of_maps(self, news: records.MapNews) -> None:
+        pass
+
     def show_bars(self, lines: list[str]) -> None:
         pass
 

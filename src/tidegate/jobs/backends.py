@@ -135,6 +135,7 @@ class TaskLanes:
         self._engine, self._limit, self._is_elastic = engine, limit, is_elastic
         self._name, self._depth = options.get("name"), 2 if queues else 1
         self._spec, self.retry_on = opts.task_spec("run_batch", False, options)
+        self._spec = msgspec.structs.replace(self._spec, is_batch=True)
         if stage is not None and engine.name == "embedded":  # Ray soon ends workers that idle.
             self._spec = _in_stage(self._spec, stage)
         self.max_retries = self._spec.max_retries

@@ -14,12 +14,14 @@ from tidegate.jobs.packing import Refs, Shipped
 
 if TYPE_CHECKING:
     from tidegate.jobs.caching import Caching
+    from tidegate.observe.maps import Tally
 
 BATCH_S = 0.05
 """How long a batch should take. A task's own cost is then a hundredth of it, or on Ray a few."""
 _LEAST_BATCH_S = 0.0003
 """To share out less than this costs more than it gains."""
 _GROWTH = 16
+_CHUNKED = (Style.CHUNKS | Style.MANY).value
 _MAX_PACES = 256
 
 _numbers = itertools.count()
@@ -31,8 +33,17 @@ class Work:
     """A function as it was pickled, and how long its calls take."""
 
     def __init__(
-        self, name: str, shipped: Shipped, style: Style, caller: bytes, caching: Caching | None
+        self,
+        name: str,
+        shipped: Shipped,
+        style: Style,
+        caller: bytes,
+        caching: Caching | None,
+        tally: Tally,
     ) -> None:
+        self.tally, self.is_chunked = tally, bool(style.value & _CHUNKED)
+        self.chunk_size = 1
+        """An index times this is that of the call's first item."""
         self.name, self.shipped, self.style = name, shipped, style
         self.caller, self.caching, self.number = caller, caching, next(_numbers)
         self.logging = log_settings.latest()

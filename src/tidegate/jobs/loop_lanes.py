@@ -22,9 +22,9 @@ from tidegate.exceptions import (
 )
 from tidegate.jobs.backends import POOL_OPTIONS, capacity
 from tidegate.jobs.calls import Batch
+from tidegate.jobs.counting import is_death
 from tidegate.jobs.loop_process import GRACE_S, LoopProcess
 from tidegate.jobs.messages import Order, Reply, for_the_engine
-from tidegate.jobs.outcomes import is_death
 
 DEFAULT_CONCURRENCY = 100
 _CALLS_A_PROCESS = 128

@@ -67,18 +67,23 @@ class LoopProcess:
         run, serial, watched, read = self._run, order.ticket.serial, self._watched, b""
         began = self._began[serial] = time.monotonic()
         limit, pause_s, record = asyncio.timeout(self._timeout_s), 0.0, None
+        function, meter = worker.metered(order, run.function)
+        load, record_of = run.load_input, run.result_record
+        if meter is not None:
+            load = meter.timed("unpickle_arguments_s", load)
+            record_of = meter.timed("pickle_results_s", record_of)
         if not self._is_armed:
             self._arm()
         try:
-            value = run.load_input(order.inputs[0])
+            value = load(order.inputs[0])
             if watched is not None:
                 watched.enter(serial, value)
             try:
                 async with limit:
-                    result = await run.function(value)
+                    result = await function(value)
             finally:
                 read = watched.leave(serial) if watched is not None else b""
-            record = run.result_record(result, order.name, read)
+            record = record_of(result, order.name, read)
         except BaseException as error:
             task = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
@@ -89,7 +94,8 @@ class LoopProcess:
         duration_s = time.monotonic() - began
         is_late = self._timeout_s is not None and (limit.expired() or duration_s > self._timeout_s)
         peak_bytes = worker.peak_bytes(order)
-        return Reply([record], False, duration_s, 1, peak_bytes, read, None, None, pause_s, is_late)
+        how = pause_s, is_late, meter.costs if meter else None
+        return Reply([record], False, duration_s, 1, peak_bytes, read, None, None, *how)
 
     def _arm(self) -> None:
         """Have a timer in C end this process, if its oldest call cannot be stopped in time."""

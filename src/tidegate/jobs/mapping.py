@@ -121,7 +121,8 @@ def imap(
             whose instance is then called. `functools.partial(Class, ...)` gives it arguments.
         inputs: Any iterable, endless ones too. A reference arrives as its value.
         ordered: Whether results come in the order of the inputs, or as they are made.
-        progress: Whether to show a bar, and a last line with the counts and the peak memory.
+        progress: Whether to show a bar, or with no terminal a line every 30 s, and a last line
+            with the counts and the peak memory.
         return_exceptions: Whether an item's error is yielded in its place, or raised. Either way
             its `item_index` says which item it was.
         batch_size: With this, `work` is given lists of at most so many items, and returns a result
@@ -173,7 +174,7 @@ def imap(
     now = engine()
     if seed is not None:
         inputs, style = _seeded(inputs, seed), style | messages.Style.SEEDED
-    submitter = submitting.Submitter(now, options)
+    submitter = submitting.Submitter(now, "imap", options)
     places: backends.Lanes
     if is_async:
         from tidegate.jobs.loop_lanes import DEFAULT_CONCURRENCY, LoopLanes
@@ -191,6 +192,7 @@ def imap(
         runner.Runner,
         now,
         places,
+        watch=submitter.watch,
         store=submitter.store,
         measures_memory=progress,
         prints_bare=False,

@@ -9,6 +9,7 @@ import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from tidegate.engine.records import Costs
 from tidegate.engine.refs import ObjectRef
 from tidegate.jobs.journal import Address, Ticket
 from tidegate.serialization.attachments import Packed, Parcel
@@ -41,6 +42,8 @@ class Style(enum.IntFlag):
     """The input is a `Seeded`."""
     LISTS = enum.auto()
     """The function is given all of a batch's inputs as a list, and returns a result for each."""
+    MANY = enum.auto()
+    """The input is a list of items, for each of which the function itself returns a result."""
 
 
 def is_stateless(function: Any) -> bool:
@@ -109,6 +112,8 @@ class Order(NamedTuple):
     """Its folder, environment and settings."""
     authkey: bytes | None
     logging: tuple[int, bytes] | None
+    sent_at: float | None
+    """Only in a profiled program. The reply then has `costs`."""
 
 
 def for_the_engine(order: Order) -> Order | bytes:
@@ -149,3 +154,4 @@ class Reply(NamedTuple):
     """What the last error's header asks for."""
     is_late: bool = False
     """Its one call, an async one, has passed its timeout."""
+    costs: Costs | None = None

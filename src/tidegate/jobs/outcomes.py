@@ -7,7 +7,6 @@ import gc
 import operator
 import pickle
 import warnings
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tidegate.debugging.incidents import describe_retry
@@ -15,13 +14,13 @@ from tidegate.engine import current
 from tidegate.engine.specs import RetryOn
 from tidegate.exceptions import (
     OutOfMemoryError,
-    RayActorError,
     TaskTimeoutError,
     TidegateWarning,
     WorkerCrashedError,
 )
 from tidegate.jobs import packing
 from tidegate.jobs.calls import Call, Span, Work
+from tidegate.jobs.counting import count_failure, count_results
 from tidegate.jobs.messages import ERROR, UNPACKED
 from tidegate.jobs.pacing import Pacing
 from tidegate.serialization import attachments
@@ -35,25 +34,12 @@ SMALL_RESULT_BYTES = 16
 _PICKLE, _ERROR, _READS = 0x80, ERROR[0], ord("R")
 
 
-@dataclass
-class Counts:
-    """Of calls. Each that has ended is one of `done`, `failed`, `timed_out` and `killed`."""
-
-    done: int = 0
-    failed: int = 0
-    timed_out: int = 0
-    killed: int = 0
-    retried: int = 0
-    peak_bytes: int = 0
-
-
 class Outcomes:
     def __init__(
         self, max_retries: int, retry_on: RetryOn, store: Store | None, pacing: Pacing | None
     ) -> None:
         self._pacing = pacing
         self._max_retries, self._retry_on, self._store = max_retries, retry_on, store
-        self.counts = Counts()
         self.finished: list[Call] = []
         self.again: list[Call] = []
         """The runner empties both."""
@@ -75,7 +61,7 @@ class Outcomes:
                     gc.enable()
         done = span if len(records) == span.count else span.split_off(len(records))
         done.result, done.result_bytes, done.batch = records, size_bytes, None
-        self.counts.done += len(records)
+        count_results(done, records)
         self.finished.append(done)
         self.again += [span] * (done is not span)
         return True
@@ -88,7 +74,7 @@ class Outcomes:
         retry_after_s: float = 0.0,
     ) -> None:
         """A result is in the cache before anybody is given it."""
-        entries, finished, done = [], self.finished, 0
+        entries, finished = [], self.finished
         for call, record in zip(calls, records, strict=False):
             call.batch, read = None, b"" if type(record) is bytes else reads_of_last
             if type(record) is bytes and record[0] == _READS:
@@ -114,11 +100,10 @@ class Outcomes:
                 error.add_note(f"This was raised as a result of {call.work.name}() was loaded.")
                 self.fail(call, error)
                 continue
-            done += 1
+            count_results(call, (call.result,))
             finished.append(call)
             if call.key and call.work.caching and self._can_keep(call.work, packed):
                 entries.append(call.work.caching.entry(call.key, read, packed))
-        self.counts.done += done
         if self._store is not None and entries:
             self._store.put(calls[0].work.name, entries)
 
@@ -147,7 +132,7 @@ class Outcomes:
             self._note_retry(call, attempts - 1)
 
     def _note_retry(self, call: Call, used: int) -> None:
-        self.counts.retried += not (call.retries or call.is_alone)
+        call.work.tally.retried += not (call.retries or call.is_alone)
         call.retries += used
 
     def _may_retry(self, call: Call) -> bool:
@@ -194,13 +179,8 @@ class Outcomes:
             for each in call.one_by_one():
                 self.fail(each, copy.copy(error))
             return
-        call.batch, call.error, counts = None, error, self.counts
-        if type(error) is TaskTimeoutError:
-            counts.timed_out += 1
-        elif is_death(error):
-            counts.killed += 1
-        else:
-            counts.failed += 1
+        call.batch, call.error = None, error
+        count_failure(call)
         self.finished.append(call)
 
 
@@ -208,9 +188,3 @@ def _tell_of_retry(call: Call, error: BaseException) -> None:
     text = getattr(error, "traceback_str", None) or f"{type(error).__name__}: {error}"
     if (engine := current.engine) is not None:
         engine.tell_driver(*describe_retry(f"Call {call.work.name}", text))
-
-
-def is_death(error: BaseException) -> bool:
-    """The death of something that the call waited for is a plain error."""
-    deaths = WorkerCrashedError, OutOfMemoryError, RayActorError
-    return isinstance(error, deaths) and not hasattr(error, "traceback_str")

@@ -11,6 +11,7 @@ from typing import Any
 
 from tidegate._sizes import MIB
 from tidegate.jobs.calls import Call, Span, Work
+from tidegate.jobs.counting import count_answer
 from tidegate.jobs.messages import SHORT_TEXT, UNPACKED
 from tidegate.jobs.packing import SMALL_INPUT_BYTES
 from tidegate.jobs.runner import Runner
@@ -57,7 +58,8 @@ class Reader:
             self._runner = None  # Or a cycle would keep the function, and all that it has stored.
 
     def _read(self, room: int, on_answer: Callable[[Call], object]) -> None:
-        add, dumps, now = self._unsent.append, self._plain.dumps, time.monotonic
+        add, now = self._unsent.append, time.monotonic
+        dumps = self._work.tally.timed("pickle_arguments_s", self._plain.dumps)
         stop_at, size_bytes, is_shared = now() + READ_FOR_S, 0, self._work.caching is None
         inputs = self._inputs
         if self._is_in_memory and is_shared:
@@ -111,6 +113,7 @@ class Reader:
             if not is_answered:
                 self._send(call)
         if is_answered:
+            count_answer(call)
             on_answer(call)
         return call.size_bytes + call.result_bytes
 

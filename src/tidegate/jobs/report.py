@@ -4,33 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import math
-import reprlib
 import sys
 import time
-from typing import Any
 
 from tidegate._sizes import format_size
 from tidegate.exceptions import RayTaskError
-from tidegate.jobs import packing
 from tidegate.jobs.calls import Call
-from tidegate.jobs.outcomes import Counts
-from tidegate.observe.progress import bar
-from tidegate.observe.text import plain
+from tidegate.jobs.counting import shown_input
+from tidegate.observe.maps import Tally
 
 SHOW_EVERY_S = 0.1
-
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 200
+LINE_EVERY_S = 30.0
+"""Where there is no terminal for a bar."""
 
 
 def naming_its_item(call: Call) -> BaseException:
     """Return the call's error, with the item's place as `item_index` and in its text."""
-    error, shown = call.error, ""
+    error, shown = call.error, shown_input(call)
     assert error is not None
-    with contextlib.suppress(Exception):
-        if (item := packing.small_input(call.input)) is not ...:
-            shown = f", {_brief.repr(item)}"
-    text = f"This was item {call.index:,} of imap's inputs{shown}."
+    text = f"This was item {call.index:,} of imap's inputs{', ' * bool(shown)}{shown}."
     vars(error)["item_index"] = call.index
     if isinstance(error, RayTaskError):
         error.traceback_str = f"{error.traceback_str.rstrip()}\n{text}"
@@ -42,34 +34,41 @@ def naming_its_item(call: Call) -> BaseException:
 
 
 class Report:
-    def __init__(self, name: str, total: int | None, counts: Counts) -> None:
-        self._name, self._counts = plain(name), counts
-        self.reused = self.refused = 0
-        """The items that never reached a worker."""
+    def __init__(self, tally: Tally) -> None:
+        from tidegate.observe import progress, text
+
+        self._name, self._tally, self._text = text.plain(tally.name), tally, text
         self._stack = contextlib.ExitStack()
-        self._show: Any = self._stack.enter_context(bar(self._name, total, quiet_in_files=True))
         self._began, self.show_at = time.monotonic(), 0.0
+        self._line_at = self._began + LINE_EVERY_S
+        self._bar = None
+        if progress.can_draw():
+            self._bar = self._stack.enter_context(progress.bar(self._name, tally.total))
 
     def show(self) -> None:
-        counts = self._counts
-        self.show_at = time.monotonic() + SHOW_EVERY_S
-        ended = counts.done + counts.failed + counts.timed_out + counts.killed
-        self._show(ended + self.reused + self.refused)
+        now = time.monotonic()
+        self.show_at = now + SHOW_EVERY_S
+        if self._bar is not None:
+            self._bar(self._tally.done + self._tally.failed)
+        elif now >= self._line_at:
+            self._line_at = now + LINE_EVERY_S
+            print(self._text.map_line(self._tally.record()), file=sys.stderr, flush=True)
 
     def end(self, why_again: str | None) -> None:
+        self._line_at = math.inf
         self.show()
         self._stack.close()
-        self.show_at, counts = math.inf, self._counts
-        failed = counts.failed + self.refused
+        self.show_at, tally = math.inf, self._tally
+        failed = tally.failed - tally.timed_out - tally.killed
         parts = [
-            f"{counts.done + self.reused:,} done",
-            f"{self.reused:,} reused",
-            f"{counts.retried:,} retried",
-            f"{counts.timed_out:,} timed out",
-            f"{counts.killed:,} killed",
-            *([f"{failed:,} failed"] if failed else []),
-            f"peak memory {format_size(counts.peak_bytes)}",
+            f"{tally.done:,} done",
+            f"{tally.reused:,} reused",
+            f"{tally.retried:,} retried",
+            f"{tally.timed_out:,} timed out",
+            f"{tally.killed:,} killed",
+            *([f"{failed:,} failed"] if failed > 0 else []),
+            f"peak memory {format_size(tally.peak_bytes)}",
             f"{time.monotonic() - self._began:.1f} s",
         ]
-        why = f"; computed again because {plain(why_again)}" if why_again else ""
+        why = f"; computed again because {self._text.plain(why_again)}" if why_again else ""
         print(f"{self._name}: {', '.join(parts)}{why}", file=sys.stderr, flush=True)

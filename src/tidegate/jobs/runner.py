@@ -42,6 +42,7 @@ from tidegate.jobs.worker import SLICE_S
 
 if TYPE_CHECKING:
     from tidegate.cache.store import Store
+    from tidegate.observe.maps import Watch
 
 _MAX_BATCH_BYTES = MIB
 _MAX_MIXED_IN = 32
@@ -66,6 +67,7 @@ class Runner:
         engine: Engine,
         lanes: Lanes,
         deliver: Callable[[list[Call]], object],
+        watch: Watch,
         store: Store | None = None,
         measures_memory: bool = False,
         prints_bare: bool = True,
@@ -76,7 +78,7 @@ class Runner:
         self._measures_memory, self._prints_bare = measures_memory, prints_bare
         self._pacing = pacing
         self._outcomes = Outcomes(lanes.max_retries, lanes.retry_on, store, pacing)
-        self.counts = self._outcomes.counts
+        self._watch = watch
         self.may_start: Callable[[Call], bool] | None = None
         """Lets a front end hold calls back. It must `wake` us when it would answer otherwise."""
         self.setup_error: BaseException | None = None
@@ -100,9 +102,13 @@ class Runner:
         self._thread = threading.Thread(target=self._run, name="tidegate-batches", daemon=True)
         lifecycle.before_shutdown.add(self._stop)
         lanes.on_room = self.wake
+        watch.open(self._load)
         self._thread.start()
 
     # For other threads
+
+    def _load(self) -> tuple[int, bool]:
+        return len(self._batches), self._watch.kind == "imap" or not self._is_idle()
 
     def add(self, call: Call) -> bool:
         """Return whether it can start at once."""
@@ -179,6 +185,7 @@ class Runner:
 
     def abort(self) -> None:
         """Close, and drop all calls. One that ignores its interrupt is killed a second later."""
+        self._watch.close(is_cut=not self._is_idle())
         self._is_aborted = True
         self._events.put(self._abort)
 
@@ -258,6 +265,7 @@ class Runner:
 
     def _end(self) -> None:
         lifecycle.before_shutdown.discard(self._stop)
+        self._watch.close(is_cut=self._failure is not None)
         try:
             is_connected = current.engine is self.engine
             with contextlib.suppress(RayError):
@@ -375,7 +383,9 @@ class Runner:
     def _send(self, calls: list[Call]) -> None:
         slot = heapq.heappop(self._free_slots) if self._free_slots else len(self._batches)
         batch = Batch(Ticket(slot, next(self._serials)), calls, time.monotonic())
-        work = batch.work
+        work, meter = batch.work, batch.work.tally.meter
+        if meter is not None:
+            meter.add("argument_bytes", sum(call.size_bytes for call in calls))
         of_inputs = [ref for call in calls for ref in call.refs] if work.lists else calls[0].refs
         refs = list(dict.fromkeys((*work.shipped.refs, *of_inputs)))
         order = Order(
@@ -389,11 +399,12 @@ class Runner:
             calls[0].input if type(calls[0]) is Span else [call.input for call in calls],
             [ref.hex() for ref in refs],
             work.caching.pickled_outside if work.caching else None,
-            self._measures_memory or self.lanes.learns_memory,
+            self._measures_memory or self.lanes.learns_memory or meter is not None,
             self._prints_bare,
             work.caller,
             managers_authkey(),
             work.logging,
+            time.time() if meter else None,
         )
         try:
             self.lanes.start(batch, order, refs)
@@ -418,7 +429,7 @@ class Runner:
         if type(outcome) is RaySystemError:
             raise outcome
         if isinstance(outcome, Reply):
-            self._take_reply(batch, outcome)
+            batch.work.tally.timed("unpickle_results_s", self._take_reply)(batch, outcome)
         else:
             self._take_failure(batch, outcome)
         batch.calls = []
@@ -436,7 +447,11 @@ class Runner:
             return
         if reply.node_without_journals is not None and not self._is_withdrawn:
             self._journals.add_node(reply.node_without_journals)
-        self.counts.peak_bytes = max(self.counts.peak_bytes, reply.peak_bytes)
+        tally = batch.work.tally
+        tally.peak_bytes = max(tally.peak_bytes, reply.peak_bytes)
+        if tally.meter is not None and reply.costs is not None:
+            reply.costs.peak_memory_bytes = reply.peak_bytes
+            tally.meter.costs.add(reply.costs)
         records = reply.records
         if batch.work.lists and len(records) < len(calls):
             error = packing.load_error(records[0])

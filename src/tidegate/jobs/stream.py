@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
-from tidegate import _progress_marks
 from tidegate._sizes import MIB
 from tidegate.exceptions import RaySystemError
 from tidegate.jobs.backends import Lanes
@@ -63,14 +61,14 @@ class Stream:
         total: int | None,
         shows_progress: bool,
     ) -> Generator[Any, None, None]:
+        tally = self._work.tally
+        tally.expect(total)
         runner = runner_for(self._deliver)
         ready, read_at, caching, reader = self._ready, 0, self._work.caching, self._reader
-        counted = contextlib.ExitStack()
         try:
-            counted.enter_context(_progress_marks.counting(total, lambda: self._given))
             runner.may_start = self._may_start
             if shows_progress:
-                self._report = Report(self._work.name, total, runner.counts)
+                self._report = Report(tally)
             while self._given < reader.count or not reader.is_over:
                 if not ready or self._given >= read_at:
                     self._advance(runner)
@@ -94,8 +92,10 @@ class Stream:
             if reader.error is not None:
                 raise reader.error
         finally:
+            if reader.is_over:
+                tally.total = reader.count
+            tally.watch.close(is_cut=tally.total != tally.done + tally.failed)
             runner.abort()
-            counted.close()
             ready.clear()
             self._early.clear()
             self._arrivals.clear()
@@ -173,9 +173,6 @@ class Stream:
         self._answered += 1
         self._answered_bytes += call.result_bytes
         self._sort([call])
-        if self._report is not None:
-            self._report.reused += call.error is None
-            self._report.refused += call.error is not None
 
     # On the runner's thread
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tidegate.api import options as opts
 from tidegate.engine.protocol import Engine
+from tidegate.engine.records import MapKind
 from tidegate.engine.refs import ObjectRef
 from tidegate.exceptions import RayError
 from tidegate.jobs import packing
@@ -18,6 +19,7 @@ from tidegate.jobs.calls import Call, Work
 from tidegate.jobs.lists import InAList
 from tidegate.jobs.messages import UNPACKED, Style, ValueOf, is_stateless
 from tidegate.jobs.packing import SMALL_INPUT_BYTES, InputPacker
+from tidegate.observe.maps import Tally, Watch
 from tidegate.serialization.unsendable import value_error
 from tidegate.usercode import process
 
@@ -75,8 +77,9 @@ class Submitter:
     """Any thread may use it."""
 
     def __init__(
-        self, engine: Engine, options: opts.Options, has_initializer: bool = False
+        self, engine: Engine, kind: MapKind, options: opts.Options, has_initializer: bool = False
     ) -> None:
+        self.watch = Watch(engine, kind)
         self._engine, self._options, self._has_initializer = engine, options, has_initializer
         self._works: dict[tuple[str, Style], weakref.ref[Work]] = {}
         self._last: Work | None = None
@@ -89,7 +92,12 @@ class Submitter:
             self.store, self._repeats = store_at(options["cache"]), Repeats()
 
     def work(
-        self, function: Any, style: Style, name: str | None = None, is_for_a_map: bool = True
+        self,
+        function: Any,
+        style: Style,
+        name: str | None = None,
+        is_for_a_map: bool = True,
+        tally: Tally | None = None,
     ) -> Work:
         """Pickle a function as it is now. If that is as last time, their calls share batches."""
         name = name or name_of(function)
@@ -104,12 +112,13 @@ class Submitter:
             process.latest(),
         )
         is_same = last and shipped is last.shipped and caller is last.caller
+        is_same = is_same and last and tally in (None, last.tally)
         if last and is_same and not (last.caching and shipped.has_shared_memory):
             return last
         if len(self._works) >= _MAX_WORKS:
             self._works.clear()
         caching = caching or self._caching(function, name, is_for_a_map)
-        work = Work(name, shipped, style, caller, caching)
+        work = Work(name, shipped, style, caller, caching, tally or self.watch.tally(name))
         self._works[name, style] = weakref.ref(work)
         self._last = work if is_stateless(function) else self._last
         return work
@@ -174,7 +183,9 @@ class Submitter:
 
     def _packed(self, work: Work, value: Any, packer: InputPacker, key: Ticket | None) -> Call:
         try:
-            sent, refs, size_bytes = packer.pack_input(value)
+            sent, refs, size_bytes = work.tally.timed("pickle_arguments_s", packer.pack_input)(
+                value
+            )
         except (RayError, MemoryError):
             raise
         except Exception as error:

@@ -39,6 +39,7 @@ from tidegate.usercode import applying, process
 
 if TYPE_CHECKING:
     from tidegate.cache.watching import Watcher
+    from tidegate.debugging.costs import Meter
     from tidegate.jobs.seeding import Seeder
 
 SLICE_S = 0.1
@@ -271,6 +272,7 @@ def _run_batch(order: Order, run: Run) -> Reply:
         watcher.encoded if watcher else b"",
         None if writer else _engine().context().node_id,
         retry_after_s=batch.retry_after_s,
+        costs=batch.meter.costs if batch.meter else None,
     )
 
 
@@ -278,9 +280,26 @@ def peak_bytes(order: Order) -> int:
     return meminfo.own_peak_bytes() if order.measures_memory else 0
 
 
+def metered(order: Order, function: Callable[[Any], Any]) -> tuple[Any, Meter | None]:
+    """In a profiled program, return the function so that it is measured, and its meter."""
+    if order.sent_at is None:
+        return function, None
+    from tidegate.debugging.costs import Meter
+
+    meter, takes_many = Meter(order.name), order.style & (Style.CHUNKS | Style.MANY | Style.LISTS)
+    return meter.running(function, bool(takes_many), order.sent_at), meter
+
+
 class _Batch:
     def __init__(self, order: Order, run: Run, function: Callable[[Any], Any]) -> None:
-        self._order, self._run, self._function = order, run, function
+        self._order, self._run, (self._function, self.meter) = order, run, metered(order, function)
+        self._loads, self._load, self._dumps = pickle.loads, run.load, run.plain.dumps
+        self._result_record = run.result_record
+        if (meter := self.meter) is not None:
+            self._loads = meter.timed("unpickle_arguments_s", self._loads)
+            self._load = meter.timed("unpickle_arguments_s", self._load)
+            self._dumps = meter.timed("pickle_results_s", self._dumps)
+            self._result_record = meter.timed("pickle_results_s", self._result_record)
         self.retry_after_s = 0.0
         self.records: list[Any] = []
         self.are_plain = run.watcher is None
@@ -291,7 +310,7 @@ class _Batch:
             self._function,
             self._run,
             self.records.append,
-            self._run.plain.dumps,
+            self._dumps,
         )
         now, serial, sealed, number = (
             time.monotonic,
@@ -300,12 +319,12 @@ class _Batch:
             journal.NUMBER,
         )
         stop_at, end, room = now() + SLICE_S, journal.RECORDS_AT, journal.SLOT_BYTES - 1
-        is_watched, loads = run.watcher is not None, pickle.loads
+        is_watched, loads = run.watcher is not None, self._loads
         for index, value in enumerate(inputs, journal.ENDS):
             record: Any
             try:
                 if type(value) in _PACKED:
-                    value = loads(value) if type(value) is bytes else run.load(value)
+                    value = loads(value) if type(value) is bytes else self._load(value)
                 result = function(value)
                 if type(result) is int and 0 <= result < number and not is_watched:
                     add(result)
@@ -333,7 +352,7 @@ class _Batch:
         """If the function raises, that error is the only record."""
         name, run, self.are_plain = self._order.name, self._run, False
         try:
-            returned = self._function(list(map(run.load_input, inputs)))
+            returned = self._function([self._load(x) if type(x) in _PACKED else x for x in inputs])
         except KeyboardInterrupt:
             raise
         except BaseException as error:
@@ -348,9 +367,7 @@ class _Batch:
 
     def _record_of(self, result: Any) -> bytes | Parcel:
         watcher = self._run.watcher
-        record = self._run.result_record(
-            result, self._order.name, watcher.encoded if watcher else b""
-        )
+        record = self._result_record(result, self._order.name, watcher.encoded if watcher else b"")
         self.are_plain &= type(record) is bytes and record[0] == pickle.PROTO[0]
         return record
 

@@ -15,6 +15,7 @@ from typing import Literal, TypeVar
 import msgspec
 
 from tidegate._names import suggest
+from tidegate.engine.records import MapRecord
 
 VERSION = 1
 MAX_ENDED = 200
@@ -43,9 +44,10 @@ class Job(msgspec.Struct, kw_only=True):
 
 class Progress(msgspec.Struct, frozen=True):
     done: int
-    total: int
+    total: int | None
     unit: str
     left_s: float | None = None
+    map: MapRecord | None = None
 
 
 class State(msgspec.Struct, kw_only=True):

@@ -102,7 +102,7 @@ class Supervisor:
         program = Program([sys.executable, *self._arguments], environment)
         if self._cluster is not None:
             self._cluster.on_loss_of_head = program.kill
-        meter = Meter(self._job.engine, self._state.address, program.process.pid, self._marks)
+        meter = Meter(self._job.engine, self._state.address, program.process.pid)
         self._save()
         cause: _Cause | None = None
         kill_at = math.inf

@@ -27,7 +27,7 @@ _MAX_ACTORS_SHOWN = 50
 """Of each of: those that failed, the living, and those that ended in good order."""
 _SECTIONS: list[Section] = [
     *("clients", "tasks", "groups", "demand"),
-    *("events", "history", "training", "logs"),
+    *("events", "history", "training", "maps", "logs"),
 ]
 _WORK: list[Section] = [section for section in OF_WORK if section != "logs"]
 

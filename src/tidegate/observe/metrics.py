@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.utils import floatToGoString
 
 from tidegate.engine.metrics import Series, are_alike
-from tidegate.engine.records import Snapshot
+from tidegate.engine.records import MapRecord, Snapshot
 
 _Samples = Iterable[tuple[Sequence[str], float]]
 
@@ -61,7 +61,23 @@ class _Collector:
             ((j.run_id, n), c[-1][1]) for j in taken.training for n, c in j.curves.items() if c
         )
         yield _gauge("training_metric", "The latest value of each metric.", "run metric", scores)
+        yield from _of_maps(taken.maps)
         yield from _of_programs(self._recorded)
+
+
+def _of_maps(maps: Sequence[MapRecord]) -> Iterator[Metric]:
+    for name, field, meaning in (
+        ("items", "total", "Each map's items, if it knows how many."),
+        ("items_done", "done", "Items that have a result."),
+        ("items_reused", "reused", "Items whose result came from a cache."),
+        ("items_retried", "retried", "Items that were run again."),
+        ("items_failed", "failed", "Items that have failed."),
+        ("items_per_second", "per_s", "Each map's rate."),
+        ("seconds_left", "left_s", "How long the rest may take."),
+    ):
+        values = (((m.map_id, m.name, m.kind), getattr(m, field)) for m in maps)
+        known = ((labels, value) for labels, value in values if value is not None)
+        yield _gauge(f"map_{name}", meaning, "map name kind", known)
 
 
 def _of_nodes(taken: Snapshot) -> Iterator[Metric]:

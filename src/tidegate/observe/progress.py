@@ -32,16 +32,18 @@ def progress(refs: Iterable[R], description: str = "Tasks") -> list[R]:
     return given
 
 
-def bar(
-    description: str, total: int | None, quiet_in_files: bool = False
-) -> contextlib.AbstractContextManager[_Show]:
+def bar(description: str, total: int | None) -> contextlib.AbstractContextManager[_Show]:
     """Give a function that shows how many are done, of a `total` that may be unknown."""
+    return (_in_a_notebook if _is_notebook() else _in_a_terminal)(description, total)
+
+
+def can_draw() -> bool:
+    return _is_notebook() or sys.stderr.isatty()
+
+
+def _is_notebook() -> bool:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if hasattr(shell, "kernel"):
-        return _in_a_notebook(description, total)
-    if quiet_in_files and not sys.stderr.isatty():
-        return contextlib.nullcontext(bool)
-    return _in_a_terminal(description, total)
+    return hasattr(shell, "kernel")
 
 
 @contextlib.contextmanager

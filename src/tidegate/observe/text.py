@@ -16,7 +16,7 @@ from tidegate.api.summary import aligned
 from tidegate.debugging.wording import amount, amounts, counted
 
 if TYPE_CHECKING:
-    from tidegate.engine.records import EventRecord, LogRecord, NodeRecord, Snapshot
+    from tidegate.engine.records import EventRecord, LogRecord, MapRecord, NodeRecord, Snapshot
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _ROWS_IN_STATUS = 10
@@ -71,6 +71,38 @@ def state_of(work: Any) -> str:
     return "CANCELLED" if getattr(work, "cancelled", False) else str(work.state)
 
 
+def duration(seconds: float) -> str:
+    for unit, size_s in (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)):
+        if seconds >= size_s * (2 if size_s > 1 else 1):
+            return f"{seconds / size_s:.3g} {unit}"
+    return f"{seconds * 1e6:.0f} us"
+
+
+def _items(record: MapRecord) -> str:
+    return f"{record.done:,}" + ("" if record.total is None else f"/{record.total:,}")
+
+
+def rate(per_s: float) -> str:
+    return f"{per_s:,.0f}/s" if per_s >= 100 else f"{per_s:.3g}/s"
+
+
+def mishaps(record: MapRecord) -> list[str]:
+    counts = {name: getattr(record, name) for name in ("reused", "retried", "failed")}
+    return [f"{count:,} {name}" for name, count in counts.items() if count]
+
+
+def map_line(record: MapRecord) -> str:
+    parts = [f"{_items(record)} done", *mishaps(record), rate(record.per_s)]
+    left = "" if record.left_s is None else f", {duration(record.left_s)} left"
+    return f"{plain(record.name)}: {', '.join(parts)}{left}"
+
+
+def _name_of(task: Any) -> str:
+    if task.item_index is not None:
+        return f"{task.name}, item {task.item_index:,}" + f": {task.item[:60]}" * bool(task.item)
+    return str(task.name + " (batch)" * task.is_batch)
+
+
 COLUMNS: dict[str, _Columns] = {
     "nodes": {
         "NODE": lambda node: node.node_id,
@@ -93,7 +125,7 @@ COLUMNS: dict[str, _Columns] = {
     },
     "tasks": {
         "TASK": lambda task: task.task_id,
-        "NAME": lambda task: task.name,
+        "NAME": _name_of,
         "STATE": state_of,
         "NEEDS": lambda task: amounts(task.resources) if task.resources else "",
         "PID": lambda task: task.pid,
@@ -131,6 +163,17 @@ COLUMNS: dict[str, _Columns] = {
         "WAITING": lambda demand: f"{demand.count:,} x {demand.kind}",
         "NEEDS": lambda demand: _bundles(demand.bundles),
         "": lambda demand: "" if demand.feasible else "no node can give that",
+    },
+    "maps": {
+        "MAP": lambda each: each.name,
+        "KIND": lambda each: each.kind + f" x {each.count:,}" * (each.count > 1),
+        "STATE": lambda each: each.state,
+        "DONE": _items,
+        "REUSED": lambda each: f"{each.reused:,}",
+        "RETRIED": lambda each: f"{each.retried:,}",
+        "FAILED": lambda each: f"{each.failed:,}",
+        "RATE": lambda each: rate(each.per_s),
+        "TIME LEFT": lambda each: None if each.left_s is None else duration(each.left_s),
     },
     "training": {
         "TRAINING": lambda job: job.library,
@@ -175,7 +218,7 @@ def status(address: str, taken: Snapshot) -> Iterator[str]:
     yield f"Stores: {used} of {room} in use, {spilled} spilled"
     sections: dict[str, Sequence[Any]] = {
         "nodes": sorted(taken.nodes, key=lambda node: node.state == "DEAD"),
-        **{kind: getattr(taken, kind) for kind in ("clients", "demand", "training")},
+        **{kind: getattr(taken, kind) for kind in ("clients", "maps", "demand", "training")},
         "events": list(_without_repeats(taken.events)),
     }
     for kind, rows in sections.items():
@@ -219,7 +262,7 @@ def record(work: Any) -> Iterator[str]:
             value = f"{value:.3f} s"
         elif name == "resources":
             value = amounts(value) if value else None
-        if value not in (None, "") and name not in _SHOWN_APART:
+        if value not in (None, "") and value is not False and name not in _SHOWN_APART:
             label = re.sub(r"_(at|bytes|s|id)$", "", name).replace("_", " ")
             rows.append((label, plain(str(value))))
     yield from aligned(rows)

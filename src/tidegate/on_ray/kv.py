@@ -9,10 +9,23 @@ from typing import Any, Literal
 import msgspec
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-Topic = Literal["kill_reason", "kill", "usage", "training", "program", "dropped", "mail", "metrics"]
+Topic = Literal[
+    "kill_reason",
+    "kill",
+    "usage",
+    "training",
+    "program",
+    "dropped",
+    "mail",
+    "metrics",
+    "map",
+    "items",
+    "failed_items",
+]
 """Why a task or actor was stopped, by its id; each `Kill`, by its time; each node's `Usage`; the
 progress of each training job; how each program ended; the `Drop` of a running generator, by its
-task's id; letters to drivers, by job and time; and what each job has recorded in its metrics."""
+task's id; letters to drivers, by job and time; what each job has recorded in its metrics;
+and the three of `introspection/maps.py`."""
 
 _NAMESPACE = b"tidegate/2"
 """Has the version of the values' formats, since a Ray cluster can outlive an upgrade."""

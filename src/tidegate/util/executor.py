@@ -23,9 +23,9 @@ from tidegate.engine.protocol import Engine
 from tidegate.exceptions import RayTaskError
 from tidegate.jobs import backends, submitting
 from tidegate.jobs.calls import Call, Work
+from tidegate.jobs.counting import count_answer, is_death
 from tidegate.jobs.gathering import Gathering
 from tidegate.jobs.messages import Style
-from tidegate.jobs.outcomes import is_death
 from tidegate.jobs.reading import Reader
 from tidegate.jobs.runner import Runner
 
@@ -183,9 +183,11 @@ class _Session:
 
     def __init__(self, now: Engine, places: backends.Lanes, options: opts.Options) -> None:
         self._actors = places if isinstance(places, backends.ActorLanes) else None
-        self._submitter = submitting.Submitter(now, options, self._actors is not None)
+        self._submitter = submitting.Submitter(now, "Executor", options, self._actors is not None)
         self._deliver = functools.partial(_deliver, self._actors)
-        self.runner = Runner(now, places, self._deliver, self._submitter.store)
+        self.runner = Runner(
+            now, places, self._deliver, self._submitter.watch, self._submitter.store
+        )
         _runners.add(self.runner)
 
     def _check(self) -> None:
@@ -206,6 +208,7 @@ class _Session:
 
         while not reader.is_over:
             reader.read(self.runner, _MAX_READ_AT_ONCE, refuse)
+        work.tally.expect(reader.count)
         if reader.error is not None:
             raise reader.error
         gathering.set_count(reader.count)
@@ -228,7 +231,9 @@ class _Session:
         future = call.owner = _Future(self.runner, call, not is_mapped and self._actors is None)
         if _doubts.on_call:
             _doubts.tell_of_call(future)
+        work.tally.expect(1)
         if is_answered:
+            count_answer(call)
             _deliver(None, [call])
         return future, is_answered
 

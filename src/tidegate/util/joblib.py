@@ -24,8 +24,10 @@ from tidegate.api.objects import put
 from tidegate.exceptions import RayTaskError, TidegateWarning
 from tidegate.jobs import backends, submitting
 from tidegate.jobs.calls import Call, Work
+from tidegate.jobs.counting import count_answer
 from tidegate.jobs.messages import Style, ValueOf
 from tidegate.jobs.runner import Runner
+from tidegate.observe.maps import Tally
 
 __all__ = ["register_ray"]
 
@@ -105,32 +107,42 @@ class _Session:
         else:
             options = {"num_cpus": backends.cpu_share(now, count)} | options
             lanes = backends.TaskLanes(now, options, count)
-        self._submitter = submitting.Submitter(now, options, initializer is not None)
+        self._submitter = submitting.Submitter(now, "joblib", options, initializer is not None)
         self._is_per_call = "timeout_s" in options or "cache" in options
         self._shared_from_bytes = shared_from_bytes
         self.forget_code_and_arrays()
-        self.runner = Runner(now, lanes, _deliver, self._submitter.store)
+        self.runner = Runner(now, lanes, _deliver, self._submitter.watch, self._submitter.store)
 
     def forget_code_and_arrays(self) -> None:
         self._works: dict[str, Work] = {}
+        self._tally: Tally | None = None
+        self._count = 0
         self._packer = self._submitter.packer(
             special=_Arrays(self._shared_from_bytes).attachment_for
         )
 
-    def submit(self, batch: Any, callback: Callable[[_Job], object] | None) -> _Job:
+    def submit(
+        self, batch: Any, callback: Callable[[_Job], object] | None, total: int | None
+    ) -> _Job:
         """The callback submits the next batch, so it is never called from here."""
+        if self._tally is None:  # A call is shown under the name of its first function.
+            self._tally = self._submitter.watch.tally(submitting.name_of(batch.items[0][0]))
+            self._tally.expect(total)
         parts = [[item] for item in batch.items] if self._is_per_call else [batch.items]
         job = _Job(len(parts), callback)
         for place, items in enumerate(parts):
             name = submitting.name_of(items[0][0])
             if name not in self._works:
                 run = functools.partial(_call_each, (batch._backend, batch._n_jobs))
-                self._works[name] = self._submitter.work(run, Style(0), name)
+                self._works[name] = self._submitter.work(run, Style.MANY, name, tally=self._tally)
             try:
                 call, is_answered = self._submitter.item(self._works[name], items, self._packer)
             except Exception as error:
                 call, is_answered = self._submitter.failed(self._works[name], error), True
-            call.owner = job, place
+            call.owner, call.index = (job, place), self._count
+            self._count += len(items)
+            if is_answered:
+                count_answer(call)
             self.runner.pass_on(call) if is_answered else self.runner.add(call)
         return job
 
@@ -179,7 +191,7 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def submit(self, func: Any, callback: Callable[[_Job], object] | None = None) -> _Job:
         assert self._session is not None
-        return self._session.submit(func, callback)
+        return self._session.submit(func, callback, getattr(self.parallel, "n_tasks", None))
 
     apply_async = submit  # Its name before joblib 1.5.
 

@@ -39,12 +39,12 @@ class _Jobs:
 
     def __init__(self, actors: backends.ActorLanes, has_initializer: bool) -> None:
         engine = lifecycle.engine()
-        self._submitter = submitting.Submitter(engine, {}, has_initializer=has_initializer)
+        self._submitter = submitting.Submitter(engine, "Pool", {}, has_initializer)
         self._lock = RLock()
         self._open: set[_Result] = set()
         self._is_closed = self._is_terminated = False
         self._progress = threading.Condition()
-        self.runner = Runner(engine, actors, self._deliver)
+        self.runner = Runner(engine, actors, self._deliver, self._submitter.watch)
 
     def open(self, result: _Result) -> None:
         with self._lock:
@@ -52,11 +52,17 @@ class _Jobs:
                 raise ValueError("Pool not running")
             self._open.add(result)
 
-    def work(self, function: Any, style: Style) -> Work | Exception:
+    def work(
+        self, function: Any, style: Style, count: int | None = 1, chunksize: int | None = 1
+    ) -> Work | Exception:
+        """`count` is that of the items which are to come, if it is known."""
         try:
-            return self._submitter.work(function, style, is_for_a_map=Style.FRESH not in style)
+            work = self._submitter.work(function, style, is_for_a_map=Style.FRESH not in style)
         except Exception as error:
             return error
+        work.chunk_size = chunksize or 1
+        work.tally.expect(count)
+        return work
 
     def apply(self, result: AsyncResult, work: Work | Exception, arguments: Any) -> None:
         try:
@@ -261,6 +267,7 @@ class Pool(multiprocessing.pool.ThreadPool):
     ) -> AsyncResult:
         self._check_running()  # type: ignore[attr-defined]
         jobs, inputs = self._jobs, iterable if type(iterable) is range else list(iterable)
+        count = len(inputs)
         if chunksize is None and self._maxtasksperchild is not None:  # It counts these chunks.
             chunksize = max(1, -(-len(inputs) // (4 * self._processes)))
         if chunksize is not None and checks.count(chunksize, "chunksize", 1) > 1:
@@ -269,7 +276,7 @@ class Pool(multiprocessing.pool.ThreadPool):
         if inputs:
             jobs.open(result)
             try:
-                jobs.feed(result, jobs.work(func, style), inputs)
+                jobs.feed(result, jobs.work(func, style, count, chunksize), inputs)
             except BaseException as error:  # Ctrl-C. Or `join` would wait for the rest.
                 result.end(error)
                 jobs.forget(result)
@@ -288,10 +295,12 @@ class Pool(multiprocessing.pool.ThreadPool):
         self, func: Any, iterable: Iterable[Any], chunksize: int | None, is_ordered: bool
     ) -> IMapIterator:
         jobs, style = self._jobs, Style.OWN_COPY
+        count = len(iterable) if type(iterable) in (list, tuple, range) else None  # type: ignore[arg-type]
         if chunksize is not None and checks.count(chunksize, "chunksize", 1) > 1:
             iterable, style = _chunks(iterable, chunksize), style | Style.CHUNKS
         jobs.open(result := IMapIterator(self, jobs.runner.wait, is_ordered, Style.CHUNKS in style))
-        feed = functools.partial(jobs.feed, result, jobs.work(func, style), iterable)
+        work = jobs.work(func, style, count, chunksize)
+        feed = functools.partial(jobs.feed, result, work, iterable)
         threading.Thread(target=feed, name="tidegate-inputs", daemon=True).start()
         return result
 

@@ -39,6 +39,7 @@ from tidegate.engine.records import (
     Context,
     Explanation,
     GroupRecord,
+    MapNews,
     Section,
     Snapshot,
     TrainingRecord,
@@ -245,6 +246,11 @@ class EmbeddedEngine:
 
     def tell_of_training(self, record: TrainingRecord) -> None:
         self.head.send(wire.Training(record))
+
+    def tell_of_maps(self, news: MapNews) -> None:
+        replace, ids = msgspec.structs.replace, self.head.ids
+        news.failures = [replace(each, task_id=self._hex(next(ids))) for each in news.failures]
+        self.head.send(wire.Maps(news))
 
     def tell_driver(self, kind: str, line: str) -> None:
         self.head.tell_driver(kind, line)

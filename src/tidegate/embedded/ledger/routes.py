@@ -60,6 +60,7 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.AddMetrics: parts.metrics.on_add,
         wire.ReadMetrics: parts.metrics.on_read,
         wire.Training: parts.journal.on_training,
+        wire.Maps: parts.journal.on_maps,
         wire.Inspect: parts.questions.on_inspect,
         wire.AwaitEnd: parts.questions.on_await_end,
         wire.Leaving: parts.clients.on_leaving,

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, field
 
 from tidegate.embedded.wire.base import Failure, Message, Request
 from tidegate.engine.metrics import Series
-from tidegate.engine.records import ReferenceRecord, Section, StoreRecord, TrainingRecord
+from tidegate.engine.records import MapNews, ReferenceRecord, Section, StoreRecord, TrainingRecord
 from tidegate.engine.selection import EVERYTHING, Selection
 
 MARK_WRITES, MARK_BEGINS, MARK_FAILED, MARK_BARE = 1, 2, 3, 4
@@ -70,6 +70,10 @@ class Stuck(Message):
 
 class Training(Message):
     record: TrainingRecord
+
+
+class Maps(Message):
+    news: MapNews
 
 
 class Incident(Message):

@@ -23,6 +23,7 @@ from tidegate.engine.records import (
     MAX_TRAINING_JOBS,
     Context,
     Explanation,
+    MapNews,
     Section,
     Snapshot,
     TrainingRecord,
@@ -35,6 +36,7 @@ from tidegate.engine.selection import (
     LAST_SECTIONS,
     Selection,
     read_last_snapshot,
+    running_first,
 )
 from tidegate.engine.specs import (
     ActorSpec,
@@ -53,7 +55,7 @@ from tidegate.on_ray.driver.context import ContextReader
 from tidegate.on_ray.driver.definitions import Definitions
 from tidegate.on_ray.errors import translated
 from tidegate.on_ray.flushing import Flusher
-from tidegate.on_ray.introspection import endings
+from tidegate.on_ray.introspection import endings, maps
 from tidegate.on_ray.introspection.explain import explain
 from tidegate.on_ray.introspection.logs import Logs
 from tidegate.on_ray.introspection.snapshot import take_snapshot
@@ -180,6 +182,7 @@ class RayEngine:
         taken = self._snapshot(LAST_SECTIONS, LAST_LIMIT, EVERYTHING)
         taken.clients = []
         taken.training = [mark_if_lost(job, set()) for job in taken.training]
+        taken.maps = running_first(taken.maps, lambda _: False)
         return taken
 
     def await_end(self) -> Callable[[], Snapshot | None]:
@@ -212,6 +215,9 @@ class RayEngine:
                 kv.delete("training", old)
         except _TheirError as error:
             raise translated(error) from None
+
+    def tell_of_maps(self, news: MapNews) -> None:
+        maps.publish(news, self._context.read().worker_id)
 
     def tell_driver(self, kind: str, line: str) -> None:
         driver_messages.post(driver_messages.Incident(kind, line))

@@ -11,6 +11,7 @@ from ray.core.generated import common_pb2
 from tidegate.engine import records
 
 _OF_A_BUNDLE = re.compile(r"(.+?)_group_(?:\d+_)?[0-9a-f]{36}")
+_OF_BATCHES = {records.BATCH_FUNCTION, *records.BATCH_ACTORS}
 _TASK_STATES = {
     "PENDING_ARGS_AVAIL": "WAITING_FOR_ARGUMENTS",
     "RUNNING": "RUNNING",
@@ -62,6 +63,7 @@ def task_record(event: Any) -> records.TaskRecord:
         pid=updates.worker_pid or None,
         started_at=started_at,
         duration_s=times[ended] - started_at if ended and started_at else None,
+        is_batch=info.func_or_class_name.partition(".")[0] in _OF_BATCHES,
         actor_id=info.actor_id.hex() if info.type == common_pb2.ACTOR_TASK else None,
         attempts=event.attempt_number + bool(started_at),
         submitted_at=min(times.values(), default=None),

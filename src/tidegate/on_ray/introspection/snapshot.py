@@ -16,8 +16,16 @@ from ray.core.generated import common_pb2, gcs_pb2
 
 from tidegate.engine import records
 from tidegate.engine.records import Section, Snapshot
-from tidegate.engine.selection import EVERYTHING, OF_WORK, Selection, fill, rare_first
-from tidegate.on_ray.introspection import WATCHERS_NAMESPACE, endings, outcomes
+from tidegate.engine.selection import (
+    EVERYTHING,
+    OF_WORK,
+    Selection,
+    count_waiting_items,
+    fill,
+    rare_first,
+    running_first,
+)
+from tidegate.on_ray.introspection import WATCHERS_NAMESPACE, endings, maps, outcomes
 from tidegate.on_ray.introspection.events import events
 from tidegate.on_ray.introspection.logs import Logs
 from tidegate.on_ray.introspection.node_stats import ask_nodes
@@ -49,6 +57,10 @@ def take_snapshot(
         wanted |= {"tasks", "actors", "groups"}
     if counts is not None and not wanted.isdisjoint(_OF_TASKS):
         taken.totals |= counts.totals(source.tasks_to_count)
+        done, failed = maps.count_items()
+        taken.totals["tasks"] += count_waiting_items(source.maps())
+        taken.totals["tasks_finished"] += done
+        taken.totals["tasks_failed"] += failed
     for section in wanted - {"usage"}:
         found: list[Any] = list(getattr(source, section)())
         if section == "failures":
@@ -177,11 +189,11 @@ class _Sections:
 
     def history(self) -> list[records.TaskRecord]:
         finished = (task for task in self._table.records if task.state in ENDED)
-        return sorted(finished, key=lambda task: -(task.ended_at or 0))
+        return sorted((*finished, *self._failed_items), key=lambda task: -(task.ended_at or 0))
 
     def failures(self) -> list[records.TaskRecord]:
-        failed = (task for task in self.history() if task.state == "FAILED")
-        return sorted(failed, key=lambda task: task.cancelled or task.started_at is None)
+        failed = (task for task in self.history() if task.state == "FAILED" and not task.is_batch)
+        return sorted(failed, key=lambda t: t.cancelled or (t.started_at, t.item) == (None, None))
 
     def actors(self) -> Iterator[records.ActorRecord]:
         """An actor's last call is known only if tasks are asked for too, which costs much."""
@@ -258,6 +270,15 @@ class _Sections:
         for group in self.groups():
             if group.state in ("PENDING", "RESCHEDULING"):
                 yield records.DemandRecord("group", group.bundles, 1, all(map(fits, group.bundles)))
+
+    @functools.cached_property
+    def _failed_items(self) -> list[records.TaskRecord]:
+        return maps.failed_items()
+
+    def maps(self) -> list[records.MapRecord]:
+        found = maps.read()
+        jobs = {job.job_id.hex() for job in self._jobs if not job.is_dead} if found else ()
+        return running_first(found, lambda record: record.job_id in jobs)
 
     def training(self) -> Iterator[records.TrainingRecord]:
         jobs = {client.job_id for client in self.clients()}

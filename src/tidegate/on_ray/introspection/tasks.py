@@ -65,7 +65,7 @@ class TaskTable:
 
     def with_output(self, task: TaskRecord) -> TaskRecord:
         lines, is_cut = read_output(
-            event.state_updates.task_log_info for event in self._attempts[task.task_id]
+            event.state_updates.task_log_info for event in self._attempts.get(task.task_id, ())
         )
         return replace(task, output=lines, is_output_cut=is_cut)
 
@@ -128,6 +128,7 @@ class Counts:
         whether every node has answered. If not, the finished may be too many, and are not kept."""
         with self._lock:  # Around the reading too, or an older table could follow a newer one.
             tasks, forgotten, pending, is_whole = read()
+            tasks = [task for task in tasks if not (task.is_batch and task.state in ENDED)]
             ids = {task.task_id for task in tasks}
             unfinished = max(pending, sum(task.state not in ENDED for task in tasks))
             failed = self._count("failed", ids, (task for task in tasks if task.state == "FAILED"))

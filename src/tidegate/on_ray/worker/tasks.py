@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 
+from tidegate.engine.records import BATCH_FUNCTION
 from tidegate.engine.specs import RetryOn, TaskSpec
 from tidegate.on_ray.errors import carried
 from tidegate.on_ray.payloads import Payload, as_result
@@ -96,5 +97,5 @@ def stand_in(
             yield from function.stream(args, kwargs)
 
     host = unroll if spec.is_dynamic else stream if yields else run
-    host.__name__ = host.__qualname__ = payload.name
+    host.__name__ = host.__qualname__ = BATCH_FUNCTION if spec.is_batch else payload.name
     return ray.remote(max_calls=function.max_calls)(host)

@@ -23,6 +23,7 @@ class CallBatch(Struct, gc=False):
     pid: int
     actor: int
     inherited_bytes: int
+    is_batch: bool
 
     def run(self, place: int) -> Run:
         call, started_at, duration_s, peak, name = wire.CALL_ENTRY.unpack_from(
@@ -39,6 +40,7 @@ class CallBatch(Struct, gc=False):
             pid=self.pid,
             started_at=started_at,
             peak_bytes=max(0, peak - self.inherited_bytes),
+            is_batch=self.is_batch,
             actor=self.actor,
         )
 

@@ -1,4 +1,4 @@
-"""What jobs have printed and how their training goes, for those who look in later."""
+"""What jobs have printed and how their maps and training go, for those who look in later."""
 
 from __future__ import annotations
 
@@ -8,9 +8,19 @@ from collections.abc import Iterable, Iterator
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.ids import Ids
+from tidegate.embedded.ledger.base.runs import Run
 from tidegate.embedded.ledger.base.task_log import TaskLog
 from tidegate.embedded.ledger.model import Client
-from tidegate.engine.records import MAX_TRAINING_JOBS, LogRecord, TrainingRecord, mark_if_lost
+from tidegate.engine.records import (
+    MAX_MAPS,
+    MAX_TRAINING_JOBS,
+    LogRecord,
+    MapRecord,
+    TrainingRecord,
+    mark_if_lost,
+)
+from tidegate.engine.selection import running_first
+from tidegate.serialization.error_text import ErrorText
 
 _MAX_LINES, _MAX_CHARACTERS = 10_000, 4_000_000
 
@@ -23,6 +33,8 @@ class Journal:
         """With its time, job, node and actor."""
         self._lines = self._characters = 0
         self._training: dict[str, TrainingRecord] = {}
+        self._maps: dict[str, tuple[MapRecord, Client]] = {}
+        """With who told of each, in the order of their last news."""
 
     def keep_output(self, job: int, node: int, actor: int, output: wire.Output) -> None:
         self._output.append((self._clock.now, job, node, actor, output))
@@ -55,6 +67,29 @@ class Journal:
             for source in filter(None, (output.task, actor)):
                 found.setdefault(source, []).append(output)
         return found
+
+    def on_maps(self, client: Client, message: wire.Maps) -> None:
+        news, number, now = message.news, self._ids.from_hex, self._clock.now
+        for record in news.maps:
+            self._maps.pop(record.map_id, None)
+            self._maps[record.map_id] = record, client
+            if len(self._maps) > MAX_MAPS:
+                del self._maps[next(iter(self._maps))]
+        failures = [
+            Run(
+                *(number(each.task_id), each.name, number(each.job_id), each.attempts, None, now),
+                pid=each.pid or 0,
+                error=ErrorText(each.error_type or "", each.error or "", each.traceback or ""),
+                failed=True,
+                item=(each.item_index, each.item),
+            )
+            for each in news.failures
+        ]
+        self._log.add_items(failures, news.done, news.failed)
+
+    def maps(self) -> list[MapRecord]:
+        records = (record for record, _ in self._maps.values())
+        return running_first(records, lambda record: self._maps[record.map_id][1].connected)
 
     def on_training(self, _: Client, news: wire.Training) -> None:
         self._training[news.record.run_id] = news.record

@@ -20,6 +20,7 @@ class Run(Struct, gc=False):
     pid: int = 0
     started_at: float | None = None
     peak_bytes: int = 0
+    is_batch: bool = False
     actor: int = 0
     error: ErrorText | None = None
     """That of its last failed attempt."""
@@ -29,3 +30,5 @@ class Run(Struct, gc=False):
     """Of a failure, the lines that the journal has dropped."""
     lacks_output: bool = False
     characters: int = 0
+    item: tuple[int | None, str | None] = None, None
+    """Of a map's item, its index and short form."""

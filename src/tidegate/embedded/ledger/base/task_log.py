@@ -72,6 +72,8 @@ class TaskLog:
         """The second has what an argument's error, a dead actor or a cancel has failed. These come
         by the thousand, and would evict their cause."""
         self.finished_count = self.failed_count = self.cancelled_count = 0
+        self.batch_count = self.items_done = 0
+        """Batches are in `finished_count` however they end. Failed items are in `failed_count`."""
         self.finished_by_job = _CountsOfRecentJobs()
         self.output_dropped_until = -1.0
         self._described: tuple[str, str, ErrorText] | None = None
@@ -88,6 +90,7 @@ class TaskLog:
     def add_calls(self, batch: CallBatch, count: int) -> None:
         """`count` calls have succeeded, of which the batch has the last."""
         self.finished_count += count
+        self.batch_count += count * batch.is_batch
         if not batch.ids:
             return
         self._batches.append(batch)
@@ -113,8 +116,20 @@ class TaskLog:
             text = error_text.shortened(error.traceback, _MAX_RECOVERED_CHARACTERS)
             run.error = structs.replace(error, traceback=text)
         self.take_failure(run.id)
+        self.add(run)
+
+    def add(self, run: Run) -> None:
         self.tasks.append(run)
         self.finished_count += 1
+        self.batch_count += run.is_batch
+
+    def add_items(self, failures: list[Run], done: int, failed: int) -> None:
+        for run in failures:
+            self._own.add(
+                run, len(run.error.traceback if run.error else "") + len(run.item[1] or "")
+            )
+        self.items_done += done
+        self.failed_count += failed
 
     def add_failure(
         self, run: Run, failure: wire.Failure, is_own: bool, is_final: bool = True
@@ -127,6 +142,9 @@ class TaskLog:
         elif run.started_at is not None:
             run.lacks_output = self.output_dropped_until >= run.started_at
         characters = len(run.error.traceback) + sum(map(len, run.output or ()))
+        if run.is_batch:
+            self.add(run)
+            return
         (self._own if is_own and not run.cancelled else self._knock_on).add(run, characters)
         if is_final:
             self.count_failure(run)

@@ -88,6 +88,7 @@ class Snapshots:
             "history": work.history,
             "failures": work.failures,
             "logs": lambda: inspect.selection.of(self._journal.logs()),
+            "maps": self._journal.maps,
             "training": lambda: self._journal.training(self._clients.drivers),
         }
         snapshot = records.Snapshot(self._clock.now, has_autoscaler=self._autoscaler.is_on)

@@ -22,7 +22,7 @@ from tidegate.embedded.ledger.work.calls import ActorUse, Calls
 from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.embedded.ledger.workers.processes import Workers, started_tasks
 from tidegate.engine.records import MAX_OUTPUT_LINES, ActorRecord, TaskRecord
-from tidegate.engine.selection import Selection, rare_first
+from tidegate.engine.selection import Selection, count_waiting_items, rare_first
 from tidegate.engine.specs import to_amounts
 from tidegate.serialization.error_text import ErrorText
 
@@ -55,10 +55,11 @@ class WorkRecords:
 
     def totals(self) -> dict[str, int]:
         log, calls = self._log, sum(map(len, self._calls.running.values()))
+        unfinished = len(self._tasks.unfinished) + max(calls, self._survey.unanswered_count)
         return {
-            "tasks": len(self._tasks.unfinished) + max(calls, self._survey.unanswered_count),
+            "tasks": unfinished + count_waiting_items(self._journal.maps()),
             "tasks_running": len(self._running) + calls,
-            "tasks_finished": log.finished_count,
+            "tasks_finished": log.finished_count - log.batch_count + log.items_done,
             "tasks_failed": log.failed_count,
             "tasks_cancelled": log.cancelled_count,
             "tasks_forgotten": log.count_forgotten(),
@@ -113,6 +114,7 @@ class WorkRecords:
                     started_at=worker.progress_at if worker else None,
                     attempts=task.attempts + (worker is not None),
                     submitted_at=task.submitted_at,
+                    is_batch=task.definition.spec.is_batch,
                 )
                 yield self._with_details(record, task.id, task.error)
 
@@ -155,7 +157,8 @@ class WorkRecords:
             if run.id not in seen and run.id not in self._tasks.unfinished:
                 seen.add(run.id)
                 state = "CANCELLED" if run.cancelled else "FAILED" if run.failed else "FINISHED"
-                if self._takes(state, run.name, run.id, run.actor, run.job):
+                is_wanted = self._selection.takes_task(state, run.is_batch)
+                if is_wanted and self._takes(state, run.name, run.id, run.actor, run.job):
                     yield self._of_run(run)
 
     def _of_run(self, run: Run, is_running: bool = False) -> TaskRecord:
@@ -175,6 +178,9 @@ class WorkRecords:
             ended_at=None if is_running else run.ended_at,
             peak_memory_bytes=run.peak_bytes or None,
             cancelled=run.cancelled,
+            item_index=run.item[0],
+            item=run.item[1],
+            is_batch=run.is_batch,
         )
         before = self._log.failure(run.id) if is_running else run
         return self._with_details(record, run.id, before.error if before else None)

@@ -16,12 +16,14 @@ from tidegate.embedded.ledger.base.clock import Clock
 from tidegate.embedded.ledger.base.runs import Run
 from tidegate.embedded.ledger.base.task_log import MAX_ENDED, TaskLog
 from tidegate.embedded.ledger.model import JobClient, KillReason, Node, ProtocolError, Worker
+from tidegate.engine.records import BATCH_ACTORS
 
 
 class ActorUse(Struct, gc=False):
     last_call: str | None = None
     last_call_at: float | None = None
     peak_bytes: int = 0
+    runs_batches: bool = False
 
 
 class Calls:
@@ -40,7 +42,8 @@ class Calls:
             return
         where = worker.scope.job, node.number, worker.pid, worker.actor_id
         ids = ids_in(ring.entries)
-        batch = CallBatch(ring.entries, ids, self._clock.now, *where, ring.inherited_bytes)
+        now, is_batch = self._clock.now, worker.actor_name in BATCH_ACTORS
+        batch = CallBatch(ring.entries, ids, now, *where, ring.inherited_bytes, is_batch)
         self.running[worker] = running = batch.running()
         for run in running:
             run.attempts += before.attempts if (before := self._log.failure(run.id)) else 0
@@ -64,6 +67,8 @@ class Calls:
         self.note_memory(worker, run.peak_bytes)
 
     def on_unanswered(self, caller: JobClient, call: wire.CallUnanswered) -> None:
+        if call.actor in self.uses and self.uses[call.actor].runs_batches:
+            return
         run = self._log.failure(call.id)
         if run is not None and run.attempts >= call.attempt:  # Its actor's end was told first.
             self._log.count_failure(run)
@@ -75,6 +80,8 @@ class Calls:
     def cut_off(self, worker: Worker, reason: KillReason) -> None:
         """Fail the calls that an actor was running. Their callers say whether that is final."""
         self.note_memory(worker, reason.used_bytes)
+        if worker.actor_name in BATCH_ACTORS:
+            self._use(worker.actor_id).runs_batches = True
         death = worker.actor_death
         failure = death if death and death.kind == wire.ACTOR_ENDED else reason.failure
         if failure.kind == "WorkerCrashedError":  # Name it as its callers will.
@@ -101,7 +108,8 @@ class Calls:
     def _started(self, worker: Worker, call: int, name: str) -> Run:
         where = worker.node.number, worker.pid
         job, now = worker.scope.job, self._clock.now
-        return Run(call, name, job, 1, None, now, *where, actor=worker.actor_id)
+        is_batch = worker.actor_name in BATCH_ACTORS
+        return Run(call, name, job, 1, None, now, *where, is_batch=is_batch, actor=worker.actor_id)
 
     def _note_call(self, run: Run) -> None:
         use = self._use(run.actor)

@@ -249,6 +249,7 @@ class Tasks:
             worker.pid,
             done.started_at,
             done.peak_bytes,
+            definition.spec.is_batch,
         )
         if failure is not None:
             log.add_failure(run, failure, is_own=True)
@@ -257,7 +258,8 @@ class Tasks:
         else:
             log.tasks.append(run)
             log.finished_count += 1
-        log.finished_by_job[run.job] += 1
+            log.batch_count += run.is_batch
+        log.finished_by_job[run.job] += not run.is_batch
         self._finish(task, values, contained)
         return task
 
@@ -370,9 +372,11 @@ class Tasks:
     def _run_of(self, task: Task, worker: Worker | None, peak_bytes: int = 0) -> Run:
         name, job = task.definition.spec.name, task.definition.scope.job
         identity = task.id, name, job, task.attempts, task.submitted_at, self._clock.now
+        is_batch = task.definition.spec.is_batch
         if worker is None:
-            return Run(*identity)
-        return Run(*identity, worker.node.number, worker.pid, worker.progress_at, peak_bytes)
+            return Run(*identity, is_batch=is_batch)
+        where = worker.node.number, worker.pid
+        return Run(*identity, *where, worker.progress_at, peak_bytes, is_batch)
 
     def _finish(
         self, task: Task, values: Sequence[wire.Value], contained: list[list[int]] | None
