@@ -9,6 +9,7 @@ import pytest
 import tidegate as tg
 from tests.support import command, eventually
 from tidegate.embedded.ledger.base.task_log import MAX_ENDED
+from tidegate.engine.timeline import MAX_SLOWEST
 from tidegate.state import record, snapshot
 
 pytestmark = pytest.mark.usefixtures("embedded")
@@ -37,8 +38,8 @@ class Worker:
 
 
 def test_failure_and_its_output_outlive_successes_and_its_consequences():
-    failed, first = divide.remote(0), divide.remote(1)
-    tg.wait([failed, first], num_returns=2)
+    failed, early = divide.remote(0), [divide.remote(1) for _ in range(MAX_SLOWEST + 1)]
+    tg.wait([failed, *early], num_returns=len(early) + 1)
     eventually(lambda: record(failed).output)
     tg.get(tg.remote(lambda: print("line\n" * 11_000)).remote())
     tg.get([divide.remote(1) for _ in range(MAX_ENDED)])
@@ -46,8 +47,9 @@ def test_failure_and_its_output_outlive_successes_and_its_consequences():
     tg.wait(knock_on, num_returns=len(knock_on))
     assert record(failed).output == ["dividing by <zero>\x1b[2J"]
     assert snapshot("failures", limit=1).failures[0].task_id == failed.hex()
+    slowest = {task.task_id for task in snapshot("slowest").slowest}
     with pytest.raises(ValueError, match="forgotten"):
-        record(first)
+        record(next(ref for ref in early if ref.hex() not in slowest))
 
 
 def test_every_call_is_counted_and_those_unanswered_are_listed(flag):

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import os
+import re
 import subprocess
 import sys
 from urllib.parse import urlsplit
@@ -252,3 +253,79 @@ def test_page_shows_a_ray_program_to_its_end_and_outlives_it(tab, tmp_path):
             tab.locator("#failures").get_by_text("Reader.read").click()
             expect(tab.locator("#record .error")).to_contain_text("int(text)")
             assert server.poll() is None
+
+
+def test_page_tells_of_a_new_program_while_a_record_is_open(page, tmp_path):
+    first = tg.init(num_cpus=1)["address"]
+    tg.get(tg.remote(name="kept")(abs).remote(1))
+    page.locator("#tasks").get_by_text("kept").click()
+    source = "import tidegate as tg; print(tg.init(num_cpus=1)['address'], flush=True); input()"
+    with start_script(tmp_path, source) as program:
+        second = program.stdout.readline().strip()
+        expect(page.locator("#news")).to_contain_text("There is a new program: script.py")
+        expect(page.locator("#record")).to_contain_text("There is a new program")
+        expect(page.locator("#address")).to_contain_text(first)
+        page.keyboard.press("Escape")
+        expect(page.locator("#address")).to_contain_text(second)
+        expect(page.locator("#news")).to_be_hidden()
+        program.communicate("\n")
+
+
+@pytest.mark.parametrize("engine", ["embedded", "ray"])
+def test_page_and_metrics_follow_a_map(tab, tmp_path, flag, engine):
+    if engine == "ray":
+        needs_ray()
+    go_on = flag()
+    source = f"""
+        import os, time, tidegate as tg
+
+        def parse(text):
+            while text == "299" and not os.path.exists({str(go_on.path)!r}):
+                time.sleep(0.01)
+            return int(text)
+
+        if {engine == "embedded"}:
+            from tidegate.cluster_utils import Cluster
+            cluster = Cluster(True, True, {{"num_cpus": 1}})
+            cluster.add_node(num_cpus=1)
+        else:
+            tg.init(num_cpus=2, engine="ray")
+        print(tg.get_runtime_context().gcs_address, flush=True)
+        texts = [f"<b>{{n}}" if n % 100 == 7 else str(n) for n in range(300)]
+        list(tg.imap(parse, texts, return_exceptions=True))
+    """
+    with start_script(tmp_path, source) as program:
+        address = program.stdout.readline().strip()
+        with serving("--engine", engine, "--address", address) as server:
+            try:
+                tab.goto(server.url)
+                cells = tab.locator("#maps td")
+                expect(cells).to_contain_text(
+                    ["parse", "imap", "running", "296 of 300", "0", "0", "3"]
+                )
+                expect(tab.locator("#totals")).to_contain_text("296 tasks done")
+                expect(tab.locator("#failures")).to_contain_text("parse failed 3 times")
+                metrics = fetch(server, f"/metrics?{urlsplit(server.url).query}")[1]
+                assert re.search(r'tidegate_map_items_failed\{.*name="parse"\} 3.0', metrics)
+                tab.select_option("#state", "FAILED")
+                tab.locator("#tasks").get_by_text("parse, item 107").click()
+                expect(tab.locator("#record dl")).to_contain_text("'<b>107'")
+                expect(tab.locator("#record .error")).to_contain_text("return int(text)")
+            finally:
+                go_on.set()
+            program.communicate()
+            expect(cells).to_contain_text(["finished", "297 of 300"])
+
+
+def test_page_shows_a_training_on_several_workers_and_why_it_failed(page):
+    def give_up(news):
+        if isinstance(news, train.Round) and news.round == 2:
+            expect(page.locator("#training")).to_contain_text("on 2 workers")
+            raise OSError("the disk is full")
+
+    tg.init(num_cpus=2)
+    data = train.Dataset(make_table(), "y")
+    with pytest.raises(OSError, match="disk"):
+        train.fit(BINARY, data, 10, workers=2, evals={"train": data}, on_progress=give_up)
+    row = page.locator("#failures .failure", has_text="Training with xgboost failed after 3 rounds")
+    expect(row).to_contain_text("the disk is full")

@@ -1,12 +1,17 @@
 import os
 import re
 import signal
+import subprocess
+import sys
 
+import pyarrow.parquet
 import pytest
 import xgboost
 
+from tests.support import eventually
 from tests.train.helpers import BINARY, make_table
 from tidegate import train
+from tidegate.train._checkpoints.log import FILE_NAME
 
 pytestmark = pytest.mark.usefixtures("shared")
 
@@ -52,3 +57,17 @@ def test_report_of_a_failure_says_why(tmp_path):
     assert re.search(
         "Failed after .* max_restarts=0.* Death in", words(caught.value.result, tmp_path)
     )
+
+
+def test_report_after_ctrl_c_has_the_best_round_and_says_that_no_model_was_saved(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table(make_table(300)), tmp_path / "data.parquet")
+    line = "train data.parquet --label y --out model.ubj --report report.html --rounds 100000"
+    full = [sys.executable, "-m", "tidegate", *line.split(), "--address", "local"]
+    with subprocess.Popen([*full, "--checkpoint-dir", "rounds"], cwd=tmp_path) as running:
+        log = tmp_path / "rounds" / FILE_NAME
+        eventually(lambda: log.exists() and log.read_bytes().count(b'"watched"') > 2, 60)
+        running.send_signal(signal.SIGINT)
+    page = (tmp_path / "report.html").read_text()
+    assert "It was interrupted" in page and "No model was saved" in page
+    assert "Best round: " in page and "The model ends" not in page
+    assert running.returncode and not (tmp_path / "model.ubj").exists()

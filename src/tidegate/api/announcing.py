@@ -1,4 +1,4 @@
-"""Tells `tidegate run --report` of a cluster, and waits until it is watched."""
+"""Tells `tidegate run --report` of a session's start and its failure, and waits while it looks."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import os
 
 from tidegate.engine.protocol import Engine
+from tidegate.exceptions import RayError
 
 VARIABLE = "_TIDEGATE_ANNOUNCE"
 """Has the name of the abstract Unix socket on which the command listens."""
@@ -13,6 +14,19 @@ _TIMEOUT_S = 30.0
 
 
 def announce(engine: Engine) -> None:
+    _tell("init", engine, "")
+
+
+def announce_failure(engine: Engine, error: str) -> None:
+    """Shutting down cancels what waits, so the command takes its last look before that."""
+    if VARIABLE in os.environ:
+        with contextlib.suppress(RayError):
+            engine.flush_output()
+            # A Ray of our own leaves a last snapshot, with all that its tables have yet to get.
+            _tell("look" if engine.name == "ray" and engine.owns_cluster else "end", engine, error)
+
+
+def _tell(what: str, engine: Engine, text: str) -> None:
     if name := os.environ.get(VARIABLE):
         import socket
 
@@ -20,5 +34,6 @@ def announce(engine: Engine) -> None:
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(_TIMEOUT_S)
             connection.connect(f"\0{name}")
-            connection.sendall(f"{engine.name} {engine.context().address}\n".encode())
+            connection.sendall(f"{what} {engine.name} {engine.context().address} {text}".encode())
+            connection.shutdown(socket.SHUT_WR)
             connection.recv(1)

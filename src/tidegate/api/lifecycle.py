@@ -263,6 +263,8 @@ def shutdown() -> None:
                 ending.tell_of_end(error := _failure())
                 for hook in at_end:
                     hook(error)
+                if error is not None:
+                    announcing.announce_failure(ending, error)
                 for stop in list(before_shutdown):
                     stop()
                 if recording := sys.modules.get("tidegate.debugging.recording"):

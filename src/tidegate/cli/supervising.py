@@ -29,21 +29,24 @@ def run_with_report(command: Sequence[str], environment: Mapping[str, str], path
     """End as the program does, by the same status or signal."""
     name = f"tidegate-report-{secrets.token_hex(16)}"
     listener = socket.create_server(f"\0{name}", family=socket.AF_UNIX)
+    hook = os.path.join(os.path.dirname(report.__file__), "_path")
+    search_path = os.pathsep.join(filter(None, (hook, environment.get("PYTHONPATH"))))
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, children.FORWARDED)
     child = subprocess.Popen(
         command,
-        env={**environment, announcing.VARIABLE: name},
+        env={**environment, announcing.VARIABLE: name, "PYTHONPATH": search_path},
         close_fds=False,
         preexec_fn=functools.partial(_prepare_child, os.getpid(), mask),
     )
     threading.Thread(target=children.forward_signals, args=(child,), daemon=True).start()
     threading.Thread(target=_stop_at_exit, args=(child, listener), daemon=True).start()
-    views = _watch_announced(listener)
+    views, last_words = _watch_announced(listener, child.pid)
     status = child.wait()
     for view in views:
         view.take_whole()
     try:
-        report.write(path, views[::-1], (f"The program {describe_exit(status)}.", status != 0))
+        outcome = report.Outcome(f"The program {describe_exit(status)}.", status != 0)
+        report.write(path, views[::-1], outcome.over(last_words if status else None))
         say(f"The report is in {path}")
     except OSError as error:
         say(str(error))
@@ -63,23 +66,32 @@ def _stop_at_exit(child: subprocess.Popen[bytes], listener: socket.socket) -> No
     listener.shutdown(socket.SHUT_RDWR)
 
 
-def _watch_announced(listener: socket.socket) -> list[ClusterView]:
-    """Return when the program has ended. Each `init` waits here until its cluster is watched."""
+def _watch_announced(listener: socket.socket, pid: int) -> tuple[list[ClusterView], str | None]:
+    """Return when the program has ended, with its last error. It waits here after each message."""
     views: list[ClusterView] = []
+    last_words = None
     while True:
         try:
             connection, _ = listener.accept()
         except OSError:
-            return views
-        with connection:
-            if descriptors.peer_of(connection)[1] != os.geteuid():
+            return views, last_words
+        with connection, connection.makefile("rb") as message:
+            sender, user = descriptors.peer_of(connection)[:2]
+            if user != os.geteuid():
                 continue
             try:
                 connection.settimeout(_READ_TIMEOUT_S)
-                engine, address = connection.recv(4096).decode().split()
-                if not any(view.address == address and not view.has_ended for view in views):
+                what, engine, address, text = message.read().decode().split(" ", 3)
+                view = next((v for v in views if v.address == address and not v.has_ended), None)
+                if what == "init" and view is None:
                     views.append(ClusterView(relay.watch(engine, address)))
                     views[-1].start()
+                elif what == "exit":
+                    last_words = text
+                elif what == "look" and view is not None:
+                    view.look()
+                elif what == "end" and view is not None and sender == pid:
+                    view.end_with(pid, text)
             except Exception as error:  # The program runs on all the same.
                 say(f"The report will lack a cluster, which could not be watched: {error}")
         forgotten = [view for view in views if view.has_ended][:-MAX_ENDED]

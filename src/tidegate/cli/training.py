@@ -164,34 +164,42 @@ def train(
     refuse_clashes({"--out": out, "--report": report}, kept)
     status = progress.TextColumn("{task.description}", markup=False)
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), status
-    stopped: BaseException | None = None
-    result = training.Result(state="failed")  # All that is known, should `fit` return none.
-    with tidegate.init(address), progress.Progress(*columns, console=Console(stderr=True)) as bar:
-        task = bar.add_task("reading the data", total=options["rounds"])
+    result = training.Result(state="failed")  # All that is known before the first round.
 
-        def show(news: training.Round | training.Event) -> None:
-            if isinstance(news, training.Event):
-                result.events.append(news)
-                bar.console.print(news.message, markup=False, highlight=False)
-                return
-            result.history.append(news)
-            scores = "".join(f"{name} {value:.4g}, " for name, value in news.metrics.items())
-            text = f"{scores}{news.workers} of {options['workers']} workers"
-            bar.update(task, completed=news.round + 1, description=text)
+    def show(news: training.Round | training.Event) -> None:
+        if isinstance(news, training.Event):
+            result.events += [] if result.history else [news]
+            bar.console.print(news.message, markup=False, highlight=False)
+            return
+        scores = "".join(f"{name} {value:.4g}, " for name, value in news.metrics.items())
+        text = f"{scores}{news.workers} of {options['workers']} workers"
+        bar.update(task, completed=news.round + 1, description=text)
 
-        try:
-            result = training.fit(data=evals["train"], evals=evals, on_progress=show, **options)
-        except training.TrainingError as error:
-            result, stopped = error.result, error
-        except (Exception, KeyboardInterrupt) as error:
-            result.reason, stopped = str(error) or type(error).__name__, error
-    if result.model is not None:
-        _save(result.model, options["library"], out)
-        click.echo(f"Saved the model to {out}, after {len(result.history)} rounds.")
-    if report is not None:
-        result.save_report(report, f"Training of {out.name}")
-    if stopped is not None:
-        raise stopped
+    def follow(so_far: training.Result, _: object) -> None:
+        nonlocal result
+        result = so_far
+
+    bar = progress.Progress(*columns, console=Console(stderr=True))
+    try:
+        with tidegate.init(address), bar:
+            task = bar.add_task("reading the data", total=options["rounds"])
+            result = training.fit(
+                data=evals["train"], evals=evals, on_progress=show, _after_round=follow, **options
+            )
+    except training.TrainingError as error:
+        result = error.result
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        reason = "It was interrupted." if isinstance(error, KeyboardInterrupt) else str(error)
+        if result.model is None:  # Or else the training was over.
+            result.state, result.reason = "failed", reason or type(error).__name__
+        raise
+    finally:
+        if result.model is not None:
+            _save(result.model, options["library"], out)
+            click.echo(f"Saved the model to {out}, after {len(result.history)} rounds.")
+        if report is not None:
+            result.save_report(report, f"Training of {out.name}")
 
 
 @click.command()

@@ -48,7 +48,7 @@ def program_name() -> str:
 def describe_program_end(name: str, pid: int, error: str | None) -> str:
     program = f"Program {name or 'without a name'} (pid {pid})"
     if error is None:
-        return f"{program} has ended, with no uncaught exception."
+        return f"{program} has ended its session."
     summary = of_exception(error).summary
     return f"{program} has failed: {summary}" + f"\n{error}" * (error != summary)
 

@@ -21,6 +21,8 @@ Section = Literal[
     "logs",
     "training",
     "maps",
+    "timeline",
+    "slowest",
     "usage",
 ]
 """`usage` fills in the nodes' stores and the actors' memory, which means asking each node."""
@@ -114,6 +116,19 @@ class TaskRecord(Struct, frozen=True):
 BATCH_FUNCTION = "tidegate_batch"
 BATCH_ACTORS = frozenset({"PoolProcess", "LoopProcess", "FarJournals"})
 """The function, on Ray, and the classes whose calls are a map's batches, or serve those."""
+
+
+class SpanRecord(Struct, frozen=True):
+    """A stretch of time in which one worker ran tasks of one name. With no name, several did."""
+
+    pid: int
+    name: str
+    failed: bool
+    started_at: float
+    ended_at: float
+    count: int
+    task_id: str | None
+    """Set if it was only one."""
 
 
 class WorkerRecord(Struct, frozen=True):
@@ -232,6 +247,8 @@ class TrainingRecord(Struct, frozen=True):
     curves: dict[str, list[tuple[int, float]]]
     """By metric, its value at up to about 200 of the rounds."""
     events: list[tuple[int, str]]
+    reason: str = ""
+    """Why it failed."""
 
 
 MAX_TRAINING_JOBS = 20
@@ -352,6 +369,9 @@ class Snapshot(Struct):
     """With `failures`: each name and error type, and how many such failures are kept."""
     maps: list[MapRecord] = []
     """Those that run, and then the newest. `totals` count each item as a task, and no batch."""
+    timeline: list[SpanRecord] = []
+    slowest: list[TaskRecord] = []
+    """These two cover all ended tasks and calls, also those that `history` has forgotten."""
 
 
 class Context(Struct, frozen=True):

@@ -11,14 +11,18 @@ from msgspec import Struct, msgpack, structs
 
 from tidegate.engine.records import ActorRecord, LogRecord, MapRecord, Section, Snapshot, TaskRecord
 
-OF_WORK: tuple[Section, ...] = "tasks", "history", "failures", "actors", "logs"
+OF_WORK: tuple[Section, ...] = "tasks", "history", "failures", "slowest", "actors", "logs"
 """The sections that a selection narrows."""
 LAST_SECTIONS: tuple[Section, ...] = (
     *OF_WORK,
     *("nodes", "clients", "groups", "demand", "events", "training", "maps", "usage"),
+    "timeline",
 )
 LAST_LIMIT = 2000
 """What is kept of a cluster that ends, for the dashboard and for reports."""
+
+MAX_KINDS = 50
+"""Of failures, on the page."""
 
 _Row = TypeVar("_Row")
 _Kind = tuple[str, str | None]
@@ -80,14 +84,19 @@ def read_last_snapshot(path: str) -> Snapshot | None:
 def rare_first(
     failures: Iterable[_Row], kind: Callable[[_Row], _Kind]
 ) -> tuple[list[_Row], _Counts]:
-    """Move the first of each kind to the front, so that no limit hides one. Count each kind."""
+    """Move the first of each kind to the front, so that no limit hides one. Count each kind.
+
+    If the kinds are too many to show, the commonest come first.
+    """
     counts: Counter[_Kind] = Counter()
     firsts: list[_Row] = []
     others: list[_Row] = []
     for row in failures:
         counts[its_kind := kind(row)] += 1
         (firsts if counts[its_kind] == 1 else others).append(row)
-    return firsts + others, [(*each, count) for each, count in islice(counts.items(), LAST_LIMIT)]
+    if len(firsts) > MAX_KINDS:
+        firsts.sort(key=lambda row: -counts[kind(row)])
+    return firsts + others, [(*each, counts[each]) for each in map(kind, firsts[:LAST_LIMIT])]
 
 
 def running_first(
@@ -109,7 +118,10 @@ def count_waiting_items(maps: Iterable[MapRecord]) -> int:
 
 def fill(taken: Snapshot, section: str, rows: Iterable[Any], limit: int | None) -> None:
     """Set a section to its first rows, and note if there were more."""
-    rest = iter(rows)
+    rest, limit = (
+        iter(rows),
+        None if section == "timeline" else limit,
+    )  # Which is whole, and bounded.
     setattr(taken, section, list(islice(rest, limit)))
     if next(rest, None) is not None and section not in taken.cut:
         taken.cut.append(section)

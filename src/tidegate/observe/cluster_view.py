@@ -11,10 +11,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tidegate.debugging.wording import describe_program_end
 from tidegate.engine.metrics import Series
 from tidegate.engine.protocol import Engine
 from tidegate.engine.records import ActorRecord, EventRecord, Section, Snapshot, TaskRecord
-from tidegate.engine.selection import BRIEF, LAST_LIMIT, LAST_SECTIONS, OF_WORK, Selection, narrowed
+from tidegate.engine.selection import (
+    BRIEF,
+    LAST_LIMIT,
+    LAST_SECTIONS,
+    MAX_KINDS,
+    OF_WORK,
+    Selection,
+    narrowed,
+)
 from tidegate.observe.failures import FailureGroup, grouped
 
 _EVERY_S, _AT_LEAST_EVERY_S = 1.0, 10.0
@@ -22,12 +31,12 @@ _REST_PER_CPU_SECOND = 40
 _END_POLL_S = 0.2
 _SILENT_AFTER_S = 10.0
 _POINTS = 300
-_MAX_ROWS, _MAX_ACTORS, _MAX_FAILURES = 200, 2000, 50
+_MAX_ROWS, _MAX_ACTORS = 200, 2000
 _MAX_ACTORS_SHOWN = 50
 """Of each of: those that failed, the living, and those that ended in good order."""
 _SECTIONS: list[Section] = [
-    *("clients", "tasks", "groups", "demand"),
-    *("events", "history", "training", "maps", "logs"),
+    *("timeline", "clients", "tasks", "groups", "demand"),
+    *("events", "history", "training", "maps", "logs", "slowest"),
 ]
 _WORK: list[Section] = [section for section in OF_WORK if section != "logs"]
 
@@ -54,11 +63,14 @@ class ClusterView:
         self._memory: dict[str, _Series] = {}
         self._store: _Series = deque(maxlen=_POINTS)
         self._asked_at: float | None = None
+        self._waited: tuple[Snapshot, list[str]] = self._latest, []
+        """The last look at which a program ran, and why its work waited."""
+        self._lock = threading.Lock()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tidegate-sampler", daemon=True)
 
     def start(self) -> None:
-        self._look()
+        self.look()
         self._thread.start()
 
     def stop(self) -> None:
@@ -70,6 +82,19 @@ class ClusterView:
         self.stop()
         if not self.has_ended and not self._thread.is_alive():
             self._leave()
+
+    def end_with(self, pid: int, error: str | None) -> None:
+        """Take the last look now, as the program with that pid is about to shut down."""
+        self.stop()
+        if not self._thread.is_alive() and not self.has_ended:
+            self.look()
+        end = None
+        for own in (client for client in self._latest.clients if client.pid == pid):
+            text = describe_program_end(own.name, pid, error)
+            end = EventRecord(time.time(), "exit" if error is None else "failure", text, own.job_id)
+        self.take_whole(end)
+        self.close()
+        self.has_ended = True
 
     def take_whole(self, end: EventRecord | None = None) -> None:
         """Stop, and take one look in full. `end` is that of the program, if it is ending now."""
@@ -115,11 +140,11 @@ class ClusterView:
             replace(task, traceback=None, output=[]) if task.task_id in detailed else task
             for task in self._whole.history
         ]
-        return replace(self._whole, history=history, logs=[])
+        return replace(self._whole, history=history, logs=[], timeline=[])
 
     def find(self, selection: Selection) -> Snapshot:
         if self.has_ended:
-            return narrowed(replace(self._whole, logs=[]), selection, _MAX_ROWS)
+            return narrowed(replace(self._whole, logs=[], timeline=[]), selection, _MAX_ROWS)
         if self._is_silent():
             raise ConnectionError("The cluster does not answer.")
         return self._watcher.snapshot([*_WORK, "usage"], _MAX_ROWS, selection)
@@ -137,17 +162,18 @@ class ClusterView:
                 self._end(last)
             elif time.monotonic() >= due:
                 before_s = time.thread_time()
-                self._look()
+                self.look()
                 rest_s = _REST_PER_CPU_SECOND * (time.thread_time() - before_s)
                 due = time.monotonic() + min(_AT_LEAST_EVERY_S, max(_EVERY_S, rest_s))
 
-    def _look(self) -> None:
-        self._asked_at = time.monotonic()
-        try:
-            self._take()
-        except Exception:  # Whatever it is, this connection is of no more use.
-            self._end(self._last_snapshot())
-        self._asked_at = None
+    def look(self) -> None:
+        with self._lock:
+            self._asked_at = time.monotonic()
+            try:
+                self._take()
+            except Exception:  # Whatever it is, this connection is of no more use.
+                self._end(self._last_snapshot())
+            self._asked_at = None
 
     def _take(self) -> None:
         watcher = self._watcher
@@ -160,9 +186,11 @@ class ClusterView:
             taken.actors = [*(actor for actor in taken.actors if not actor.failed), *failed]
         if taken.totals["tasks_failed"] != self._latest.totals.get("tasks_failed", 0):
             # In full, in case the cluster is killed and can send no last snapshot.
-            in_full = watcher.snapshot(["failures"], _MAX_FAILURES)
+            in_full = watcher.snapshot(["failures"], MAX_KINDS)
             self._groups, self._failures = grouped(in_full), in_full.failures
-        self._show(taken, watcher.explain(None).sentences)
+        why = watcher.explain(None).sentences
+        self._waited = (taken, why) if taken.clients else self._waited
+        self._show(taken, why)
 
     def _look_in_full(self) -> Snapshot:
         time.sleep(self._watcher.snapshot_lag_s)
@@ -187,10 +215,18 @@ class ClusterView:
     def _keep(
         self, whole: Snapshot, has_ended: bool, groups: list[FailureGroup] | None = None
     ) -> None:
+        before, why = self._waited
+        if has_ended and not whole.totals.get("tasks_forgotten") and "history" not in whole.cut:
+            # Calls that were queued in a program which is gone are known to nobody else.
+            known = {task.task_id for task in (*whole.tasks, *whole.history)}
+            lost = [task for task in before.tasks if task.task_id not in known]
+            totals = whole.totals | {"tasks": whole.totals.get("tasks", 0) + len(lost)}
+            whole = replace(whole, tasks=[*whole.tasks, *lost], totals=totals)
         brief = narrowed(replace(whole, actors=[]), BRIEF, _MAX_ROWS)
         brief.actors, brief.failures = list(BRIEF.of(whole.actors)), []
         self._whole, self._groups = whole, groups or grouped(whole)
-        self._show(brief, [] if has_ended else self._page.get("why", []), has_ended)
+        is_cut_short = whole.totals.get("tasks") or whole.totals.get("tasks_cancelled")
+        self._show(brief, why if is_cut_short or not has_ended else [], has_ended)
 
     def _show(self, taken: Snapshot, why: list[str], has_ended: bool = False) -> None:
         stores = [node.store for node in taken.nodes if node.state != "DEAD"]
@@ -214,13 +250,15 @@ class ClusterView:
             "memory": {a.actor_id: list(self._memory.get(a.actor_id, ())) for a in shown},
             "store": list(self._store),
             "why": why,
+            "why_at": self._waited[0].taken_at,
         }
 
     def _follow_actors(self, taken: Snapshot) -> list[ActorRecord]:
         """Add to the curves of memory, and return the actors to show."""
         dead = [actor for actor in taken.actors if actor.state == "DEAD"]
         failed = [actor for actor in dead if actor.failed][:_MAX_ACTORS_SHOWN]
-        ended = [actor for actor in dead if not actor.failed][:_MAX_ACTORS_SHOWN]
+        ended = [actor for actor in dead if not actor.failed]
+        ended = sorted(ended, key=lambda actor: not actor.restarts)[:_MAX_ACTORS_SHOWN]
         living = sorted((actor for actor in taken.actors if actor.state != "DEAD"), key=_urgency)
         self._memory = {
             actor.actor_id: self._memory.get(actor.actor_id) or deque(maxlen=_POINTS)

@@ -5,9 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from tidegate.engine.records import Snapshot, TaskRecord
-from tidegate.engine.selection import BRIEF
-
-_MAX_GROUPS = 50
+from tidegate.engine.selection import BRIEF, MAX_KINDS
 
 
 class FailureGroup(Struct):
@@ -22,4 +20,4 @@ def grouped(taken: Snapshot) -> list[FailureGroup]:
         FailureGroup(task, counts.pop((task.name, task.error_type)))
         for task in BRIEF.of(taken.failures)
         if (task.name, task.error_type) in counts and not task.cancelled
-    ][:_MAX_GROUPS]
+    ][:MAX_KINDS]

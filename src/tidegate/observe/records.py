@@ -47,6 +47,10 @@ def record(
 
 
 def _find(watcher: Engine, an_id: str) -> TaskRecord | ActorRecord | None:
-    taken = watcher.snapshot(["tasks", "history", "actors", "usage"], 1, Selection(id=an_id))
-    tasks = (task for task in (*taken.history, *taken.tasks) if task.task_id == an_id)
+    taken = watcher.snapshot(
+        ["tasks", "history", "slowest", "actors", "usage"], 1, Selection(id=an_id)
+    )
+    tasks = (
+        task for task in (*taken.history, *taken.tasks, *taken.slowest) if task.task_id == an_id
+    )
     return next(tasks, None) or next((a for a in taken.actors if a.actor_id == an_id), None)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import os
 import sys
-import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -12,10 +13,9 @@ import msgspec
 
 from tidegate.api import checks, lifecycle
 from tidegate.api.watching import watching
-from tidegate.debugging.wording import describe_program_end, program_name
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
-from tidegate.engine.records import EventKind, EventRecord
+from tidegate.serialization.error_text import of_exception
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -54,25 +54,51 @@ def _view_of(engine: Engine) -> ClusterView:
     return view
 
 
+class Outcome(msgspec.Struct):
+    """How a program's process has ended."""
+
+    text: str
+    is_failure: bool
+    error: str | None = None
+
+    def over(self, error: str | None) -> Outcome:
+        """`error` is its last traceback, or the text that it gave to `sys.exit`."""
+        if error is not None:
+            told = of_exception(error.encode(errors="backslashreplace").decode())
+            self.error = f"It has failed: {told.summary}" + f"\n{told.traceback}" * ("\n" in error)
+        return self
+
+
 class _AtExit:
     def __init__(self, path: Path) -> None:
-        self._path, self._pid, self._job_id = path, os.getpid(), ""
-        self._view: ClusterView | None = None
+        from tidegate.observe import last_words
+
+        self._path, self._pid = path, os.getpid()
+        self._views: list[ClusterView] = []
+        self._error: str | None = None
+        atexit.register(self._exit)
+        last_words.at_exit(functools.partial(setattr, self, "_error"))
 
     def begin(self) -> None:
         if current.engine is not None and os.getpid() == self._pid:
-            self._view, self._job_id = _view_of(current.engine), current.engine.context().job_id
+            self._views = [_view_of(current.engine)]
 
     def end(self, error: str | None) -> None:
-        view, self._view = self._view, None
-        if view is not None:
-            try:
-                text = describe_program_end(program_name(), self._pid, error)
-                kind: EventKind = "exit" if error is None else "failure"
-                view.take_whole(EventRecord(time.time(), kind, text, self._job_id))
-                write(self._path, [view])
-            except OSError as problem:  # The program must shut down all the same.
-                print(f"(tidegate) {problem}", file=sys.stderr)
+        if self._views and os.getpid() == self._pid:
+            self._views[0].end_with(self._pid, error)
+            self._write(None)
+
+    def _exit(self) -> None:
+        """The program may have failed before `init`, or after `shutdown`."""
+        if os.getpid() == self._pid and (self._error or not self._views):
+            lifecycle.shutdown()
+            self._write(Outcome("The program has ended.", bool(self._error)).over(self._error))
+
+    def _write(self, outcome: Outcome | None) -> None:
+        try:
+            write(self._path, self._views, outcome)
+        except OSError as problem:  # The program must shut down all the same.
+            print(f"(tidegate) {problem}", file=sys.stderr)
 
 
 _at_exit: dict[Path, _AtExit] = {}
@@ -94,10 +120,7 @@ def writable(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def write(
-    path: Path, views: Sequence[ClusterView], outcome: tuple[str, bool] | None = None
-) -> None:
-    """`outcome` says how the program's process ended, and whether that is a failure."""
+def write(path: Path, views: Sequence[ClusterView], outcome: Outcome | None = None) -> None:
     from tidegate.observe.page_file import page_file
     from tidegate.observe.sampler import choices
 

@@ -28,7 +28,13 @@ class Curves:
         if isinstance(news, Event) or time.monotonic() > self._told_at + _EVERY_S:
             self.tell(result, "RUNNING")
 
-    def tell(self, result: Result, state: Any) -> None:
+    def end(self, result: Result, error: BaseException | None) -> None:
+        if error is None:
+            self.tell(result, "FINISHED")
+        else:
+            self.tell(result, "FAILED", str(error) or type(error).__name__)
+
+    def tell(self, result: Result, state: Any, reason: str = "") -> None:
         history = result.history
         shown = [*history[: -1 : len(history) // _MAX_POINTS + 1], *history[-1:]]
         names = list(history[-1].metrics)[:_MAX_CURVES] if history else []
@@ -41,6 +47,7 @@ class Curves:
                 n: [(r.round, float(r.metrics[n])) for r in shown if n in r.metrics] for n in names
             },
             events=[(event.round, event.message[:500]) for event in _shown(result.events)],
+            reason=reason[:2000].encode(errors="backslashreplace").decode(),
         )
         self._told_at = time.monotonic()
         with contextlib.suppress(RayError):  # If the cluster is gone, training itself will say so.

@@ -154,9 +154,7 @@ def fit(
     progress.result._evals = tuple(evals)
 
     with contextlib.ExitStack() as cleanup:
-        cleanup.push(
-            lambda error, *_: curves.tell(progress.result, "FAILED" if error else "FINISHED")
-        )
+        cleanup.push(lambda _, error, __: curves.end(progress.result, error))
         checkpoint = None
         if checkpoint_dir is not None:
             checkpoint = cleanup.enter_context(contextlib.closing(Checkpoint(checkpoint_dir)))

@@ -48,6 +48,7 @@ def _state(result: Any) -> str:
         f'<div id="state" class="{result.state}"><p><b>{result.state.capitalize()}</b> after '
         f"{count:,} round{'s' * (count != 1)}, in {seconds:.1f} s.</p>"
         + (f"<p>{escape(result.reason)}</p>" if result.reason else "")
+        + "<p>No model was saved.</p>" * (result.state == "failed" and result.model is None)
         + "</div>"
     )
 
@@ -73,8 +74,9 @@ def _scores(result: Any, best: int | None) -> str:
     )
     judge = f"By {escape(result._watched[0])}, and counted" if result._watched else "Counted"
     end = "this round" if result.best_round is not None else f"the last round, {last.round}"
+    model = "" if result.model is None else f" The model ends at {end}."
     return (
-        f"<h2>Best round: {best}</h2><p>{judge} from 0. The model ends at {end}.</p>"
+        f"<h2>Best round: {best}</h2><p>{judge} from 0.{model}</p>"
         f"<table><tr><th>Metric<th>Best round<th>Last round{rows}</table>"
     )
 

@@ -43,9 +43,10 @@ class OutputPipe:
         for index, piece in enumerate(pieces):
             if index % 2:
                 kind, (task, _, label) = piece[0], piece[1:].partition(b" ")
-                if kind == wire.MARK_FAILED:  # What it printed last may tell why.
+                if kind == wire.MARK_FAILED or (kind == wire.MARK_BEGINS and not self._is_bare):
                     self._add(found, pid, [self._partial] if self._partial else [])
                     self._partial = b""
+                if kind == wire.MARK_FAILED:
                     continue
                 if kind == wire.MARK_BARE:
                     self._is_bare = task == b"1"

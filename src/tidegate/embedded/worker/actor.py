@@ -365,6 +365,8 @@ class ActorHost(Host):
         self._answer(job, [failure] * max(spec.num_returns, 1))
 
     def _succeed(self, job: _Job, packed: Packed) -> None:
+        if self.marks.open_lines:
+            self.marks.end_lines()
         if self._exiting:  # The method caught what `exit_actor` raised.
             self._leave()
         else:

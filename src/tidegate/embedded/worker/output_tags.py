@@ -25,7 +25,9 @@ class Marks:
         """Have what Python code prints leave at once."""
         if isinstance(sys.__stdout__, io.TextIOWrapper):  # A library may have kept it as it loaded.
             sys.__stdout__.reconfigure(line_buffering=True)
-        self._files = [_Labelled(fd, label) for fd in (1, 2)]
+        self.open_lines: set[int] = set()
+        """The descriptors whose last line has no end yet."""
+        self._files = [_Labelled(fd, label, self.open_lines) for fd in (1, 2)]
         sys.stdout, sys.stderr = (
             io.TextIOWrapper(file, "utf-8", "backslashreplace", write_through=True)
             for file in self._files
@@ -55,6 +57,12 @@ class Marks:
                 os.dup2(write_end, 1)
                 os.close(write_end)
 
+    def end_lines(self) -> None:
+        """At the end of a task that has `open_lines`, so that they stay in its own record."""
+        self.open_lines.clear()
+        if not self._is_bare:  # A pool's output is as the standard pool's.
+            self.fail()
+
     def fail(self) -> None:
         self._write(_mark(wire.MARK_FAILED, 0, ""))
 
@@ -75,9 +83,9 @@ def _mark(kind: int, task: int, label: str) -> bytes:
 
 
 class _Labelled(io.FileIO):
-    def __init__(self, fd: int, label: Callable[[], tuple[int, str]]) -> None:
+    def __init__(self, fd: int, label: Callable[[], tuple[int, str]], open_lines: set[int]) -> None:
         super().__init__(fd, "w", closefd=False)
-        self._label = label
+        self._label, self._open_lines = label, open_lines
         self._pipe = os.fstat(fd).st_ino
 
     def leads_to_node(self) -> bool:
@@ -88,6 +96,9 @@ class _Labelled(io.FileIO):
         mark = _mark(wire.MARK_WRITES, *self._label()) if self.leads_to_node() else b""
         rest = memoryview(mark + bytes(data))
         size = len(rest) - len(mark)
+        if size:
+            is_ended = rest[-1] == ord("\n")
+            (self._open_lines.discard if is_ended else self._open_lines.add)(self.fileno())
         while size and rest:
             rest = rest[os.write(self.fileno(), rest) :]
         return size

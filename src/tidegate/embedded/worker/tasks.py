@@ -189,6 +189,8 @@ class TaskHost(Host):
                 descriptors.write_all(2, failure.value.text.encode(errors="replace"))
             packed = [failure] * abs(spec.num_returns)
         self._running = 0
+        if self.marks.open_lines:
+            self.marks.end_lines()
         is_plain = len(packed) == 1 and type(packed[0]) is bytes
         values, contained = (packed, None) if is_plain else hand_over(packed)
         self._last = run.id, values if len(values) <= wire.MAX_HANDED_ON else []

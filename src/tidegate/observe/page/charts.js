@@ -38,7 +38,7 @@ function lines(series, { width, height, from, to, floor, limit, marks = [], labe
     })));
 }
 
-// `spans` have a `lane`, `start`, `end`, `paint`, `title` and `id`.
+// `spans` have a `lane`, `start`, `end`, `paint`, `title` and `kind`, and may have an `id`.
 function lanes(spans, width, labelX) {
   const names = [...new Set(spans.map((span) => span.lane))].sort();
   const from = Math.min(...spans.map((span) => span.start)), to = Math.max(...spans.map((span) => span.end));
@@ -46,7 +46,7 @@ function lanes(spans, width, labelX) {
   return svg("svg", { width, height, role: "img", "aria-label": "Tasks by worker, over time" },
     names.map((name, row) => svg("text", { x: 0, y: row * 18 + 12 }, name)),
     spans.map((span) => svg("rect", {
-      x: x(span.start), y: names.indexOf(span.lane) * 18 + 1, rx: 2, height: 14, fill: span.paint, "data-record": span.id,
+      x: x(span.start), y: names.indexOf(span.lane) * 18 + 1, rx: 2, height: 14, fill: span.paint, class: span.kind, ...(span.id && { "data-record": span.id }),
       width: Math.max(1, x(span.end) - x(span.start) - 1),
     }, svg("title", {}, span.title))),
     svg("text", { x: 76, y: height - 3 }, labelX(from)),

@@ -1,6 +1,7 @@
 "use strict";
 // Text only ever enters the page as text nodes, so names and output cannot become markup.
 
+const MAX_ROWS = 200;
 const CONTROLS = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 const spelled = (c) => {
   const code = c.charCodeAt(0);
@@ -79,5 +80,32 @@ function draw(id, content) {
 
 function table(heads, rows) {
   return el("table", el("thead", el("tr", heads.map((head) => el("th", head)))), el("tbody", rows));
+}
+
+const orders = {}; // By table: the title of the column that it is sorted by, and 1 or -1.
+
+// A column is a title, the cell of a row, and what to sort by if that is not the cell.
+function sorted(id, columns, rows) {
+  const [title, sign] = orders[id] ?? [], column = columns.find((each) => each[0] === title);
+  if (!column) return rows;
+  const by = column[2] ?? column[1], isEmpty = (value) => !value && value !== 0;
+  const compare = (a, b) => isEmpty(a) - isEmpty(b) || (isEmpty(a) ? 0 : sign * (typeof a === "string" ? a.localeCompare(b) : a - b));
+  return rows.toSorted((a, b) => compare(by(a), by(b)));
+}
+
+// A click on a title sorts by it: from the largest, then from the smallest, then as at first.
+function sortable(id, columns, rows, finish) {
+  const made = table([], sorted(id, columns, rows).slice(0, MAX_ROWS).map((row) => finish(row, el("tr", columns.map(([, cell]) => el("td", cell(row)))))));
+  for (const [title] of columns) {
+    const head = made.tHead.rows[0].appendChild(el("th", el("button.link", title)));
+    Object.assign(head.dataset, { table: id, column: title });
+    if (orders[id]?.[0] === title) head.setAttribute("aria-sort", orders[id][1] > 0 ? "ascending" : "descending");
+  }
+  return made;
+}
+
+function sortBy({ table: id, column }) {
+  const sign = orders[id]?.[0] === column ? orders[id][1] : 0;
+  orders[id] = sign > 0 ? null : [column, sign ? 1 : -1];
 }
 

@@ -7,6 +7,7 @@ const isFiltered = () => Object.values(selection()).some(Boolean);
 let last = {}; // What is shown.
 let cluster = "", isChosen = false;
 const clustersSeen = new Set();
+let newest = null; // A new cluster that the page has not turned to.
 let filtered = null; // The rows that pass the filters.
 let opened = null; // The record that is open: its id, and the rows that were found for it.
 
@@ -26,12 +27,16 @@ function show(data) {
   draw("ending", end);
   byId("cluster").hidden = clusters.length < 2;
   options("cluster", clusters.map((each) => [each.key, `${each.title} at ${each.address}${each.has_ended ? ", ended" : ""}`]), data.key);
+  const fresh = clusters.find((each) => each.key === newest && each.key !== data.key);
+  byId("news").hidden = !fresh;
+  draw("news", [fresh && [`There is a new program: ${fresh.title}. `, Object.assign(el("button.link", "Show it"), { id: "turn" })]]);
   document.querySelector("main").hidden = !data.snapshot;
   if (!data.snapshot) return;
   draw("address", [`${data.address}, ${data.engine} engine`]);
   byId("program").hidden = Object.keys(data.programs).length < 2;
   options("program", [["", "any program"], ...Object.entries(data.programs)], byId("program").value);
-  byId("why").parentElement.hidden = data.has_ended;
+  byId("why").parentElement.hidden = data.has_ended && !data.why.length;
+  byId("maps").parentElement.hidden = !data.snapshot.maps.length;
   const logs = byId("logs"), wasAtTheEnd = logs.scrollTop + logs.clientHeight >= logs.scrollHeight - 8;
   const widths = Object.keys(views).map((id) => byId(id).clientWidth);
   Object.entries(views).forEach(([id, view], place) => draw(id, view(data, widths[place])));
@@ -44,7 +49,8 @@ function showWork() {
   draw("tasks", taskTable(last, found, isFiltered()));
   draw("actors", actorTable(last, found, isFiltered()));
   byId("record").hidden = !opened;
-  if (opened) draw("details", recordView(opened.id, opened.found, last));
+  const news = byId("news").hidden ? [] : el("p.dim", "There is a new program. Close this record to see it.");
+  if (opened) draw("details", [keyed("news", el("div", news)), recordView(opened.id, opened.found, last)]);
 }
 
 async function ask(path, query) {
@@ -69,7 +75,7 @@ async function refreshWork() {
 }
 
 function choose(key) {
-  [cluster, filtered, opened] = [key, null, null];
+  [cluster, filtered, opened, newest] = [key, null, null, null];
 }
 
 async function read() {
@@ -80,10 +86,10 @@ async function read() {
   try {
     const data = await ask("page.json", {}), first = data.clusters?.[0]?.key;
     // It turns to a new program, as `tidegate status` does, but stays with one that ends.
-    const shouldTurn = first && !clustersSeen.has(first) && first !== data.key && !isChosen && !opened;
+    if (first && !clustersSeen.has(first) && first !== data.key) newest = first;
     if (first) clustersSeen.add(first);
-    if (!shouldTurn) return data;
-    choose(first);
+    if (!newest || isChosen || opened) return data;
+    choose(newest);
     return await ask("page.json", {});
   } catch {
     return { ...last, problem: "The dashboard's server does not answer. Start `tidegate dashboard` again." };
@@ -101,8 +107,10 @@ async function refresh() {
 }
 
 function openRecord(id) {
-  opened = id ? { id } : null;
+  const opener = opened?.opener ?? document.activeElement;
+  opened = id ? { id, opener } : null;
   showWork();
+  (id ? byId("record") : opener).focus({ preventScroll: true });
   refreshWork();
 }
 
@@ -122,6 +130,13 @@ addEventListener("click", ({ target }) => {
   const id = target.closest("[data-record]")?.dataset.record;
   const isCopying = !target.closest("button") && !getSelection().isCollapsed;
   if (id && !isCopying) openRecord(id);
+  if (target.id === "turn") {
+    choose(newest);
+    refresh();
+  } else if (target.closest("[data-column]")) {
+    sortBy(target.closest("[data-column]").dataset);
+    show(last);
+  }
 });
 byId("close").addEventListener("click", () => openRecord(null));
 addEventListener("keydown", ({ key }) => key === "Escape" && opened && openRecord(null));

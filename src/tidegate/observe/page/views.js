@@ -1,6 +1,8 @@
 const MAX_LINES = 200;
 const isProgramEnd = (event) => event.kind === "exit" || event.kind === "failure";
 
+const isLost = (job, hasEnded) => job.state === "LOST" || (hasEnded && job.state === "RUNNING");
+
 function withDetails(text) {
   const [first, ...rest] = text.trimEnd().split("\n");
   return rest.length ? el("details", el("summary", first), el("pre", rest.join("\n"))) : first;
@@ -28,8 +30,9 @@ const views = {
     const failed = totals.tasks_failed - totals.tasks_cancelled, then = hasEnded ? " at the end" : "";
     return [
       ["node", "", nodes.filter((node) => node.state !== "DEAD").length],
-      ["task", ` running${then}`, totals.tasks_running],
-      ["task", ` waiting${then}`, totals.tasks - totals.tasks_running],
+      // The end of a program cancels its work, so a zero would say nothing of what it left.
+      (!hasEnded || totals.tasks > 0) && ["task", ` running${then}`, totals.tasks_running],
+      (!hasEnded || totals.tasks > 0) && ["task", ` waiting${then}`, totals.tasks - totals.tasks_running],
       ["task", " done", totals.tasks_finished],
       ["task", " failed", failed, failed > 0],
       totals.tasks_cancelled > 0 && ["task", " cancelled", totals.tasks_cancelled],
@@ -41,21 +44,49 @@ const views = {
       keyed(noun + rest, el("div", el(isBad ? "b.bad" : "b", count(value)), " ", el("span.dim", `${noun}${value === 1 ? "" : "s"}${rest}`))));
   },
 
-  failures({ failures, snapshot: { actors, totals } }) {
-    const dead = actors.filter((actor) => actor.failed).slice(0, 10);
+  failures({ failures, snapshot: { actors, totals, training, events }, has_ended: hasEnded }) {
+    const dead = actors.filter((actor) => actor.failed).slice(0, 10), restarted = actors.filter((actor) => actor.restarts && !actor.failed);
     const untold = totals.tasks_failed - totals.tasks_cancelled - failures.reduce((sum, group) => sum + group.count, 0);
-    if (!dead.length && !failures.length && !(untold > 0)) return "Nothing has failed.";
-    const row = (key, work, how, why) => opening(idOf(work), keyed(key, el("div.row.failure",
-      el("div", link(idOf(work), nameOf(work)), el("span.dim", ` ${how} at ${clock(work.ended_at)}`)), el("div.bad", why))));
-    return [
-      dead.map((actor) => row(actor.actor_id, actor, "died", firstLine(actor.death_cause))),
+    const told = (key, who, how, why) => keyed(key, el("div.row.failure", el("div", who, el("span.dim", ` ${how}`)), el("div.bad", why)));
+    const row = (key, work, name, how, why) => opening(idOf(work), told(key, link(idOf(work), name), how, why));
+    const losses = events.filter((event) => ["kill", "death"].includes(event.kind));
+    const lastLoss = (actor) => losses.find((event) => event.subject_id === actor.actor_id)?.message;
+    const ofWork = [
+      dead.map((actor) => row(actor.actor_id, actor, nameOf(actor), `died at ${clock(actor.ended_at)}`, firstLine(actor.death_cause))),
       totals.actors_failed > dead.length && el("p.dim", `${counted(totals.actors_failed - dead.length, "more actor")} died. Choose the state "failed" below.`),
-      failures.map(({ latest, count: times }) => row(`${latest.name} ${latest.error_type}`, latest, times > 1 ? `failed ${count(times)} times, last` : "failed", latest.error)),
+      restarted.slice(0, 10).map((actor) => row(actor.actor_id, actor, nameOf(actor), `was restarted ${counted(actor.restarts, "time")}`, firstLine(actor.restart_cause ?? lastLoss(actor)))),
+      restarted.length > 10 && el("p.dim", "More actors were restarted. Sort the actors below by restarts."),
+      training.filter((job) => job.state === "FAILED" || isLost(job, hasEnded)).map((job) => told(job.run_id, `Training with ${job.library}`,
+        `${job.state === "FAILED" ? "failed" : "stopped with its program"} after ${counted(job.rounds_done, "round")}`, withDetails(job.reason))),
+      failures.map(({ latest, count: times }) => row(`${latest.name} ${latest.error_type}`, latest, times > 1 ? latest.name : nameOf(latest),
+        `${times > 1 ? `failed ${count(times)} times, last` : "failed"} at ${clock(latest.ended_at)}`, latest.error)),
       untold > 0 && el("p.dim", `The list is cut: it leaves out ${counted(untold, "failure")}.`),
-    ];
+    ].flat().filter(Boolean);
+    const programs = events.filter((event) => event.kind === "failure").slice(0, 5)
+      .map((event) => told(`${event.at}`, "A program", `failed at ${clock(event.at)}`, firstLine(event.message)));
+    const all = [
+      ...ofWork, ...programs,
+      !programs.length && report?.outcome?.is_failure && told("outcome", "The program", "failed", firstLine(report.outcome.error ?? report.outcome.text)),
+      !ofWork.length && losses.length > 0 && told("losses", "Processes", `were lost ${counted(losses.length, "time")}, last at ${clock(losses[0].at)}`, firstLine(losses[0].message)),
+    ].filter(Boolean);
+    return all.length ? all : "Nothing has failed.";
   },
 
-  why: ({ why }) => (why.length ? why.map((text) => el("p", text)) : "Nothing waits."),
+  maps: ({ snapshot: { maps }, has_ended: hasEnded }) => {
+    const state = (map) => (hasEnded && map.state === "RUNNING" ? "stopped" : map.state.toLowerCase());
+    const done = (map) => count(map.done) + (map.total === null ? "" : ` of ${count(map.total)}`);
+    return sortable("maps", [
+      ["name", (map) => map.name], ["kind", (map) => map.kind + (map.count > 1 ? `, ${count(map.count)} times` : "")], ["state", state],
+      ["items done", (map) => (map.total ? meter(done(map), (map.done + map.failed) / map.total) : done(map)), (map) => map.done],
+      ...["reused", "retried"].map((part) => [part, (map) => count(map[part]), (map) => map[part]]),
+      ["failed", (map) => el(map.failed ? "span.bad" : "span", count(map.failed)), (map) => map.failed],
+      ["rate", (map) => rate(map.per_s), (map) => map.per_s],
+      ["time left", (map) => !hasEnded && duration(map.left_s), (map) => map.left_s],
+    ], maps, (map, row) => keyed(map.map_id, row));
+  },
+
+  why: ({ why, why_at: at, has_ended: hasEnded }) => (why.length
+    ? [hasEnded && el("p.dim", `At ${clock(at)}, the last look before the end:`), why.map((text) => el("p", text))] : "Nothing waits."),
 
   nodes: ({ snapshot: { nodes }, has_ended: hasEnded }) => [nodes
     .toSorted((a, b) => (a.state === "DEAD") - (b.state === "DEAD"))
@@ -85,30 +116,34 @@ const views = {
   },
 
   training: ({ snapshot: { training }, has_ended: hasEnded }, width) => (training.length ? training.map((job) => {
-    const isLost = job.state === "LOST" || (hasEnded && job.state === "RUNNING");
+    const lost = isLost(job, hasEnded);
     return keyed(job.run_id, el("div",
-      el("p", el("b", job.library), " ", el(isLost || job.state === "FAILED" ? "span.bad" : "span", isLost ? "stopped with its program" : job.state.toLowerCase()),
+      el("p", el("b", job.library), " ", el(lost || job.state === "FAILED" ? "span.bad" : "span", lost ? "stopped with its program" : job.state.toLowerCase()),
         `: round ${job.rounds_done} of ${job.rounds}, on ${counted(job.workers, "worker")}`),
       Object.keys(job.curves).length ? curveCharts(job, width) : el("p.dim", "No curves yet. They show for the datasets in evals."),
       job.events.map(([round, text]) => el("p.dim", `Round ${round}: ${text}`))));
   }) : "No training jobs."),
 
+  // The spans cover the whole run. The slowest tasks, and those that run, are drawn over them.
   timeline(data, width) {
-    const tasks = [...data.snapshot.tasks, ...data.snapshot.history].filter((task) => task.started_at && tookS(task, data) !== null);
-    if (!tasks.length) return "No task has run yet.";
-    const names = [...new Set(tasks.map((task) => task.name))].sort();
-    const paint = (name) => colour(names.indexOf(name));
-    const spans = tasks.map((task) => ({
-      id: task.task_id, lane: `pid ${task.pid}`, start: task.started_at, end: task.started_at + tookS(task, data),
-      paint: hasFailed(task) ? "var(--bad)" : paint(task.name), title: `${task.name}: ${stateOf(task, data)}, ${duration(tookS(task, data))}`,
+    const { timeline, slowest, tasks } = data.snapshot, alone = new Set(timeline.map((span) => span.task_id));
+    const apart = [...slowest.filter((task) => !alone.has(task.task_id)), ...tasks].filter((task) => task.started_at && tookS(task, data) !== null);
+    const all = [...timeline, ...apart.map((task) => ({ ...task, failed: hasFailed(task), ended_at: task.started_at + tookS(task, data), count: 1, is_apart: true }))];
+    if (!all.length) return "No task has run yet.";
+    const names = [...new Set(all.map((span) => span.name))].filter(Boolean).sort();
+    const paint = (name) => (name ? colour(names.indexOf(name)) : "var(--dim)");
+    const spans = all.map((span) => ({
+      id: span.task_id, lane: span.pid ? `pid ${span.pid}` : "several", start: span.started_at, end: span.ended_at,
+      paint: span.failed ? "var(--bad)" : paint(span.name), kind: span.count > 1 ? "many" : span.is_apart ? "slow" : "one",
+      title: `${span.name || "several names"}: ${span.count > 1 ? `${count(span.count)} tasks in ` : ""}${duration(span.ended_at - span.started_at)}${span.failed ? ", failed" : ""}`,
     }));
-    const failed = tasks.some(hasFailed) ? [["failed", "var(--bad)"]] : [];
+    const failed = all.some((span) => span.failed) ? [["failed", "var(--bad)"]] : [];
     return [legend([...names.slice(0, 12).map((name) => [name, paint(name)]), ...failed]), lanes(spans, width, clock)];
   },
 
   events: ({ snapshot: { events, cut } }) => (events.length ? [events.slice(0, MAX_ROWS).map((event) =>
     keyed(`${event.at} ${event.subject_id}`, el("div.row.timed", el("span.dim", clock(event.at)),
-      el("span", el(["scaling", "exit"].includes(event.kind) ? "b" : "b.bad", event.kind), " ", firstLine(event.message), " ",
+      el("span", el(["scaling", "exit"].includes(event.kind) ? "b" : "b.bad", event.kind), " ", withDetails(event.message), " ",
         event.subject_id && !isProgramEnd(event) && link(event.subject_id, "record"))))),
   (cut.includes("events") || events.length > MAX_ROWS) && el("p.dim", "The list is cut: older events are left out.")] : "No kills, deaths, warnings or scaling so far."),
 
@@ -134,11 +169,13 @@ const views = {
 
 // How the last program has ended, once none runs.
 function ending({ snapshot, has_ended: hasEnded }, outcome) {
-  const end = snapshot && (hasEnded || !snapshot.clients.length) && snapshot.events.find(isProgramEnd);
+  const last = snapshot && (hasEnded || !snapshot.clients.length) && snapshot.events.find(isProgramEnd);
+  const end = !outcome?.error && !(outcome && last?.kind === "exit") && last;
   return [
-    outcome && el(outcome[1] ? "p.bad" : "p", outcome[0]),
+    outcome && el(outcome.is_failure ? "p.bad" : "p", outcome.text),
+    outcome?.error && el("div.bad", withDetails(outcome.error)),
     end && keyed(end.at, el(end.kind === "failure" ? "div.bad" : "div", withDetails(end.message))),
-    hasEnded && el("p.dim", `The cluster ended at ${clock(snapshot.taken_at)}. This is how it stood then.`),
+    hasEnded && el("p.dim", `This is how the cluster stood at the end, at ${clock(snapshot.taken_at)}.`),
   ].filter(Boolean);
 }
 

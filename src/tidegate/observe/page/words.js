@@ -12,11 +12,14 @@ function size(bytes) {
 
 function duration(seconds) {
   if (seconds === null) return "";
+  if (seconds >= 600) return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
   return seconds < 1 ? `${+(seconds * 1000).toPrecision(2)} ms` : `${seconds.toFixed(seconds < 100 ? 1 : 0)} s`;
 }
 
 const amount = (name, value) => (name.endsWith("memory") ? size(value) : +value.toFixed(4));
 const bundle = (amounts) => Object.entries(amounts).map(([name, value]) => `${amount(name, value)} ${name}`).join(", ");
+
+const rate = (perS) => `${perS < 100 ? +perS.toPrecision(3) : count(Math.round(perS))}/s`;
 
 const hasFailed = (work) => work.failed || (work.state === "FAILED" && !work.cancelled);
 

@@ -25,6 +25,7 @@ from tidegate.engine.selection import (
     rare_first,
     running_first,
 )
+from tidegate.engine.timeline import Timeline
 from tidegate.on_ray.introspection import WATCHERS_NAMESPACE, endings, maps, outcomes
 from tidegate.on_ray.introspection.events import events
 from tidegate.on_ray.introspection.logs import Logs
@@ -38,7 +39,7 @@ from tidegate.on_ray.introspection.rows import (
 from tidegate.on_ray.introspection.tasks import ENDED, Counts, TaskTable, count_forgotten
 from tidegate.on_ray.kv import KeyValueStore, Usage
 
-_OF_TASKS = "tasks", "history", "failures"
+_OF_TASKS = "tasks", "history", "failures", "slowest"
 
 
 def take_snapshot(
@@ -274,6 +275,22 @@ class _Sections:
     @functools.cached_property
     def _failed_items(self) -> list[records.TaskRecord]:
         return maps.failed_items()
+
+    @functools.cached_property
+    def _timeline(self) -> Timeline:
+        timeline = Timeline()
+        ended = [task for task in reversed(self.history()) if task.pid and task.ended_at]
+        for failed in (False, True):
+            timeline.add(
+                (t for t in ended if (t.state == "FAILED" and not t.cancelled) == failed), failed
+            )
+        return timeline
+
+    def timeline(self) -> list[records.SpanRecord]:
+        return self._timeline.spans(lambda task: task.task_id)
+
+    def slowest(self) -> list[records.TaskRecord]:
+        return self._timeline.slowest()
 
     def maps(self) -> list[records.MapRecord]:
         found = maps.read()

@@ -14,11 +14,13 @@ from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.call_batches import CallBatch
 from tidegate.embedded.ledger.base.runs import Run
 from tidegate.engine.records import MAX_OUTPUT_LINES
+from tidegate.engine.timeline import Timeline
 from tidegate.serialization import error_text
 from tidegate.serialization.error_text import ErrorText
 
 MAX_ENDED = 10_000
 """Of each of: tasks that succeeded, calls that did, failures, and failures that others caused."""
+MAX_UNCHARTED = 500
 MAX_FAILURE_CHARACTERS = 8_000_000
 _MAX_RECOVERED_CHARACTERS = 1000
 
@@ -66,6 +68,9 @@ class TaskLog:
     def __init__(self) -> None:
         self.tasks: deque[Run] = deque(maxlen=MAX_ENDED)
         """Those that succeeded, and calls that did so at a later attempt."""
+        self.uncharted: list[Run] = []
+        """The last of `tasks`. They join the timeline many at a time, which is cheaper."""
+        self._timeline = Timeline()
         self._batches: deque[CallBatch] = deque()
         self._entries = 0
         self._own, self._knock_on = _Failures(), _Failures()
@@ -93,6 +98,7 @@ class TaskLog:
         self.batch_count += count * batch.is_batch
         if not batch.ids:
             return
+        self._timeline.add(reversed(list(batch.succeeded())), joins_last=count > len(batch.ids))
         self._batches.append(batch)
         self._entries += len(batch.ids)
         while self._entries - len(self._batches[0].ids) >= MAX_ENDED:
@@ -110,6 +116,11 @@ class TaskLog:
         failures = (reversed(each.runs.values()) for each in (self._own, self._knock_on))
         return _newest_first(reversed(self.tasks), self.calls(), *failures)
 
+    def chart(self) -> Timeline:
+        self._timeline.add(self.uncharted)
+        self.uncharted.clear()
+        return self._timeline
+
     def add_recovered(self, run: Run, error: ErrorText | None) -> None:
         """It has succeeded at a later attempt."""
         if error is not None:
@@ -122,6 +133,7 @@ class TaskLog:
         self.tasks.append(run)
         self.finished_count += 1
         self.batch_count += run.is_batch
+        self._timeline.add([run], run.failed and not run.cancelled)
 
     def add_items(self, failures: list[Run], done: int, failed: int) -> None:
         for run in failures:
@@ -150,6 +162,7 @@ class TaskLog:
             self.count_failure(run)
 
     def count_failure(self, run: Run) -> None:
+        self._timeline.add([run], not run.cancelled)
         self.failed_count += 1
         self.cancelled_count += run.cancelled
 

@@ -22,7 +22,7 @@ from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.states import ActorState, NodeState
 from tidegate.embedded.ledger.views.deadlocks import Deadlocks
 from tidegate.embedded.ledger.views.holders import Holders
-from tidegate.embedded.ledger.views.names import group_name, name_of
+from tidegate.embedded.ledger.views.names import function_of, group_name, name_of
 from tidegate.embedded.ledger.views.shortages import Shortages
 from tidegate.embedded.ledger.work.actors import Actors
 from tidegate.embedded.ledger.work.tasks import Tasks
@@ -108,9 +108,14 @@ class Explainer:
             yield " ".join(self._shortages.group(next(iter(line.values())))) + _more(len(line))
         if left_out := len(work[_MAX_SUBJECTS:]) + len(groups[_MAX_SUBJECTS:]):
             yield f"{left_out:,} other kinds of work wait too."
-        oldest = itertools.islice(self._tasks.unfinished.values(), 1000)
-        for task in itertools.islice((task for task in oldest if task.missing), 1):
-            yield " ".join(self._work(task))
+        lacking: dict[str, list[Work]] = {}
+        for each in itertools.chain(self._tasks.unfinished.values(), self._actors.living.values()):
+            if each.missing:
+                lacking.setdefault(function_of(each), []).append(each)
+        for alike in itertools.islice(lacking.values(), _MAX_SUBJECTS):
+            yield " ".join(self._work(alike[0])) + _more(len(alike))
+        if len(lacking) > _MAX_SUBJECTS:
+            yield f"{len(lacking) - _MAX_SUBJECTS:,} other kinds of work wait for arguments too."
 
     def _work(self, work: Work) -> Iterator[str]:
         for depth in itertools.count():

@@ -48,7 +48,7 @@ class Questions:
             self._reply(client.number, inspect.request, self._snapshots.take(inspect, survey))
 
         sections, selection = set(inspect.sections), inspect.selection
-        calls = not sections.isdisjoint(("tasks", "history", "failures"))
+        calls = not sections.isdisjoint(("tasks", "history", "failures", "slowest", "timeline"))
         probe = wire.Probe(0, "objects" in sections, False, calls, "usage" in sections)
         listed = 0
         if "tasks" in sections:

@@ -88,6 +88,8 @@ class Snapshots:
             "history": work.history,
             "failures": work.failures,
             "logs": lambda: inspect.selection.of(self._journal.logs()),
+            "slowest": work.slowest,
+            "timeline": work.timeline,
             "maps": self._journal.maps,
             "training": lambda: self._journal.training(self._clients.drivers),
         }

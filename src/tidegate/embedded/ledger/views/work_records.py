@@ -21,7 +21,7 @@ from tidegate.embedded.ledger.work.actors import Actors
 from tidegate.embedded.ledger.work.calls import ActorUse, Calls
 from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.embedded.ledger.workers.processes import Workers, started_tasks
-from tidegate.engine.records import MAX_OUTPUT_LINES, ActorRecord, TaskRecord
+from tidegate.engine.records import MAX_OUTPUT_LINES, ActorRecord, SpanRecord, TaskRecord
 from tidegate.engine.selection import Selection, count_waiting_items, rare_first
 from tidegate.engine.specs import to_amounts
 from tidegate.serialization.error_text import ErrorText
@@ -146,6 +146,12 @@ class WorkRecords:
     def failures(self) -> Iterator[TaskRecord]:
         runs, self.failure_counts = rare_first(self._log.failures(), _kind_of_failure)
         return self._of_ended(runs)
+
+    def slowest(self) -> Iterator[TaskRecord]:
+        return self._of_ended(self._log.chart().slowest())
+
+    def timeline(self) -> list[SpanRecord]:
+        return self._log.chart().spans(lambda run: self._ids.hex(run.id))
 
     def _of_ended(self, runs: Iterable[Run]) -> Iterator[TaskRecord]:
         """A task that has run again, or is to, has only its newest record."""

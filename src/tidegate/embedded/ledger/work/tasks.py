@@ -12,7 +12,7 @@ from tidegate.embedded.ledger.base.history import History
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.base.runs import Run
-from tidegate.embedded.ledger.base.task_log import TaskLog
+from tidegate.embedded.ledger.base.task_log import MAX_UNCHARTED, TaskLog
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.model import (
     JobClient,
@@ -259,6 +259,9 @@ class Tasks:
             log.tasks.append(run)
             log.finished_count += 1
             log.batch_count += run.is_batch
+            log.uncharted.append(run)
+            if len(log.uncharted) > MAX_UNCHARTED:
+                log.chart()
         log.finished_by_job[run.job] += not run.is_batch
         self._finish(task, values, contained)
         return task
