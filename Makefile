@@ -12,7 +12,7 @@ NEWEST_PYTHON ?= python3.15
 NEWEST := $(VENV)/newest
 LOWEST := $(VENV)/lowest
 SURVEY := $(VENV)/survey
-QUICK := -m 'not slow' tests/test_*.py $(addprefix tests/, _os api cache conformance \
+QUICK := -m 'not slow' tests/test_*.py $(addprefix tests/, _os api cache checkpointing conformance \
 	embedded/ledger embedded/node embedded/worker engine jobs/on_both_engines memory released usercode)
 
 .PHONY: demo test test-quick test-newest test-lowest test-oldest-ray test-modin test-ray-libraries \

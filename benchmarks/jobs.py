@@ -11,7 +11,7 @@ import tidegate as tg
 from benchmarks import measure, programs
 from tidegate._os.processes import adopt_orphans
 
-ROUNDS, HITS, ITEMS = 3, 2000, 100_000
+ROUNDS, HITS, CALLS, ITEMS = 3, 2000, 5000, 100_000
 
 RESUME = f"""
 import sys, tidegate
@@ -63,10 +63,36 @@ def resuming():
     yield f"a program that finds {ITEMS:,} items kept", shown, "10 s", times[1] < 10
 
 
+class Counter:
+    def __init__(self):
+        self.count, self.recent = 0, {"mean": 0.0, "last": []}
+
+    def add(self, number):
+        self.count, self.recent["last"] = self.count + 1, [number]
+        return self.count
+
+
+def checkpoints():
+    """One call at a time, so that no cost hides behind another process's."""
+
+    def call_ms(actor):
+        first, began = tg.get(actor.add.remote(0)), time.perf_counter()
+        assert [tg.get(actor.add.remote(n)) for n in range(CALLS)][-1] == first + CALLS
+        return (time.perf_counter() - began) / CALLS * 1000
+
+    with tempfile.TemporaryDirectory() as folder, tg.init(num_cpus=2):
+        plain = tg.remote(Counter)
+        actors = plain.remote(), plain.options(checkpoint_dir=folder).remote()
+        rounds = [list(map(call_ms, actors)) for _ in range(5)]
+    plain_ms, kept_ms = map(statistics.median, zip(*rounds, strict=True))
+    shown = f"{kept_ms - plain_ms:.3f} ms ({kept_ms:.3f} ms, from {plain_ms:.3f} ms)"
+    yield "what a checkpoint adds to an actor's call", shown, "0.1 ms", kept_ms - plain_ms < 0.1
+
+
 def run():
     adopt_orphans()
     rows = [*short_calls(100_000, ["map"]), *short_calls(10_000, ["map", "imap"])]
-    measure.show_targets("Long jobs", [*rows, *hits(), *resuming()])
+    measure.show_targets("Long jobs", [*rows, *hits(), *resuming(), *checkpoints()])
 
 
 if __name__ == "__main__":

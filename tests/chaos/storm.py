@@ -182,7 +182,8 @@ def main(seed, count, folder):
             if actor.name and actor.state != "DEAD":  # Data leaves detached ones, as on Ray.
                 tg.kill(tg.get_actor(actor.name, actor.namespace))
         eventually(nothing_is_held, 60)
-    shutil.rmtree(folder / "disk/cache", ignore_errors=True)
+    for kept in ("cache", "actors"):
+        shutil.rmtree(folder / "disk" / kept, ignore_errors=True)
     assert psutil.disk_usage(str(folder / "disk")).used == 0
     print(json.dumps({"faults": storm.faults, "outcomes": storm.outcomes}))
 

@@ -120,6 +120,32 @@ def cached(rng):
     mapped(rng, cache=f"{folder}/disk/cache")
 
 
+class Ledger:
+    def __init__(self, _):
+        self.entries = []
+
+    def enter(self, number):
+        time.sleep(0.002)
+        self.entries.append(number)
+        return sum(self.entries)
+
+
+def checkpointed(rng):
+    """On the disk that fills up. A call that this fails is undone, and all others count once."""
+    kept = tg.remote(checkpoint_dir=f"{folder}/disk/actors", max_task_retries=-1)(Ledger)
+    try:
+        ledger, total = kept.remote(rng.random()), 0
+        for number, ref in enumerate([ledger.enter.remote(number) for number in range(200)]):
+            if not isinstance(ref.future().exception(TIMEOUT_S), OSError):
+                total += number
+                assert tg.get(ref) == total, "a wrong answer"
+    except (OSError, exceptions.ActorDiedError) as error:
+        assert "No space left" in str(error), error
+        say("ActorDiedError")
+    else:
+        say("counted")
+
+
 def timeouts(rng):
     """A task that hangs is stopped. One that a fault makes late runs again."""
     hanging = tg.remote(timeout_s=0.3, max_retries=-1)(lambda: time.sleep(3600)).remote()
@@ -197,5 +223,5 @@ if __name__ == "__main__":
     if uses_ray_data:
         ray_data()
     for _ in range(6):
-        kinds = [graph, graph, large_objects, mapped, cached, timeouts, threads]
+        kinds = [graph, graph, large_objects, mapped, cached, checkpointed, timeouts, threads]
         run_interruptibly(rng.choice(kinds), rng)

@@ -332,7 +332,7 @@ def test_memory_kill_and_restart_are_printed(capfd):
     grower = Grower.remote()
     with pytest.raises(OutOfMemoryError):
         tidegate.get(grower.grow.remote())
-    said = printed(capfd, "starts again (restart 1).")
+    said = printed(capfd, "starts again (restart 1). Its state is gone")
     assert re.search(r"\(tidegate\) Actor Grower .* over its max_memory of 200 MiB, in grow", said)
 
 

@@ -194,6 +194,34 @@ with open("seen", "a", buffering=1) as seen:
 
 
 @pytest.mark.long
+def test_an_actor_with_a_checkpoint_goes_on_without_its_host(site):
+    program = f"""{EVERYWHERE}
+@tidegate.remote(num_cpus=1, checkpoint_dir="kept")
+class Walk:
+    steps = 0
+
+    def step(self):
+        time.sleep(0.01)
+        self.steps += 1
+        return self.steps, socket.gethostname()
+
+await_hosts(3)
+walk = Walk.remote()
+with open("seen", "a", buffering=1) as seen:
+    for expected, call in enumerate([walk.step.remote() for _ in range(600)], 1):
+        steps, host = tidegate.get(call)
+        assert steps == expected
+        print(host, file=seen)
+"""
+    write_script(site.home, program)
+    running, seen = site.start([*ON_ALL, "script.py"]), Flag(site.home / "seen")
+    with site.without(seen.wait(20)[0], "power"):
+        said, _ = running.communicate(timeout=150)
+    assert running.returncode == 0, said
+    assert len(seen.lines()) == 600 and len(set(seen.lines())) == 2
+
+
+@pytest.mark.long
 def test_training_goes_on_without_a_host(site):
     program = f"""{EVERYWHERE}
 from sklearn.datasets import load_breast_cancer

@@ -103,3 +103,32 @@ def test_a_checkpoint_is_refused_to_a_second_host_until_the_first_is_killed(moun
     """
     write_script(mounted.home, program)
     hand_over(mounted, 0)
+
+
+KEEPER = """
+import sys
+from tidegate import _turns
+from tidegate.checkpointing.log import Log, Owner
+
+_turns.SILENCE_S = 3
+log = Log(sys.argv[1], patience_s=0)
+first = int(log.read() or -1) + 1
+log.start_file(Owner(b"", b"", "", b""))
+for number in range(first, first + int(sys.argv[2])):
+    log.save([], [b"%d" % number])
+    print(number, flush=True)
+log.close()
+"""
+
+
+@pytest.mark.long
+def test_an_actors_folder_is_refused_while_in_use_and_taken_over_after_a_kill(mounted):
+    write_script(mounted.home, KEEPER, "keeper.py")
+    command = [sys.executable, "keeper.py", MOUNT]
+    first = mounted.start([*command, 10**6], on="n1")
+    assert first.stdout.readline() == "0\n"
+    assert "Another actor is using" in mounted.run([*command, 1], 1, on="n2")
+    psutil.Process(first.pid).children()[0].kill()
+    last = int(first.communicate()[0].split()[-1])
+    assert (taken := int(mounted.run([*command, 1], on="n2"))) - last in (1, 2)
+    assert int(mounted.run([*command, 1], on="n1")) == taken + 1

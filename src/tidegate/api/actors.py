@@ -36,7 +36,7 @@ from tidegate.api.functions import (
     decorated,
     note_arguments,
 )
-from tidegate.api.lifecycle import engine
+from tidegate.api.lifecycle import at_end, engine
 from tidegate.api.signature import (
     Parameters,
     Signature,
@@ -47,10 +47,10 @@ from tidegate.api.signature import (
 from tidegate.engine.ids import ActorID
 from tidegate.engine.protocol import ActorClient, Code, Submit
 from tidegate.engine.refs import ActorReference, ObjectRef, ObjectRefGenerator
-from tidegate.exceptions import TidegateWarning
+from tidegate.engine.specs import ActorSpec, MethodSpec, RetryOn
+from tidegate.exceptions import AsyncioActorExit, TidegateWarning
 from tidegate.serialization.unsendable import UnsendableArguments
-from tidegate.usercode import bytecode
-from tidegate.usercode.instances import has_async_constructor
+from tidegate.usercode import bytecode, instances
 
 if TYPE_CHECKING:
     from tidegate.api import typed
@@ -83,6 +83,7 @@ class _Interface(NamedTuple):
     max_task_retries: int
     code_digest: bytes = b""
     """For an actor that has a name, and so may be met by a later version of its program."""
+    keeps_state: bool = False
 
 
 _BUILT_IN = {
@@ -178,8 +179,14 @@ class ActorMethod(ActorReference):
 
     def _binding(self) -> Submit:
         key = self._spec, self._retry_on
-        submit = cached(self._bindings, key, lambda: self._client.bind(*key), MAX_BINDINGS)
+        bind = self._bind_counted if self._interface.keeps_state else self._client.bind
+        submit = cached(self._bindings, key, lambda: bind(*key), MAX_BINDINGS)
         return decorated(submit, self._interface.methods[self._name].decorator)
+
+    def _bind_counted(self, spec: MethodSpec, retry_on: RetryOn) -> Submit:
+        from tidegate.checkpointing import plan
+
+        return plan.bind(self._client, spec, retry_on)
 
     def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
         return self.options(**options).remote(*args or (), **kwargs or {})
@@ -255,7 +262,7 @@ class ActorHandle(ActorReference, Generic[T]):
 
 def _describe(cls: type) -> tuple[dict[str, _MethodInfo], bool]:
     """Return a class's methods, and whether any of them is async."""
-    methods, is_async = dict(_BUILT_IN), has_async_constructor(cls)
+    methods, is_async = dict(_BUILT_IN), instances.has_async_constructor(cls)
     for name in dir(cls):
         declared = inspect.getattr_static(cls, name, None)
         is_static = isinstance(declared, staticmethod)
@@ -316,6 +323,8 @@ class ActorClass(Generic[T]):
         else:
             self._described, self._signature = like._described, like._signature
         self._spec = opts.actor_spec(code.name, self._described[1], self._options)
+        if self._spec.keeps_state:  # So that variants mean the same folder after a `chdir`.
+            self._options["checkpoint_dir"] = opts.checkpoint(self._options)[0]
         self._interface: bytes | None = None
         self._replaced: dict[str, tuple[Any, Any]] = {}
         """What an assignment took from the plain class: as it was declared, and as it was read."""
@@ -331,13 +340,31 @@ class ActorClass(Generic[T]):
             hook(self._code.name, self._spec.needs, True)
         note_arguments(self._code, (*args, *kwargs.values()))
         try:
-            made = engine().create_actor(self._code, self._spec, self._interface, args, kwargs)
+            create = (
+                self._create_with_checkpoint if self._spec.keeps_state else engine().create_actor
+            )
+            made = create(self._code, self._spec, self._interface, args, kwargs)
         except UnsendableArguments as problem:
             raise self._signature.explain(problem, args, kwargs) from problem.cause
         _doubts.tell_of_call(None)
         if self._spec.name or self._options.get("lifetime") == "detached":
             self._warn_of_surprises(_load_interface(self._interface), _load_interface(made[1]))
         return ActorHandle(*made)
+
+    def _create_with_checkpoint(
+        self, code: Code, spec: ActorSpec, interface: bytes, args: Any, kwargs: Any
+    ) -> tuple[ActorClient, bytes]:
+        from tidegate.checkpointing import plan
+
+        now = engine()
+        given = plan.make(now, code, spec, *opts.checkpoint(self._options), args, kwargs)
+        kwargs = {**kwargs, instances.PLAN_KEYWORD: given}
+        made = now.create_actor(code, spec, interface, args, kwargs)
+        if given.every_s:
+            plan.saved_by_time[made[0]] = now
+            if plan.save_all not in at_end:
+                at_end.append(plan.save_all)
+        return made
 
     def _warn_of_surprises(self, wanted: _Interface, found: _Interface) -> None:
         if found.code_digest != wanted.code_digest:
@@ -383,9 +410,10 @@ class ActorClass(Generic[T]):
                 opts.method_spec(name, method_name, info.is_generator, groups, given)
         import cloudpickle
 
-        retries = self._options.get("max_task_retries", 0)
+        keeps_state = self._spec.keeps_state
+        retries = self._options.get("max_task_retries", 3 if keeps_state else 0)
         digest = _code_digest(self._code.target) if self._spec.name else b""
-        return cloudpickle.dumps(_Interface(name, methods, groups, retries, digest))  # type: ignore[no-any-return]
+        return cloudpickle.dumps(_Interface(name, methods, groups, retries, digest, keeps_state))  # type: ignore[no-any-return]
 
     @property
     def __ray_actor_class__(self) -> type[T]:
@@ -475,4 +503,8 @@ def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
 
 def exit_actor() -> NoReturn:
     """End the calling actor in good order. It does not restart, and its other calls fail."""
-    engine().exit_actor()
+    try:
+        engine().exit_actor()
+    except (SystemExit, AsyncioActorExit) as signal:
+        instances.mark_as_exit(signal)
+        raise

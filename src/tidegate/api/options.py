@@ -64,6 +64,8 @@ TASK = (
 ACTOR = (
     *_COMMON,
     "allow_out_of_order_execution",
+    "checkpoint_dir",
+    "checkpoint_every_s",
     "concurrency_groups",
     "get_if_exists",
     "lifetime",
@@ -87,7 +89,8 @@ METHOD = (
 _INSTEAD = {
     "timeout_s": "Stopping a call would end its actor. Use get(timeout=) and kill(), or give the "
     "class to imap.",
-    "cache": "An actor's results depend on its state. Use a task, or give the class to imap.",
+    "cache": "An actor's results depend on its state. Use a task, or give the class to imap. To "
+    "keep that state, use checkpoint_dir=.",
 }
 
 _ONLY_AT_DEFAULT = {
@@ -186,6 +189,9 @@ def actor_spec(class_name: str, is_async: bool, options: Options) -> ActorSpec:
         raise ValueError(
             "allow_out_of_order_execution=False cannot be kept by an async or threaded actor."
         )
+    keeps_state = "checkpoint_dir" in options
+    if "checkpoint_every_s" in options and not keeps_state:
+        raise ValueError("checkpoint_every_s needs a folder to save in. Give checkpoint_dir= too.")
     return ActorSpec(
         class_name=class_name,
         needs=needs,
@@ -196,7 +202,7 @@ def actor_spec(class_name: str, is_async: bool, options: Options) -> ActorSpec:
         else None,
         detached=checks.lifetime(options.get("lifetime")),
         get_if_exists=get_if_exists,
-        max_restarts=checks.count(options.get("max_restarts", 0), "max_restarts", -1),
+        max_restarts=checks.count(options.get("max_restarts", -keeps_state), "max_restarts", -1),
         max_pending_calls=checks.count(
             options.get("max_pending_calls", -1), "max_pending_calls", -1
         ),
@@ -207,7 +213,14 @@ def actor_spec(class_name: str, is_async: bool, options: Options) -> ActorSpec:
         ),
         is_async=is_async,
         out_of_order=checks.flag(out_of_order, "allow_out_of_order_execution"),
+        keeps_state=keeps_state,
     )
+
+
+def checkpoint(options: Options) -> tuple[str, float]:
+    """Return the folder, and the time between saves."""
+    every_s = checks.timeout(options.get("checkpoint_every_s", 0), "checkpoint_every_s")
+    return os.path.abspath(checks.folder(options["checkpoint_dir"], "checkpoint_dir")), every_s
 
 
 def cache_folder(name: str, is_generator: bool, options: Options) -> str | None:

@@ -77,6 +77,8 @@ class MethodOptions(_CallOptions, total=False):
 
 class ActorOptions(_ProcessOptions, total=False):
     allow_out_of_order_execution: bool | None
+    checkpoint_dir: str | os.PathLike[str] | None
+    checkpoint_every_s: float | None
     concurrency_groups: Mapping[str, int] | None
     get_if_exists: bool | None
     lifetime: str | None

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from tidegate.serialization.error_text import of_exception
 
+STATE_IS_GONE = " Its state is gone, since it has no checkpoint_dir."
+
 _FIRST_PAUSE_S, _MAX_PAUSE_S = 5.0, 300.0
 _MAX_KINDS = 50
 """Of those that are repeating at one time. Further kinds are summed up as one."""

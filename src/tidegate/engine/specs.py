@@ -179,6 +179,8 @@ class ActorSpec(Struct, frozen=True, array_like=True):
     out_of_order: bool = False
     preemptible: bool = False
     """Its maker replaces it if it is preempted, and does not need its like to run beside it."""
+    keeps_state: bool = False
+    """It has a checkpoint, and itself fails a call that keeps killing it."""
 
 
 RetryOn = bool | tuple[type[BaseException], ...]

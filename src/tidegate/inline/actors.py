@@ -194,18 +194,19 @@ class Actor:
     def _invoke(self, call: Call) -> Any:
         (args, kwargs), name = call.arguments(), _method_of(call)
         if name == "__init__":
+            cls = instances.class_to_run(self._cls, kwargs)
             if self.spec.is_async:
-                return self._construct_async(args, kwargs)
-            self._instance = self._cls(*args, **kwargs)
+                return self._construct_async(cls, args, kwargs)
+            self._instance = cls(*args, **kwargs)
             return None
-        if name.startswith("__ray_") and not hasattr(self._cls, name):
+        if name.startswith("__ray_") and not hasattr(type(self._instance), name):
             if name == "__ray_terminate__":
                 self.exit()
             return name == "__ray_ready__" or args[0](self._instance, *args[1:], **kwargs)
         return instances.method_of(self._instance, name)(*args, **kwargs)
 
-    async def _construct_async(self, args: Any, kwargs: Any) -> None:
-        self._instance = await instances.construct_async(self._cls, args, kwargs)
+    async def _construct_async(self, cls: type, args: Any, kwargs: Any) -> None:
+        self._instance = await instances.construct_async(cls, args, kwargs)
 
     def _run(self, call: Call) -> None:
         while not call.has_ended:
@@ -274,7 +275,11 @@ class Actor:
             self.session.spawn(lambda: self.die("its last handle was dropped", is_orderly=True))
 
     def die(self, why: str, may_restart: bool = False, is_orderly: bool = False) -> None:
-        if is_orderly and hasattr(self._cls, "__ray_shutdown__") and self.state == "ALIVE":
+        if (
+            is_orderly
+            and self.state == "ALIVE"
+            and hasattr(type(self._instance), "__ray_shutdown__")
+        ):
             with contextlib.suppress(Exception):
                 self._instance.__ray_shutdown__()
         name, most = f"Actor {self.spec.class_name}", self.spec.max_restarts
@@ -286,8 +291,13 @@ class Actor:
                 text = f"{name} is dead: {why}."
                 self.end(functools.partial(ActorDiedError, text, actor_id=self.id))
 
+    def _let_go(self) -> None:
+        if let_go := getattr(type(self._instance), instances.LET_GO, None):
+            let_go(self._instance)
+
     def _restart(self, failure: Failure) -> None:
         self.state, self.restarts = "RESTARTING", self.restarts + 1
+        self._let_go()
         for group, busy in list(self._busy.items()):
             for call in sorted(busy, key=lambda call: call.submitted_at, reverse=True):
                 if call.take_retry():
@@ -302,6 +312,7 @@ class Actor:
         if self.state == "DEAD":
             return
         self.state, self.death = "DEAD", death
+        self._let_go()
         self.lease.release()
         for call in [self._unfinished[each] for each in self._calls]:
             call.abort(death)

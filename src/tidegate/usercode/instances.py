@@ -5,6 +5,25 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+PLAN_KEYWORD = "_tidegate_plan"
+LET_GO = "_tidegate_let_go"
+"""A method for where no process ends with the instance: it is to release what that would."""
+
+
+def class_to_run(cls: Any, kwargs: dict[str, Any]) -> Any:
+    """An actor with a checkpoint has a class that stands in. This takes its plan from `kwargs`."""
+    plan = kwargs.pop(PLAN_KEYWORD, None)
+    return cls if plan is None else plan.stand_in(cls)
+
+
+def mark_as_exit(error: BaseException) -> None:
+    vars(error)["_exits_actor"] = True
+
+
+def is_exit(error: BaseException) -> bool:
+    """Say whether `exit_actor()` has raised it. Each engine has its own class for that."""
+    return "_exits_actor" in vars(error)
+
 
 def has_async_constructor(cls: Any) -> bool:
     return inspect.iscoroutinefunction(cls.__init__)

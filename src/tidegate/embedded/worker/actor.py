@@ -133,7 +133,7 @@ class ActorHost(Host):
         applying.keep_as_own()
         self._full_name = full_name(cls)
         order.code_value, order.args, order.values = b"", None, []
-        return cls, args, kwargs
+        return instances.class_to_run(cls, kwargs), args, kwargs
 
     @contextlib.contextmanager
     def _reporting_start(self) -> Iterator[None]:

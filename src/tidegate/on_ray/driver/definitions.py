@@ -38,6 +38,7 @@ class Definitions:
             spec.needs.max_memory_bytes,
             interface,
             spec.max_restarts != 0,
+            spec.keeps_state,
         )
         parts = payload, code.methods, spec, interface, self._attach
         return cached(made, key, lambda: actors.stand_in(*parts), _MAX_DEFINITIONS)

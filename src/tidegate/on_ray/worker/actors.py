@@ -28,20 +28,20 @@ class _Actor:
 
     instance: Any
 
-    def __init__(self, payload: Payload, limit_bytes: int | None, may_restart: bool) -> None:
-        self._name = payload.name
-        if may_restart:
-            retries.note_start(payload.name)
+    def __init__(self, payload: Payload, spec: ActorSpec) -> None:
+        self._name, limit_bytes = payload.name, spec.needs.max_memory_bytes
+        if spec.max_restarts:
+            retries.note_start(payload.name, spec.keeps_state)
         self._guard = limit_bytes and limits.start_actor(payload.name, limit_bytes)
 
     @contextlib.contextmanager
-    def constructing(self, payload: Payload) -> Iterator[Any]:
-        """Yield the user's class."""
+    def constructing(self, payload: Payload, kwargs: dict[str, Any]) -> Iterator[Any]:
+        """Yield the class to call."""
         try:
             cls = pickle.loads(payload.pickled).enter()
             applying.keep_as_own()
             names.note(payload.name, cls)
-            yield cls
+            yield instances.class_to_run(cls, kwargs)
         except Exception as error:
             raise carried(error, f"{self._name}.__init__", False) from None
 
@@ -135,18 +135,17 @@ def stand_in(
     attach: Callable[[], object],
 ) -> Any:
     """Return Ray's actor class. Its worker calls `attach` before any of the user's code."""
-    limit_bytes, may_restart = spec.needs.max_memory_bytes, spec.max_restarts != 0
 
     def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
         attach()
-        actor = self._tidegate = _Actor(payload, limit_bytes, may_restart)
-        with actor.constructing(payload) as cls:
+        actor = self._tidegate = _Actor(payload, spec)
+        with actor.constructing(payload, kwargs) as cls:
             actor.instance = cls(*args, **kwargs)
 
     async def construct_async(self: Any, /, *args: Any, **kwargs: Any) -> None:
         attach()
-        actor = self._tidegate = _Actor(payload, limit_bytes, may_restart)
-        with actor.constructing(payload) as cls:
+        actor = self._tidegate = _Actor(payload, spec)
+        with actor.constructing(payload, kwargs) as cls:
             actor.instance = await instances.construct_async(cls, args, kwargs)
 
     def unroll(self: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ray
 
-from tidegate.debugging.incidents import describe_retry
+from tidegate.debugging.incidents import STATE_IS_GONE, describe_retry
 from tidegate.on_ray import driver_messages
 from tidegate.on_ray.errors import Retryable
 
@@ -16,11 +16,12 @@ def note_error(error: Exception, who: str, max_retries: int) -> Exception:
     return error
 
 
-def note_start(class_name: str) -> None:
+def note_start(class_name: str, keeps_state: bool) -> None:
     """Call this before the constructor of an actor that may restart."""
     actor_id = ray.get_runtime_context().get_actor_id()
     if restarts := ray._private.state.actors(actor_id).get("NumRestarts"):
         line = f"Actor {class_name} has lost its process, and starts again (restart {restarts:,})."
+        line += "" if keeps_state else STATE_IS_GONE
         driver_messages.post(driver_messages.Incident(f"Actor {class_name} restarts", line))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tidegate.debugging.incidents import gist, kind_of
+from tidegate.debugging.incidents import STATE_IS_GONE, gist, kind_of
 from tidegate.debugging.wording import actor_title
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.agenda import Agenda, DetachedActorDied
@@ -271,6 +271,7 @@ class Actors:
         actor.worker = worker.actor = None
         outcome = f"Actor {actor.spec.class_name} starts again"
         line = f"{gist(why.text)} {outcome} (restart {actor.restarts:,})."
+        line += "" if actor.spec.keeps_state else STATE_IS_GONE
         self._history.tell(actor.scope, kind_of(why.text) + outcome, line)
         failure = wire.Failure(
             "ActorUnavailableError",
@@ -283,6 +284,8 @@ class Actors:
             actor.quick_deaths = 0
         elif blame or not reason.is_blameless:
             actor.quick_deaths += 1
+            if alive_since is not None and actor.spec.keeps_state:  # It gets on between deaths.
+                actor.quick_deaths = min(actor.quick_deaths, _IMMEDIATE_RESTARTS + 1)
             if actor.quick_deaths > _IMMEDIATE_RESTARTS:
                 self._back_off(actor)
                 return
@@ -293,7 +296,7 @@ class Actors:
         delay_s = min(_FIRST_BACK_OFF_S * 2**doublings, _MAX_BACK_OFF_S)
         actor.state, actor.restart_at = _BACKING_OFF, self._clock.now + delay_s
         self._clock.at(actor.restart_at, lambda: self.enqueue(actor, first=True), actor)
-        if not actor.has_crash_looped:
+        if not actor.has_crash_looped and (doublings or not actor.spec.keeps_state):
             actor.has_crash_looped = True
             self._history.warn(
                 actor.scope,

@@ -1,0 +1,113 @@
+"""An actor's instance and its replies, to bytes and back."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from tidegate.checkpointing.plan import Plan
+from tidegate.engine.refs import ActorReference, ObjectRef
+from tidegate.exceptions import ObjectLostError, RayError
+from tidegate.serialization import attachments, errors, pickler
+from tidegate.serialization.unsendable import value_error
+
+_GENERATORS = {
+    "random": ({"random"}, "getstate", "setstate"),
+    "numpy.random": ({"numpy", "random"}, "get_state", "set_state"),
+    "torch": ({"torch"}, "get_rng_state", "set_rng_state"),
+}
+"""Libraries' own random generators are part of the state of a class that has these names."""
+_VALUE, _ERROR = b"v", b"e"
+_GIVEN, _HANDLE = "given ", "handle "
+
+
+class _Gone:
+    """In place of a handle that a method was given in an earlier run."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise RayError(
+            "This handle was saved in an earlier run, and its actor has ended. Set it again, or "
+            "give it to the constructor: those are renewed."
+        )
+
+
+class Values(attachments.NamingPacker):
+    def __init__(self, plan: Plan, name: str, args: Any, kwargs: Any) -> None:
+        super().__init__(pickler.Pickler, {cls: name for name, cls in plan.classes.items()})
+        self._plan, self._name = plan, name
+        self._generators = [m for m, (names, *_) in _GENERATORS.items() if names <= plan.packages]
+        self._for_replies = attachments.NamingPacker(pickler.Pickler, self.names)
+        attached = getattr(self._for_replies.pack((args, kwargs)), "attached", ())
+        self._given = [each for each in attached if isinstance(each, ObjectRef | ActorReference)]
+        """Each run gives the constructor its references anew, so their places stand for them."""
+        self._texts: dict[Any, str] = {
+            each: f"{_GIVEN}{at}" for at, each in reversed(list(enumerate(self._given)))
+        }
+
+    def attachment_for(self, obj: Any) -> Any:
+        found = super().attachment_for(obj)
+        if found is not obj:
+            return found
+        if obj not in self._texts:
+            if isinstance(obj, ObjectRef):
+                raise TypeError("a reference does not outlive its program: keep its value")
+            self._texts[obj] = f"{_HANDLE}{pickler.dumps(obj).hex()} {self._plan.run}"
+        return self._texts[obj]
+
+    def _resolve(self, text: str) -> Any:
+        if text.startswith(_GIVEN):
+            return self._given[int(text.removeprefix(_GIVEN))]
+        if text.startswith(_HANDLE):
+            _, pickled, run = text.split(" ", 2)
+            return pickle.loads(bytes.fromhex(pickled)) if run == self._plan.run else _Gone()
+        if text not in self._plan.classes:
+            raise ValueError(f"The saved state has a {text}, which {self._name} no longer uses.")
+        return self._plan.classes[text]
+
+    def pack_state(self, instance: Any) -> Sequence[Any]:
+        states = {
+            name: getattr(sys.modules[name], _GENERATORS[name][1])()
+            for name in self._generators
+            if name in sys.modules
+        }
+        try:
+            return attachments.flatten(self.pack((instance, states)))
+        except MemoryError:
+            raise
+        except Exception as error:
+            what = f"the state of {self._name}"
+            raise value_error(what, "self", instance, error, self.pack) from None  # type: ignore[arg-type]
+
+    def load_state(self, flat: bytes) -> Any:
+        instance, states = attachments.unpack(attachments.unflatten(flat), self._resolve)
+        for name, state in states.items():
+            __import__(name)
+            getattr(sys.modules[name], _GENERATORS[name][2])(state)
+        return instance
+
+    def pack_reply(self, result: Any) -> bytes:
+        """One with references is not kept, since they could then never be freed."""
+        try:
+            packed = self._for_replies.pack(result)
+        except Exception:  # The engine is about to say why.
+            return b""
+        if isinstance(packed, bytes):
+            return _VALUE + packed
+        return b"" if packed.has_references else b"".join([_VALUE, *attachments.flatten(packed)])
+
+    def pack_error(self, error: BaseException, method: str) -> bytes:
+        return _ERROR + errors.pack_error(error, f"{self._name}.{method}", pickler.dumps)[1]
+
+    def replay(self, reply: bytes | None, method: str) -> Any:
+        if not reply:
+            raise ObjectLostError(
+                f"{self._name}.{method}() has run, and counts in the actor's state, but its reply "
+                "was lost with the actor's process. It is not run again."
+            )
+        if reply.startswith(_ERROR):
+            raise errors.unpack_error(reply[1:])
+        return attachments.unpack(attachments.unflatten(reply[1:]), self._resolve)
