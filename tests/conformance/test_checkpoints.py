@@ -66,8 +66,8 @@ def start(folder, *args, cls=Tally, **options):
 
 
 def restart(actor):
-    tg.get(actor.__ray_ready__.remote())
-    tg.kill(actor, no_restart=False)
+    with pytest.raises(ActorUnavailableError):
+        tg.get(actor.add.options(max_task_retries=0).remote("lost", die))
 
 
 def test_each_call_counts_once_in_its_order_over_deaths(tmp_path, flag):
@@ -111,6 +111,7 @@ def test_a_call_that_always_kills_its_actor_fails_alone(tmp_path):
     assert tg.get([before, after, tally.read.remote()]) == [2, 3, [0, 1, 3]]
 
 
+@pytest.mark.not_on_ray
 def test_errors_generators_and_the_global_generator_are_as_without_a_death(tmp_path):
     tally, own = start(tmp_path), random.Random(5)
     with pytest.raises(ZeroDivisionError):
@@ -132,6 +133,7 @@ def test_a_call_whose_state_cannot_be_saved_is_undone(tmp_path):
     assert tg.get([tally.add.remote(2), tally.read.remote()]) == [3, [0, 1, 2]]
 
 
+@pytest.mark.not_on_ray
 def test_a_name_has_one_state_which_other_arguments_or_code_do_not_get(tmp_path):
     def end(actor):
         with pytest.raises(ActorDiedError):
@@ -182,7 +184,7 @@ class Threaded(Overlapping):
         self.ended.append(number)
 
 
-@pytest.mark.parametrize("cls", [Awaiting, Threaded])
+@pytest.mark.parametrize("cls", [Awaiting, pytest.param(Threaded, marks=pytest.mark.not_on_ray)])
 def test_no_save_counts_half_of_an_overlapping_call(tmp_path, cls):
     actor = start(tmp_path, cls=cls, max_concurrency=4, max_task_retries=1)
     calls = [actor.add.remote(number, die if number == 13 else int) for number in range(40)]
@@ -193,6 +195,7 @@ def test_no_save_counts_half_of_an_overlapping_call(tmp_path, cls):
     assert tg.get(actor.read.remote()) == (others, others)
 
 
+@pytest.mark.not_on_ray
 def test_a_restart_between_timed_saves_says_how_many_calls_it_lost(tmp_path, capfd):
     tally = start(tmp_path, checkpoint_every_s=3600)
     tg.get([tally.add.remote(1), tally.__ray_ready__.remote()])

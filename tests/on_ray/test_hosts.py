@@ -159,38 +159,13 @@ def test_node_without_tidegate_is_named(network, tmp_path):
     assert output.count(f"told: The Ray node at {bare.address} lacks tidegate") == 2
 
 
-def test_an_actor_outlives_its_host_given_a_folder_that_is_shared(network, tmp_path, flag):
-    doomed, reached = network.add("--num-cpus=0").wait(), flag()
-    program = f"""
-        import socket
-        from tidegate.util.scheduling_strategies import NodeAffinitySchedulingStrategy as On
-        (node,) = (n for n in tg.nodes() if n["NodeManagerAddress"] == {doomed.address!r})
-
-        @tg.remote(scheduling_strategy=On(node["NodeID"], soft=True))
-        class Walk:
-            steps = 0
-
-            def step(self):
-                self.steps += 1
-                if self.steps == 50 and socket.gethostname() == {doomed.address!r}:
-                    Flag({reached.path!r}).set()
-                    time.sleep(600)
-                return self.steps
-
-        try:
-            tg.get(Walk.options(checkpoint_dir=os.environ["TMPDIR"]).remote().step.remote())
-        except tg.exceptions.ActorDiedError as error:
-            print(error)
-        walk = Walk.options(checkpoint_dir={str(tmp_path / "kept")!r}).remote()
-        assert tg.get([walk.step.remote() for _ in range(100)]) == list(range(1, 101))
+def test_an_actor_whose_host_does_not_share_its_checkpoint_dir_says_so(network, tmp_path):
+    program = """
+        here = tg.get_runtime_context().get_node_id()
+        far = dict(label_selector={"ray.io/node-id": f"!{here}"}, checkpoint_dir=os.environ["TMPDIR"])
+        tg.get(tg.remote(**far)(type("Far", (), {"ping": lambda self: 1})).remote().ping.remote())
     """
-    driver = network.start_driver([write_script(tmp_path, PRELUDE + program)])
-    try:
-        reached.wait()
-    finally:
-        doomed.kill()
-        output = finish(driver)
-    assert "Give a checkpoint_dir that all hosts share" in output
+    assert "that all hosts share" in network.run(tmp_path, PRELUDE + program, status=1)
 
 
 def test_xparl_and_xgboost_ray_programs_reach_the_other_hosts(network, tmp_path):

@@ -39,6 +39,9 @@ class History:
     def counts(self, key: Key) -> bool:
         return bool(bisect_right(self._counted.get(key[0], ()), key[1]) % 2)
 
+    def next_number(self, caller: int) -> int:
+        return self._counted.get(caller, [0])[-1]
+
     def begin(self, key: Key) -> None:
         self.attempts[key] = self.attempts.get(key, 0) + 1
 

@@ -14,8 +14,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from tidegate import _progress_marks
+from tidegate._bounded import cached
 from tidegate.checkpointing.history import MAX_REPLIES_BYTES, History, Key, Replies
 from tidegate.checkpointing.log import Log, Owner
+from tidegate.checkpointing.ordering import Line
 from tidegate.checkpointing.plan import Plan, digest_of_arguments
 from tidegate.checkpointing.values import Values
 from tidegate.engine import current
@@ -54,6 +56,8 @@ class Keeper:
         self._pause: Pause | None = None
         self._paused_since = self._saved_at = time.monotonic()
         is_restart = self._engine.context().restarted
+        may_reorder = is_restart and plan.is_in_order and self._engine.name == "ray"
+        self._lines: dict[int, Line] | None = {} if may_reorder else None
         self._log = Log(plan.folder, _RESTART_PATIENCE_S if is_restart else _LOCK_PATIENCE_S)
         try:
             self._restore(Owner(plan.code, digest_of_arguments(args, kwargs), plan.run, plan.actor))
@@ -132,9 +136,14 @@ class Keeper:
     # Calls
 
     def recall(self, key: Key, method: str) -> tuple[Any] | None:
-        """Return the reply to a call that the state already counts."""
+        """Return the reply to a call that the state already counts. Raise if it is too early."""
         history = self._log.history
         if not history.counts(key):
+            if self._lines is not None:
+                line = cached(
+                    self._lines, key[0], lambda: Line(history.next_number(key[0])), 10_000
+                )
+                line.admit(key[1])
             return None
         return (self.values.replay(history.replies.get(key), method),)
 

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_digest
 
 from tidegate._bounded import cached
+from tidegate.checkpointing.ordering import TooEarly
 from tidegate.engine.protocol import ActorClient, Code, Engine, Submit
 from tidegate.engine.specs import ActorSpec, MethodSpec, RetryOn
 from tidegate.exceptions import RayError
@@ -49,6 +50,7 @@ class Plan(NamedTuple):
     classes: dict[str, type]
     """Those that the state names, and does not hold."""
     packages: frozenset[str]
+    is_in_order: bool
 
     def stand_in(self, cls: type) -> type:
         from tidegate.checkpointing.stand_in import stand_in
@@ -89,6 +91,7 @@ def make(
         actor=os.urandom(16),
         classes=given.lone_classes | found.lone_classes,
         packages=frozenset((*found.packages, *found.library_names, *used)),
+        is_in_order=not (spec.out_of_order or spec.concurrency_groups),
     )
 
 
@@ -121,7 +124,7 @@ def bind(client: ActorClient, spec: MethodSpec, retry_on: RetryOn) -> Submit:
         )
     if spec.method in UNCOUNTED:
         return client.bind(replace(spec, max_retries=spec.max_retries and -1), retry_on)
-    submit = client.bind(replace(spec, max_retries=-1), False)
+    submit = client.bind(replace(spec, max_retries=-1), (TooEarly,))
     actor_id, retries = client.actor_id, spec.max_retries
 
     def stamped(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

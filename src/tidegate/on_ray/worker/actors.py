@@ -12,8 +12,9 @@ from typing import Any
 
 import ray
 
+from tidegate.checkpointing.ordering import TooEarly
 from tidegate.engine.specs import ActorSpec
-from tidegate.on_ray.errors import carried
+from tidegate.on_ray.errors import Retryable, carried
 from tidegate.on_ray.payloads import Payload, as_result
 from tidegate.on_ray.worker import generators, limits, names, retries
 from tidegate.usercode import applying, instances
@@ -98,6 +99,8 @@ class _Call:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._guard:
             self._guard.end(self._task_id)
+        if isinstance(error, TooEarly):
+            raise Retryable("It waits for an earlier call.", None) from None
         if isinstance(error, Exception):
             failure = carried(error, self._name, self._retry_on)
             raise retries.note_error(failure, f"Call {self._name}", self._max_retries) from None
