@@ -89,10 +89,33 @@ def checkpoints():
     yield "what a checkpoint adds to an actor's call", shown, "0.1 ms", kept_ms - plain_ms < 0.1
 
 
+def urgency():
+    """All CPUs are kept busy by tasks so short that one is free at any moment."""
+    waits_ms = []
+    with tg.init(num_cpus=2):
+        nap, urgent = tg.remote(lambda: time.sleep(0.0002)), tg.remote(priority=1)(time.monotonic)
+        tg.get(urgent.remote())
+        backlog = [nap.remote() for _ in range(ITEMS * 3 // 2)]
+        for number in range(100):
+            time.sleep(0.02 + number % 10 / 1000)
+            asked_at, ref = time.monotonic(), urgent.remote()
+            time.sleep(0.02)  # A caller that waits is read sooner.
+            waits_ms.append((tg.get(ref) - asked_at) * 1000)
+        assert not tg.wait(backlog[-ITEMS:], timeout=0)[0]
+        tg.cancel_all()
+    shown = f"{max(waits_ms):.1f} ms (median {statistics.median(waits_ms):.1f} ms)"
+    yield (
+        f"the slowest start of 100 urgent tasks, with {ITEMS:,} queued",
+        shown,
+        "10 ms",
+        max(waits_ms) < 10,
+    )
+
+
 def run():
     adopt_orphans()
     rows = [*short_calls(100_000, ["map"]), *short_calls(10_000, ["map", "imap"])]
-    measure.show_targets("Long jobs", [*rows, *hits(), *resuming(), *checkpoints()])
+    measure.show_targets("Long jobs", [*rows, *hits(), *resuming(), *checkpoints(), *urgency()])
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from tidegate.api.context import (
 )
 from tidegate.api.functions import RemoteFunction
 from tidegate.api.lifecycle import init, is_initialized, shutdown
-from tidegate.api.objects import cancel, get, put, wait
+from tidegate.api.objects import cancel, cancel_all, get, put, wait
 from tidegate.api.remote import remote
 from tidegate.api.summary import MemorySummary, memory_summary
 from tidegate.engine.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID, WorkerID
@@ -41,6 +41,7 @@ __all__ = [
     "actor",
     "available_resources",
     "cancel",
+    "cancel_all",
     "cluster_resources",
     "drain_node",
     "exceptions",

@@ -162,7 +162,8 @@ def test_node_without_tidegate_is_named(network, tmp_path):
 def test_an_actor_whose_host_does_not_share_its_checkpoint_dir_says_so(network, tmp_path):
     program = """
         here = tg.get_runtime_context().get_node_id()
-        far = dict(label_selector={"ray.io/node-id": f"!{here}"}, checkpoint_dir=os.environ["TMPDIR"])
+        far = dict(label_selector={"ray.io/node-id": f"!{here}"})
+        far["checkpoint_dir"] = os.environ["TMPDIR"]
         tg.get(tg.remote(**far)(type("Far", (), {"ping": lambda self: 1})).remote().ping.remote())
     """
     assert "that all hosts share" in network.run(tmp_path, PRELUDE + program, status=1)

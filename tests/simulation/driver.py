@@ -45,7 +45,8 @@ class Driver(Client):
         elif random.random() < 0.2:
             node = to_hex(random.choice(self.world.nodes()).number)
             placement = random.choice([Placement(spread=True), Placement(node_id=node, soft=True)])
-        return Needs(demand, placement, max_memory_bytes=random.choice([None] * 5 + [1 << 20]))
+        limit, priority = random.choice([None] * 5 + [1 << 20]), random.choice([0] * 9 + [-1, 1, 2])
+        return Needs(demand, placement, max_memory_bytes=limit, priority=priority)
 
     def act(self):
         actions = [self.burst] * 6 + [self.drop] * 3 + [self.put, self.read, self.cancel]
@@ -62,6 +63,8 @@ class Driver(Client):
             spec = TaskSpec("task", self.needs(), returns, retries, max_calls, run_ahead)
             if returns == 1 and random.random() < 0.2:
                 spec = msgspec.structs.replace(spec, is_dynamic=True)
+            if random.random() < 0.2:
+                spec = msgspec.structs.replace(spec, retry_backoff_s=0.01)
             self.templates[self.define(spec)] = returns
         template = random.choice(list(self.templates))
         returns, chained, deps = self.templates[template], random.random() < 0.3, None

@@ -155,6 +155,8 @@ def _check_work(parts):
             assert task.sched_class is not None and (
                 task.lease or task.id in task.sched_class.queue
             )
+        elif task.state is TaskState.BACKING_OFF:
+            assert task.worker is None and task.lease is None
         else:
             assert task.worker is not None
             assert task in (*task.worker.tasks.values(), *dict(task.worker.suspended).values())
@@ -177,6 +179,8 @@ def _check_queues(parts):
             assert queue, "an empty queue is listed"
             if waiting.sizes is None:
                 assert len({(work.demand, work.worker_kind) for work in queue}) == 1
+            elif getattr(waiting, "is_ranked", False):
+                assert set(waiting.sizes.fitting(lambda _: True)) == set(queue)
             else:
                 assert list(waiting.sizes.fitting(lambda _: True)) == queue
         if domain.reservation is not None:

@@ -62,6 +62,14 @@ def count(value: Any, name: str, least: int = 0) -> int:
     return int(value)
 
 
+def priority(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"priority must be a whole number, and higher goes first; not {value!r}.")
+    if abs(int(value)) >= 1 << 63:
+        raise ValueError(f"priority must fit in 64 bits, and {value!r} does not.")
+    return int(value)
+
+
 def flag(value: Any, name: str) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}.")

@@ -115,6 +115,19 @@ def cancel(
     engine().cancel(ray_waitable, checks.flag(force, "force"), checks.flag(recursive, "recursive"))
 
 
+def cancel_all(*, force: bool = False) -> None:
+    """Cancel the program's unfinished tasks and calls to actors, also those that nobody holds.
+
+    Each is treated as by `cancel`, and actors live on. `force` is for the tasks alone.
+    """
+    now = current.engine
+    if now is not None and not now.is_driver:
+        raise RuntimeError("cancel_all() is for a driver. In a task or an actor, use cancel().")
+    checks.flag(force, "force")
+    if now is not None:
+        now.cancel_all(force)
+
+
 def _kind(value: object) -> str:
     if isinstance(value, ObjectRefGenerator):
         return "a generator, which gives references when you iterate over it"

@@ -48,6 +48,7 @@ _COMMON = (
     "placement_group",
     "placement_group_bundle_index",
     "placement_group_capture_child_tasks",
+    "priority",
     "runtime_env",
     "scheduling_strategy",
 )
@@ -57,6 +58,7 @@ TASK = (
     "max_calls",
     "max_retries",
     "num_returns",
+    "retry_backoff_s",
     "retry_exceptions",
     "timeout_s",
     _RUN_AHEAD,
@@ -138,6 +140,7 @@ def task_spec(name: str, is_generator: bool, options: Options) -> tuple[TaskSpec
         timeout_s=_timeout_s(options),
         retry_timeout=retry_on is True or issubclass(TaskTimeoutError, retry_on or ()),
         is_dynamic=options.get("num_returns") == "dynamic",
+        retry_backoff_s=_retry_backoff_s(options),
     )
     return spec, retry_on
 
@@ -266,6 +269,7 @@ def _needs(options: Options, default_cpus: float) -> Needs:
         placement=placement_for(options, demand),
         runtime_env=checks.runtime_env(options["runtime_env"]) if has_env else RuntimeEnv(),
         max_memory_bytes=max_memory_bytes(options["max_memory"]) if has_limit else None,
+        priority=checks.priority(options["priority"]) if "priority" in options else None,
     )
 
 
@@ -290,6 +294,11 @@ def _timeout_s(options: Options) -> float | None:
     if not value:
         raise ValueError("timeout_s=0 would stop every task at once. For no limit, give None.")
     return None if value == math.inf else value
+
+
+def _retry_backoff_s(options: Options) -> float | None:
+    value = options.get("retry_backoff_s")
+    return None if value is None else checks.amount(value, "retry_backoff_s")
 
 
 def _run_ahead(options: Options) -> int:

@@ -56,6 +56,7 @@ class _ProcessOptions(_Options, total=False):
     placement_group: Any
     placement_group_bundle_index: int | None
     placement_group_capture_child_tasks: bool | None
+    priority: int | None
     resources: Mapping[str, float] | None
     runtime_env: Mapping[str, Any] | None
     scheduling_strategy: Any
@@ -69,6 +70,7 @@ class TaskOptions(_ProcessOptions, _CallOptions, total=False):
     cache: bool | str | os.PathLike[str] | None
     max_calls: int | None
     max_retries: int | None
+    retry_backoff_s: float | None
     timeout_s: float | None
 
 class MethodOptions(_CallOptions, total=False):

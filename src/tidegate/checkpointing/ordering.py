@@ -1,7 +1,7 @@
 """After a restart, Ray sends a caller's unanswered calls again in any order. This restores it.
 
-A call that comes too early is sent back, as an error that Ray retries. A missing one may never come,
-as when it was cancelled, so the wait for it ends once Ray's longest pause before a retry is over.
+A call that comes too early is sent back, as an error that Ray retries. A missing one may never
+come, as when it was cancelled, so the wait ends once Ray's longest pause before a retry is over.
 """
 
 from __future__ import annotations

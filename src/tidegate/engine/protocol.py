@@ -173,6 +173,9 @@ class Engine(Protocol):
 
     def cancel(self, item: Waitable, force: bool, recursive: bool) -> None: ...
 
+    def cancel_all(self, force: bool) -> None:
+        """In a driver: cancel its tasks and its calls to actors, and all that those started."""
+
     def create_actor(
         self,
         code: Code,

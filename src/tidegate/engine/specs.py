@@ -130,6 +130,8 @@ class Needs(Struct, frozen=True, array_like=True):
     """None: anywhere, or the parent's group if that captures its children."""
     runtime_env: RuntimeEnv = RuntimeEnv()
     max_memory_bytes: int | None = None
+    priority: int | None = None
+    """Higher goes first. None: the parent's, or 0."""
 
     def __post_init__(self) -> None:
         _check_demands(self.demand)
@@ -148,6 +150,7 @@ class TaskSpec(Struct, frozen=True, array_like=True):
     retry_timeout: bool = False
     is_dynamic: bool = False
     """Its one result is a `DynamicObjectRefGenerator` of what it yields."""
+    retry_backoff_s: Annotated[float, Meta(ge=0)] | None = None
     is_batch: bool = False
     """It carries items of a map, which are counted in its place."""
 

@@ -70,6 +70,7 @@ class Actor:
         self.lease: Lease = node.request(
             f"Actor {spec.class_name}", needs.demand, needs.placement or Placement()
         )
+        self.lease.priority = needs.priority or 0
         self._instance: Any = None
         self._arguments: Any = None
         self._loop: asyncio.AbstractEventLoop | None = None

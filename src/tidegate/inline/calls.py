@@ -230,6 +230,7 @@ class Call:
     def cancel(self, force: bool, recursive: bool) -> None:
         """A plain method is only told. A task is interrupted, and ends when it has stopped."""
         self.is_cancelled = True
+        self.session.lock.notify_all()
         for child in [c for c in self._unfinished.values() if c.parent_id == self.id and recursive]:
             child.cancel(force and child.actor is None, True)
         if force or not self.attempts:

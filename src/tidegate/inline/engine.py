@@ -158,7 +158,10 @@ class InlineEngine:
     # Tasks and actors
 
     def _inherited(self, needs: specs.Needs) -> specs.Needs:
-        above = getattr(running.get(), "needs", specs.Needs()).placement
+        parents = getattr(running.get(), "needs", specs.Needs())
+        above = parents.placement
+        if needs.priority is None and parents.priority:
+            needs = replace(needs, priority=parents.priority)
         if needs.placement is None and above is not None and above.capture_children:
             return replace(needs, placement=replace(above, bundle_index=-1))
         return needs
@@ -205,6 +208,12 @@ class InlineEngine:
                 if force and call.actor is not None:
                     raise ValueError("force=True cannot be used on an actor's call. Use kill().")
                 call.cancel(force, recursive)
+
+    def cancel_all(self, force: bool) -> None:
+        with self._lock:
+            for call in reversed(list(self._unfinished.values())):
+                if getattr(call.spec, "method", None) != "__init__":
+                    call.cancel(force and call.actor is None, recursive=False)
 
     def create_actor(
         self,

@@ -17,6 +17,7 @@ class Lease:
     """A request for resources, and once it is granted, the hold on them."""
 
     def __init__(self, node: Node, demand: Demand, placement: Placement) -> None:
+        self.priority = 0
         self._node, self.demand, self.placement = node, demand, placement
         self.pool: Counter[str] | None = None
         self.on_grant: Callable[[], object] | None = None
@@ -61,7 +62,7 @@ class Node:
     def __init__(self, session: Session, total: Demand) -> None:
         self.session, self.total, self.free = session, dict(total), Counter(dict(total))
         self.groups: dict[str, Group] = {}
-        self._waiting: dict[tuple[Demand, Placement], deque[Lease]] = {}
+        self._waiting: dict[tuple[int, Demand, Placement], deque[Lease]] = {}
         self._too_large: set[Demand] = set()
         self._gpu_holders: list[list[Lease]] = [[] for _ in range(self.free["GPU"] // UNIT)]
 
@@ -79,11 +80,12 @@ class Node:
 
     def enqueue(self, lease: Lease, on_grant: Callable[[], object]) -> None:
         lease.on_grant = on_grant
-        self._waiting.setdefault((lease.demand, lease.placement), deque()).append(lease)
+        key = lease.priority, lease.demand, lease.placement
+        self._waiting.setdefault(key, deque()).append(lease)
         self.grant()
 
     def grant(self) -> None:
-        for key, line in list(self._waiting.items()):
+        for key, line in sorted(self._waiting.items(), key=lambda item: -item[0][0]):
             while line and (line[0].on_grant is None or self._take(line[0])):
                 lease = line.popleft()
                 on_grant, lease.on_grant = lease.on_grant, None

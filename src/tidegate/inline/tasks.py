@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from tidegate import _backoff
 from tidegate.engine.specs import Placement
 from tidegate.exceptions import WorkerCrashedError
 from tidegate.inline.calls import Call
@@ -26,12 +27,14 @@ def submit(node: Node, call: Call, function: Callable[..., Any]) -> None:
     with session.lock:
         who = f"Task {call.spec.name}"
         lease = call.lease = node.request(who, needs.demand, needs.placement or Placement())
+        lease.priority = needs.priority or 0
         call.on_end.append(lease.release)
         call.when_inputs_come(enqueue)
 
 
 def _run(call: Call, function: Callable[..., Any]) -> None:
     while not call.has_ended:
+        least_pause_s = 0.0
         try:
             call.begin()
             with call.interruptible():
@@ -45,3 +48,11 @@ def _run(call: Call, function: Callable[..., Any]) -> None:
         except BaseException as error:
             if not call.has_ended and (failure := call.failure_for(error)) is not None:
                 call.end(failure)
+            least_pause_s = _backoff.retry_after_s(error)
+        first_s = getattr(call.spec, "retry_backoff_s", None)
+        if first_s is not None and not call.has_ended:  # The wait lends out its CPU.
+            pause_s = _backoff.pause_s(first_s, call.attempts, call.id, least_pause_s)
+            call.session.wait(lambda: call.has_ended or call.is_cancelled, pause_s)
+            if call.is_cancelled:
+                with call.session.lock:
+                    call.cancel(force=True, recursive=False)

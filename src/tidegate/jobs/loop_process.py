@@ -8,9 +8,10 @@ import pickle
 import time
 from typing import TYPE_CHECKING, Any
 
+from tidegate import _backoff
 from tidegate.debugging import log_settings
 from tidegate.engine import current
-from tidegate.jobs import pacing, worker
+from tidegate.jobs import worker
 from tidegate.jobs.messages import Order, Reply
 from tidegate.usercode import process
 
@@ -88,7 +89,7 @@ class LoopProcess:
             task = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise
-            record, pause_s = run.error_record(error, order.name), pacing.retry_after_s(error)
+            record, pause_s = run.error_record(error, order.name), _backoff.retry_after_s(error)
         finally:
             del self._began[serial]
         duration_s = time.monotonic() - began

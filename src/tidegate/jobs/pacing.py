@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import heapq
 import math
 import re
 import time
 from typing import TYPE_CHECKING, Any
 
+from tidegate import _backoff
+
 if TYPE_CHECKING:
     from tidegate.jobs.calls import Call
 
-MAX_BACKOFF_S = 60.0
 _SLACK_S = 0.02
 """Calls that are late by this much make up for it. Their spacing leaves room for that."""
 _PERIODS_S = {"s": 1.0, "min": 60.0, "h": 3600.0}
@@ -49,9 +49,8 @@ class Pacing:
         return True
 
     def pause(self, call: Call, least_s: float) -> None:
-        jitter = 1 + hash(str((call.index, time.monotonic()))) % 1000 / 2000  # `random` is users'.
-        doubled_s = self._backoff_s * 2 ** min(max(call.retries - 1, 0), 30)
-        pause_s = max(min(doubled_s, max(MAX_BACKOFF_S, self._backoff_s)) * jitter, least_s)
+        salt = call.index, time.monotonic()
+        pause_s = _backoff.pause_s(self._backoff_s, call.retries, salt, least_s)
         call.batch = None
         heapq.heappush(self._paused, (time.monotonic() + pause_s, call.index, call))
 
@@ -66,17 +65,3 @@ class Pacing:
         now = time.monotonic()
         turn_s = self._next_at - now if self._next_at > now - _SLACK_S else most_s
         return max(0.001, min(most_s, turn_s, *(at - now for at, *_ in self._paused[:1])))
-
-
-def retry_after_s(error: BaseException) -> float:
-    """In the worker, since few HTTP libraries' errors can be pickled with their headers."""
-    with contextlib.suppress(Exception):
-        response = getattr(error, "response", None)
-        headers = getattr(error, "headers", None) or getattr(response, "headers", {})
-        text = str(next(v for name, v in headers.items() if name.lower() == "retry-after"))
-        if re.fullmatch(r"\s*\d+(\.\d+)?\s*", text):
-            return float(text)
-        from email.utils import mktime_tz, parsedate_tz
-
-        return mktime_tz(parsedate_tz(text)) - time.time()  # type: ignore[arg-type]
-    return 0.0

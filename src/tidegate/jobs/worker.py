@@ -11,13 +11,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from tidegate import _backoff
 from tidegate._bounded import cached
 from tidegate._os import meminfo
 from tidegate.debugging import log_settings
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef
-from tidegate.jobs import journal, lists, pacing
+from tidegate.jobs import journal, lists
 from tidegate.jobs.messages import (
     ERROR,
     UNPACKED,
@@ -339,7 +340,7 @@ class _Batch:
             except KeyboardInterrupt:  # The batch is cancelled.
                 raise
             except BaseException as error:
-                self.are_plain, self.retry_after_s = False, pacing.retry_after_s(error)
+                self.are_plain, self.retry_after_s = False, _backoff.retry_after_s(error)
                 add(record := run.error_record(error, self._order.name))
             if type(record) is not bytes or (end := end + len(record)) > room:
                 return
@@ -356,7 +357,7 @@ class _Batch:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            self.retry_after_s = pacing.retry_after_s(error)
+            self.retry_after_s = _backoff.retry_after_s(error)
             self.records.append(run.error_record(error, name))
             return
         for result in lists.one_each(returned, len(inputs), name):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 
 import ray
@@ -12,6 +13,7 @@ import ray
 from tidegate.exceptions import ENDED_SESSION, RaySystemError
 from tidegate.on_ray.dropped import Notifier
 
+_MAX_THREADS = 10_000
 _RAYS_THREAD_TIMEOUT_S = 1.0
 _FORKED = (
     "Ray cannot be used in a process that was forked from one that uses it. Make the call in the "
@@ -20,12 +22,18 @@ _FORKED = (
 
 
 class Session:
-    __slots__ = ("_pid", "_rays_thread", "dropped", "ended")
+    __slots__ = ("_pid", "_rays_thread", "dropped", "ended", "parents", "thread")
 
     def __init__(self) -> None:
         self.ended, self._pid = False, os.getpid()
         self.dropped = Notifier()
         self._rays_thread = 0
+        self.thread, self.parents = threading.local(), deque[object](maxlen=_MAX_THREADS)
+        """Ray gives each thread of a driver a task's id, as the parent of its calls."""
+
+    def note_thread(self) -> None:
+        self.thread.is_noted = True
+        self.parents.append(ray._private.worker.global_worker.current_task_id)
 
     def check(self) -> None:
         if self.ended or not ray.is_initialized():

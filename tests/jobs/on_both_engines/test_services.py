@@ -12,8 +12,8 @@ import pytest
 
 import tidegate as tg
 from tests.support import eventually
+from tidegate._backoff import retry_after_s
 from tidegate.exceptions import OutOfMemoryError, TaskTimeoutError, WorkerCrashedError
-from tidegate.jobs.pacing import retry_after_s
 
 pytestmark = pytest.mark.one_session
 

@@ -272,8 +272,9 @@ class Actors:
             raise
 
     def cancel_children(self, parent: int) -> None:
+        """A driver's calls have 0 as their parent. The last go first, so that none starts."""
         with self._reactor.lock:
-            for call in [call for call in self.calls.values() if call.parent == parent]:
+            for call in [call for call in reversed(self.calls.values()) if call.parent == parent]:
                 self.cancel(call.id, recursive=True)
 
     def _acknowledge(self, consumed: wire.Consumed) -> None:

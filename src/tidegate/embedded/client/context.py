@@ -26,8 +26,9 @@ class ExecutionContext:
         """Return `needs` with what children take over from their parent."""
         return needs
 
-    def captured_group(self) -> str | None:
-        return None
+    def inheritance(self) -> tuple[str | None, int | None]:
+        """Return what of that can differ from one task to the next: the group and the priority."""
+        return None, None
 
     def describe(self) -> dict[str, Any]:
         """Return the fields of a `Context` that depend on what is running."""

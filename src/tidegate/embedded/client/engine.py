@@ -294,6 +294,10 @@ class EmbeddedEngine:
         elif ref.value is None:
             self.head.send(wire.Cancel(ref.key, force, recursive))
 
+    def cancel_all(self, force: bool) -> None:
+        self.actors.cancel_children(0)
+        self.head.request(wire.CancelAll(0, force))
+
     def create_actor(
         self,
         code: Code,

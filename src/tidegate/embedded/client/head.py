@@ -101,6 +101,11 @@ class HeadClient:
             reactor.recover()
             raise
 
+    def send_urgently(self, message: wire.Message, change: Any = None, *arguments: object) -> None:
+        """The head reads this at once, even while it reads us in batches."""
+        self.send(message, change, *arguments)
+        self._ring()
+
     def post(self, message: wire.Message, change: Any = None, *arguments: object) -> None:
         """Like `send`, but it never waits, and does nothing once the session has ended."""
         if self.reactor.ended is None:

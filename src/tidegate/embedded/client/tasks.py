@@ -32,13 +32,13 @@ class Tasks:
         context, ids, awaited = head.context, head.ids, table.awaited
         pack, send = self._packer.pack_arguments, head.send
         last_site: tuple[object, int, int] = None, 0, 0
-        defined: tuple[Ref, str | None] | None = None
+        defined: tuple[Ref, object] | None = None
 
         def submit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             nonlocal defined, last_site
             parent, definition = context.running_id(), defined
-            if definition is None or (parent and context.captured_group() != definition[1]):
-                definition = defined = self._define(code, spec, retry_on), context.captured_group()
+            if definition is None or (parent and context.inheritance() != definition[1]):
+                definition = defined = self._define(code, spec, retry_on), context.inheritance()
             data, deps, nested = pack(args, kwargs)
             for dep in deps:
                 table.pass_on(dep)
@@ -61,6 +61,8 @@ class Tasks:
             send(message, setitem, awaited, key, ref)
             return ref
 
+        if (spec.needs.priority or 0) > 0:
+            send = head.send_urgently
         return submit
 
     def _define(self, code: Ref, spec: TaskSpec, retry_on: RetryOn) -> Ref:

@@ -78,8 +78,11 @@ class Batching:
         except BlockingIOError:
             return
         for number in set(struct.unpack_from(f"{len(data) // 8}Q", data)):
-            if link := self.workers.get(number) or self.submitters.get(number):
-                self._catch_up(number, link)
+            self.read_now(number)
+
+    def read_now(self, number: int) -> None:
+        if link := self.workers.get(number) or self.submitters.get(number):
+            self._catch_up(number, link)
 
     def _catch_up(self, number: int, link: Link) -> None:
         if link.socket.fileno() < 0:

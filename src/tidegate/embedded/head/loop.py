@@ -195,6 +195,7 @@ class Head:
                 data = b""
             took = wire.TookBack(list(struct.unpack(f"{len(data) // 8}Q", data)))
             self._ledger.handle(worker, [took], self._now())
+            self._batching.read_now(worker)  # It may have finished all that is left of its line.
 
     # New connections
 

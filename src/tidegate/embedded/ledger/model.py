@@ -14,6 +14,7 @@ from msgspec import Struct, field
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.fit_index import FitIndex
 from tidegate.embedded.ledger.footprint import Footprint
+from tidegate.embedded.ledger.ranked_queue import RankedQueue
 from tidegate.embedded.ledger.resources import GpuShares, Resources
 from tidegate.embedded.ledger.states import (
     ActorState,
@@ -362,11 +363,13 @@ class SchedulingClass(Record, weakref=True):
     wants_cpu_node: bool
     may_prefetch: bool
     """Its tasks may be put in line on a busy worker."""
+    is_ranked: bool
+    """Its work has priorities other than 0, and its queue is in their order."""
 
     # Owner: scheduling/queues.py
     sizes: FitIndex[Work] | None
     """In a mixed class, its queue by demand."""
-    queue: OrderedDict[int, Work] = field(default_factory=OrderedDict)
+    queue: OrderedDict[int, Work] | RankedQueue[Work]
     stuck_since: float = 0.0
     """When the front of its queue last moved."""
 

@@ -73,6 +73,7 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
     }
     from_job: _Handlers = from_any_client | {
         wire.Incident: lambda client, news: parts.history.tell(client.scope, news.kind, news.line),
+        wire.CancelAll: parts.cancelling.on_cancel_all,
         wire.Define: parts.definitions.on_define,
         wire.Submit: parts.tasks.on_submit,
         wire.Imported: parts.preloads.on_imported,

@@ -13,6 +13,8 @@ class TaskState(enum.Enum):
     """For resources, or with a lease, for a worker."""
     SENT = enum.auto()
     """Running, or in line on a worker."""
+    BACKING_OFF = enum.auto()
+    """It has failed, and pauses before its retry."""
     DONE = enum.auto()
 
 
@@ -71,6 +73,10 @@ TRANSITIONS: Mapping[tuple[enum.Enum, enum.Enum], str] = {
     (TaskState.SENT, TaskState.QUEUED): "it is retried, taken back or given back",
     (TaskState.SENT, TaskState.WAITING): "the same, and an argument is lost or yet to be made",
     (TaskState.SENT, TaskState.DONE): "it has finished, or failed for good",
+    (TaskState.SENT, TaskState.BACKING_OFF): "it is retried, and has a retry_backoff_s",
+    (TaskState.BACKING_OFF, TaskState.QUEUED): "it has waited long enough",
+    (TaskState.BACKING_OFF, TaskState.WAITING): "the same, and an argument is lost",
+    (TaskState.BACKING_OFF, TaskState.DONE): "it is cancelled, or its job ends",
     (TaskState.DONE, TaskState.WAITING): "a result is lost and wanted",
     #
     (ActorState.WAITING, ActorState.QUEUED): "its arguments have come",

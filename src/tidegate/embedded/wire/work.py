@@ -129,6 +129,8 @@ class Done(Message):
     duration_s: float
     peak_bytes: int = 0
     """The most that it added to its worker's memory. 0 if it was too short to add much."""
+    retry_after_s: float = 0.0
+    """What its error's `Retry-After` header asks for."""
 
 
 class Blocked(Message):
@@ -149,6 +151,12 @@ class Cancel(Message):
     id: int
     force: bool
     recursive: bool
+
+
+class CancelAll(Request):
+    """All tasks of the sender's job."""
+
+    force: bool
 
 
 class CancelCall(Message):

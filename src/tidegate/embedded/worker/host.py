@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from tidegate import _backoff
 from tidegate._locks import RLock
 from tidegate._os import files, processes
 from tidegate.debugging import bars, breakpoints, stacks, user_tools
@@ -57,6 +58,8 @@ class Host(ExecutionContext):
         self.kind = kind
         self.needs = Needs()
         self.retiring = False
+        self.retry_after_s = 0.0
+        """What the last error that earned a retry has asked for."""
         self.consumed: dict[int, int] = {}
         """By generator, how many of its items have been taken."""
         self._blocked: dict[object, int] = {}
@@ -149,16 +152,20 @@ class Host(ExecutionContext):
 
     # What children inherit
 
-    def captured_group(self) -> str | None:
+    def inheritance(self) -> tuple[str | None, int | None]:
         placement = self.needs.placement
-        return placement.group_id if placement and placement.capture_children else None
+        group = placement.group_id if placement and placement.capture_children else None
+        return group, self.needs.priority
 
     def inherit(self, needs: Needs) -> Needs:
-        placement, group = needs.placement, self.captured_group()
+        placement, (group, priority) = needs.placement, self.inheritance()
         if placement is None and group is not None:
             placement = Placement(group_id=group, capture_children=True)
         runtime_env = needs.runtime_env.under(self.kind.runtime_env)
-        return msgspec.structs.replace(needs, placement=placement, runtime_env=runtime_env)
+        priority = priority if needs.priority is None else needs.priority
+        return msgspec.structs.replace(
+            needs, placement=placement, runtime_env=runtime_env, priority=priority
+        )
 
     def describe(self) -> dict[str, Any]:
         placement, running = self.needs.placement or Placement(), self.running_id()
@@ -225,6 +232,8 @@ class Host(ExecutionContext):
         """Return what the user's code raised, and whether it earns a retry."""
         self.marks.fail()
         wants_retry = bool(retry_on) and earns_retry(error, pickle.loads(retry_on))
+        if wants_retry:
+            self.retry_after_s = _backoff.retry_after_s(error)
         return self.engine.packer.pack_error(error, name), wants_retry
 
     def run_generator(self, stream: int, items: Any, name: str, run_ahead: int) -> None:

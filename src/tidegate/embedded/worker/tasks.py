@@ -204,7 +204,14 @@ class TaskHost(Host):
             self.report_imports()
         self.head.send(
             wire.Done(
-                run.ticket, values, contained, wants_retry, started_at, duration_s, peak_bytes
+                run.ticket,
+                values,
+                contained,
+                wants_retry,
+                started_at,
+                duration_s,
+                peak_bytes,
+                self.retry_after_s,
             )
         )
 

@@ -25,6 +25,8 @@ def call(session: Session, remote: Callable[..., Any], args: Any, kwargs: dict[s
     """Call one of Ray's `.remote`s, with Ray's own references in place of ours."""
     if session.ended:
         session.check()
+    if not vars(session.thread):
+        session.note_thread()
     for arg in (*args, *kwargs.values()) if kwargs else args:
         if type(arg) not in PLAIN:
             args = [_for_ray(each) for each in args]
@@ -58,6 +60,23 @@ def submitter(session: Session, remote: Callable[..., Any], spec: TaskSpec | Met
         return [RayRef(session, ref) for ref in call(session, remote, args, kwargs) or ()] or None
 
     return submit
+
+
+def cancel_all(session: Session, force: bool) -> None:
+    """Ray cancels only by a reference whose owner it knows, so dropped ones are made again."""
+    core, own = ray._private.worker.global_worker.core_worker, ray.put(None)
+    address, parents = core.get_owner_address(own), list(session.parents)
+
+    def cancel(task: Any) -> None:
+        ref = ray.ObjectRef(task.binary() + (1).to_bytes(4, "little"))
+        core.deserialize_and_register_object_ref(ref.binary(), None, address, b"")
+        try:
+            ray.cancel(ref, force=force)
+        except ValueError:  # It is an actor's call, which cannot be forced.
+            ray.cancel(ref)
+
+    pending = (task for parent in parents for task in core.get_pending_children_task_ids(parent))
+    session.on_rays_thread(lambda: list(map(cancel, pending)))
 
 
 class RayActorClient:

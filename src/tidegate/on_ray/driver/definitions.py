@@ -27,7 +27,9 @@ class Definitions:
         payload, made = self._exported(code)
         key: tuple[object, ...]
         key = spec.max_calls, spec.needs.max_memory_bytes, spec.timeout_s, retry_on, spec.is_dynamic
-        key += (spec.max_retries if retry_on else 0,)
+        key += spec.max_retries if retry_on else 0, spec.retry_backoff_s
+        priority = spec.needs.priority or 0
+        key += priority > 0, priority < 0  # Ray has a queue for each function, and they take turns.
         parts = payload, inspect.isgeneratorfunction(code.target), spec, retry_on, self._attach
         return cached(made, key, lambda: tasks.stand_in(*parts), _MAX_DEFINITIONS)
 

@@ -47,6 +47,7 @@ from tidegate.engine.specs import (
     TaskSpec,
     to_amounts,
 )
+from tidegate.exceptions import TidegateWarning
 from tidegate.on_ray import driver_messages, metrics
 from tidegate.on_ray.buffers import forget_the_store
 from tidegate.on_ray.driver import addresses, calls, finishing, groups, options
@@ -76,6 +77,10 @@ _MAX_CANCELLED = 1000
 _STILL_RUNS = (
     "It was cancelled, and has not stopped: it may be in C code, have caught the "
     "KeyboardInterrupt, or be an actor's plain method. cancel(force=True) or kill() stops it."
+)
+_NO_PRIORITIES = (
+    "Ray has no priorities. Tasks above 0, at 0 and below 0 get a queue each, so none waits behind "
+    "another's backlog, but the queues take turns."
 )
 _attach_lock = RLock()
 _TheirError = ray.exceptions.RayError
@@ -290,6 +295,8 @@ class RayEngine:
     # Tasks and actors
 
     def bind(self, code: Code, spec: TaskSpec, retry_on: RetryOn) -> Submit:
+        if spec.needs.priority:
+            warnings.warn(_NO_PRIORITIES, TidegateWarning, stacklevel=1)
         function = self._definitions.function(code, spec, retry_on)
         chosen = options.for_task(spec, retry_on, self._base_env)
         # Ray would warn that "dynamic" is deprecated, at a line of ours.
@@ -305,6 +312,10 @@ class RayEngine:
         elif isinstance(item, ObjectRef):
             self._cancelled.append(inner.task_id().hex())
 
+    def cancel_all(self, force: bool) -> None:
+        self.session.check()
+        calls.cancel_all(self.session, force)
+
     def create_actor(
         self,
         code: Code,
@@ -313,6 +324,11 @@ class RayEngine:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> tuple[RayActorClient, bytes]:
+        if spec.needs.priority:
+            raise ValueError(
+                f"{spec.class_name} has a priority, and Ray starts actors in its own order. Leave "
+                "it out, or reserve room with a placement group."
+            )
         cls = self._definitions.actor_class(code, spec, interface)
         remote = cls.options(**options.for_actor(spec, self._base_env)).remote
         return self._client(calls.call(self.session, remote, args, kwargs))

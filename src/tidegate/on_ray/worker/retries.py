@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ray
 
+from tidegate import _backoff
 from tidegate.debugging.incidents import STATE_IS_GONE, describe_retry
 from tidegate.on_ray import driver_messages
 from tidegate.on_ray.errors import Retryable
@@ -23,6 +24,24 @@ def note_start(class_name: str, keeps_state: bool) -> None:
         line = f"Actor {class_name} has lost its process, and starts again (restart {restarts:,})."
         line += "" if keeps_state else STATE_IS_GONE
         driver_messages.post(driver_messages.Incident(f"Actor {class_name} restarts", line))
+
+
+def pause_before_retry(first_s: float) -> None:
+    """Call this as a task starts. Ray can put no task off, so its worker waits."""
+    if retry := _attempt():
+        _wait(_backoff.pause_s(first_s, retry, ray.get_runtime_context().get_task_id()))
+
+
+def pause_as_asked(error: Exception, first_s: float, max_retries: int) -> None:
+    """Wait for what a `Retry-After` asks beyond the retry's own pause, which cannot know of it."""
+    if not 0 <= max_retries <= _attempt():
+        _wait(_backoff.retry_after_s(error) - _backoff.pause_s(first_s, _attempt() + 1))
+
+
+def _wait(seconds: float) -> None:
+    """For an object that never comes, since that gives the CPU back."""
+    if seconds > 0:
+        ray.wait([ray.ObjectRef.from_random()], timeout=seconds, fetch_local=False)
 
 
 def _attempt() -> int:

@@ -11,7 +11,7 @@ import ray
 
 from tidegate.engine.records import BATCH_FUNCTION
 from tidegate.engine.specs import RetryOn, TaskSpec
-from tidegate.on_ray.errors import carried
+from tidegate.on_ray.errors import Retryable, carried
 from tidegate.on_ray.payloads import Payload, as_result
 from tidegate.on_ray.worker import generators, leftovers, limits, names, retries
 from tidegate.usercode.calls import Call
@@ -41,6 +41,8 @@ class _Function:
             limits.prepare_for_tasks()
 
     def _start(self, args: Any, kwargs: Any) -> Any:
+        if self._spec.retry_backoff_s is not None:
+            retries.pause_before_retry(self._spec.retry_backoff_s)
         if self._is_guarded:
             limits.start_task(self._limited, self._spec)
         if self._call is None:
@@ -56,6 +58,8 @@ class _Function:
     def _failure(self, error: Exception) -> Exception:
         name = ray.get_runtime_context().get_task_name() or self._payload.name
         failure = carried(error, name, self._retry_on)
+        if isinstance(failure, Retryable) and self._spec.retry_backoff_s is not None:
+            retries.pause_as_asked(error, self._spec.retry_backoff_s, self._spec.max_retries)
         return retries.note_error(failure, f"Task {name}", self._spec.max_retries)
 
     def run(self, args: Any, kwargs: Any) -> Any:

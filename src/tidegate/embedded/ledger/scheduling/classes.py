@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import weakref
+from collections import OrderedDict
 
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.ids import Ids
 from tidegate.embedded.ledger.fit_index import FitIndex
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.model import Group, SchedulingClass, Scope
+from tidegate.embedded.ledger.ranked_queue import RankedQueue
 from tidegate.embedded.ledger.resources import outline
 from tidegate.embedded.ledger.scheduling.groups import Groups
-from tidegate.embedded.ledger.scheduling.queues import Queues
+from tidegate.embedded.ledger.scheduling.queues import Queues, own_priority
 from tidegate.engine.specs import UNIT, ActorSpec, Demand, Needs, Placement, RuntimeEnv, TaskSpec
 
 ANYWHERE = Placement()
@@ -44,7 +46,8 @@ class Classes:
     ) -> SchedulingClass:
         needs, for_actor = spec.needs, isinstance(spec, ActorSpec)
         wants_cpu_node = isinstance(spec, ActorSpec) and spec.wants_cpu_node
-        may_prefetch = isinstance(spec, TaskSpec) and not spec.max_calls
+        is_ranked = bool(needs.priority)
+        may_prefetch = isinstance(spec, TaskSpec) and not spec.max_calls and not is_ranked
         placement, demand = needs.placement or ANYWHERE, outline(needs.demand)
         is_mixed = demand != needs.demand or not _wants_plain_worker(scope, needs)
         group, affinity, is_too_large = None, None, False
@@ -56,7 +59,7 @@ class Classes:
             node = self._nodes.living.get(affinity)
             is_too_large = node is not None and not node.pool.resources.could_fit(needs.demand)
         key = (
-            (scope.number, demand, is_mixed, placement, is_too_large, weight),
+            (scope.number, demand, is_mixed, placement, is_too_large, weight, is_ranked),
             (for_actor, wants_cpu_node, may_prefetch, near, depth, generation, max_colocated_tasks),
         )
         sched_class = self._all.get(key)
@@ -75,7 +78,9 @@ class Classes:
                 max_colocated_tasks=max_colocated_tasks,
                 wants_cpu_node=wants_cpu_node,
                 may_prefetch=may_prefetch,
+                is_ranked=is_ranked,
                 sizes=FitIndex() if is_mixed else None,
+                queue=RankedQueue(own_priority) if is_ranked else OrderedDict(),
             )
         return sched_class
 

@@ -20,7 +20,7 @@ from tidegate.embedded.ledger.model import (
 from tidegate.embedded.ledger.resources import Resources
 from tidegate.embedded.ledger.scheduling.groups import Groups
 from tidegate.embedded.ledger.scheduling.placement import Placer, consumes_for, first_fitting
-from tidegate.embedded.ledger.scheduling.queues import Queues, first_of
+from tidegate.embedded.ledger.scheduling.queues import Queues, first_of, own_priority
 from tidegate.embedded.ledger.states import GroupState
 
 _REVIEW_S = 0.1
@@ -61,6 +61,10 @@ class _Wait(NamedTuple):
     since: float
     horizon: int
     """The `order` of the first submission after we noticed it."""
+
+
+def _most_urgent_and_oldest(item: tuple[_Waiter, _Wait]) -> tuple[int, _Wait]:
+    return 0 if isinstance(item[0], Group) else -own_priority(item[0]), item[1]
 
 
 class Fairness:
@@ -125,7 +129,7 @@ class Fairness:
 
     def _give_turn(self, domain: Domain, next_up: dict[_Waiter, _Wait]) -> None:
         highest = max(map(_job_priority, next_up), default=0)
-        for each, wait in sorted(next_up.items(), key=lambda item: item[1]):
+        for each, wait in sorted(next_up.items(), key=_most_urgent_and_oldest):
             has_turn = _job_priority(each) == highest and _has_its_turn(
                 self._clock.now - wait.since
             )

@@ -22,7 +22,7 @@ from tidegate.embedded.ledger.scheduling.memory import (
     lacks_room,
     would_crowd_out_children,
 )
-from tidegate.embedded.ledger.scheduling.queues import first_of
+from tidegate.embedded.ledger.scheduling.queues import first_of, priority
 from tidegate.embedded.ledger.states import GroupState, NodeState
 from tidegate.engine.specs import Demand
 
@@ -171,6 +171,8 @@ def _may_use(reservation: Reservation, work: Work, sched_class: SchedulingClass)
     holder = reservation.holder
     if isinstance(holder, Group) or holder.sched_class is None:
         return False
+    if priority(sched_class, work)[:2] < priority(holder.sched_class, holder)[:2]:
+        return True
     if reservation.bars_only_producers:
         return not consumes_for(holder.sched_class, sched_class)
     if holder.sched_class is sched_class:

@@ -4,22 +4,33 @@ from __future__ import annotations
 
 from tidegate.embedded.ledger.base.agenda import Agenda
 from tidegate.embedded.ledger.base.clock import Clock
-from tidegate.embedded.ledger.model import Domain, Node, Reservation, SchedulingClass, Work
+from tidegate.embedded.ledger.model import Domain, Node, Reservation, SchedulingClass, Task, Work
 
 
 def first_of(sched_class: SchedulingClass) -> Work:
     return next(iter(sched_class.queue.values()))
 
 
+def own_priority(work: Work) -> int:
+    return (work.definition.spec if isinstance(work, Task) else work.spec).needs.priority or 0
+
+
+def is_outranked(work: Work, domain: Domain) -> bool:
+    """Say whether work of a higher priority waits."""
+    own = own_priority(work)
+    return any(own_priority(first_of(other)) > own for other in domain.waiting)
+
+
 def priority(sched_class: SchedulingClass, work: Work | None = None) -> tuple[int, ...]:
     """Return the rank of work in a class, by default of its first. Lower goes first.
 
-    A job's priority comes first. Then children go before their parents' siblings, so few parents
-    wait at once. Then tasks that take new stored results go before those that made them, so little
-    data is held at once. Then by age.
+    A job's priority comes first, and then the work's own. Then children go before their parents'
+    siblings, so few parents wait at once. Then tasks that take new stored results go before those
+    that made them, so little data is held at once. Then by age.
     """
-    order = (work or first_of(sched_class)).order
-    return -sched_class.scope.config.priority, -sched_class.depth, -sched_class.generation, order
+    work = work or first_of(sched_class)
+    jobs, own = sched_class.scope.config.priority, sched_class.is_ranked and own_priority(work)
+    return -jobs, -own, -sched_class.depth, -sched_class.generation, work.order
 
 
 class Queues:

@@ -19,7 +19,7 @@ from tidegate.embedded.ledger.objects.references import Objects
 from tidegate.embedded.ledger.recovery.pressure import Pressure
 from tidegate.embedded.ledger.scheduling.groups import Groups
 from tidegate.embedded.ledger.scheduling.queues import Queues
-from tidegate.embedded.ledger.states import ActorState, NodeState
+from tidegate.embedded.ledger.states import ActorState, NodeState, TaskState
 from tidegate.embedded.ledger.views.deadlocks import Deadlocks
 from tidegate.embedded.ledger.views.holders import Holders
 from tidegate.embedded.ledger.views.names import function_of, group_name, name_of
@@ -128,6 +128,8 @@ class Explainer:
             elif isinstance(work, Actor) and work.state is ActorState.BACKING_OFF:
                 wait_s = work.restart_at - self._clock.now
                 yield f"It keeps dying soon after its start, and starts again in {wait_s:.1f} s."
+            elif work.state is TaskState.BACKING_OFF:
+                yield f"{name} has failed, and pauses before its retry, by its retry_backoff_s."
             elif work.lease is not None:
                 yield f"{name} has its resources, and waits for a worker to start."
             elif not work.missing and work.sched_class is not None:

@@ -20,6 +20,7 @@ from tidegate.embedded.ledger.members.clients import Clients
 from tidegate.embedded.ledger.members.nodes import Nodes
 from tidegate.embedded.ledger.model import Node
 from tidegate.embedded.ledger.objects.references import Objects
+from tidegate.embedded.ledger.ranked_queue import RankedQueue
 from tidegate.embedded.ledger.scheduling.groups import Groups
 from tidegate.embedded.ledger.scheduling.placement import Placer
 from tidegate.embedded.ledger.scheduling.queues import Queues
@@ -161,7 +162,7 @@ class Snapshots:
 
 
 def _tally(
-    queue: OrderedDict[int, _Item], size_of: Callable[[_Item], object]
+    queue: OrderedDict[int, _Item] | RankedQueue[_Item], size_of: Callable[[_Item], object]
 ) -> list[tuple[_Item, int]]:
     """Return one of each size at the front of a queue, and how many. The rest count as the last."""
     front = list(itertools.islice(queue.values(), _MAX_TALLIED))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.members.clients import Clients
-from tidegate.embedded.ledger.model import Client, KillReason, Task, Worker
+from tidegate.embedded.ledger.model import Client, JobClient, KillReason, Task, Worker
 from tidegate.embedded.ledger.objects.references import Objects
 from tidegate.embedded.ledger.work.tasks import Tasks, cancellation
 from tidegate.embedded.ledger.workers.processes import Workers
@@ -35,6 +35,12 @@ class Cancelling:
             task = self._tasks.unfinished.get(task_id)
             if task is not None and not task.rerun:
                 self._tasks.cancel(task, cancel.force, cancel.recursive)
+
+    def on_cancel_all(self, client: JobClient, ask: wire.CancelAll) -> None:
+        for task in reversed(list(client.scope.tasks)):
+            if task.id in self._tasks.unfinished and not task.rerun:
+                self._tasks.cancel(task, ask.force, recursive=True)
+        self._outbox.reply(client.number, ask.request)
 
     def kill_children(self, worker: Worker, parent: Task) -> None:
         for child in list(self._tasks.children.get(parent.id, ())):

@@ -13,7 +13,7 @@ from tidegate.embedded.ledger.scheduling.groups import Groups
 from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.scheduling.memory import lacks_room
 from tidegate.embedded.ledger.scheduling.placement import Placer
-from tidegate.embedded.ledger.scheduling.queues import Queues, first_of, priority
+from tidegate.embedded.ledger.scheduling.queues import Queues, first_of, own_priority, priority
 from tidegate.embedded.ledger.states import WorkerState
 from tidegate.embedded.ledger.work.actors import Actors
 from tidegate.embedded.ledger.work.cancelling import Cancelling
@@ -31,6 +31,10 @@ _MAX_PASSED = 64
 """Tasks of one class that may step aside at one time, for want of the memory that they need."""
 _START_TIMEOUT_S = 2.0
 """A worker that starts no task for so long is frozen, or a leftover thread holds its GIL."""
+
+
+def _is_followed_by_lower(work: Work, sched_class: SchedulingClass) -> bool:
+    return own_priority(first_of(sched_class)) < own_priority(work)
 
 
 class Dispatcher:
@@ -94,6 +98,11 @@ class Dispatcher:
                 worker = self._pools.assign_worker(lease)
                 if worker is not None:
                     self._start(lease, worker)
+                if sched_class.is_ranked and queue and _is_followed_by_lower(work, sched_class):
+                    agenda.woken |= woken  # To be sorted again.
+                    return
+            if queue and sched_class.is_ranked:
+                self._prefetcher.make_way(sched_class)
             if queue and sched_class.prefetch_targets:
                 self._prefetcher.feed(sched_class)
             if queue:

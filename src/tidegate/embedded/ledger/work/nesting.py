@@ -6,6 +6,7 @@ from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.outbox import Outbox
 from tidegate.embedded.ledger.model import Task, Worker
 from tidegate.embedded.ledger.scheduling.memory import is_heavy
+from tidegate.embedded.ledger.scheduling.queues import is_outranked
 from tidegate.embedded.ledger.states import NodeState, TaskState, WorkerState
 from tidegate.embedded.ledger.work.tasks import Tasks
 
@@ -42,6 +43,7 @@ def _fits(child: Task, parent: Task, worker: Worker) -> bool:
         and ours.timeout_s is None
         and not (child.max_colocated_tasks or child.needs_clean_worker)
         and not is_heavy(child, worker.node)
+        and not (child.sched_class and is_outranked(child, child.sched_class.domain))
     )
 
 

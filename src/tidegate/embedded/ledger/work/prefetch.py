@@ -19,7 +19,7 @@ from tidegate.embedded.ledger.resources import memory_of, with_memory
 from tidegate.embedded.ledger.scheduling.leases import Leases
 from tidegate.embedded.ledger.scheduling.memory import is_heavy
 from tidegate.embedded.ledger.scheduling.placement import Placer, first_fitting, may_start
-from tidegate.embedded.ledger.scheduling.queues import Queues, first_of, priority
+from tidegate.embedded.ledger.scheduling.queues import Queues, first_of, own_priority, priority
 from tidegate.embedded.ledger.states import NodeState, WorkerState
 from tidegate.embedded.ledger.work.tasks import Tasks
 from tidegate.engine.specs import Demand
@@ -165,6 +165,17 @@ class Prefetcher:
                 self._leases.resize(lease, memory_of(largest))
 
     # Taking back
+
+    def make_way(self, urgent: SchedulingClass) -> None:
+        """Take back the lines that stand between a class's first work and its room."""
+        work, pools = first_of(urgent), self._placer.candidates(urgent)
+        for worker in self._loaded.values() if own_priority(work) > 0 else ():
+            lease = worker.lease
+            if lease is not None and len(worker.tasks) > 1 and lease.pool in pools:
+                freed = lease.pool.resources.copy()
+                freed.give(lease.held, lease.gpus)
+                if freed.fits(work.demand) and not lease.pool.resources.fits(work.demand):
+                    self._outbox.send(wire.HEAD, wire.TakeBack(worker.number))
 
     def _note_loaded(self, worker: Worker) -> None:
         if not self._loaded:

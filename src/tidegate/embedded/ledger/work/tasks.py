@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tidegate import _backoff
 from tidegate.debugging.incidents import describe_retry, gist, kind_of
 from tidegate.embedded import wire
 from tidegate.embedded.ledger.base.agenda import Agenda
@@ -38,7 +39,7 @@ from tidegate.embedded.ledger.workers.pools import WorkerPools
 from tidegate.embedded.ledger.workers.processes import started_tasks
 from tidegate.engine.specs import STREAMING
 
-_WAITING, _QUEUED, _SENT, _DONE = TaskState
+_WAITING, _QUEUED, _SENT, _BACKING_OFF, _DONE = TaskState
 
 _MAX_CACHED_CLASSES = 64
 _NOTABLE_BYTES = memory.NOTABLE_BYTES
@@ -235,7 +236,7 @@ class Tasks:
             if task.cancel is None and values and isinstance(error := values[-1], wire.Failure):
                 who = f"Task {definition.spec.name}"
                 self._history.tell(definition.scope, *describe_retry(who, error.text))
-            self._requeue(task)
+            self._retry(task, done.retry_after_s)
             return task
         log = self._log
         run = Run(  # As `_run_of` does, without the call.
@@ -301,7 +302,7 @@ class Tasks:
                 self._requeue(task)
             elif reason.may_retry and task.retries_left:
                 task.retries_left -= task.retries_left > 0 and not reason.is_blameless
-                self._requeue(task)
+                (self._requeue if reason.is_blameless else self._retry)(task)
             else:
                 failure = reason.failure if task.cancel is None else cancellation(task)
                 self.fail(task, failure, run=self._run_of(task, worker, reason.used_bytes))
@@ -318,6 +319,15 @@ class Tasks:
             outcome = f" Task {task.definition.spec.name} runs again." if runs_again else ""
             scope = task.definition.scope
             self._history.tell(scope, kind_of(why.text) + outcome, gist(why.text) + outcome)
+
+    def _retry(self, task: Task, least_pause_s: float = 0.0) -> None:
+        first_s = task.definition.spec.retry_backoff_s
+        if first_s is None or task.cancel is not None:
+            self._requeue(task)
+            return
+        task.state = _BACKING_OFF
+        pause_s = _backoff.pause_s(first_s, task.attempts, task.id, least_pause_s)
+        self._clock.after(pause_s, lambda: self._requeue(task), task)
 
     def _requeue(self, task: Task) -> None:
         """Put a task that has left its worker first in line, or have it await its arguments."""
@@ -357,6 +367,8 @@ class Tasks:
             run = self._run_of(task, task.worker)
         if task.state is _WAITING:
             self._objects.stop_awaiting(task)
+        elif task.state is _BACKING_OFF:
+            self._clock.cancel(task)
         elif task.worker is not None:
             worker, task.worker = task.worker, None
             worker.tasks = {key: other for key, other in worker.tasks.items() if other is not task}
