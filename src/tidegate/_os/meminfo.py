@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
+import resource
+import threading
+import time
 import weakref
 
+from tidegate._os import processes
 from tidegate._os.calls import read_file
 from tidegate._os.pages import PAGE_BYTES
 
+_SAMPLE_EVERY_S, _SAMPLE_FOR_S = 0.05, 10.0
 _PF_FORKNOEXEC = 0x40
 _FAULTS_BEFORE_EXEC = 64
 _OWN_SHARED = (
@@ -67,23 +73,80 @@ class MachineGauge:
         return int(rest.partition(b"kB")[0] or 0) * 1024
 
 
-class PeakGauge:
-    """Tells by how much this process's private memory has risen at most, since it last did so.
+class _Children:
+    """The most that the processes below this one have added to it at one time.
 
-    The kernel keeps the high-water mark, so no spike is missed, and nothing is sampled.
+    The kernel keeps only the largest that has ended, and counts its parent's memory in that. So
+    once there have been any, a thread samples them, until there are none for a while.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._peak_bytes, self._now_bytes = pid, 0, 0
+        self._ended, self._sample_until = resource.struct_rusage((0,) * 16), 0.0
+        self._is_sampling = False
+
+    def peak_bytes(self, own_highest_bytes: int) -> int:
+        before, ended = self._ended, resource.getrusage(resource.RUSAGE_CHILDREN)
+        if ended.ru_maxrss > before.ru_maxrss:
+            self._peak_bytes = max(self._peak_bytes, ended.ru_maxrss * 1024 - own_highest_bytes)
+        self._ended = ended
+        if ended.ru_minflt > before.ru_minflt or (not self._is_sampling and self._look()):
+            self.watch()
+        return self._peak_bytes
+
+    def reset(self) -> int:
+        self._peak_bytes = self._now_bytes
+        return self._now_bytes
+
+    def watch(self) -> None:
+        self._sample_until = time.monotonic() + _SAMPLE_FOR_S
+        if not self._is_sampling:
+            with contextlib.suppress(RuntimeError):  # No thread can be started.
+                threading.Thread(target=self._sample, name="tidegate-peak", daemon=True).start()
+                self._is_sampling = True
+
+    def _sample(self) -> None:
+        while (now := time.monotonic()) < self._sample_until:
+            began = time.thread_time()
+            if self._look():
+                self._sample_until = now + _SAMPLE_FOR_S
+            time.sleep(max(_SAMPLE_EVERY_S, 50 * (time.thread_time() - began)))
+        self._is_sampling = False
+
+    def _look(self) -> bool:
+        below = processes.descendants(self._pid)
+        added = sum(proportional_bytes(pid) for pid in below if not borrows_parents_memory(pid))
+        if added:  # What it shares with them, this process counts in full.
+            added += proportional_bytes(self._pid) - anonymous_bytes(self._pid)
+        self._now_bytes = max(0, added)
+        self._peak_bytes = max(self._peak_bytes, added)
+        return bool(below)
+
+
+_children = functools.lru_cache(1)(_Children)
+"""By process id, since a fork has other children and no thread."""
+
+
+class PeakGauge:
+    """Tells by how much this process and those below it have risen at most, since it last did so.
+
+    For the process itself the kernel keeps the high-water mark, so no spike is missed.
     """
 
     def __init__(self) -> None:
-        self._base_bytes = 0
+        self._base_bytes = self._childrens_base_bytes = 0
         self.take()
 
     def take(self) -> int:
         sizes = _kib_sizes("/proc/self/status", b"VmHWM:", b"VmRSS:", b"RssAnon:")
         highest, resident, own = sizes
-        if not reset_peak():
+        children = _children(os.getpid())
+        childrens = max(0, children.peak_bytes(highest) - self._childrens_base_bytes)
+        self._childrens_base_bytes = children.reset()
+        if not _reset_mark():
             highest = resident  # An old mark says nothing about now.
         base_bytes, self._base_bytes = self._base_bytes, own
-        return max(0, own + highest - resident - base_bytes)
+        return max(0, own + highest - resident - base_bytes) + childrens
 
     def lower_base(self, resident_bytes: int) -> None:
         """Call this when memory has been given back since the last `take`."""
@@ -108,12 +171,20 @@ def counting_error_bytes() -> int:
 
 
 def own_peak_bytes() -> int:
-    """Return this process's highest resident memory, less the files and shared pages now mapped."""
+    """Return the most that this process and those below it have held, less files and the store."""
     highest, *not_own = _kib_sizes("/proc/self/status", b"VmHWM:", b"RssFile:", b"RssShmem:")
-    return highest - sum(not_own)
+    return highest - sum(not_own) + _children(os.getpid()).peak_bytes(highest)
 
 
-def reset_peak() -> bool:
+def reset_peak() -> None:
+    """Have `own_peak_bytes` count from now."""
+    children = _children(os.getpid())
+    children.reset()
+    children.watch()
+    _reset_mark()
+
+
+def _reset_mark() -> bool:
     """Return whether the kernel has let us reset this process's high-water mark."""
     try:
         with open("/proc/self/clear_refs", "wb", buffering=0) as file:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import math
 import mmap
 import os
@@ -18,11 +19,12 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from types import GeneratorType
+from types import FrameType, GeneratorType
 from typing import Any, TypeVar
 
-from tidegate import _libraries
+from tidegate import _import_hooks, _libraries
 from tidegate._os import pages
+from tidegate.serialization import command_output
 from tidegate.serialization.frames import parse_dump
 
 T = TypeVar("T")
@@ -48,6 +50,11 @@ def new_file() -> int:
     return pages.anonymous_file("tidegate-deadline", pages.PAGE_BYTES)
 
 
+def _write_output(fd: int, _: int, frame: FrameType | None) -> None:
+    """It follows the stacks, between two NULs, if the thread can still run Python."""
+    os.write(fd, f"\0{command_output.of_waiting(frame)}\0".encode())
+
+
 class Stopwatch:
     """The worker's side. Make it, and use it, on the thread that runs tasks."""
 
@@ -56,7 +63,12 @@ class Stopwatch:
         self._words = memoryview(mmap.mmap(fd, pages.PAGE_BYTES)).cast("d")
         self._words[_THREAD] = threading.get_ident()
         os.lseek(fd, pages.PAGE_BYTES, os.SEEK_SET)
-        faulthandler.register(_SIGNAL, fd, all_threads=True)
+        with contextlib.suppress(ValueError):  # This is not the main thread.
+            signal.signal(_SIGNAL, functools.partial(_write_output, fd))
+        is_handled = callable(signal.getsignal(_SIGNAL))
+        faulthandler.register(_SIGNAL, fd, all_threads=True, chain=is_handled)
+        hook = functools.partial(command_output.keep_in_reach, lambda: bool(self._words[_DEADLINE]))
+        _import_hooks.when_imported("subprocess", hook, "timeout")
         _made.append(self)
 
     def start(self, timeout_s: float) -> None:
@@ -186,14 +198,14 @@ class Watchdog:
             elif (stack := self._suspect(pid, watched, deadline, int(thread), now)) is None:
                 self.next_check = min(self.next_check, now + _STACK_POLL_S)
             else:
-                overdue.append((pid, _users_stack(stack)))
+                overdue.append((pid, stack))
                 self.forget(pid)
         return overdue
 
     def _suspect(
         self, pid: int, watched: _Watched, deadline: float, thread: int, now: float
     ) -> str | None:
-        """Return the thread's stack once it is written whole, or has failed to come."""
+        """Return where the thread is once that is written whole, or has failed to come."""
         if watched.suspected is None:
             watched.suspected = deadline, now + _STACK_TIMEOUT_S
             watched.stacks_at = os.fstat(watched.fd).st_size
@@ -203,9 +215,13 @@ class Watchdog:
             except (ProcessLookupError, PermissionError):
                 pass
             return None
-        stacks = os.pread(watched.fd, _MAX_STACK_BYTES, watched.stacks_at).decode(errors="replace")
+        text = os.pread(watched.fd, _MAX_STACK_BYTES, watched.stacks_at).decode(errors="replace")
+        stacks, *output = text.lstrip("\0").split("\0")
         own = next((s for s in stacks.split("\n\n") if f"{thread:x}" in s.partition("\n")[0]), "")
-        return own if _LAST_FRAME.search(own) or now >= watched.suspected[1] else None
+        is_whole = _LAST_FRAME.search(own) and (len(output) > 1 or " in _communicate\n" not in own)
+        if not is_whole and now < watched.suspected[1]:
+            return None
+        return "\n".join(filter(None, [_users_stack(own), *output[:1]]))
 
 
 def _set_suspected(fd: int, is_suspected: bool) -> None:

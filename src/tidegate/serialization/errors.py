@@ -17,7 +17,7 @@ from tidegate.exceptions import (
     _build_exception,
     _exception_state,
 )
-from tidegate.serialization import read_only
+from tidegate.serialization import command_output, read_only
 from tidegate.serialization.error_text import with_summary
 
 _Dumps = Callable[[Any], bytes]
@@ -33,6 +33,7 @@ def pack_error(error: BaseException, name: str, dumps: _Dumps) -> tuple[str, byt
     import tblib
 
     read_only.explain(error)
+    command_output.explain(error)
     if before_packing is not None:
         before_packing(error)
     frames = _users_frames(error)

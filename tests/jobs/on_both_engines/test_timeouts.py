@@ -37,6 +37,21 @@ def test_c_call_that_holds_the_gil_is_stopped_with_its_children(flag):
     eventually(lambda: not any(map(is_running, pids.split())))
 
 
+def test_a_command_that_runs_out_of_time_shows_its_last_output():
+    command = ["sh", "-c", "seq 5000; echo stuck >&2; exec sleep 600"]
+
+    @tg.remote(timeout_s=1)
+    def run(**options):
+        subprocess.run(command, **options)
+
+    one_pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    for options in {"capture_output": True}, one_pipe, {"timeout": 0.5, **one_pipe}:
+        with pytest.raises((TaskTimeoutError, subprocess.TimeoutExpired)) as caught:
+            tg.get(run.remote(**options))
+        assert "  | 4999\n  | 5000\n  | stuck" in str(caught.value)
+        assert "| 4000" not in str(caught.value)
+
+
 def test_waiting_in_get_counts_and_the_tasks_that_it_started_end(flag):
     running, never = flag(), flag()
 

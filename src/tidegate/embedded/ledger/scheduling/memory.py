@@ -22,7 +22,7 @@ _LIGHT_SHARE = 1 / 8
 
 
 def learn(task: Task, peak_bytes: int, duration_s: float) -> None:
-    peak_bytes = max(peak_bytes, task.stopped_at_bytes)  # Only that counts its child processes.
+    peak_bytes = max(peak_bytes, task.stopped_at_bytes)
     _footprint_of(task).add(_input_bytes(task), peak_bytes, duration_s)
 
 
