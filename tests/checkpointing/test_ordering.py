@@ -9,12 +9,11 @@ from tidegate.checkpointing import ordering
 def order_of_running(arrivals):
     line, ran, queue = ordering.Line(0), [], deque(arrivals)
     while queue:
+        number = queue.popleft()
         try:
-            line.admit(number := queue.popleft())
+            assert line.run(number, lambda number=number: ran.append(number) or number) == number
         except ordering.TooEarly:
             queue.append(number)
-        else:
-            ran.append(number)
     return ran
 
 

@@ -81,28 +81,30 @@ def test_an_urgent_task_or_map_does_not_wait_for_a_backlog(engine):
     tg.cancel_all()
 
 
-def test_cancel_all_stops_work_that_nobody_holds_and_leaves_actors_alive(flag):
+def test_cancel_all_stops_work_that_nobody_holds_and_leaves_actors_alive(engine, flag):
     @tg.remote
     class Slow:
         def work(self, started, released):
             started.set()
             released.wait()
 
-    started, released, never, actor = flag(), flag(), flag(), Slow.remote()
+    started, called, released, never, actor = flag(), flag(), flag(), flag(), Slow.remote()
     for _ in range(5):
         hold.remote(started, never)
-        actor.work.remote(started, released)
+    calls = [actor.work.remote(called, released) for _ in range(5)]
     with ThreadPoolExecutor() as threads:
         threads.submit(hold.remote, started, never).result()
-    held = [note.remote(started, "late"), actor.work.remote(started, released)]
-    started.wait(2)
+    held = [note.remote(started, "late")]
+    held += calls[1:] if engine != "ray" else []  # There, they wait for the one that is running.
+    started.wait(), called.wait()
     tg.cancel_all()
     for ref in held:
         with pytest.raises(TaskCancelledError):
             tg.get(ref)
     released.set()
     tg.get([note.remote(started, "next"), actor.__ray_ready__.remote()])
-    assert started.lines() == ["set", "set", "next"]
+    assert started.lines() == ["set", "next"]
+    assert len(called.lines()) == 1 or engine == "ray"  # There, a cancel can come too late.
     with pytest.raises(RuntimeError, match="is for a driver"):
         tg.get(tg.remote(lambda: tg.cancel_all()).remote())
 

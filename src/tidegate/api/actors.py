@@ -355,10 +355,11 @@ class ActorClass(Generic[T]):
         self, code: Code, spec: ActorSpec, interface: bytes, args: Any, kwargs: Any
     ) -> tuple[ActorClient, bytes]:
         from tidegate.checkpointing import plan
+        from tidegate.checkpointing.stand_in import stand_in
 
         now = engine()
         given = plan.make(now, code, spec, *opts.checkpoint(self._options), args, kwargs)
-        kwargs = {**kwargs, instances.PLAN_KEYWORD: given}
+        kwargs = {**kwargs, instances.STAND_IN_KEYWORD: functools.partial(stand_in, given)}
         made = now.create_actor(code, spec, interface, args, kwargs)
         if given.every_s:
             plan.saved_by_time[made[0]] = now

@@ -25,6 +25,7 @@ from tidegate.exceptions import ActorUnavailableError
 
 _START: Key = 0, 0
 _MAX_STARTS = 10
+_MAX_LINES = 10_000
 _LOCK_PATIENCE_S, _RESTART_PATIENCE_S = 3.0, 120.0
 """A network file system may hold a lost host's lock for a minute and a half."""
 _MAX_UNSAVED_CALLS = 100_000
@@ -135,15 +136,17 @@ class Keeper:
 
     # Calls
 
+    def line_of(self, caller: int) -> Line | None:
+        """Return what puts the caller's calls in order, where the engine does not."""
+        if self._lines is None:
+            return None
+        first = self._log.history.next_number(caller)
+        return cached(self._lines, caller, lambda: Line(first), _MAX_LINES)
+
     def recall(self, key: Key, method: str) -> tuple[Any] | None:
-        """Return the reply to a call that the state already counts. Raise if it is too early."""
+        """Return the reply to a call that the state already counts."""
         history = self._log.history
         if not history.counts(key):
-            if self._lines is not None:
-                line = cached(
-                    self._lines, key[0], lambda: Line(history.next_number(key[0])), 10_000
-                )
-                line.admit(key[1])
             return None
         return (self.values.replay(history.replies.get(key), method),)
 

@@ -15,7 +15,8 @@ _POLL_S = 0.01
 class Lock:
     def __init__(self, folder: str, patience_s: float) -> None:
         """An earlier holder may be on its way out, so this waits for it."""
-        self._folder, self.turn = folder, None
+        self._folder = folder
+        self.turn: _turns.Turn | None = None
         self._file = open(os.path.join(folder, "lock"), "ab", buffering=0)  # noqa: SIM115
         deadline = time.monotonic() + patience_s
         while not self._take():

@@ -52,11 +52,6 @@ class Plan(NamedTuple):
     packages: frozenset[str]
     is_in_order: bool
 
-    def stand_in(self, cls: type) -> type:
-        from tidegate.checkpointing.stand_in import stand_in
-
-        return stand_in(cls, self)
-
 
 def make(
     engine: Engine, code: Code, spec: ActorSpec, root: str, every_s: float, args: Any, kwargs: Any

@@ -29,6 +29,10 @@ class _Call:
         self._error: BaseException | None = None
 
     def run(self) -> Any:
+        line = self._keeper.line_of(self._key[0])
+        return self._run() if line is None else line.run(self._key[1], self._run)
+
+    def _run(self) -> Any:
         keeper = self._keeper
         if recalled := keeper.recall(self._key, self._method):
             return recalled[0]
@@ -42,7 +46,7 @@ class _Call:
                 if self._runs_again(error):
                     continue
             break
-        return self._outcome((pause := self._leave()) and self._wait(pause))
+        return self._outcome(self._wait(pause) if (pause := self._leave()) else None)
 
     async def run_async(self) -> Any:
         keeper = self._keeper
@@ -62,7 +66,7 @@ class _Call:
                 if self._runs_again(error):
                     continue
             break
-        return self._outcome((pause := self._leave()) and await self._wait_async(pause))
+        return self._outcome(await self._wait_async(pause) if (pause := self._leave()) else None)
 
     def _invoke(self) -> Any:
         instance, args = self._keeper.instance, self._args
@@ -128,7 +132,7 @@ async def _stream_async(call: _Call) -> AsyncIterator[Any]:
         yield item
 
 
-def stand_in(cls: type, plan: Plan) -> type:
+def stand_in(plan: Plan, cls: type) -> type:
     """Its instance has no attributes, since the user's special methods act on it too."""
     keeper: Any = None
 

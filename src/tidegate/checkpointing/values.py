@@ -80,7 +80,7 @@ class Values(attachments.NamingPacker):
             raise
         except Exception as error:
             what = f"the state of {self._name}"
-            raise value_error(what, "self", instance, error, self.pack) from None  # type: ignore[arg-type]
+            raise value_error(what, "self", instance, error, self.pack) from None
 
     def load_state(self, flat: bytes) -> Any:
         instance, states = attachments.unpack(attachments.unflatten(flat), self._resolve)

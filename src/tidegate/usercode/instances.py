@@ -5,15 +5,15 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-PLAN_KEYWORD = "_tidegate_plan"
+STAND_IN_KEYWORD = "_tidegate_stand_in"
 LET_GO = "_tidegate_let_go"
 """A method for where no process ends with the instance: it is to release what that would."""
 
 
 def class_to_run(cls: Any, kwargs: dict[str, Any]) -> Any:
-    """An actor with a checkpoint has a class that stands in. This takes its plan from `kwargs`."""
-    plan = kwargs.pop(PLAN_KEYWORD, None)
-    return cls if plan is None else plan.stand_in(cls)
+    """An actor with a checkpoint has a class that stands in. Its maker is taken from `kwargs`."""
+    make = kwargs.pop(STAND_IN_KEYWORD, None)
+    return cls if make is None else make(cls)
 
 
 def mark_as_exit(error: BaseException) -> None:
