@@ -19,7 +19,6 @@ from tidegate.launch import joining, messages, modules, slurm
 _REACH_TIMEOUT_S, _STOP_TIMEOUT_S, _LOOK_EVERY_S = 10.0, 2.0, 0.5
 _STORE_SHARE, _SMALLEST_STORE_BYTES = 0.3, 80 * MIB
 _VITAL = ("gcs_server", "raylet")
-_LOG_TAIL_BYTES = 1500
 
 
 def run(
@@ -30,10 +29,10 @@ def run(
 ) -> None:
     """Return when `orders` closes, or the node has failed."""
     os.environ.update(_finder.environment("ray"), RAY_TMPDIR=folder)
-    from ray._private.node import Node
     from ray._private.parameter import RayParams
     from ray._private.services import get_node_ip_address
 
+    from tidegate.launch.ray_helpers import QuickNode
     from tidegate.on_ray.driver import usage_stats
 
     with orders.makefile("rb") as lines:
@@ -72,15 +71,16 @@ def run(
         with usage_stats.left_out():
             parameters = RayParams(node_name=socket.gethostname(), **options)
             is_head = isinstance(order, messages.StartHead)
-            node = Node(parameters, head=is_head, shutdown_at_exit=False)
+            node = QuickNode(parameters, head=is_head, shutdown_at_exit=False)
     except Exception as error:
         report(messages.Failed(f"could not start Ray: {error}"))
         return
     report(messages.Ready(node.gcs_address, os.fsencode(folder)))
     running = {name: node.all_processes[name][0].process for name in _VITAL[not is_head :]}
+    running["runtime_env_agent"] = node.env_agent
     while not select.select([orders], [], [], _LOOK_EVERY_S)[0]:
         for name in (name for name, process in running.items() if process.poll() is not None):
-            report(messages.Failed(f"lost Ray's {name}. {_log_tail(node, name)}".strip()))
+            report(messages.Failed(f"lost Ray's {name}. {node.log_tail(name)}".strip()))
             return
     running["raylet"].terminate()  # It lets its workers exit.
     with contextlib.suppress(subprocess.TimeoutExpired):
@@ -102,11 +102,3 @@ def _resources(share: messages.Share | None) -> dict[str, Any]:
         "object_store_memory": store_bytes,
         "memory": max(0, memory_bytes - store_bytes),
     }
-
-
-def _log_tail(node: Any, name: str) -> str:
-    """The logs go with the folder."""
-    with contextlib.suppress(OSError), open(f"{node.get_logs_dir_path()}/{name}.err", "rb") as log:
-        log.seek(max(0, os.fstat(log.fileno()).st_size - _LOG_TAIL_BYTES))
-        return log.read().decode(errors="replace")
-    return ""
