@@ -63,7 +63,7 @@ while len(set(tidegate.get([where.remote() for _ in range(12)]))) < 6:
     pass
 ways = {{"loop": lambda: list(map(work, items)), "imap": lambda: list(tidegate.imap(work, items))}}
 ways |= {{str(size): lambda size=size: in_chunks(size) for size in (250, 1000, 4000)}}
-rounds = [{{name: timed(way) for name, way in ways.items()}} for _ in range({ROUNDS})]
+rounds = [{{name: timed(way) for name, way in ways.items()}} for _ in range(1 + {ROUNDS})]
 print(json.dumps(rounds))
 """
 
@@ -100,12 +100,15 @@ def starting(site):
 
 def mapping(site):
     (site.home / "map.py").write_text(MAP)
-    rounds = in_a_batch(site, "#!/bin/sh\ntidegate run --slurm map.py\n")
+    first, *rounds = in_a_batch(site, "#!/bin/sh\ntidegate run --slurm map.py\n")
     found = {name: medians([each[name] for each in rounds]) for name in rounds[0]}
     (loop_s, _), (ours_s, share) = found.pop("loop"), found.pop("imap")
     size, (best_s, _) = min(found.items(), key=lambda pair: pair[1])
     times = f"{ours_s:.2f} s; bare Ray in chunks of {size} {best_s:.2f} s; a loop {loop_s:.2f} s"
+    first_s, first_share = first["imap"]
+    cold = f"{first_s:.2f} s, with {first_share:.0%} on the busiest node"
     return [
+        ("the program's first map", cold, "45% at most", first_share <= 0.45),
         (f"a map of {ITEMS:,} short items", times, "faster than bare Ray", ours_s < best_s),
         ("the busiest node's share of it", f"{share:.0%}", "45% at most", share <= 0.45),
     ]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 from tidegate._bounded import cached
@@ -15,7 +16,10 @@ from tidegate.engine.protocol import Engine
 from tidegate.exceptions import RayError
 from tidegate.jobs.journal import Address, Journals, Progress, Ticket
 
-_ANSWER_TIMEOUT_S = 5.0
+_ANSWER_TIMEOUT_S, _START_TIMEOUT_S = 5.0, 2.0
+_MAX_MISSES = 32
+"""So many before the actor has started mean short calls. To send more of those one by one would
+take longer than to wait for it. A small map, or one of slow calls, never waits."""
 
 
 class FarJournals:
@@ -47,10 +51,18 @@ class AllJournals:
         self._engine, self._run, self._own = engine, run, Journals()
         self._actors: dict[str, Any] = cached(_actors, engine, dict, 1)
         self._far: dict[str, tuple[Any, Future[Address]]] = {}
+        self._misses: Counter[str] = Counter()
         for node_id in list(self._actors):
-            self.add_node(node_id)
+            self._open(node_id)
 
     def add_node(self, node_id: str) -> None:
+        """For each batch that has found no journal there, and so has run only its first call."""
+        self._open(node_id)
+        self._misses[node_id] += 1
+        if self._misses[node_id] == _MAX_MISSES:
+            wait([self._far[node_id][1]], _START_TIMEOUT_S)
+
+    def _open(self, node_id: str) -> None:
         known = self._far.get(node_id)
         if known is not None and known[1].done() and Future.exception(known[1]):
             self._give_up(node_id)
