@@ -43,8 +43,9 @@ AFTER_IMPORT = {
     "ray.data._internal.execution.operators.actor_pool_map_operator": (
         f"{_HERE}.pools:make_preemptible"
     ),
+    "ray.train.v2._internal.execution.controller.controller": f"{_HERE}.train:poll_often",
     "ray.train.v2._internal.execution.scaling_policy.elastic": (
-        f"{_HERE}.elastic:leave_out_lost_nodes"
+        f"{_HERE}.train:leave_out_lost_nodes"
     ),
 }
 """Each is called with its module."""

@@ -1,4 +1,4 @@
-"""Elastic Train, after the loss of a node."""
+"""Takes two waits out of Train's controller."""
 
 from __future__ import annotations
 
@@ -6,6 +6,14 @@ import functools
 from typing import Any
 
 from tidegate.compat._ray.libraries import cluster
+
+_POLL_EVERY_S = 0.1
+
+
+def poll_often(module: Any) -> None:
+    """The controller takes one report from each worker at each poll, and `report` waits for that.
+    So at Ray's pace an epoch takes 2 s at least, as does noticing a death or the end."""
+    module.DEFAULT_HEALTH_CHECK_INTERVAL_S = _POLL_EVERY_S
 
 
 def leave_out_lost_nodes(module: Any) -> None:
