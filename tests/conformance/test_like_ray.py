@@ -17,9 +17,11 @@ from tidegate.exceptions import (
     ActorDiedError,
     RayTaskError,
     TaskCancelledError,
+    TidegateWarning,
     WorkerCrashedError,
 )
 from tidegate.util import scheduling_strategies as rules
+from tidegate.util.queue import Empty, Full, Queue
 
 
 def twice_over(call):
@@ -272,3 +274,61 @@ def test_a_references_private_callback_gets_the_value_or_the_error():
         invert.remote(given)._on_completed(heard.append)
         eventually(lambda count=count: len(heard) == count)
     assert heard[0] == 0.5 and isinstance(heard[1], ZeroDivisionError)
+
+
+def test_an_async_method_that_cancels_itself_counts_as_cancelled():
+    @tg.remote
+    class Quitter:
+        async def quit(self):
+            inner = asyncio.ensure_future(asyncio.sleep(60))
+            inner.cancel()
+            await inner
+
+        async def items(self):
+            yield 1
+            raise asyncio.CancelledError
+
+    quitter = Quitter.remote()
+    first, last = quitter.items.remote()
+    assert tg.get(first) == 1
+    for ref in (quitter.quit.remote(), last):
+        with pytest.raises(TaskCancelledError, match="CancelledError") as caught:
+            tg.get(ref)
+        assert isinstance(caught.value, RayTaskError)
+
+
+def test_a_queues_timeouts_and_batches_raise_task_errors_too():
+    queue = Queue(1)
+
+    def classes(call, *args, **kwargs):
+        with pytest.raises((Empty, Full)) as caught:
+            call(*args, **kwargs)
+        return [kind for kind in (Empty, Full, RayTaskError) if isinstance(caught.value, kind)]
+
+    assert classes(queue.get_nowait) == [Empty]
+    assert classes(queue.get, timeout=0.01) == [Empty, RayTaskError]
+    assert classes(queue.get_nowait_batch, 1) == [Empty, RayTaskError]
+    queue.put(1)
+    assert classes(queue.put_nowait, 2) == [Full]
+    assert classes(queue.put, 2, timeout=0.01) == [Full, RayTaskError]
+    assert classes(queue.put_nowait_batch, [2]) == [Full, RayTaskError]
+
+
+def test_a_reference_is_made_from_the_id_of_one_that_this_process_holds():
+    same, odd = tg.remote(lambda value: value), Odd.remote()
+    for id_of in (lambda ref: bytes.fromhex(ref.hex()), tg.ObjectRef.binary):
+        for ref in (tg.put(7), same.remote(7), odd.attribute.remote("count")):
+            made = tg.ObjectRef(id_of(ref))
+            assert made == ref and hash(made) == hash(ref)
+            assert tg.get([made, same.remote(made)]) == [7, 7]
+    unknown = tg.ObjectRef(b"a" * 28)
+    assert unknown == tg.ObjectRef(unknown.binary())
+    with pytest.raises(ValueError, match="no reference in this process"):
+        tg.get(unknown)
+    with pytest.raises(ValueError, match="too short"):
+        tg.ObjectRef(b"abc")
+
+
+def test_an_unknown_entry_of_a_runtime_env_is_only_warned_about():
+    with pytest.warns(TidegateWarning, match="'MY_MODE' has no effect"):
+        assert tg.get(tg.remote(runtime_env={"MY_MODE": "1"})(lambda: 1).remote()) == 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
+import warnings
 from collections.abc import Collection, Mapping
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from tidegate._names import suggest
 from tidegate._sizes import parse_size
 from tidegate.engine.specs import UNIT, RuntimeEnv, Selector
+from tidegate.exceptions import TidegateWarning
 
 _HAVE_OWN_OPTION = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 _PLAIN_ENTRIES = ("env_vars", "py_modules", "working_dir")
@@ -155,8 +157,20 @@ def bundle(value: Any, name: str) -> dict[str, float]:
     }
 
 
+def _unknown_entry(key: Any) -> None:
+    """Ray lets any name pass, for its plug-ins, and programs rely on that. A typo is refused."""
+    import difflib
+
+    if difflib.get_close_matches(str(key), RUNTIME_ENV_KEYS):
+        known_names([key], RUNTIME_ENV_KEYS, "runtime_env")
+    text = f"runtime_env's entry {key!r} has no effect. For a variable, put it under 'env_vars'."
+    warnings.warn(text, TidegateWarning, stacklevel=3)
+
+
 def runtime_env(value: Any) -> RuntimeEnv:
-    known_names(mapping(value, "runtime_env"), RUNTIME_ENV_KEYS, "runtime_env")
+    for key in mapping(value, "runtime_env"):
+        if key not in RUNTIME_ENV_KEYS:
+            _unknown_entry(key)
     for_ray = {key: value[key] for key in _PICKLED_ENTRIES if value.get(key) is not None}
     env_vars = strings(value.get("env_vars") or {}, "runtime_env['env_vars']")
     for key, item in env_vars.items():

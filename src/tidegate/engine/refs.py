@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
+from weakref import WeakValueDictionary
 
 from tidegate import _doubts
 from tidegate.engine.ids import TaskID
@@ -14,14 +17,49 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
+_SHORTEST_ID_BYTES = 8
 
-class ObjectRef(Generic[T_co]):
-    """A value that exists, or will. It is freed when its last reference anywhere is gone."""
+_by_id: WeakValueDictionary[bytes, ObjectRef[Any]] = WeakValueDictionary()
 
-    __slots__ = ()
 
-    def __init__(self, id_bytes: bytes = b"") -> None:
-        raise TypeError("An ObjectRef cannot be made from its id. Pickle the reference instead.")
+class _FindsById(type):
+    """Makes `ObjectRef(id)` return a reference that exists."""
+
+    def __init__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> None:
+        if any(isinstance(base, _FindsById) for base in bases):
+            cls.__class__ = _MakesAsUsual
+
+    def __call__(cls, id_bytes: bytes) -> Any:
+        if not isinstance(id_bytes, bytes):
+            raise TypeError(
+                f"ObjectRef() takes what a reference's binary() gave, not {id_bytes!r}."
+            )
+        if id_bytes not in _by_id:  # It may be from `hex`. A table of all would slow every call.
+            for each in gc.get_objects():
+                if issubclass(type(each), ObjectRef):
+                    with contextlib.suppress(AttributeError):  # Another thread is making it.
+                        each.binary()
+        if (found := _by_id.get(id_bytes)) is not None:
+            return found
+        if 0 < len(id_bytes) < _SHORTEST_ID_BYTES:
+            raise ValueError(f"{id_bytes!r} is too short for what a reference's binary() gives.")
+        return _Placeholder(TaskID(id_bytes))
+
+
+class _MakesAsUsual(_FindsById):
+    __call__ = type.__call__
+
+
+class ObjectRef(Generic[T_co], metaclass=_FindsById):
+    """A value that exists, or will. It is freed when its last reference anywhere is gone.
+
+    As on Ray, `ObjectRef(ref.binary())` has the value only in a process that holds `ref`.
+    """
+
+    __slots__ = ("__weakref__",)
+
+    def __init__(self, id_bytes: bytes) -> None:
+        raise NotImplementedError
 
     def hex(self) -> str:
         """Return the object's id, which is the same in every process."""
@@ -29,7 +67,9 @@ class ObjectRef(Generic[T_co]):
 
     def binary(self) -> bytes:
         """Return the object's id as bytes."""
-        return bytes.fromhex(self.hex())
+        id_bytes = bytes.fromhex(self.hex())
+        _by_id[id_bytes] = self
+        return id_bytes
 
     def future(self) -> Future[T_co]:
         """Return a `concurrent.futures.Future` for the value."""
@@ -102,6 +142,9 @@ class _Placeholder(ObjectRef[Any]):
     def hex(self) -> str:
         return self._id.hex()
 
+    def binary(self) -> bytes:
+        return self._id.binary()
+
     def task_id(self) -> TaskID:
         return self._id
 
@@ -116,7 +159,10 @@ class _Placeholder(ObjectRef[Any]):
 
     def __getattr__(self, name: str) -> NoReturn:
         if name in ("table", "key", "ray_session"):  # What an engine asks of its own references.
-            raise ValueError(f"{self!r} is from nil() or from_random(), and never has a value.")
+            raise ValueError(
+                f"{self!r} never has a value: it is from nil() or from_random(), or from an id "
+                "that no reference in this process has. Pass the reference itself, not its id."
+            )
         raise AttributeError(name)
 
 

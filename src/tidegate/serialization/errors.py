@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
@@ -13,6 +14,7 @@ from tidegate.engine.specs import RetryOn
 from tidegate.exceptions import (
     RayError,
     RayTaskError,
+    TaskCancelledError,
     UnserializableException,
     _build_exception,
     _exception_state,
@@ -39,12 +41,23 @@ def pack_error(error: BaseException, name: str, dumps: _Dumps) -> tuple[str, byt
     frames = _users_frames(error)
     text = "".join(traceback.format_exception(type(error), error, frames))
     cause = error.cause if isinstance(error, RayTaskError) else error
+    if frames is not None and _is_own_cancel(error, frames):
+        cause = TaskCancelledError(f"{name}() raised asyncio.CancelledError.")
     parts = name, text, os.getpid(), _dump_cause(cause, dumps)
     text = with_summary(text, cause)
     try:
         return text, pickle.dumps((*parts, tblib.Traceback(frames).to_dict() if frames else None))
     except RecursionError:  # Too deep to send as frames. The text has them all.
         return text, pickle.dumps((*parts, None))
+
+
+def _is_own_cancel(error: BaseException, frames: TracebackType) -> bool:
+    """As on Ray, an async call that ends in `asyncio.CancelledError` counts as cancelled."""
+    import inspect
+
+    asyncio = sys.modules.get("asyncio")
+    is_async = frames.tb_frame.f_code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
+    return bool(is_async and asyncio and isinstance(error, asyncio.CancelledError))
 
 
 def unpack_error(payload: bytes, loads: Callable[[bytes], Any] = pickle.loads) -> RayTaskError:

@@ -10,7 +10,7 @@ from tidegate.api import checks
 from tidegate.api.actors import kill
 from tidegate.api.objects import get, wait
 from tidegate.api.remote import remote
-from tidegate.exceptions import ActorDiedError
+from tidegate.exceptions import ActorDiedError, _in_task
 from tidegate.util._queue_actor import QueueActor
 from tidegate.util._queue_calls import Calls
 
@@ -59,12 +59,12 @@ class Queue:
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
         """Add an item. Raise `Full` if no room comes within `timeout` seconds."""
         if not self._calls.call(self._live(), "put", _timeout_s(block, timeout), item):
-            raise Full(f"The queue holds its {self.maxsize} items.")
+            raise _error(Full(f"The queue holds its {self.maxsize} items."), "put", block)
 
     async def put_async(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
         """Do as `put` does, in a coroutine."""
         if not await self._calls.call_async(self._live(), "put", _timeout_s(block, timeout), item):
-            raise Full(f"The queue holds its {self.maxsize} items.")
+            raise _error(Full(f"The queue holds its {self.maxsize} items."), "put", block)
 
     # Once a getter has its answer it calls nothing, since Ctrl-C can land in any call.
 
@@ -72,13 +72,13 @@ class Queue:
         """Take the oldest item. Raise `Empty` if none comes within `timeout` seconds."""
         if taken := self._calls.call(self._live(), "get", _timeout_s(block, timeout)):
             return taken.items[0]
-        raise Empty("The queue is empty.")
+        raise _error(Empty("The queue is empty."), "get", block)
 
     async def get_async(self, block: bool = True, timeout: float | None = None) -> Any:
         """Do as `get` does, in a coroutine."""
         if taken := await self._calls.call_async(self._live(), "get", _timeout_s(block, timeout)):
             return taken.items[0]
-        raise Empty("The queue is empty.")
+        raise _error(Empty("The queue is empty."), "get", block)
 
     def put_nowait(self, item: Any) -> None:
         """Add an item, or raise `Full` at once."""
@@ -91,13 +91,14 @@ class Queue:
     def put_nowait_batch(self, items: Iterable[Any]) -> None:
         """Add all of the items, or none."""
         if not self._calls.call(self._live(), "put_all", items := list(items)):
-            raise Full(f"{len(items)} more items do not fit a queue of {self.maxsize}.")
+            full = Full(f"{len(items)} more items do not fit a queue of {self.maxsize}.")
+            raise _error(full, "put_nowait_batch")
 
     def get_nowait_batch(self, num_items: int) -> list[Any]:
         """Take that many items, or none."""
         if taken := self._calls.call(self._live(), "get_all", checks.count(num_items, "num_items")):
             return taken.items  # type: ignore[no-any-return]
-        raise Empty(f"The queue has fewer than {num_items} items.")
+        raise _error(Empty(f"The queue has fewer than {num_items} items."), "get_nowait_batch")
 
     def shutdown(self, force: bool = False, grace_period_s: float = 5) -> None:
         """End the actor: at once with `force`, or else after the calls made so far."""
@@ -116,3 +117,8 @@ class Queue:
 
 def _timeout_s(block: bool, timeout: float | None) -> float | None:
     return 0 if not block else None if timeout is None else checks.timeout(timeout)
+
+
+def _error(error: Exception, method: str, is_actors: bool = True) -> Exception:
+    """On Ray, that of a timeout or a batch comes from the actor, and so is a `RayTaskError` too."""
+    return _in_task(error, f"Queue.{method}") if is_actors else error
