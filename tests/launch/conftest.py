@@ -30,6 +30,7 @@ def site(_site):
     """Three idle nodes and an empty home. The test fails if it leaves anything on any host."""
     _site.await_idle_nodes()
     yield _site
+    print(_site.unread_output())
     try:
         _site.await_clean()
     finally:

@@ -41,6 +41,7 @@ class Site:
         self.folder = Path(tempfile.mkdtemp(prefix="site", dir="/tmp"))
         self.home = self.folder / "home"
         self.home.mkdir()
+        self._started = []
         _configure(self.folder, slurm_settings)
         dropped = ("RAY_", "TIDEGATE_", "SLURM", "XDG_", "SSH_", MARK)
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
@@ -84,12 +85,23 @@ class Site:
             "stdout": subprocess.PIPE,
             "stderr": subprocess.STDOUT,
         }
-        return subprocess.Popen(
+        process = subprocess.Popen(
             [*enter, "env", f"--chdir={cwd or self.home}", *words],
             env=self.env | (env or {}),
             text=True,
             **pipes | popen,
         )
+        self._started.append(process)
+        return process
+
+    def unread_output(self):
+        """Return what commands and jobs have printed unseen, which explains a failed test."""
+        found = [path.read_text(errors="replace") for path in self.home.rglob("log")]
+        for pipe in (each.stdout for each in self._started if each.stdout):
+            if not pipe.closed and select.select([pipe], [], [], 0)[0]:
+                found.append(os.read(pipe.fileno(), 1 << 16).decode(errors="replace"))
+        self._started.clear()
+        return "\n".join(found)
 
     def run(self, command, status=0, timeout_s=150, **options):
         process = self.start(command, **options)
