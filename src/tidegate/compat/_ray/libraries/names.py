@@ -44,6 +44,9 @@ AFTER_IMPORT = {
         f"{_HERE}.pools:make_preemptible"
     ),
     "ray.train.v2._internal.execution.controller.controller": f"{_HERE}.train:poll_often",
+    "ray.train.v2._internal.execution.controller.placement_group_cleaner": (
+        f"{_HERE}.train:stop_cleaner_at_once"
+    ),
     "ray.train.v2._internal.execution.scaling_policy.elastic": (
         f"{_HERE}.train:leave_out_lost_nodes"
     ),

@@ -1,4 +1,4 @@
-"""Takes two waits out of Train's controller."""
+"""Takes waits out of Train's controller."""
 
 from __future__ import annotations
 
@@ -14,6 +14,21 @@ def poll_often(module: Any) -> None:
     """The controller takes one report from each worker at each poll, and `report` waits for that.
     So at Ray's pace an epoch takes 2 s at least, as does noticing a death or the end."""
     module.DEFAULT_HEALTH_CHECK_INTERVAL_S = _POLL_EVERY_S
+
+
+def stop_cleaner_at_once(module: Any) -> None:
+    """Each run ends by waiting up to a second for a thread that is blocked on a queue of groups."""
+    cleaner = module.PlacementGroupCleaner
+    stop = cleaner.stop
+
+    @functools.wraps(stop)
+    def wake_and_stop(self: Any) -> Any:
+        if hasattr(self, "_pg_queue"):
+            self._stop_event.set()
+            self._pg_queue.put(module.PlacementGroup.empty())
+        return stop(self)
+
+    cleaner.stop = wake_and_stop
 
 
 def leave_out_lost_nodes(module: Any) -> None:
