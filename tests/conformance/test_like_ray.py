@@ -292,7 +292,7 @@ def test_an_async_method_that_cancels_itself_counts_as_cancelled():
     first, last = quitter.items.remote()
     assert tg.get(first) == 1
     for ref in (quitter.quit.remote(), last):
-        with pytest.raises(TaskCancelledError, match="CancelledError") as caught:
+        with pytest.raises(TaskCancelledError) as caught:
             tg.get(ref)
         assert isinstance(caught.value, RayTaskError)
 

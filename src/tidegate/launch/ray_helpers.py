@@ -17,6 +17,7 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
+import ray
 from ray._private import ray_constants, services
 from ray._private.node import Node
 
@@ -52,7 +53,7 @@ def _run_script(commands: Connection) -> None:
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-class QuickNode(Node):
+class QuickNode(Node):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._log_monitor, self.env_agent = Helper(), Helper()
         self._start_process = services.start_ray_process
@@ -104,8 +105,6 @@ class QuickNode(Node):
 
 def _note_no_dashboard_agent(node: Any) -> None:
     """A newer raylet waits for that agent's ports. It has none, as in a minimal install."""
-    from ray import _raylet
-
     for kind in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
-        if name := getattr(_raylet, f"{kind}_PORT_NAME", None):
-            _raylet.persist_port(node.get_session_dir_path(), node._node_id, name, -1)
+        if name := getattr(ray._raylet, f"{kind}_PORT_NAME", None):
+            ray._raylet.persist_port(node.get_session_dir_path(), node._node_id, name, -1)
