@@ -62,9 +62,17 @@ def _soft_limit(kind: int) -> float:
 
 
 def prefault(address: int, size_bytes: int) -> None:
-    """Map a range's pages in one call. Before Linux 5.14 that fails, and they come one by one."""
-    start = address - address % PAGE_BYTES
-    libc.madvise(start, address + size_bytes - start, _MADV_POPULATE_WRITE)
+    """Map the pages of a range that is about to be overwritten, in one call.
+
+    For pages that are mapped already, that call takes as long as copying does. So both ends are
+    written to first, to see whether that faults. Before Linux 5.14 pages come one by one.
+    """
+    faults = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    for end in (address, address + size_bytes - 1):
+        ctypes.memset(end, 0, 1)
+    if resource.getrusage(resource.RUSAGE_THREAD).ru_minflt != faults:
+        start = address - address % PAGE_BYTES
+        libc.madvise(start, address + size_bytes - start, _MADV_POPULATE_WRITE)
 
 
 def discard_pages(mapping: mmap.mmap, offset: int, size_bytes: int) -> None:
