@@ -12,6 +12,7 @@ import operator
 import pickle
 import struct
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, NoReturn
 
 import msgspec
@@ -24,6 +25,7 @@ ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
 _PLAIN = ATOMS | {tuple, list, dict, set, frozenset}
 _MAX_PLAIN_BYTES = 2 * KIB
+_NAMED = type, FunctionType
 _HEADER = struct.Struct("<cI")
 _decode_layout = msgspec.msgpack.Decoder(tuple[list[int], list[str | None]]).decode
 
@@ -65,10 +67,7 @@ class OnlyPlain(pickle.Pickler):
 class PlainPickler(list[bytes]):
     """For many small values in a row, on one thread. A pickler costs more to make than to use."""
 
-    def write(self, data: bytes) -> None:
-        if self or len(data) >= LARGE_BYTES:  # So that a large value is not pickled whole, twice.
-            raise OverflowError
-        self.append(data)
+    write = list.append
 
     def __init__(self) -> None:
         self._renew()
@@ -77,21 +76,25 @@ class PlainPickler(list[bytes]):
         pickler = OnlyPlain(self, 5)
         self._dump, self._forget = pickler.dump, pickler.clear_memo
 
-    def dumps(self, value: Any) -> bytes | None:
-        """Return None if it has other types in it, or is large."""
+    def dumps(self, value: Any) -> Packed | None:
+        """Return None if it has other types in it."""
         if type(value) not in _PLAIN:
             return None
         try:
             self._dump(value)
-        except (TypeError, RecursionError, OverflowError):
-            self[:] = [b""]
-        else:
-            if len(self[0]) < _MAX_PLAIN_BYTES:
+            if len(self[0]) < _MAX_PLAIN_BYTES and len(self) == 1:
                 self._forget()
                 return self.pop()
-        pickled = self.pop()
+            pickled: Packed | None = _bare(b"".join(self))
+        except (TypeError, RecursionError):
+            pickled = None
+        self.clear()
         self._renew()  # Its memo has grown, and would be slow to clear.
-        return pickled or None
+        return pickled
+
+
+def _bare(data: bytes) -> Packed:
+    return data if len(data) < LARGE_BYTES else Parcel(data, [], [])
 
 
 class Packer:
@@ -99,11 +102,12 @@ class Packer:
 
     def __init__(self, pickler: type) -> None:
         self._pickler = _attaching(pickler)
+        self.by_name: dict[int, object] = {}
+        """Libraries' classes and functions that need nothing of ours. A frame has a dozen."""
 
     def pack(self, value: Any) -> Packed:
         if type(value) in ATOMS:
-            data = pickle.dumps(value, 5)
-            return data if len(data) < LARGE_BYTES else Parcel(data, [], [])
+            return _bare(pickle.dumps(value, 5))
         file, collector = io.BytesIO(), _Collector(self)
         pickler = self._pickler(file, 5, collector.take)
         pickler.collector = collector
@@ -149,13 +153,18 @@ def _attaching(base: Any) -> Any:
     def reducer_override(pickler: Any, obj: Any) -> Any:
         collector, kind = pickler.collector, type(obj)
         packer = collector.packer
+        if id(obj) in packer.by_name:
+            return NotImplemented
         if (reduced := packer.reduce(obj)) is not None:
             return reduced
         if (attachment := packer.attachment_for(obj)) is not None:
             return collector.attach(attachment)
         if kind.__name__ == "ndarray" and kind.__module__ == "numpy" and not obj.flags.writeable:
             return obj.__reduce_ex__(4)  # Or its copy would be read-only too.
-        return base.reducer_override(pickler, obj)
+        reduced = base.reducer_override(pickler, obj)
+        if reduced is NotImplemented and issubclass(kind, _NAMED):
+            packer.by_name[id(obj)] = obj
+        return reduced
 
     return type("AttachingPickler", (base,), {"reducer_override": reducer_override})
 
