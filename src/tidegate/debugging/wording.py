@@ -79,6 +79,7 @@ def unknown_id(text: str) -> ValueError:
     )
 
 
-def describe_timeout(who: str, pid: int, timeout_s: float, stack: str) -> str:
+def describe_timeout(who: str, pid: int, timeout_s: float | None, stack: str) -> str:
     where = f"It was at (most recent call last):\n{stack}" if stack else "It gave no stack."
-    return f"{who} (pid {pid}) ran for its timeout_s of {timeout_s:g} s, and was stopped. {where}"
+    limit = "" if timeout_s is None else f" of {timeout_s:g} s"
+    return f"{who} (pid {pid}) ran for its timeout_s{limit}, and was stopped. {where}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 from tidegate.engine.records import Explanation
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
         Snapshot,
         TrainingRecord,
     )
+
+T = TypeVar("T")
 
 Submit = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 """Starts one call. Returns a reference, a list of them, a generator or None, by `num_returns`."""
@@ -195,6 +197,11 @@ class Engine(Protocol):
     def current_actor(self) -> tuple[ActorClient, bytes] | None: ...
 
     def exit_actor(self) -> NoReturn: ...
+
+    def run_timed(
+        self, name: str, timeout_s: float, function: Callable[..., T], args: tuple[Any, ...]
+    ) -> T:
+        """In an actor's call: run it as a task with `timeout_s`. The actor ends if it is late."""
 
     # Placement groups and scaling
 

@@ -114,7 +114,7 @@ class TaskRecord(Struct, frozen=True):
 
 
 BATCH_FUNCTION = "tidegate_batch"
-BATCH_ACTORS = frozenset({"PoolProcess", "LoopProcess", "FarJournals"})
+BATCH_ACTORS = frozenset({"PoolProcess", "InstanceProcess", "LoopProcess", "FarJournals"})
 """The function, on Ray, and the classes whose calls are a map's batches, or serve those."""
 
 

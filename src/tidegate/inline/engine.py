@@ -258,6 +258,11 @@ class InlineEngine:
             raise TypeError("exit_actor() can be called only inside an actor.")
         actor.exit()
 
+    def run_timed(
+        self, name: str, timeout_s: float, function: Callable[..., Any], args: tuple[Any, ...]
+    ) -> Any:
+        return function(*args)
+
     # Placement groups
 
     def create_group(self, spec: specs.GroupSpec) -> str:

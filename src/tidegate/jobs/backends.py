@@ -1,22 +1,18 @@
-"""Where batches run: as tasks, or in the actors of a pool."""
+"""Where batches run: what all such places have in common, and tasks."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
 import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
 from tidegate._bounded import cached
 from tidegate.api import options as opts
-from tidegate.api.actors import kill
-from tidegate.api.remote import remote
 from tidegate.engine.protocol import Code, Engine, Submit
 from tidegate.engine.refs import ObjectRef
 from tidegate.engine.specs import (
@@ -28,51 +24,91 @@ from tidegate.engine.specs import (
     to_amounts,
     to_demand,
 )
-from tidegate.exceptions import RayActorError, RayError
-from tidegate.jobs import packing, ray_memory, worker
+from tidegate.jobs import ray_memory, worker
 from tidegate.jobs.calls import Batch
 from tidegate.jobs.journal import MAX_CALLS
-from tidegate.jobs.messages import Order, Reply, for_the_engine, managers_authkey
-from tidegate.jobs.submitting import name_of
+from tidegate.jobs.messages import Order, Reply, for_the_engine
 
 _LOOK_EVERY_S, _MAX_LOOK_GAP_S = 0.25, 5.0
 _MAX_BINDINGS = 256
 
-POOL_OPTIONS = tuple(name for name in opts.ACTOR if name in opts.TASK and name != "name")
-
-_PoolProcess: Any = remote(num_cpus=0)(worker.PoolProcess)
-_widths: dict[object, tuple[int, float]] = {}
+Outcome = Reply | BaseException
 
 
-class Lanes(Protocol):
+def _ignore(*_: object) -> None:
+    pass
+
+
+class Lanes:
     """Once a runner has them, only its thread calls these."""
 
     width: int
     """How many calls can run at once."""
-    max_retries: int
-    retry_on: RetryOn
-    learns_memory: bool
+    max_retries = 0
+    retry_on: RetryOn = False
+    engine_retries = True
+    """Whether the engine runs a batch of one call again when its worker dies."""
+    learns_memory = False
     """Each reply should have its worker's peak."""
-    on_room: Callable[[], object]
-    """Called, on any thread, when there is new room other than by a batch's end."""
+    tick_s: float | None = None
+    """`flush` is called at least so often."""
+
+    def __init__(self) -> None:
+        self.post: Callable[[Callable[[], object]], object]
+        """Any thread may call this, to have the runner's take a step and then look for room."""
+        self.end: Callable[[Batch, Outcome], object]
+        self.detach()
+
+    def detach(self) -> None:
+        self.post = self.end = _ignore
+
+    def open(self) -> None:
+        """The map begins. This alone is called on its reader's thread."""
 
     def room(self) -> int:
         """Return how many calls a batch may have that starts now."""
+        raise NotImplementedError
 
     def start(self, batch: Batch, order: Order, refs: list[ObjectRef[Any]]) -> None:
-        """Set the batch's `ref` and `lane`."""
+        """Set the batch's `lane` and `ref`, and see that `end` is called for it."""
+        raise NotImplementedError
 
-    def finish(self, batch: Batch, outcome: Reply | BaseException) -> None: ...
+    def flush(self) -> None:
+        """All that can start for now has been given to `start`."""
+
+    def finish(self, batch: Batch, outcome: Outcome) -> None:
+        raise NotImplementedError
 
     def is_blameless(self, batch: Batch, error: BaseException) -> bool:
         """Say whether a batch that has failed, and that no journal knows, runs again for free."""
+        return False
 
     def cause(self, batch: Batch, error: BaseException) -> BaseException:
         """Return what the engine's error for a batch means for its call."""
+        return error
 
-    def interrupt(self, batch: Batch, force: bool) -> None: ...
+    def interrupt(self, batch: Batch, force: bool) -> None:
+        raise NotImplementedError
 
-    def close(self, at_once: bool) -> None: ...
+    def close(self, at_once: bool) -> None:
+        raise NotImplementedError
+
+    def _after(
+        self, ref: ObjectRef[Any], step: Callable[[Any, BaseException | None], object]
+    ) -> None:
+        """Have the runner's thread call `step` with the reference's value and error."""
+
+        def take(done: Future[Any]) -> None:
+            error = Future.exception(done)
+            step(Future.result(done) if error is None else None, error)
+
+        ref.future().add_done_callback(lambda done: self.post(functools.partial(take, done)))
+
+    def _end_with(self, ref: ObjectRef[Any], batch: Batch) -> None:
+        batch.ref = ref
+        self._after(
+            ref, lambda parts, error: self.end(batch, Reply(*parts) if error is None else error)
+        )
 
 
 def capacity(engine: Engine, demand: Demand) -> tuple[int, int, int]:
@@ -115,7 +151,7 @@ def _in_stage(spec: TaskSpec, stage: str) -> TaskSpec:
     return replace(spec, needs=replace(spec.needs, runtime_env=marked))
 
 
-class TaskLanes:
+class TaskLanes(Lanes):
     """Each batch is a task with the user's options, named after the user's function."""
 
     def __init__(
@@ -132,6 +168,7 @@ class TaskLanes:
         If `is_elastic`, more are sent whenever there is room, as when calls lend out their CPUs.
         The workers of a `stage` run nothing else, so no other work's timeout or crash ends them.
         """
+        super().__init__()
         self._engine, self._limit, self._is_elastic = engine, limit, is_elastic
         self._name, self._depth = options.get("name"), 2 if queues else 1
         self._spec, self.retry_on = opts.task_spec("run_batch", False, options)
@@ -143,19 +180,12 @@ class TaskLanes:
         self._bindings: dict[object, Submit] = {}
         self.learns_memory = ray_memory.can_learn(engine, self._spec.needs)
         self._memory = self.learns_memory and ray_memory.LearnedMemory(engine, self._spec.needs)
-        self.on_room: Callable[[], object] = bool
         self._open, self._spreads = 0, False
         self.width = self._max_open = limit or 0
         self._look_at = math.inf
-        if limit is None and not self._recall():
+        if limit is None:
             self._look()
         self._binding(self._spec.name, 0)  # So that the engine refuses bad options here.
-
-    def _recall(self) -> bool:
-        """Short maps in a row need not each ask how large the cluster is."""
-        width, look_at = _widths.get((id(self._engine), self._spec.needs.demand), (0, 0.0))
-        self.width, self._max_open, self._look_at = width, self._depth * width, look_at
-        return not self._is_elastic and self._engine.name != "ray" and time.monotonic() < look_at
 
     def _look(self) -> None:
         demand, began = self._spec.needs.demand, time.monotonic()
@@ -170,8 +200,6 @@ class TaskLanes:
             0 if beyond else min(100 * (now - began), _MAX_LOOK_GAP_S)
         )  # A hundredth of our time.
         self._look_at = now + max(_LOOK_EVERY_S, gap_s)
-        _widths.clear()
-        _widths[id(self._engine), demand] = self.width, now + _LOOK_EVERY_S / 5
 
     def room(self) -> int:
         if self._open >= self._max_open and time.monotonic() >= self._look_at:
@@ -200,126 +228,17 @@ class TaskLanes:
         most = self.max_retries
         left = most if most < 0 else max(0, most - batch.calls[0].retries)
         submit = self._binding(self._name or order.name, left if batch.is_single else 0)
-        batch.ref, batch.lane = submit((for_the_engine(order), *refs), {}), None
+        self._end_with(submit((for_the_engine(order), *refs), {}), batch)
         self._open += 1
 
-    def finish(self, batch: Batch, outcome: Reply | BaseException) -> None:
+    def finish(self, batch: Batch, outcome: Outcome) -> None:
         self._open -= 1
         if self._memory and isinstance(outcome, Reply):
             self._memory.note_peak(outcome.peak_bytes)
 
-    def is_blameless(self, batch: Batch, error: BaseException) -> bool:
-        return False
-
-    def cause(self, batch: Batch, error: BaseException) -> BaseException:
-        return error
-
     def interrupt(self, batch: Batch, force: bool) -> None:
+        assert batch.ref is not None
         self._engine.cancel(batch.ref, force, True)
 
     def close(self, at_once: bool) -> None:
         self._bindings.clear()
-
-
-class _Process:
-    def __init__(self, actor: Any, calls_left: float) -> None:
-        self.actor, self.calls_left = actor, calls_left
-        self.ready_ref: ObjectRef[bytes | None] = actor.ready.remote()
-        self.ready: Future[bytes | None] = self.ready_ref.future()
-        self.is_busy = self.has_journal = False
-
-
-class ActorLanes:
-    """A fixed number of processes. One that dies or is used up is replaced."""
-
-    learns_memory = False
-
-    max_retries = 0
-    retry_on: RetryOn = False
-
-    def __init__(
-        self,
-        engine: Engine,
-        options: opts.Options,
-        count: int,
-        initializer: Callable[[], object] | None,
-        max_calls: int | None,
-    ) -> None:
-        self._engine, self.width, self._numbers = engine, count, itertools.count(1)
-        self._class = _PoolProcess.options(**options)
-        self._name, self._max_calls = name_of(initializer), max_calls or math.inf
-        self._initializer = None
-        if initializer is not None:
-            self._initializer = packing.ship(
-                packing.InputPacker(engine, True, True), initializer, self._name
-            )
-        self.initializer_has_failed = False
-        self.on_room: Callable[[], object] = bool
-        demand = self._class._spec.needs.demand
-        self._fitting = min(count, max(1, capacity(engine, demand)[1])) if demand else count
-        self._processes = [self._new_process() for _ in range(count)]
-
-    def _new_process(self) -> _Process:
-        shipped = self._initializer
-        refs = shipped.refs if shipped else ()
-        number, ref_ids = next(self._numbers), [ref.hex() for ref in refs]
-        actor = self._class.remote(number, managers_authkey(), self._name, shipped, ref_ids, *refs)
-        process = _Process(actor, self._max_calls)
-        process.ready.add_done_callback(lambda _: self.on_room())
-        return process
-
-    def wait_until_ready(self) -> None:
-        """Wait for as many as the cluster has room for. Raise what the initializer raised."""
-        refs = [process.ready_ref for process in self._processes]
-        ready, _ = self._engine.wait(refs, self._fitting, None, True)
-        for record in filter(None, self._engine.get(ready, None)):
-            raise packing.load_error(record)
-
-    def _idle(self) -> _Process | None:
-        return next((p for p in self._processes if not p.is_busy and p.ready.done()), None)
-
-    def room(self) -> int:
-        process = self._idle()
-        return 0 if process is None else int(min(MAX_CALLS, process.calls_left))
-
-    def start(self, batch: Batch, order: Order, refs: list[ObjectRef[Any]]) -> None:
-        process = batch.lane = self._idle()
-        assert process is not None
-        # A batch that the engine sent again would repeat its finished calls.
-        again = {} if batch.is_single else {"max_task_retries": 0}
-        batch.ref = process.actor.run.options(name=order.name, **again).remote(
-            for_the_engine(order), *refs
-        )
-        process.is_busy = True
-        self._processes.remove(process)
-        self._processes.append(process)  # So that they take turns.
-
-    def finish(self, batch: Batch, outcome: Reply | BaseException) -> None:
-        process = batch.lane
-        process.is_busy = False
-        if isinstance(outcome, Reply):
-            process.calls_left -= len(outcome.records)
-            process.has_journal = outcome.node_without_journals is None
-            self.initializer_has_failed |= not process.ready.exception() and bool(
-                process.ready.result()
-            )
-        if process.calls_left <= 0 or isinstance(outcome, RayActorError):
-            self._processes.remove(process)
-            self._processes.append(self._new_process())
-
-    def is_blameless(self, batch: Batch, error: BaseException) -> bool:
-        return isinstance(error, RayActorError) and batch.lane.has_journal  # It had not begun.
-
-    def cause(self, batch: Batch, error: BaseException) -> BaseException:
-        return error
-
-    def interrupt(self, batch: Batch, force: bool) -> None:
-        kill(batch.lane.actor)
-
-    def close(self, at_once: bool) -> None:
-        """An actor whose last handle goes ends in good order, and flushes its files."""
-        processes, self._processes = self._processes, []
-        for process in processes:
-            if at_once or not process.ready.done():
-                with contextlib.suppress(RayError):
-                    kill(process.actor)

@@ -163,8 +163,8 @@ class Span(Call):
 
 
 class Batch:
-    ref: ObjectRef[Any]
-    lane: Any
+    ref: ObjectRef[Any] | None = None
+    lane: Any = None
 
     def __init__(self, ticket: Ticket, calls: list[Call], sent_at: float) -> None:
         self.ticket, self.work, self.sent_at = ticket, calls[0].work, sent_at
@@ -172,7 +172,7 @@ class Batch:
         """Those that are neither finished nor taken back."""
         self.first_index = calls[0].index
         self.is_single = len(calls) == 1 == calls[0].count and not self.work.is_paced
-        """The engine then retries it by itself, as any task."""
+        """As a task, it is then retried by the engine."""
         self.finished = 0
         self.is_sealed = self.work.lists is not None or self.work.is_paced
 

@@ -1,11 +1,16 @@
-"""Where a map's `async` calls run: many at once, in a few actors."""
+"""Where a map's `async` calls run: many at once, in a few actors.
+
+Each is a batch of its own. Those that start together share one call of their actor, and those that
+end together share one reply, since a call for each would cost more than a request to a server does.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
+import itertools
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from tidegate.api import options as opts
@@ -13,14 +18,9 @@ from tidegate.api.actors import kill
 from tidegate.api.remote import remote
 from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef
-from tidegate.exceptions import (
-    OutOfMemoryError,
-    RayActorError,
-    RayError,
-    TaskTimeoutError,
-    WorkerCrashedError,
-)
-from tidegate.jobs.backends import POOL_OPTIONS, capacity
+from tidegate.exceptions import RayActorError, RayError, TaskTimeoutError
+from tidegate.jobs.actor_lanes import as_a_tasks, for_actors
+from tidegate.jobs.backends import Lanes, Outcome, capacity
 from tidegate.jobs.calls import Batch
 from tidegate.jobs.counting import is_death
 from tidegate.jobs.loop_process import GRACE_S, LoopProcess
@@ -35,58 +35,99 @@ _LoopProcess: Any = remote(num_cpus=0)(LoopProcess)
 class _Process:
     def __init__(self, actor: Any) -> None:
         self.actor = actor
-        self.ready: Future[None] | None = None
-        self.open: set[Batch] = set()
+        self.has_begun = self.is_ready = self.is_asked = False
+        self.open: dict[int, Batch] = {}
+        """By serial."""
+        self.unsent: list[tuple[list[ObjectRef[Any]], Order]] = []
         self.open_at_death = 0
 
-    @property
-    def is_ready(self) -> bool:
-        return self.ready is not None and self.ready.done()
 
-
-class LoopLanes:
+class LoopLanes(Lanes):
     """When a process dies, its calls run again half as many at once, until one is alone."""
-
-    learns_memory = False
 
     def __init__(
         self, engine: Engine, options: opts.Options, width: int, max_workers: int | None
     ) -> None:
         if options.get("max_calls"):
             raise ValueError("max_calls cannot go with an async function, whose calls overlap.")
+        super().__init__()
         spec, self.retry_on = opts.task_spec("run", False, options)
         self.max_retries, self._timeout_s = spec.max_retries, spec.timeout_s
         self._engine, self.width, self._name = engine, width, options.get("name")
-        shared = {name: value for name, value in options.items() if name in POOL_OPTIONS}
-        self._class = _LoopProcess.options(**shared, max_concurrency=width + 1)
+        self._class = _LoopProcess.options(**for_actors(options), max_concurrency=2 * width + 3)
         fitting = max(1, capacity(engine, self._class._spec.needs.demand)[0])
         self._count = min(max_workers or fitting, fitting, -(-width // _CALLS_A_PROCESS))
         self._processes: list[_Process] = []
         self._open, self._most = 0, width
         self._suspects: set[int] = set()
-        self.on_room: Callable[[], object] = bool
 
     def _with_room(self) -> _Process | None:
         """Until it has loaded the function it gets one call, or many would start in a burst."""
-        fitting = [p for p in self._processes if len(p.open) < (self._most if p.is_ready else 1)]
-        return min(fitting, key=lambda process: len(process.open), default=None)
+        found = None
+        for each in self._processes:
+            has_room = len(each.open) < (self._most if each.is_ready else 1)
+            if has_room and (found is None or len(each.open) < len(found.open)):
+                found = each
+        return found
 
     def room(self) -> int:
-        has_room = len(self._processes) < self._count or self._with_room() is not None
-        return int(has_room and self._open < self.width)
+        if self._open >= self.width:
+            return 0
+        return int(len(self._processes) < self._count or self._with_room() is not None)
 
     def start(self, batch: Batch, order: Order, refs: list[ObjectRef[Any]]) -> None:
         process = self._with_room()
         if process is None or (process.open and len(self._processes) < self._count):
             process = _Process(self._class.remote(self._timeout_s))
             self._processes.append(process)
-        run = process.actor.run.options(name=self._name or order.name)
-        batch.ref, batch.lane = run.remote(for_the_engine(order), *refs), process
-        process.open.add(batch)
+        batch.lane, process.open[order.ticket.serial] = process, batch
+        process.unsent.append((refs, order))
         self._open += 1
-        if process.ready is None:
-            process.ready = ready = process.actor.ready.remote().future()
-            ready.add_done_callback(lambda _: self.on_room())
+
+    def flush(self) -> None:
+        for process in self._processes[:]:
+            # First, or a call that blocks the loop would keep others' results from being asked for.
+            if process.open and not process.is_asked:
+                process.is_asked = True
+                self._after(process.actor.ended.remote(), functools.partial(self._take, process))
+            unsent, process.unsent = process.unsent, []
+            for refs, together in itertools.groupby(unsent, lambda each: each[0]):
+                self._send(process, [order for _, order in together], refs)
+            if not process.has_begun:
+                process.has_begun = True
+                note = functools.partial(self._note_ready, process)
+                self._after(process.actor.ready.remote(), note)
+
+    def _send(self, process: _Process, orders: list[Order], refs: list[ObjectRef[Any]]) -> None:
+        serials = [order.ticket.serial for order in orders]
+        order = orders[0]._replace(inputs=[each.inputs[0] for each in orders])
+        fail = functools.partial(self._fail, process, serials)
+        try:
+            run = process.actor.run.options(name=self._name or order.name)
+            ref = run.remote(for_the_engine(order), serials, *refs)
+        except Exception as error:  # Such as a store that is full.
+            self.post(functools.partial(fail, None, error))
+            return
+        for serial in serials:
+            process.open[serial].ref = ref
+        self._after(ref, fail)
+
+    def _note_ready(self, process: _Process, *_: object) -> None:
+        process.is_ready = True
+
+    def _take(self, process: _Process, ended: Any, error: BaseException | None) -> None:
+        process.is_asked = False
+        self._fail(process, list(process.open) if error else [], None, error)
+        for serial, *parts in ended or ():
+            if serial in process.open:
+                self.end(process.open[serial], Reply(*parts))
+
+    def _fail(
+        self, process: _Process, serials: list[int], _: object, error: BaseException | None
+    ) -> None:
+        for serial in serials:
+            if error is not None and serial in process.open:
+                self.end(process.open[serial], copy.copy(error))
 
     def is_blameless(self, batch: Batch, error: BaseException) -> bool:
         if not is_death(error):
@@ -97,22 +138,22 @@ class LoopLanes:
             self._processes.remove(process)
             if len(process.open) > 1:
                 self._most = min(self._most, (len(process.open) + 1) // 2)
-                self._suspects.update(each.first_index for each in process.open)
+                self._suspects.update(each.first_index for each in process.open.values())
         return bool(process.open_at_death > 1)
 
     def cause(self, batch: Batch, error: BaseException) -> BaseException:
-        if isinstance(error, OutOfMemoryError) or not isinstance(error, RayActorError):
+        if not isinstance(error, RayActorError):
             return error
         name, timeout_s = batch.work.name, self._timeout_s
-        if timeout_s is not None and time.monotonic() > batch.sent_at + timeout_s + GRACE_S:
+        if timeout_s is not None and time.monotonic() > batch.sent_at + timeout_s + GRACE_S / 2:
             return TaskTimeoutError(
                 f"{name}() blocked its event loop, or could not be cancelled, past its "
                 f"timeout_s={timeout_s:g}. Its stack is printed above."
             )
-        return WorkerCrashedError(f"The process that ran {name}() died: {error}")
+        return as_a_tasks(error, name)
 
-    def finish(self, batch: Batch, outcome: Reply | BaseException) -> None:
-        batch.lane.open.discard(batch)
+    def finish(self, batch: Batch, outcome: Outcome) -> None:
+        del batch.lane.open[batch.ticket.serial]
         self._open -= 1
         if isinstance(outcome, Reply) or batch.lane.open_at_death <= 1:
             self._suspects.discard(batch.first_index)
@@ -122,7 +163,7 @@ class LoopLanes:
     def interrupt(self, batch: Batch, force: bool) -> None:
         if force:
             kill(batch.lane.actor)
-        else:
+        elif batch.ref is not None:
             self._engine.cancel(batch.ref, False, True)
 
     def close(self, at_once: bool) -> None:

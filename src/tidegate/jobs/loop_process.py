@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import faulthandler
+import functools
 import pickle
 import time
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from tidegate.debugging import log_settings
 from tidegate.engine import current
 from tidegate.jobs import worker
 from tidegate.jobs.messages import Order, Reply
+from tidegate.serialization.attachments import Packed
 from tidegate.usercode import process
 
 if TYPE_CHECKING:
@@ -25,7 +27,8 @@ _REARM_EVERY_S = 0.25
 class LoopProcess:
     def __init__(self, timeout_s: float | None) -> None:
         self._timeout_s, self._run = timeout_s, worker.Run()
-        self._has_loaded = asyncio.Event()
+        self._has_loaded, self._has_ended = asyncio.Event(), asyncio.Event()
+        self._ended: list[tuple[Any, ...]] = []
         self._began: dict[int, float] = {}
         """For the calls that are running, the oldest first."""
         self._is_armed = False
@@ -35,19 +38,36 @@ class LoopProcess:
         """Return once the function is loaded, or has failed to."""
         await self._has_loaded.wait()
 
-    async def run(self, sent: Order | bytes, *arguments: Any) -> tuple[Any, ...]:
+    async def run(self, sent: Order | bytes, serials: list[int], *values: Any) -> None:
+        """Run a call for each input, all at once. `ended` gives their replies."""
         order: Order = pickle.loads(sent) if isinstance(sent, bytes) else sent
         run = self._run
-        run.arguments = dict(zip(order.ref_ids, arguments, strict=True))
+        arguments = run.arguments = dict(zip(order.ref_ids, values, strict=True))
         try:
             self._load(order)
         except Exception as error:
-            return tuple(Reply([], False, 0.0, 1, setup_error=run.error_record(error, order.name)))
+            reply = Reply([], False, 0.0, 1, setup_error=run.error_record(error, order.name))
+            for serial in serials:
+                self._note_end(serial, reply)
+            return
         finally:
             self._has_loaded.set()
-        return tuple(await self._call(order))
+        call = functools.partial(self._call, order, arguments, asyncio.current_task())
+        await asyncio.gather(*map(call, serials, order.inputs))
+
+    async def ended(self) -> list[tuple[Any, ...]]:
+        """Wait for a call to end. Return the serial and the reply's parts of each that has."""
+        await self._has_ended.wait()
+        self._has_ended.clear()
+        ended, self._ended = self._ended, []
+        return ended
+
+    def _note_end(self, serial: int, reply: Reply) -> None:
+        self._ended.append((serial, *reply))
+        self._has_ended.set()
 
     async def close(self) -> None:
+        self._has_ended.set()
         if hasattr(self._run.function, "aclose"):
             await self._run.function.aclose()
 
@@ -64,19 +84,22 @@ class LoopProcess:
 
                 self._watched = OverlappingCalls(run.watcher)
 
-    async def _call(self, order: Order) -> Reply:
-        run, serial, watched, read = self._run, order.ticket.serial, self._watched, b""
+    async def _call(
+        self, order: Order, arguments: dict[str, Any], parent: Any, serial: int, sent: Any
+    ) -> None:
+        run, watched, read = self._run, self._watched, b""
+        run.arguments = arguments
         began = self._began[serial] = time.monotonic()
         limit, pause_s, record = asyncio.timeout(self._timeout_s), 0.0, None
         function, meter = worker.metered(order, run.function)
-        load, record_of = run.load_input, run.result_record
+        load, record_of = run.load_input, self._record_of
         if meter is not None:
             load = meter.timed("unpickle_arguments_s", load)
             record_of = meter.timed("pickle_results_s", record_of)
         if not self._is_armed:
             self._arm()
         try:
-            value = load(order.inputs[0])
+            value = load(sent)
             if watched is not None:
                 watched.enter(serial, value)
             try:
@@ -86,8 +109,7 @@ class LoopProcess:
                 read = watched.leave(serial) if watched is not None else b""
             record = record_of(result, order.name, read)
         except BaseException as error:
-            task = asyncio.current_task()
-            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            if isinstance(error, asyncio.CancelledError) and parent.cancelling():
                 raise
             record, pause_s = run.error_record(error, order.name), _backoff.retry_after_s(error)
         finally:
@@ -96,7 +118,13 @@ class LoopProcess:
         is_late = self._timeout_s is not None and (limit.expired() or duration_s > self._timeout_s)
         peak_bytes = worker.peak_bytes(order)
         how = pause_s, is_late, meter.costs if meter else None
-        return Reply([record], False, duration_s, 1, peak_bytes, read, None, None, *how)
+        self._note_end(
+            serial, Reply([record], False, duration_s, 1, peak_bytes, read, None, None, *how)
+        )
+
+    def _record_of(self, result: Any, name: str, read: bytes) -> Packed:
+        plain = self._run.plain.dumps(result) if self._watched is None else None
+        return plain or self._run.result_record(result, name, read)
 
     def _arm(self) -> None:
         """Have a timer in C end this process, if its oldest call cannot be stopped in time."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Generator, Iterable, Sized
-from typing import Any, Literal, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, overload
 
 from tidegate.api import checks
 from tidegate.api.actors import ActorClass
@@ -13,6 +13,10 @@ from tidegate.api.functions import RemoteFunction
 from tidegate.api.lifecycle import engine
 from tidegate.engine import current
 from tidegate.engine.refs import ObjectRef
+
+if TYPE_CHECKING:
+    from tidegate.engine.protocol import Engine
+    from tidegate.jobs.backends import Lanes
 
 T = TypeVar("T")
 X = TypeVar("X")
@@ -135,7 +139,7 @@ def imap(
         options: Those of `@remote`, for each item: `timeout_s`, `cache` and the rest.
     """
     # Before `init`, so that workers which are forked from this process have these modules.
-    from tidegate.jobs import backends, calls, messages, pacing, runner, stream, submitting
+    from tidegate.jobs import calls, messages, pacing, resting, runner, stream, submitting
 
     for name, value in (
         ("ordered", ordered),
@@ -175,30 +179,51 @@ def imap(
     if seed is not None:
         inputs, style = _seeded(inputs, seed), style | messages.Style.SEEDED
     submitter = submitting.Submitter(now, "imap", options)
-    places: backends.Lanes
-    if is_async:
-        from tidegate.jobs.loop_lanes import DEFAULT_CONCURRENCY, LoopLanes
-
-        places = LoopLanes(now, options, max_concurrency or DEFAULT_CONCURRENCY, max_workers)
-    else:
-        stage = submitting.name_of(work) if messages.Style.BUILT in style else None
-        places = backends.TaskLanes(now, options, max_workers, stage=stage, queues=not rate_limit)
+    lanes = functools.cache(
+        lambda: _lanes(now, work, options, max_workers, max_concurrency, is_async, rate_limit)
+    )
+    is_plain = pace is None and messages.Style.BUILT not in style
+    key = resting.key_for(now, options, max_workers, progress) if is_plain else None
+    if not resting.has(key):
+        lanes()  # So that the engine refuses bad options here.
     sent = submitter.work(work, style | messages.Style.LISTS if batch_size else style)
     sent.lists = calls.Lists(batch_size) if batch_size else None
     if pace is not None:
         sent.send_one_by_one()
-    items = stream.Stream(submitter, places, sent, inputs, ordered)
-    start = functools.partial(
-        runner.Runner,
-        now,
-        places,
-        watch=submitter.watch,
-        store=submitter.store,
-        measures_memory=progress,
-        prints_bare=False,
-        pacing=pace,
-    )
-    return items.results(start, return_exceptions, total, progress)
+    store, watch = submitter.store, submitter.watch
+
+    def start(deliver: Callable[[list[calls.Call]], None]) -> runner.Runner:
+        if (rested := resting.take(key)) is None:
+            return runner.Runner(now, lanes(), deliver, watch, store, progress, False, pace)
+        rested.resume(deliver, watch)
+        return rested
+
+    release = functools.partial(resting.keep_or_end, key)
+    items = stream.Stream(submitter, sent, inputs, ordered)
+    return items.results(start, release, return_exceptions, total, progress)
+
+
+def _lanes(
+    now: Engine,
+    work: Any,
+    options: dict[str, Any],
+    max_workers: int | None,
+    max_concurrency: int | None,
+    is_async: bool,
+    rate_limit: str | None,
+) -> Lanes:
+    from tidegate.jobs import backends, submitting
+
+    if is_async:
+        from tidegate.jobs.loop_lanes import DEFAULT_CONCURRENCY, LoopLanes
+
+        return LoopLanes(now, options, max_concurrency or DEFAULT_CONCURRENCY, max_workers)
+    stage = submitting.name_of(work) if _is_built(work) else None
+    if stage and (options.get("num_gpus") or options.get("memory")) and now.name != "inline":
+        from tidegate.jobs.actor_lanes import InstanceLanes
+
+        return InstanceLanes(now, options, stage, max_workers)
+    return backends.TaskLanes(now, options, max_workers, stage=stage, queues=not rate_limit)
 
 
 def _is_async(work: Any) -> bool:

@@ -166,7 +166,7 @@ class InputPacker(attachments.Packer):
             return value, (), SMALL_INPUT_BYTES
         if kind is str and len(value) < SHORT_TEXT:
             return value, (), SMALL_INPUT_BYTES + len(value)
-        return _sendable(self.engine, self.pack(value))
+        return _sendable(self.engine, value if kind is Parcel else self.pack(value))
 
 
 def small_input(sent: Any) -> Any:

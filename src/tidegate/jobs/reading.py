@@ -76,11 +76,11 @@ class Reader:
             kind = type(value)
             if is_shared and (kind in UNPACKED or (kind is str and len(value) < SHORT_TEXT)):
                 add(value)
-            elif is_shared and (pickled := dumps(value)) is not None:
+            elif type(pickled := dumps(value) if is_shared else None) is bytes:
                 add(pickled)
                 size_bytes += len(pickled)
             else:
-                size_bytes += self._add_alone(value, on_answer)
+                size_bytes += self._add_alone(pickled or value, on_answer)
             if size_bytes > MIB or now() > stop_at:
                 return
 

@@ -20,18 +20,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import CancelledError, Future
-from typing import TYPE_CHECKING, Any
+from concurrent.futures import CancelledError
+from typing import TYPE_CHECKING
 
 from tidegate._cpu_release import wait_lending
-from tidegate._sizes import MIB
 from tidegate.api import lifecycle
 from tidegate.debugging import log_settings
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.exceptions import ENDED_SESSION, RayError, RaySystemError
 from tidegate.jobs import packing
-from tidegate.jobs.backends import Lanes
+from tidegate.jobs.backends import Lanes, Outcome
+from tidegate.jobs.batching import next_calls
 from tidegate.jobs.calls import Batch, Call, Lists, Span
 from tidegate.jobs.hosts import AllJournals
 from tidegate.jobs.journal import Progress, Ticket
@@ -44,8 +44,6 @@ if TYPE_CHECKING:
     from tidegate.cache.store import Store
     from tidegate.observe.maps import Watch
 
-_MAX_BATCH_BYTES = MIB
-_MAX_MIXED_IN = 32
 _TICK_S = 0.05
 _STALL_S = SLICE_S + 0.02
 """A batch that is older has missed the end of its slice, and so is inside one slow call."""
@@ -54,11 +52,6 @@ _ANSWER_TIMEOUT_S = 0.25
 _STOP_TIMEOUT_S = 10.0
 
 _index = operator.attrgetter("index")
-
-
-def _follows(span: Span, call: Call) -> bool:
-    is_next = call.index == span.index + span.count and call.owner is span.owner
-    return type(call) is Span and is_next and call.work is span.work
 
 
 class Runner:
@@ -100,8 +93,13 @@ class Runner:
         context = None if engine.is_driver else engine.context()
         self.lends_cpu = context is not None and context.actor_id is None
         self._thread = threading.Thread(target=self._run, name="tidegate-batches", daemon=True)
+        lanes.post, lanes.end = self._events.put, self._finish
+        try:
+            lanes.open()
+        except BaseException:
+            self._journals.close(is_connected=False)
+            raise
         lifecycle.before_shutdown.add(self._stop)
-        lanes.on_room = self.wake
         watch.open(self._load)
         self._thread.start()
 
@@ -189,6 +187,15 @@ class Runner:
         self._is_aborted = True
         self._events.put(self._abort)
 
+    def rest(self) -> bool:
+        """Let go of a map that has had all its results. Say whether another could follow it."""
+        self._deliver, self.may_start = bool, None
+        return self._is_idle() and self.setup_error is None and self._failure is None
+
+    def resume(self, deliver: Callable[[list[Call]], object], watch: Watch) -> None:
+        self._deliver, self._watch = deliver, watch
+        watch.open(self._load)
+
     def break_off(self, error: BaseException) -> None:
         """Kill the workers of all calls, and end the calls with this error."""
 
@@ -214,7 +221,7 @@ class Runner:
         return wait_lending(event, timeout_s, self._wait_for_a_batch)
 
     def _wait_for_a_batch(self, timeout_s: float) -> None:
-        if refs := [batch.ref for batch in list(self._batches.values())]:
+        if refs := list({batch.ref: None for batch in list(self._batches.values()) if batch.ref}):
             self.engine.wait(refs, 1, timeout_s, False)
 
     def _stop(self) -> None:
@@ -248,7 +255,7 @@ class Runner:
         is_timed = (
             self.queue or self.readers or not self.has_room or self._is_aborted or self._unsealed()
         )
-        wait_s = _TICK_S if is_timed else None
+        wait_s = _TICK_S if is_timed else self.lanes.tick_s
         if self._pacing and (is_timed or self._pacing.has_paused):
             wait_s = self._pacing.wait_s(_TICK_S)
         with contextlib.suppress(queue.Empty):
@@ -273,7 +280,8 @@ class Runner:
                 if is_connected:
                     self.lanes.close(at_once=self._is_aborted)
         finally:
-            self.may_start, self.lanes.on_room = None, bool  # No cycle keeps the function alive.
+            self.may_start = None  # No cycle keeps the function alive.
+            self.lanes.detach()
             self.ended.set()
 
     def _fail(self, error: BaseException) -> None:
@@ -300,6 +308,10 @@ class Runner:
     # Sending
 
     def _dispatch(self) -> None:
+        self._start_batches()
+        self.lanes.flush()
+
+    def _start_batches(self) -> None:
         waiting = self.queue
         while True:
             self._requeue()
@@ -320,7 +332,9 @@ class Runner:
                     return  # It could not start now, so it may as well fill up.
                 if self._pacing and not self._pacing.take_turn():
                     return
-                self._send(lists.take(waiting) if lists else self._next_calls(room))
+                self._send(
+                    lists.take(waiting) if lists else next_calls(waiting, room, self.lanes.width)
+                )
             else:
                 return
 
@@ -336,49 +350,6 @@ class Runner:
                 call.batch = None
             waiting.extendleft(sorted(again, key=_index, reverse=True))
             again.clear()
-
-    def _next_calls(self, room: int) -> list[Call]:
-        waiting = self.queue
-        # Toward the end batches shrink, so that all workers finish together.
-        count = len(waiting) + sum(waiting[at].count - 1 for at in range(min(len(waiting), 16)))
-        share = max(-(-count // self.lanes.width), waiting[0].work.least_size)
-        if type(span := waiting[0]) is Span:
-            return self._next_of(span, min(room, span.work.batch_size, share))
-        first = waiting.popleft()
-        work, refs, calls, size_bytes = first.work, first.refs, [first], first.size_bytes
-        most = min(room, work.batch_size, share, len(waiting) + 1)
-        for _ in range(0 if first.is_alone else most - 1):
-            if not waiting:
-                break
-            call = waiting[0]
-            size_bytes += call.size_bytes
-            if call.work is not work or call.refs != refs or call.is_alone or call.is_dropped:
-                break
-            if size_bytes > _MAX_BATCH_BYTES:
-                break
-            if type(call) is Span:  # Among other inputs it is short, and no cause to end a batch.
-                if call.count > _MAX_MIXED_IN or len(calls) + call.count > most:
-                    break
-                calls += waiting.popleft().one_by_one()
-            elif len(calls) < most:
-                calls.append(waiting.popleft())
-        return calls
-
-    def _next_of(self, span: Span, most: int) -> list[Call]:
-        waiting = self.queue
-        waiting.popleft()
-        while span.count < most and waiting and _follows(span, waiting[0]):
-            more = waiting.popleft()
-            span.input += more.input
-            span.size_bytes += more.size_bytes
-        if span.count <= _MAX_MIXED_IN < most and waiting and type(waiting[0]) is not Span:
-            waiting.extendleft(reversed(span.one_by_one()))
-            return self._next_calls(most)
-        most = max(1, min(most, _MAX_BATCH_BYTES * span.count // span.size_bytes))
-        if most < span.count:
-            waiting.appendleft(span)
-            span = span.split_off(most)
-        return span.one_by_one() if span.count == 1 else [span]
 
     def _send(self, calls: list[Call]) -> None:
         slot = heapq.heappop(self._free_slots) if self._free_slots else len(self._batches)
@@ -408,7 +379,6 @@ class Runner:
         )
         try:
             self.lanes.start(batch, order, refs)
-            future = batch.ref.future()
         except Exception as error:  # Such as a store that is full.
             heapq.heappush(self._free_slots, slot)
             for call in calls:
@@ -417,15 +387,12 @@ class Runner:
         for call in calls:
             call.batch = batch
         self._batches[batch.ticket.serial] = batch
-        post, finish = self._events.put, functools.partial(self._finish, batch)
-        future.add_done_callback(lambda done: post(functools.partial(finish, done)))
 
     # Endings
 
-    def _finish(self, batch: Batch, future: Future[Any]) -> None:
+    def _finish(self, batch: Batch, outcome: Outcome) -> None:
         if batch.ticket.serial not in self._batches:
             return
-        outcome = Future.exception(future) or Reply(*Future.result(future))
         if type(outcome) is RaySystemError:
             raise outcome
         if isinstance(outcome, Reply):
@@ -489,7 +456,7 @@ class Runner:
             return
         culprit, *others = batch.take_apart()
         outcomes.again += others
-        if batch.is_single:
+        if batch.is_single and self.lanes.engine_retries:
             outcomes.note_attempts(culprit, progress.attempts if progress else 1)
             outcomes.fail(culprit, error)
         else:

@@ -32,14 +32,10 @@ class Stream:
     """Inputs are read on the reader's own thread, as by `map`: they may be tied to it."""
 
     def __init__(
-        self,
-        submitter: Submitter,
-        lanes: Lanes,
-        work: Work,
-        inputs: Iterable[Any],
-        ordered: bool,
+        self, submitter: Submitter, work: Work, inputs: Iterable[Any], ordered: bool
     ) -> None:
-        self._lanes, self._work, self._ordered = lanes, work, ordered
+        self._work, self._ordered = work, ordered
+        self._lanes: Lanes
         self._reader = Reader(submitter, work, inputs, by_value)
         self._arrivals: deque[list[Call]] = deque()
         self._arrived = threading.Event()
@@ -57,13 +53,16 @@ class Stream:
     def results(
         self,
         runner_for: Callable[[Callable[[list[Call]], None]], Runner],
+        release: Callable[[Runner], object],
         return_exceptions: bool,
         total: int | None,
         shows_progress: bool,
     ) -> Generator[Any, None, None]:
+        """`release` gets the runner if all has been handed out. Otherwise it is aborted."""
         tally = self._work.tally
         tally.expect(total)
         runner = runner_for(self._deliver)
+        self._lanes, is_done = runner.lanes, False
         ready, read_at, caching, reader = self._ready, 0, self._work.caching, self._reader
         try:
             runner.may_start = self._may_start
@@ -89,13 +88,14 @@ class Stream:
                 else:
                     raise naming_its_item(call)
                 del call
+            is_done = True
             if reader.error is not None:
                 raise reader.error
         finally:
             if reader.is_over:
                 tally.total = reader.count
             tally.watch.close(is_cut=tally.total != tally.done + tally.failed)
-            runner.abort()
+            release(runner) if is_done else runner.abort()
             ready.clear()
             self._early.clear()
             self._arrivals.clear()

@@ -119,6 +119,8 @@ class Submitter:
             self._works.clear()
         caching = caching or self._caching(function, name, is_for_a_map)
         work = Work(name, shipped, style, caller, caching, tally or self.watch.tally(name))
+        if style == 0 and caching is None and is_stateless(function):
+            work.number = -1  # A worker that has it from an earlier map need not load it again.
         self._works[name, style] = weakref.ref(work)
         self._last = work if is_stateless(function) else self._last
         return work

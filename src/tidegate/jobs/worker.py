@@ -25,7 +25,6 @@ from tidegate.jobs.messages import (
     Argument,
     Order,
     Reply,
-    Shipment,
     Style,
     WithState,
     is_stateless,
@@ -212,6 +211,11 @@ def _engine() -> Engine:
     return current.engine
 
 
+def forget_runs() -> None:
+    _runs.clear()
+    gc.collect()
+
+
 def adopt(authkey: bytes | None) -> None:
     if authkey is not None:
         import multiprocessing
@@ -334,8 +338,9 @@ class _Batch:
                         return
                     continue
                 record = None if is_watched else dumps(result)
-                if record is None:
-                    record = self._record_of(result)
+                if type(record) is not bytes:
+                    record = record or self._record_of(result)
+                    self.are_plain &= type(record) is bytes
                 add(result if type(result) in UNPACKED and not is_watched else record)
             except KeyboardInterrupt:  # The batch is cancelled.
                 raise
@@ -392,44 +397,3 @@ class _ErrorPacker(attachments.NamingPacker):
 
     def attachment_for(self, obj: Any) -> Any:
         return self.names.get(obj) if issubclass(type(obj), type) else None
-
-
-class PoolProcess:
-    """A process of a pool, or of an executor that has an initializer."""
-
-    def __init__(
-        self,
-        number: int,
-        authkey: bytes | None,
-        name: str,
-        initializer: Shipment | None,
-        ref_ids: list[str],
-        *values: Any,
-    ) -> None:
-        import multiprocessing
-
-        # Programs pick a device, or a line for a progress bar, by these.
-        own: Any = multiprocessing.current_process()
-        if not current.is_inline():
-            own.name, own._identity = f"PoolWorker-{number}", (number,)
-        adopt(authkey)
-        _engine().print_bare(True)
-        self._error: bytes | None = None
-        if initializer is not None:
-            run = Run()
-            run.arguments = dict(zip(ref_ids, values, strict=True))
-            try:
-                function = run.load(initializer.packed)
-                with applying.keeping_changes(function):
-                    function()
-            except Exception as error:
-                self._error = run.error_record(error, name)
-
-    def ready(self) -> bytes | None:
-        """Return the initializer's error, if it raised."""
-        return self._error
-
-    def run(self, order: Order | bytes, *arguments: Any) -> tuple[Any, ...]:
-        if self._error is not None:
-            return Reply([], False, 0.0, 1, setup_error=self._error)
-        return run_batch(order, *arguments)

@@ -21,7 +21,7 @@ from tidegate.api.lifecycle import engine
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.exceptions import RayTaskError
-from tidegate.jobs import backends, submitting
+from tidegate.jobs import actor_lanes, backends, submitting
 from tidegate.jobs.calls import Call, Work
 from tidegate.jobs.counting import count_answer, is_death
 from tidegate.jobs.gathering import Gathering
@@ -70,7 +70,9 @@ class Executor(concurrent.futures.Executor):
             self._options = submitting.task_options(per_child | options, "Executor")
         else:
             submitting.check_function(initializer, "initializer=")
-            opts.check_names(options, backends.POOL_OPTIONS, "an Executor that has an initializer")
+            opts.check_names(
+                options, actor_lanes.POOL_OPTIONS, "an Executor that has an initializer"
+            )
             self._initializer, self._options = functools.partial(initializer, *initargs), options
         self._lock = RLock()
         self._session: _Session | None = None
@@ -96,7 +98,7 @@ class Executor(concurrent.futures.Executor):
         limit, options = self._limit, self._options
         if self._initializer is not None:
             count = limit or backends.default_processes(now)
-            return backends.ActorLanes(now, options, count, self._initializer, self._max_calls)
+            return actor_lanes.ActorLanes(now, options, count, self._initializer, self._max_calls)
         if limit is not None and "num_cpus" not in options:
             options = {**options, "num_cpus": backends.cpu_share(now, limit)}
         return backends.TaskLanes(now, options, limit, is_elastic=True)
@@ -182,7 +184,7 @@ class _Session:
     """An executor's part in one of tidegate's sessions."""
 
     def __init__(self, now: Engine, places: backends.Lanes, options: opts.Options) -> None:
-        self._actors = places if isinstance(places, backends.ActorLanes) else None
+        self._actors = places if isinstance(places, actor_lanes.ActorLanes) else None
         self._submitter = submitting.Submitter(now, "Executor", options, self._actors is not None)
         self._deliver = functools.partial(_deliver, self._actors)
         self.runner = Runner(
@@ -267,7 +269,7 @@ class _Future(LendingFuture):
         return is_cancelled
 
 
-def _deliver(actors: backends.ActorLanes | None, calls: list[Call]) -> None:
+def _deliver(actors: actor_lanes.ActorLanes | None, calls: list[Call]) -> None:
     for call in calls:
         future, error, call.owner = call.owner, call.error, None
         if type(error) is CancelledError and type(future) is not Gathering:

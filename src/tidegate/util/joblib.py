@@ -22,7 +22,7 @@ from tidegate.api import options as opts
 from tidegate.api.lifecycle import engine
 from tidegate.api.objects import put
 from tidegate.exceptions import RayTaskError, TidegateWarning
-from tidegate.jobs import backends, submitting
+from tidegate.jobs import actor_lanes, backends, submitting
 from tidegate.jobs.calls import Call, Work
 from tidegate.jobs.counting import count_answer
 from tidegate.jobs.messages import Style, ValueOf
@@ -102,8 +102,8 @@ class _Session:
         now = engine()
         lanes: backends.Lanes
         if initializer is not None:
-            opts.check_names(options, backends.POOL_OPTIONS, "joblib with an initializer")
-            lanes = backends.ActorLanes(now, options, count, initializer, None)
+            opts.check_names(options, actor_lanes.POOL_OPTIONS, "joblib with an initializer")
+            lanes = actor_lanes.ActorLanes(now, options, count, initializer, None)
         else:
             options = {"num_cpus": backends.cpu_share(now, count)} | options
             lanes = backends.TaskLanes(now, options, count)

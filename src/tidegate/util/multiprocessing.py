@@ -17,7 +17,7 @@ from tidegate._locks import RLock
 from tidegate._sizes import MIB
 from tidegate.api import checks, lifecycle
 from tidegate.exceptions import RayActorError, RayTaskError
-from tidegate.jobs import backends, submitting
+from tidegate.jobs import actor_lanes, backends, submitting
 from tidegate.jobs.calls import Call, Work
 from tidegate.jobs.gathering import Outcome
 from tidegate.jobs.messages import Style
@@ -37,7 +37,7 @@ _MAX_READ_AT_ONCE = 20_000
 class _Jobs:
     """All of a pool that its threads use. They must not keep the pool itself alive."""
 
-    def __init__(self, actors: backends.ActorLanes, has_initializer: bool) -> None:
+    def __init__(self, actors: actor_lanes.ActorLanes, has_initializer: bool) -> None:
         engine = lifecycle.engine()
         self._submitter = submitting.Submitter(engine, "Pool", {}, has_initializer)
         self._lock = RLock()
@@ -179,7 +179,7 @@ class Pool(multiprocessing.pool.ThreadPool):
         engine = lifecycle.engine()
         self._processes = processes or backends.default_processes(engine)
         self._maxtasksperchild = maxtasksperchild
-        actors = backends.ActorLanes(
+        actors = actor_lanes.ActorLanes(
             engine, ray_remote_args or {}, self._processes, initializer, maxtasksperchild
         )
         try:

@@ -398,3 +398,18 @@ def test_mistakes_are_refused_at_the_call():
     ]:
         with pytest.raises(error, match=text):
             tg.imap(work, inputs, **options)
+
+
+def test_small_maps_in_a_row_each_have_their_own_function_and_state():
+    table = {}
+
+    def look_up(key):
+        return table[key]
+
+    for turn in range(30):
+        table["n"] = turn
+        assert list(tg.imap(look_up, ["n"] * 3)) == [turn] * 3
+        assert list(tg.imap(abs, [-turn])) == [turn]
+        assert list(tg.imap(str, [turn])) == [str(turn)]
+        with pytest.raises(KeyError):
+            list(tg.imap(look_up, ["n", "missing"]))

@@ -1,12 +1,15 @@
 import functools
+import itertools
 import os
+import threading
 import time
 
 import numpy as np
 import pytest
 
 import tidegate as tg
-from tidegate.exceptions import TaskTimeoutError, WorkerCrashedError
+from tests.support import eventually
+from tidegate.exceptions import TaskTimeoutError, TidegateWarning, WorkerCrashedError
 
 pytestmark = pytest.mark.one_session
 
@@ -154,3 +157,58 @@ def test_a_seeded_map_resumes_and_leaves_later_calls_random(tmp_path):
     assert next(run([0])) != after
     with pytest.raises(ValueError, match="cannot go with batch_size"):
         run([0], seed=1, batch_size=2)
+
+
+def with_census(log):
+    class Model:
+        def __init__(self):
+            note(log, 1)
+
+        def __del__(self):
+            note(log, -1)
+
+        def __call__(self, item):
+            time.sleep(0.02)
+            return item
+
+    return Model
+
+
+def most_alive(log):
+    eventually(lambda: sum(map(int, log.read_text().split())) == 0)
+    return max(itertools.accumulate(map(int, log.read_text().split())))
+
+
+def test_instances_hold_their_share_between_calls(tmp_path):
+    model, share = with_census(tmp_path / "log"), int(tg.cluster_resources()["memory"] * 0.4)
+    first = tg.imap(model, range(40), memory=share)
+    assert list(tg.imap(model, first, memory=share)) == list(range(40))
+    assert most_alive(tmp_path / "log") == 2
+
+
+def test_stages_that_do_not_fit_together_take_turns(tmp_path):
+    model, share = with_census(tmp_path / "log"), int(tg.cluster_resources()["memory"] * 0.6)
+    first = tg.imap(model, range(3), memory=share)
+    with pytest.warns(TidegateWarning, match="take turns"):
+        assert list(tg.imap(model, first, memory=share)) == [0, 1, 2]
+    assert most_alive(tmp_path / "log") == 1
+
+
+def test_instance_that_holds_memory_loses_only_the_item_that_hangs_or_crashes(tmp_path):
+    class Model:
+        def __call__(self, item):
+            if item == 20:
+                threading.Event().wait()
+            if item == 40 and not (tmp_path / "crashed").exists():
+                (tmp_path / "crashed").touch()
+                os._exit(1)
+            note(tmp_path / "ran", item)
+            return item
+
+    options = {"memory": "10MB", "timeout_s": 1, "max_workers": 1, "return_exceptions": True}
+    results = list(tg.imap(Model, range(60), **options))
+    late = results.pop(20)
+    assert isinstance(late, TaskTimeoutError)
+    assert "in __call__" in str(late)
+    assert results == [item for item in range(60) if item != 20]
+    assert sorted(map(int, (tmp_path / "ran").read_text().split())) == results

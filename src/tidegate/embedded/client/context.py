@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from tidegate.embedded import wire
 from tidegate.engine.specs import Needs
+
+if TYPE_CHECKING:
+    from tidegate.limits.timeouts import Stopwatch
 
 
 class ExecutionContext:
     title = "driver"
     is_worker = lends_cpu = False
     actor: wire.StartActor | None = None
+    stopwatch: Callable[[], Stopwatch]
+    """Only a worker has one."""
 
     def __init__(self, job: wire.JobConfig | None) -> None:
         self.job = job

@@ -321,6 +321,11 @@ class EmbeddedEngine:
     def exit_actor(self) -> NoReturn:
         self._context.exit_actor()
 
+    def run_timed(
+        self, name: str, timeout_s: float, function: Callable[..., Any], args: tuple[Any, ...]
+    ) -> Any:
+        return self._context.stopwatch().run(timeout_s, function, args, {})
+
     # Placement groups and scaling
 
     def create_group(self, spec: GroupSpec) -> str:

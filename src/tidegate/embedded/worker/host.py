@@ -26,7 +26,7 @@ from tidegate.embedded.client.refs import WEAK, Ref
 from tidegate.embedded.forking.birth import Imports
 from tidegate.embedded.transport import folder, sockets
 from tidegate.embedded.transport.link import Link
-from tidegate.embedded.worker import unrolling
+from tidegate.embedded.worker import deadlines, unrolling
 from tidegate.embedded.worker.generators import Producer
 from tidegate.embedded.worker.output_tags import Marks
 from tidegate.engine import current
@@ -57,6 +57,9 @@ class Host(ExecutionContext):
         super().__init__(job)
         self.kind = kind
         self.needs = Needs()
+        self.stopwatch = functools.cache(
+            functools.partial(deadlines.watched_stopwatch, start.folder, start.identity)
+        )
         self.retiring = False
         self.retry_after_s = 0.0
         """What the last error that earned a retry has asked for."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import functools
 import math
 import os
 import signal
@@ -23,7 +22,7 @@ from tidegate.embedded.client.interrupts import interrupt_main_thread
 from tidegate.embedded.client.loading import ArgumentLost
 from tidegate.embedded.client.refs import Ref
 from tidegate.embedded.transport import fileio
-from tidegate.embedded.worker import deadlines, recursion, setup_hook
+from tidegate.embedded.worker import recursion, setup_hook
 from tidegate.embedded.worker.host import Host, Packed, hand_over
 from tidegate.embedded.worker.leftovers import Leftovers
 from tidegate.embedded.worker.unrolling import Unfinished
@@ -46,9 +45,6 @@ class TaskHost(Host):
     def __init__(self, start: wire.WorkerStart, job: wire.JobConfig, kind: wire.WorkerKind) -> None:
         super().__init__(start, job, kind)
         self._tickets = descriptors.two_way_pipe()
-        self._stopwatch = functools.cache(
-            functools.partial(deadlines.watched_stopwatch, start.folder, start.identity)
-        )
         self._inbox: deque[wire.Run | wire.Load | wire.Forget] = deque()
         self._definitions: dict[int, wire.Load] = {}
         self._code: dict[int, bytes] = {}
@@ -170,7 +166,7 @@ class TaskHost(Host):
             finally:
                 self._interruptible = False
                 if spec.timeout_s is not None:  # A cancel may have cut its own `stop` short.
-                    self._stopwatch().stop()
+                    self.stopwatch().stop()
         except ArgumentLost:
             self._running = 0
             self.head.send(wire.GaveBack(run.ticket))
@@ -229,7 +225,7 @@ class TaskHost(Host):
         if spec.timeout_s is None:
             result = function(*args, **kwargs)
         else:
-            result = self._stopwatch().run(spec.timeout_s, function, args, kwargs)
+            result = self.stopwatch().run(spec.timeout_s, function, args, kwargs)
         del args, kwargs  # Their room in the store may be what the result needs.
         if spec.num_returns == STREAMING:
             self.run_generator(run.id, result, spec.name, spec.run_ahead)

@@ -66,7 +66,7 @@ from tidegate.on_ray.payloads import CodePickler, as_value, dumps
 from tidegate.on_ray.refs import RayRef
 from tidegate.on_ray.session import Session
 from tidegate.on_ray.streams import RayStream
-from tidegate.on_ray.worker import debugging
+from tidegate.on_ray.worker import debugging, limits
 from tidegate.on_ray.worker.actors import interface_of
 from tidegate.serialization import serializers
 from tidegate.serialization.unsendable import value_error
@@ -353,6 +353,11 @@ class RayEngine:
     def exit_actor(self) -> NoReturn:
         ray.actor.exit_actor()
         raise AssertionError("Ray's exit_actor() always raises")
+
+    def run_timed(
+        self, name: str, timeout_s: float, function: Callable[..., Any], args: tuple[Any, ...]
+    ) -> Any:
+        return limits.run_timed(name, timeout_s, function, args)
 
     # Placement groups and scaling
 

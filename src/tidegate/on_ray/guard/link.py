@@ -42,10 +42,11 @@ class GuardLink:
             self._running.clear()
             self._tell()
 
-    def time(self, timeout_s: float, deadline_fd: int) -> None:
+    def time(self, timeout_s: float, deadline_fd: int, who: str) -> None:
         """Call this between `limit` and `begin`."""
         with self._lock:
             self._status.timeout_s, self._status.deadline_fd = timeout_s, deadline_fd
+            self._status.who = who
 
     def begin(self, method: str) -> str:
         task_id: str = ray.get_runtime_context().get_task_id()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import ray
 
@@ -44,7 +46,7 @@ def start_task(task: Task | None, spec: TaskSpec) -> None:
     who = f"Task {context.get_task_name()}"
     _link().limit(spec.needs.max_memory_bytes, who, leftover_bytes=leftover_bytes)
     if spec.timeout_s is not None:
-        _link().time(spec.timeout_s, _deadline_fd())
+        _link().time(spec.timeout_s, _deadline_fd(), who)
     _link().begin("")
 
 
@@ -64,3 +66,14 @@ def start_actor(class_name: str, limit_bytes: int) -> GuardLink:
     kv.KeyValueStore().delete("kill_reason", actor_id)  # If it restarts, that is past.
     _link().limit(limit_bytes, actor_title(class_name, context.get_actor_name()), actor_id)
     return _link()
+
+
+def run_timed(name: str, timeout_s: float, function: Callable[..., Any], args: Any) -> Any:
+    """For a call of an actor."""
+    link = _link()
+    link.time(timeout_s, _deadline_fd(), f"Task {name}")
+    task_id = link.begin("")
+    try:
+        return stopwatch().run(timeout_s, function, args, {})
+    finally:
+        link.end(task_id)

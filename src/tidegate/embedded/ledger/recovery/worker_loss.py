@@ -67,6 +67,9 @@ class WorkerLoss:
             text = describe_timeout(who, worker.pid, spec.timeout_s, exited.overdue_stack)
             self._history.record("kill", text.partition(" It was at")[0], subject_of(worker))
             return KillReason(wire.Failure("TaskTimeoutError", text), spec.retry_timeout)
+        if exited.overdue_stack is not None and worker.actor is not None:
+            text = describe_timeout("The call", worker.pid, None, exited.overdue_stack)
+            return KillReason(wire.Failure("TaskTimeoutError", text), may_retry=False)
         text = f"{who} (pid {worker.pid}) {describe_exit(exited.status)}."
         if worker.actor or task:
             self._history.record("death", text, subject_of(worker))

@@ -37,6 +37,7 @@ _DEATHS = (
     "ActorPlacementGroupRemoved",
     "ActorUnschedulableError",
     "RuntimeEnvSetupError",
+    "TaskTimeoutError",
     wire.ACTOR_ENDED,
     wire.ACTOR_PREEMPTED,
 )
