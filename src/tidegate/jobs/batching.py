@@ -43,7 +43,7 @@ def _next_of(waiting: deque[Call], span: Span, most: int, width: int) -> list[Ca
     waiting.popleft()
     while span.count < most and waiting and _follows(span, waiting[0]):
         more = waiting.popleft()
-        span.input += more.input
+        span.input = _joined(span.input, more.input)
         span.size_bytes += more.size_bytes
     if span.count <= _MAX_MIXED_IN < most and waiting and type(waiting[0]) is not Span:
         waiting.extendleft(reversed(span.one_by_one()))
@@ -58,3 +58,11 @@ def _next_of(waiting: deque[Call], span: Span, most: int, width: int) -> list[Ca
 def _follows(span: Span, call: Call) -> bool:
     is_next = call.index == span.index + span.count and call.owner is span.owner
     return type(call) is Span and is_next and call.work is span.work
+
+
+def _joined(first: Any, second: Any) -> Any:
+    """Both are parts of one map's inputs, and a range has no other kind of part."""
+    if type(first) is range:
+        return range(first.start, second.stop, first.step)
+    first += second
+    return first

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 BATCH_S = 0.05
 """How long a batch should take. A task's own cost is then a hundredth of it, or on Ray a few."""
-_LEAST_BATCH_S = 0.0003
+_LEAST_BATCH_S, _LEAST_BATCH_ON_RAY_S = 0.0003, 0.005
 """To share out less than this costs more than it gains."""
 _GROWTH = 16
 _CHUNKED = (Style.CHUNKS | Style.MANY).value
@@ -52,6 +52,8 @@ class Work:
         self.is_paced = False
         """Each call, or list, is sent by itself, and only the runner retries it."""
         self._call_s: float | None = None
+        is_on_ray = tally.watch.engine.name == "ray"
+        self._least_s = _LEAST_BATCH_ON_RAY_S if is_on_ray else _LEAST_BATCH_S
         if (known := _paces.get(shipped.shipment.id)) and known[1] < _LEAST_BATCH_S:
             self.note_pace(known[0], known[0] * known[1])
 
@@ -66,7 +68,7 @@ class Work:
         self._call_s = max(call_s, (call_s + (self._call_s or call_s)) / 2)
         proven = max(self.batch_size, _GROWTH * calls)
         self.batch_size = max(1, min(int(BATCH_S / self._call_s), proven, MAX_CALLS))
-        self.least_size = int(_LEAST_BATCH_S / self._call_s)
+        self.least_size = int(self._least_s / self._call_s)
         if len(_paces) >= _MAX_PACES:
             _paces.clear()
         _paces[self.shipped.shipment.id] = min(calls, _GROWTH), self._call_s
@@ -127,7 +129,7 @@ class Call:
 
 
 class Span(Call):
-    """Calls in a row that have no record each. `input` and `result` are lists.
+    """Calls in a row that have no record each. `result` is a list, and `input` a list or a range.
 
     If any of them fails or holds the others up, they become calls of their own.
     """
@@ -147,7 +149,7 @@ class Span(Call):
         size_bytes = self.size_bytes * count // len(self.input)
         first = Span(self.work, self.index, self.input[:count], (), size_bytes)
         first.owner, first.is_dropped = self.owner, self.is_dropped
-        del self.input[:count]
+        self.input = self.input[count:]
         self.index, self.size_bytes = self.index + count, self.size_bytes - size_bytes
         return first
 

@@ -29,8 +29,8 @@ SERIAL, ATTEMPTS, BEGAN_NS, PID, SEALED, ENDS = range(6)
 """A slot's 64-bit words. The owner writes only `SEALED`, where it puts the batch's serial. From
 `ENDS` on stands where each record ends, or 0."""
 RECORDS_AT = 64 * KIB
-NUMBER = 1 << 63
-"""Or there stands a result that is a whole number below this, with this added."""
+MAX_NUMBER = 1 << 63
+"""Or there stands `~result`, which is negative, for a whole number from 0 up to this."""
 
 _HEADER = struct.Struct(f"{SEALED}Q")
 _WORD = struct.Struct("Q")
@@ -101,7 +101,7 @@ class Journals:
 
     def _ends(self, ticket: Ticket) -> list[int]:
         words = os.pread(self._fd, 8 * MAX_CALLS, ticket.slot * SLOT_BYTES + 8 * ENDS)
-        ends = [*memoryview(words).cast("Q"), 0]
+        ends = [*memoryview(words).cast("q"), 0]
         return ends[: ends.index(0)]
 
     def _progress(self, ticket: Ticket, header: tuple[int, ...], ends: list[int]) -> Progress:
@@ -109,7 +109,7 @@ class Journals:
         records: list[Any] = []
         start = RECORDS_AT
         for end in ends:
-            records.append(end - NUMBER if end >= NUMBER else data[start : (start := end)])
+            records.append(~end if end < 0 else data[start : (start := end)])
         age_s = (time.monotonic_ns() - header[BEGAN_NS]) / 1e9
         return Progress(records, header[ATTEMPTS], age_s)
 

@@ -159,6 +159,8 @@ def imap(
         work, options = work._code.target, {**work._options, **options}
         if is_actor and not _is_built(work):
             raise TypeError(f"imap calls an instance of {work.__name__}, so give it a __call__.")
+        own_backoff_s = options.pop("retry_backoff_s", None)
+        retry_backoff_s = own_backoff_s if retry_backoff_s is None else retry_backoff_s
     submitting.check_function(work, "imap", may_be_async=True)
     is_async = _is_async(work)
     _check_kind(is_async, batch_size, seed, max_concurrency)

@@ -128,7 +128,8 @@ def for_the_engine(order: Order) -> Order | bytes:
 
 class _OrderPickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        if (obj if type(obj) is type else type(obj)).__module__ in _OUR_MODULES:
+        kind = obj if type(obj) is type else type(obj)
+        if kind.__module__ in _OUR_MODULES or kind is range:
             return NotImplemented
         raise TypeError
 

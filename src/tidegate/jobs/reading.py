@@ -6,7 +6,7 @@ import itertools
 import operator
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tidegate._sizes import MIB
@@ -33,7 +33,9 @@ class Reader:
         """`prepare` is for an input that may be or hold a reference."""
         self._submitter, self._work, self._prepare, self._owner = submitter, work, prepare, owner
         self._is_in_memory = type(inputs) in (list, tuple, range)
-        self._inputs, self._packer = iter(inputs), submitter.packer()
+        self._source: Any = inputs if self._is_in_memory else ()
+        self._inputs: Iterator[Any] = iter(inputs)
+        self._packer = submitter.packer()
         self._plain = PlainPickler()
         self._unsent: list[Any] = []
         self._lock = threading.Lock()
@@ -61,9 +63,11 @@ class Reader:
         add, now = self._unsent.append, time.monotonic
         dumps = self._work.tally.timed("pickle_arguments_s", self._plain.dumps)
         stop_at, size_bytes, is_shared = now() + READ_FOR_S, 0, self._work.caching is None
-        inputs = self._inputs
         if self._is_in_memory and is_shared:
-            room -= self._read_in_bulk(room)
+            self._read_in_bulk(room)
+            if self._is_in_memory:
+                return
+        inputs = self._inputs
         for _ in range(room):
             try:
                 value = next(inputs)
@@ -84,19 +88,19 @@ class Reader:
             if size_bytes > MIB or now() > stop_at:
                 return
 
-    def _read_in_bulk(self, room: int) -> int:
-        """Take numbers and short texts with no step for each. Return how many."""
-        inputs: Any = self._inputs
-        _, (source,), *at = inputs.__reduce__()
-        start = (at and at[0]) or 0
-        values = source[start : start + room]
+    def _read_in_bulk(self, room: int) -> None:
+        """Take numbers and short texts with no step for each."""
+        values = self._source[self.count : self.count + room]
         kinds = {int} if type(values) is range else set(map(type, values))
-        is_text = kinds == {str} and max(map(len, values)) < SHORT_TEXT
-        if not is_text and not kinds <= UNPACKED:
+        length = sum(map(len, values)) if kinds == {str} else 0
+        if not kinds <= UNPACKED and not (length and max(map(len, values)) < SHORT_TEXT):
             self._is_in_memory = False  # Or each moment would begin with this search.
-            return 0
-        self._unsent += itertools.islice(inputs, len(values))
-        return len(values)
+            self._inputs = itertools.islice(self._source, self.count, None)
+            return
+        self.is_over = len(values) < room
+        if values:
+            with self._lock:
+                self._add_span(list(values) if type(values) is tuple else values, length)
 
     def _add_alone(self, value: Any, on_answer: Callable[[Call], object]) -> int:
         submitter, work, prepare = self._submitter, self._work, self._prepare
@@ -123,12 +127,13 @@ class Reader:
             sent = self._unsent[:]
             if sent:
                 del self._unsent[: len(sent)]
-                size_bytes = SMALL_INPUT_BYTES * len(sent)
-                if not UNPACKED.issuperset(map(type, sent)):
-                    size_bytes += sum(map(operator.length_hint, sent))
-                span = Span(self._work, 0, sent, (), size_bytes)
-                self._number(span)
-                self._send(span)
+                are_numbers = UNPACKED.issuperset(map(type, sent))
+                self._add_span(sent, 0 if are_numbers else sum(map(operator.length_hint, sent)))
+
+    def _add_span(self, sent: Sequence[Any], length: int) -> None:
+        span = Span(self._work, 0, sent, (), SMALL_INPUT_BYTES * len(sent) + length)
+        self._number(span)
+        self._send(span)
 
     def _number(self, call: Call) -> None:
         call.index, call.owner = self.count, self._owner

@@ -33,6 +33,7 @@ _NOT_FOR_MAPS = ("num_returns", "_generator_backpressure_num_objects")
 _OF_POOLS = {
     "chunksize": "Short calls are sent in batches by themselves.",
     "processes": "Give max_workers.",
+    "retry_backoff_s": "tidegate.imap and tasks take it.",
 }
 
 

@@ -263,7 +263,7 @@ def _run_batch(order: Order, run: Run) -> Reply:
         with (
             writer.map(order.ticket) as mapping,
             memoryview(mapping) as view,
-            view.cast("Q") as words,
+            view.cast("q") as words,
         ):
             batch.call_each(inputs, mapping.write, words)
     else:  # With no journal, only the first may run: a death is then that one's.
@@ -311,18 +311,9 @@ class _Batch:
 
     def call_each(self, inputs: list[Any], write: Callable[[bytes], object], words: Any) -> None:
         """This runs for each item of a map, so what is usual takes no further call."""
-        function, run, add, dumps = (
-            self._function,
-            self._run,
-            self.records.append,
-            self._dumps,
-        )
-        now, serial, sealed, number = (
-            time.monotonic,
-            self._order.ticket.serial,
-            journal.SEALED,
-            journal.NUMBER,
-        )
+        function, run, add, dumps = self._function, self._run, self.records.append, self._dumps
+        now, serial, sealed = time.monotonic, self._order.ticket.serial, journal.SEALED
+        largest = 0 if run.watcher else journal.MAX_NUMBER
         stop_at, end, room = now() + SLICE_S, journal.RECORDS_AT, journal.SLOT_BYTES - 1
         is_watched, loads = run.watcher is not None, self._loads
         for index, value in enumerate(inputs, journal.ENDS):
@@ -331,10 +322,11 @@ class _Batch:
                 if type(value) in _PACKED:
                     value = loads(value) if type(value) is bytes else self._load(value)
                 result = function(value)
-                if type(result) is int and 0 <= result < number and not is_watched:
+                if type(result) is int and 0 <= result < largest:
                     add(result)
-                    words[index] = number + result
-                    if words[sealed] == serial or now() > stop_at:
+                    words[index] = ~result
+                    # The clock is a third of such an item's cost. A seal ends a late slice too.
+                    if words[sealed] == serial or (not index & 7 and now() > stop_at):
                         return
                     continue
                 record = None if is_watched else dumps(result)
