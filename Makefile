@@ -86,6 +86,7 @@ reference: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m compileall -q src
+	$(BIN)/python benchmarks/scripts/pipeline.py fetch
 	scripts/offline $(BIN)/python -m benchmarks $(ARGS)
 
 # For PyTorch's CPU build, name its folder or page in UV_FIND_LINKS.

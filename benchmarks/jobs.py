@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import tidegate as tg
-from benchmarks import measure, programs
+from benchmarks import measure, programs, service
 from tidegate._os.processes import adopt_orphans
 
 ROUNDS, HITS, CALLS, ITEMS = 3, 2000, 5000, 100_000
@@ -112,10 +112,24 @@ def urgency():
     )
 
 
+def pipeline():
+    if not measure.offline():
+        return
+    script = Path(__file__).with_name("scripts") / "pipeline.py"
+    ours, rays = (
+        programs.run_command([sys.executable, script, w], 0.25) for w in ("tidegate", "ray")
+    )
+    assert ours[0][-1] == next(line for line in rays[0] if line.startswith("=>"))
+    for what, at, unit, scale in (("time", 1, "s", 1), ("memory", 3, "MiB", measure.MIB)):
+        shown = f"{ours[at] / rays[at]:.2f} ({ours[at] / scale:,.1f} {unit})"
+        yield f"a pipeline's {what}, over Ray Data's", shown, "0.5", ours[at] <= rays[at] / 2
+
+
 def run():
     adopt_orphans()
     rows = [*short_calls(100_000, ["map"]), *short_calls(10_000, ["map", "imap"])]
-    measure.show_targets("Long jobs", [*rows, *hits(), *resuming(), *checkpoints(), *urgency()])
+    rows += [*hits(), *resuming(), *checkpoints(), *urgency(), *service.rows(), *pipeline()]
+    measure.show_targets("Long jobs", rows)
 
 
 if __name__ == "__main__":

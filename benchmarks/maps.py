@@ -5,11 +5,12 @@ import statistics
 import sys
 from pathlib import Path
 
-from benchmarks import measure, programs
+import tidegate
+from benchmarks import measure, profile, programs
 from tidegate._os.processes import adopt_orphans
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
-WAYS = ["fork", "imap", "Pool", "Executor"]
+WAYS = ["fork", "imap", "Pool", "Executor", "forkserver"]
 # Name, label, floor and goal.
 ROWS = [
     ("few", "8 trivial items", 2.0, 1.0),
@@ -26,20 +27,67 @@ ROWS = [
 ]
 
 
-def row(name, label, floor, goal):
-    script = Path(__file__).with_name("scripts") / "maps.py"
-    rounds = [
-        [programs.run_command([sys.executable, script, name, way], 0) for way in WAYS]
-        for _ in range(ROUNDS)
-    ]
+def command(name, way):
+    return [sys.executable, Path(__file__).with_name("scripts") / "maps.py", name, way]
+
+
+def peak_bytes(name, way):
+    return programs.run_command(command(name, way), 0.02)[3]
+
+
+def row(name, label, floor, goal, engine_bytes):
+    rounds = [[programs.run_command(command(name, way), 0) for way in WAYS] for _ in range(ROUNDS)]
     assert len({run[0][-1] for runs in rounds for run in runs}) == 1
-    ratios = [statistics.median(runs[at][1] / runs[0][1] for runs in rounds) for at in (1, 2, 3)]
+    pairs = (1, 0), (2, 0), (3, 0), (1, 4)
+    ratios = [statistics.median(runs[a][1] / runs[b][1] for runs in rounds) for a, b in pairs]
     pool_s = statistics.median(runs[0][1] for runs in rounds)
-    shown = [f"{pool_s:.2f} s", *(f"{ratio:.2f}" for ratio in ratios), f"{floor}, {goal}"]
+    ours_bytes, pools_bytes = peak_bytes(name, "imap") - engine_bytes, peak_bytes(name, "fork")
+    memory = f"{ours_bytes / pools_bytes:.2f}" if pools_bytes > engine_bytes else ""
+    shown = [f"{pool_s:.2f} s", *(f"{ratio:.2f}" for ratio in ratios), memory, f"{floor}, {goal}"]
     return label, *shown, measure.verdict(label, ratios[0] <= floor)
+
+
+def serial_costs():
+    """What the driver and the head spend decides how many workers they can keep busy."""
+    with tidegate.init(num_cpus=2):
+        task = tidegate.remote(lambda number: number + 1)
+        cases = [
+            ("an item of imap", 5_000_000, 0.2, lambda n: sum(tidegate.imap(abs, range(n)))),
+            (
+                "a task among 1,000",
+                200_000,
+                2.5,
+                lambda n: [
+                    len(tidegate.get(list(map(task.remote, range(1000))))) for _ in range(n // 1000)
+                ],
+            ),
+        ]
+        for what, count, target_us, action in cases:
+            action(10_000)
+            before = profile.used()
+            action(count)
+            after = profile.used()
+            for part in ("driver", "head"):
+                us = (after[part] - before[part]) / count * 1e6
+                yield f"{what}: the {part}", f"{us:.2f} µs", f"{target_us} µs", us <= target_us
+
+
+def fixed_cost():
+    program = "import tidegate; list(tidegate.imap(abs, [1])); print()"
+    ours_s, bare_s = (
+        statistics.median(
+            programs.run_command([sys.executable, "-c", code], 0)[1] for _ in range(7)
+        )
+        for code in (program, "print()")
+    )
+    cost_ms = (ours_s - bare_s) * 1000
+    return "start and exit, beyond Python's own", f"{cost_ms:.0f} ms", "50 ms", cost_ms <= 50
 
 
 def run():
     adopt_orphans()
-    columns = ["program", "pool", "imap", "our Pool", "Executor.map", "floor, goal", ""]
-    measure.show("Maps", columns, [row(*each) for each in ROWS])
+    columns = ["program", "pool", "imap", "our Pool", "Executor.map", "imap over forkserver"]
+    engine_bytes = peak_bytes("uneven", "imap") - peak_bytes("uneven", "fork")
+    table = [row(*each, engine_bytes) for each in ROWS]
+    measure.show("Maps", [*columns, "memory", "floor, goal", ""], table)
+    measure.show_targets("What is serial, in CPU time", [fixed_cost(), *serial_costs()])

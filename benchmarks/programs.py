@@ -22,11 +22,11 @@ from tidegate._os.processes import adopt_orphans
 
 # Script, label, and the floor and goal for our time over the better of the pool's and joblib's.
 PROGRAMS = [
-    ("calls", "30,000 calls of 0.3 ms", 1.4, 1.0),
-    ("frames", "64 pandas jobs", 1.25, 0.95),
-    ("search", "grid search through joblib", 1.15, 0.95),
-    ("models", "16 actors with scikit-learn models", 1.25, 0.9),
-    ("tree", "tree of 1,023 nested tasks", 1.75, 1.2),
+    ("calls", "30,000 calls of 0.05 ms", 1.25, 1.0),
+    ("frames", "64 pandas jobs", 1.1, 1.0),
+    ("search", "grid search through joblib", 1.05, 1.0),
+    ("models", "16 actors with scikit-learn models", 1.1, 1.0),
+    ("tree", "tree of 1,023 nested tasks", 1.5, 1.0),
     ("rollouts", "rollouts with a PyTorch policy", None, None),
     ("inference", "batch inference", None, None),
     ("shuffle", "shuffle of 400 MB", None, None),

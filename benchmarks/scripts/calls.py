@@ -1,4 +1,4 @@
-"""30,000 calls of 0.3 ms."""
+"""30,000 calls of 0.05 ms."""
 
 import time
 
@@ -6,7 +6,7 @@ from on import runtime
 
 
 def work(number):
-    until = time.thread_time() + 0.0003
+    until = time.thread_time() + 0.00005
     while time.thread_time() < until:
         pass
     return number * number

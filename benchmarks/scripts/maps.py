@@ -28,7 +28,9 @@ def total(array):
 
 
 def filled(number):
-    return sys.modules["numpy"].full(375_000, float(number))
+    import numpy as np
+
+    return np.full(375_000, float(number))
 
 
 def nodes_in(path):
@@ -44,6 +46,11 @@ def centred(group):
 
 def looked_up(start):
     return sum(table[key] for key in range(start, 2_000_000, 400))
+
+
+def take_table(given):
+    global table
+    table = given
 
 
 def maps_of(program):
@@ -99,7 +106,9 @@ def mapper(way):
         return Pool().map
     import multiprocessing
 
-    return multiprocessing.get_context("fork").Pool().map
+    if way == "forkserver" and "table" in globals():  # Its workers inherit nothing.
+        return multiprocessing.get_context(way).Pool(None, take_table, (table,)).map
+    return multiprocessing.get_context(way).Pool().map
 
 
 if __name__ == "__main__":
