@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from typing import Any
 
 from tidegate._sizes import MIB
 from tidegate.jobs.calls import Call, Span
