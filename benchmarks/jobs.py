@@ -1,4 +1,4 @@
-"""`imap` beside a forking pool, and what a kept result costs."""
+"""`imap` beside a forking pool; what a kept result or state costs; how soon urgent work starts."""
 
 import statistics
 import subprocess

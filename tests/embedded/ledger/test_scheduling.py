@@ -235,3 +235,24 @@ def test_consumers_fed_by_other_resources_do_not_starve_another_task():
         script.wait(0.02)
         script.finish(running, duration_s=0.02)
         assert script.now < 1
+
+
+def test_an_urgent_task_passes_those_that_are_in_line_on_a_worker():
+    script = Script(CPU=1)
+    plain = script.define()
+    first, second, *_ = (script.submit(plain) for _ in range(50))
+    script.finish(first, duration_s=1e-3)
+    assert len(script.parts.tasks.unfinished[second].worker.tasks) > 1
+    urgent = script.submit(script.define(Needs(ONE_CPU.demand, priority=1)))
+    script.finish(second)
+    assert [task.id for task in script.running()] == [urgent]
+
+
+def test_an_event_costs_the_same_however_many_priorities_wait():
+    def cost(count):
+        script = Script(validating=False, CPU=1)
+        for priority in range(1, count):
+            script.submit(script.define(Needs(ONE_CPU.demand, priority=priority)))
+        return calls_made_by(lambda: script.finish(script.running()[0].id))
+
+    assert cost(1000) <= cost(10)
