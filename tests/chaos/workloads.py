@@ -3,6 +3,7 @@
 Usage: python -m tests.chaos.workloads ADDRESS SEED FOLDER
 """
 
+import asyncio
 import contextlib
 import os
 import random
@@ -120,6 +121,42 @@ def cached(rng):
     mapped(rng, cache=f"{folder}/disk/cache")
 
 
+class Doubler:
+    def __call__(self, numbers):
+        time.sleep(0.01)
+        return [2 * number for number in numbers]
+
+
+async def fetched(number):
+    await asyncio.sleep(0.01)
+    return number + 1
+
+
+def draw(number):
+    return number, random.random()
+
+
+def pipeline(rng):
+    """Async calls, an instance that holds memory and takes lists, and seeded items, in a chain."""
+    options = {"max_retries": -1, "priority": rng.randrange(3)}
+    paced = {"rate_limit": "1000/s", "retry_backoff_s": 0.01, "max_concurrency": 20}
+    with contextlib.ExitStack() as stack:
+        stage = range(200)
+        for work, own in (
+            (fetched, paced),
+            (Doubler, {"batch_size": 16, "memory": "1MB", "max_workers": 2}),
+            (draw, {"seed": 7}),
+        ):
+            stage = stack.enter_context(contextlib.closing(tg.imap(work, stage, **options, **own)))
+        numbers, draws = zip(*stage, strict=True)
+    assert numbers == tuple(range(2, 402, 2)), "a wrong answer"
+    assert first_draws.setdefault(7, draws) == draws, "other random numbers"
+    say("mapped")
+
+
+first_draws = {}
+
+
 class Ledger:
     def __init__(self, _):
         self.entries = []
@@ -224,4 +261,5 @@ if __name__ == "__main__":
         ray_data()
     for _ in range(6):
         kinds = [graph, graph, large_objects, mapped, cached, checkpointed, timeouts, threads]
+        kinds.append(pipeline)
         run_interruptibly(rng.choice(kinds), rng)
