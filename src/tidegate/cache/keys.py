@@ -28,6 +28,7 @@ _MAX_SNAPSHOTS = 64
 _MAX_NAMED_FILES = 16
 """Of more, each call is likely to read only some, and their folders are watched instead."""
 _INSTALLS = ("conda", "container", "image_uri", "pip", "uv")
+_OF_TIMES = {"getmtime", "getctime", "st_mtime", "st_mtime_ns", "st_ctime", "st_ctime_ns"}
 _MAY_READ = re.compile(
     r"(?i)open|read(?!y)|load|file|path|dir\b|glob\b|walk|\bstat\b|scan|environ|getenv|parse_\w*args"
     r"|rand|rng|sample|shuffle|choice|uuid|secrets|subprocess|system|sql|connect|import|globals|eval"
@@ -251,4 +252,5 @@ def _outside(found: Fingerprint, name: str) -> Outside:
     own = {reads.COMMAND_LINE: "\0".join(sys.argv[1:]), reads.FOLDER: os.getcwd()}
     own[reads.VARIABLES] = "\0".join(lasting_variables())
     is_native = bool(found.packages - sys.stdlib_module_names) or "ctypes" in found.packages
-    return Outside(name, reads.digests_of({**os.environ, **own}), named, is_native)
+    asks = any(not _OF_TIMES.isdisjoint(uses.names) for uses in found.uses)
+    return Outside(name, reads.digests_of({**os.environ, **own}), named, is_native, asks)

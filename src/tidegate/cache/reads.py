@@ -26,8 +26,9 @@ _LABELS = {
     VARIABLES: "the set of variables",
 }
 
-Kind = Literal["file", "names", "tree", "stat"]
-"""Its content; the names in a folder; the content of all below a folder; its type and size."""
+Kind = Literal["file", "names", "tree", "stat", "times"]
+"""Its content; the names in a folder; the content of all below a folder; its type and size; when
+it was changed, and what is in it."""
 
 _HEADER = struct.Struct("<cBI")
 _VERSION = 1
@@ -113,7 +114,11 @@ def look_at(kind: Kind, path: str) -> Path:
             return Path(kind, os.fsencode(path), b"", b"")
         if kind == "file" and stat.S_ISREG(found.st_mode):
             return Path(kind, os.fsencode(path), _settled(found), _content(path, found))
-        if kind in ("names", "tree") and stat.S_ISDIR(found.st_mode):
+        if kind == "times":
+            inside = sorted(os.listdir(path)) if stat.S_ISDIR(found.st_mode) else ()
+            paths = path, *(os.path.join(path, name) for name in inside)
+            digest = xxh3_64_digest(b"".join(stamp_of(each)[:24] for each in paths))
+        elif kind in ("names", "tree") and stat.S_ISDIR(found.st_mode):
             digest = _folder(path, with_content=kind == "tree")
         else:
             size_bytes = found.st_size * stat.S_ISREG(found.st_mode)

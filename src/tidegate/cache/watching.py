@@ -50,6 +50,8 @@ class Outside(NamedTuple):
     """What the function's code and globals name."""
     is_native: bool
     """It reaches a library, or another task, that may open files behind Python's back."""
+    asks_for_times: bool
+    """Its code names a file's time, which then counts as content does."""
 
 
 class Seen:
@@ -134,11 +136,12 @@ class Watcher:
         global _seen, _watcher
         if not self.is_on_a_loop:
             self.is_on_a_loop, self.lock = True, threading.RLock()
-        outer, _seen, _watcher = (_seen, _watcher), Seen(), self
+        argv = sys.argv
+        outer, _seen, _watcher, sys.argv = (_seen, _watcher), Seen(), self, _Arguments(argv)
         try:
             yield
         finally:
-            (_seen, _watcher), self._carried = outer, None
+            (_seen, _watcher), self._carried, sys.argv = outer, None, argv
 
     def cut(self, end: Callable[[], None] | None) -> None:
         """Inside `unbroken`: end one part. What comes from now on belongs to the next."""
@@ -160,6 +163,8 @@ class Watcher:
         grown = (p for p in seen.appended if reads.is_edited(p, seen.paths.get(("file", p), b"")))
         written |= {os.path.realpath(path) for path in (*seen.written, *grown)} - inputs
         self.inputs, self.outputs = inputs, written
+        for _, path in list(seen.paths) if self._outside.asks_for_times else ():
+            seen.add("times", path)
         paths = [
             _as_it_was(kind, path, stamp)
             for (kind, path), stamp in seen.paths.items()

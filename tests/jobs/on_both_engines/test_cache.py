@@ -155,3 +155,19 @@ def test_what_cannot_be_keyed_is_refused_by_name(folder):
         tg.remote(cache=folder)(lambda: (yield))
     with pytest.raises(ValueError, match="depend on its state"):
         tg.remote(cache=folder)(type("Counter", (), {}))
+
+
+def test_result_that_has_a_files_time_is_made_again_when_that_changes(tmp_path):
+    (folder := tmp_path / "inputs").mkdir()
+    (path := folder / "log").write_text("the same")
+
+    def times(name):
+        listed = (
+            [entry.stat().st_mtime for entry in os.scandir(name)] if os.path.isdir(name) else []
+        )
+        return listed or [os.path.getmtime(name)]
+
+    for when in (1000, 2000):
+        os.utime(path, (when, when))
+        found = tg.imap(times, [str(path), str(folder)], cache=tmp_path / "cache")
+        assert list(found) == [[when], [when]]
