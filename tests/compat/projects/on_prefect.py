@@ -1,7 +1,13 @@
 """prefect-ray: a flow that maps a task. Prefect starts servers of its own on loopback."""
 
-from prefect import flow, task
-from prefect_ray import RayTaskRunner
+import os
+import tempfile
+
+home = tempfile.TemporaryDirectory()  # Or only the first run would pay for making its database.
+os.environ["PREFECT_HOME"] = home.name
+
+from prefect import flow, task  # noqa: E402
+from prefect_ray import RayTaskRunner  # noqa: E402
 
 
 @task
