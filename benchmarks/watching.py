@@ -1,6 +1,7 @@
 """What watching costs the work, and how the commands and the page bear a large cluster."""
 
 import contextlib
+import itertools
 import json
 import shutil
 import statistics
@@ -30,6 +31,17 @@ while True:
         direct.open(f"{base}{path}?{token}").read()
     time.sleep(1)
 """
+
+
+def mapping(function, count):
+    return lambda: list(tg.imap(function, range(count), return_exceptions=True))
+
+
+MAPS = [
+    ("a map of 200,000 trivial items", mapping(abs, 200_000), 200_000),
+    ("a map of 16 short items", mapping(abs, 16), 16),
+    ("a map in which 1 item of 100 fails", mapping(lambda n: 1 / (n % 100), 10_000), 10_000),
+]
 
 
 @contextlib.contextmanager
@@ -65,7 +77,8 @@ def cost_rows(server, url):
         watchers = [psutil.Process(process.pid) for process in (server, reader, status, logs)]
         time.sleep(3)
         labels = {key: label for key, label, *_ in ROWS}
-        for key, action, operations in rows.actions(tg):
+        labels |= {key: key for key, *_ in MAPS}
+        for key, action, operations in itertools.chain(rows.actions(tg), MAPS):
             measure.one_round(action, operations, 0.3)
             cost = cost_of(watchers, action, operations)
             yield labels[key], f"{cost:+.1%}", "under 5%", cost < 0.05

@@ -14,6 +14,7 @@ from tidegate.cli.main import main
 
 OPTIONS = (ROOT / "docs/options.md").read_text()
 NOT_FOR_USERS = {
+    "_TIDEGATE_ANNOUNCE",
     *("_TIDEGATE_COPIES", "_TIDEGATE_LAUNCHED", "_TIDEGATE_PRIORITY"),
     "TIDEGATE_WORKER_MAX_MEMORY",
     "RAY_RUNTIME_ENV_CREATE_WORKING_DIR",

@@ -44,8 +44,10 @@ from tidegate.api.signature import (
     invocation_decorator,
     parameters_of,
 )
+from tidegate.engine import current
 from tidegate.engine.ids import ActorID
 from tidegate.engine.protocol import ActorClient, Code, Submit
+from tidegate.engine.records import BATCH_ACTORS
 from tidegate.engine.refs import ActorReference, ObjectRef, ObjectRefGenerator
 from tidegate.engine.specs import ActorSpec, MethodSpec, RetryOn
 from tidegate.exceptions import AsyncioActorExit, TidegateWarning
@@ -181,6 +183,8 @@ class ActorMethod(ActorReference):
         key = self._spec, self._retry_on
         bind = self._bind_counted if self._interface.keeps_state else self._client.bind
         submit = cached(self._bindings, key, lambda: bind(*key), MAX_BINDINGS)
+        if self._interface.class_name not in BATCH_ACTORS:  # A map measures its items itself.
+            submit = current.profiled(submit, self._spec)
         return decorated(submit, self._interface.methods[self._name].decorator)
 
     def _bind_counted(self, spec: MethodSpec, retry_on: RetryOn) -> Submit:

@@ -10,6 +10,8 @@ from tidegate.exceptions import RayError
 
 VARIABLE = "_TIDEGATE_ANNOUNCE"
 """Has the name of the abstract Unix socket on which the command listens."""
+PROFILE_VARIABLE = "_TIDEGATE_PROFILE"
+"""Set by `tidegate run --profile`."""
 _TIMEOUT_S = 30.0
 
 

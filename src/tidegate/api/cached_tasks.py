@@ -18,6 +18,7 @@ from tidegate.cache.keys import Key, Keyer
 from tidegate.cache.reasons import Reasons
 from tidegate.cache.store import Entry, store_at
 from tidegate.cache.watching import Watcher
+from tidegate.engine import current
 from tidegate.engine.protocol import Binding, Code, Engine, Submit
 from tidegate.engine.specs import Needs, Placement, RetryOn, TaskSpec
 from tidegate.exceptions import RayError, TidegateWarning
@@ -128,7 +129,7 @@ def bind(now: Engine, code: Code, spec: TaskSpec, retry_on: RetryOn, path: str) 
     keeping = Code(_Keeping(code, keyer, folder, count), code.name)
     keeping.is_given = code.is_given
     start, reasons, repeats = (
-        now.bind(keeping, spec, retry_on),
+        current.profiled(now.bind(keeping, spec, retry_on), spec),
         Reasons(path, keyer),
         _repeats_in(now),
     )

@@ -125,7 +125,7 @@ class RemoteFunction(Generic[Returned]):
                 from tidegate.api import cached_tasks
 
                 return cached_tasks.bind(now, code, spec, retry_on, self._cache)
-            return now, now.bind(code, spec, retry_on), code.export.is_stale
+            return now, current.profiled(now.bind(code, spec, retry_on), spec), code.export.is_stale
 
         if spec.needs.runtime_env.working_dir or spec.needs.runtime_env.py_modules:
             return bind()  # It may copy their files, which can have changed since the last.

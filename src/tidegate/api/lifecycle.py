@@ -209,6 +209,8 @@ def init(
             _calls().start_session()
             read_only.explain_when_uncaught()
             announcing.announce(connected)
+            if os.environ.get(announcing.PROFILE_VARIABLE) and connected.name != "inline":
+                importlib.import_module("tidegate.observe.profiled_driver").Driver(connected)
         atexit.unregister(shutdown)
         atexit.register(shutdown)
         for hook in after_init:
@@ -261,7 +263,7 @@ def shutdown() -> None:
                 for tell in before_looking:
                     tell()
                 ending.tell_of_end(error := _failure())
-                for hook in at_end:
+                for hook in list(at_end):
                     hook(error)
                 if error is not None:
                     announcing.announce_failure(ending, error)

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import click
 
+from tidegate.api import announcing
 from tidegate.compat import _finder
 
 AS_PYTHON = {"ignore_unknown_options": True, "allow_interspersed_args": False}
@@ -45,6 +46,12 @@ def hosts_options(command: Callable[..., None]) -> Callable[..., None]:
     type=click.Path(dir_okay=False),
     help="Write what the dashboard shows to this HTML file at the end, even if the program fails.",
 )
+@click.option("--profile", is_flag=True, help="At the end, say where the time went, and why.")
+@click.option(
+    "--flame-graph",
+    type=click.Path(dir_okay=False),
+    help="Write py-spy's graph of the program and its workers on this host to this SVG file.",
+)
 @program_argument
 def run(
     host_names: str | None,
@@ -53,42 +60,51 @@ def run(
     engine: str | None,
     address: str | None,
     report: str | None,
+    profile: bool,
+    flame_graph: str | None,
     program: tuple[str, ...],
 ) -> None:
     """Run a Ray, xparl or xgboost_ray program on tidegate, unchanged.
 
     The rest of the command line goes to Python, and the exit status is the program's.
     """
+    files = {"--report": report, "--flame-graph": flame_graph}
     if host_names is not None or slurm:
         if (slurm and host_names is not None) or address is not None or engine not in (None, "ray"):
             raise click.UsageError(
                 "--hosts or --slurm starts a Ray cluster for the program. Give one of them, "
                 "with no --address and no other --engine."
             )
-        _run_on_hosts(host_names, python, report, program)
+        watching = [f"{flag}={path}" for flag, path in files.items() if path is not None]
+        _run_on_hosts(host_names, python, watching + ["--profile"] * profile, program)
     if python is not None:
         raise click.UsageError("--python is for other hosts. Give --hosts or --slurm too.")
     environment = {**os.environ, **_finder.environment(engine)}
     if address is not None:
         environment["TIDEGATE_ADDRESS"] = address
-    if report is not None:
+    if profile:
+        if environment["TIDEGATE_ENGINE"] == "inline":
+            raise click.UsageError("--profile measures workers, and the inline engine has none.")
+        environment[announcing.PROFILE_VARIABLE] = "1"
+    if report is not None or flame_graph is not None:
         from tidegate.cli.clashes import refuse_clashes
-        from tidegate.cli.supervising import run_with_report
+        from tidegate.cli.flame_graph import FlameGraph
+        from tidegate.cli.supervising import supervise
         from tidegate.observe.report import writable
 
         named = (word.partition("=")[2] if word[:1] == "-" else word for word in program)
-        kept = [("the program's own file", word) for word in named if word]
-        refuse_clashes({"--report": report}, kept)
-        if report.endswith((".py", ".pyc")):
-            raise click.UsageError(
-                f"--report {report} would replace a script. Give it an HTML file."
-            )
-        run_with_report([sys.executable, *program], environment, writable(report))
+        refuse_clashes(files, [("the program's own file", word) for word in named if word])
+        for flag, path in files.items():
+            if path is not None and path.endswith((".py", ".pyc")):
+                raise click.UsageError(f"{flag} {path} would replace a script. Give another file.")
+        graph = None if flame_graph is None else FlameGraph(writable(flame_graph))
+        page = None if report is None else writable(report)
+        supervise([sys.executable, *program], environment, page, graph)
     os.execve(sys.executable, [sys.executable, *program], environment)
 
 
 def _run_on_hosts(
-    names: str | None, python: str | None, report: str | None, program: tuple[str, ...]
+    names: str | None, python: str | None, watching: list[str], program: tuple[str, ...]
 ) -> NoReturn:
     import signal
     import threading
@@ -102,9 +118,7 @@ def _run_on_hosts(
         if names is None
         else hosts.by_ssh(hosts.names_in(names), python)
     )
-    reporting = (
-        [] if report is None else ["-P", "-m", "tidegate", "run", f"--report={report}", "--"]
-    )
+    reporting = ["-P", "-m", "tidegate", "run", *watching, "--"] if watching else []
     try:
         with Cluster(found, program) as cluster:
             signal.pthread_sigmask(signal.SIG_BLOCK, children.FORWARDED)

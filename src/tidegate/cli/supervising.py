@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from tidegate._os import descriptors, processes
 from tidegate.api import announcing
+from tidegate.cli.flame_graph import FlameGraph
 from tidegate.debugging.wording import describe_exit
 from tidegate.launch import children
 from tidegate.launch.notices import say
@@ -25,8 +26,13 @@ from tidegate.observe.sampler import MAX_ENDED
 _READ_TIMEOUT_S = 5.0
 
 
-def run_with_report(command: Sequence[str], environment: Mapping[str, str], path: Path) -> NoReturn:
-    """End as the program does, by the same status or signal."""
+def supervise(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    path: Path | None,
+    graph: FlameGraph | None,
+) -> NoReturn:
+    """End as the program does, by the same status or signal. `path` is the report's."""
     name = f"tidegate-report-{secrets.token_hex(16)}"
     listener = socket.create_server(f"\0{name}", family=socket.AF_UNIX)
     hook = os.path.join(os.path.dirname(report.__file__), "_path")
@@ -40,16 +46,19 @@ def run_with_report(command: Sequence[str], environment: Mapping[str, str], path
     )
     threading.Thread(target=children.forward_signals, args=(child,), daemon=True).start()
     threading.Thread(target=_stop_at_exit, args=(child, listener), daemon=True).start()
-    views, last_words = _watch_announced(listener, child.pid)
+    views, last_words = _watch_announced(listener, child.pid, path is not None, graph)
     status = child.wait()
     for view in views:
         view.take_whole()
+    outcome = report.Outcome(f"The program {describe_exit(status)}.", status != 0)
     try:
-        outcome = report.Outcome(f"The program {describe_exit(status)}.", status != 0)
-        report.write(path, views[::-1], outcome.over(last_words if status else None))
-        say(f"The report is in {path}")
+        if path is not None:
+            report.write(path, views[::-1], outcome.over(last_words if status else None))
+            say(f"The report is in {path}")
     except OSError as error:
         say(str(error))
+        status = status or 1
+    if graph is not None and not graph.finish():
         status = status or 1
     for view in views:
         view.close()
@@ -66,7 +75,9 @@ def _stop_at_exit(child: subprocess.Popen[bytes], listener: socket.socket) -> No
     listener.shutdown(socket.SHUT_RDWR)
 
 
-def _watch_announced(listener: socket.socket, pid: int) -> tuple[list[ClusterView], str | None]:
+def _watch_announced(
+    listener: socket.socket, pid: int, has_report: bool, graph: FlameGraph | None
+) -> tuple[list[ClusterView], str | None]:
     """Return when the program has ended, with its last error. It waits here after each message."""
     views: list[ClusterView] = []
     last_words = None
@@ -83,7 +94,9 @@ def _watch_announced(listener: socket.socket, pid: int) -> tuple[list[ClusterVie
                 connection.settimeout(_READ_TIMEOUT_S)
                 what, engine, address, text = message.read().decode().split(" ", 3)
                 view = next((v for v in views if v.address == address and not v.has_ended), None)
-                if what == "init" and view is None:
+                if what == "init" and graph is not None:
+                    graph.start(pid)
+                if what == "init" and view is None and has_report:
                     views.append(ClusterView(relay.watch(engine, address)))
                     views[-1].start()
                 elif what == "exit":

@@ -13,6 +13,32 @@ from typing import Any, TypeVar, cast
 from tidegate.engine.records import Costs
 
 F = TypeVar("F", bound=Callable[..., Any])
+Wrap = Callable[[Any, bool], Any]
+
+
+class _Waited(threading.local):
+    total_s = 0.0
+
+
+_waited = _Waited()
+
+
+def leave_out_waiting(engine: Any) -> None:
+    """In a worker: a call that waits for others in `get` or `wait` is not running."""
+
+    def timed(step: Any, *args: Any) -> Any:
+        before_s, began = _waited.total_s, perf_counter()
+        try:
+            return step(*args)
+        finally:
+            _waited.total_s = before_s + perf_counter() - began
+
+    if engine is not None and not isinstance(engine.get, functools.partial):
+        engine.get, engine.wait = (functools.partial(timed, s) for s in (engine.get, engine.wait))
+
+
+def _own_time() -> float:
+    return perf_counter() - _waited.total_s
 
 
 class Meter:
@@ -47,14 +73,19 @@ class Meter:
         return measured
 
     def run(
-        self, call: Callable[[], Any], then: Callable[[float], object] = bool, count: int = 1
+        self,
+        call: Callable[[], Any],
+        then: Callable[[float], object] = bool,
+        count: int = 1,
+        wrap: Wrap = lambda result, _: result,
     ) -> Any:
         """Make a call. What a generator or a coroutine does later counts too.
 
-        `then` is given the running time, once the call is over.
+        `then` is given the running time, once the call is over. `wrap` is given each result, and
+        whether it was yielded.
         """
         clock = _cpu_clock()
-        began, cpu_s, result = perf_counter(), clock(), None
+        began, cpu_s, result = _own_time(), clock(), None
 
         def end(run_s: float) -> None:
             costs = self.costs
@@ -69,24 +100,26 @@ class Meter:
             self.costs.cpu_s += clock() - cpu_s
             follow = _FOLLOWERS.get(type(result))
             if follow is None:
-                end(perf_counter() - began)
-        return result if follow is None else follow(self, result, end)
+                end(_own_time() - began)
+        return wrap(result, False) if follow is None else follow(self, result, end, wrap)
 
     @types.coroutine
-    def steps(self, work: Any, spent_s: list[float]) -> Generator[Any, Any, Any]:
+    def steps(
+        self, work: Any, spent_s: list[float], wrap: Wrap | None = None
+    ) -> Generator[Any, Any, Any]:
         """As `yield from work`. Only the time inside it counts, and not that of others between."""
         clock, resume, value = _cpu_clock(), work.send, None
         while True:
-            began, cpu_s = perf_counter(), clock()
+            began, cpu_s = _own_time(), clock()
             try:
                 value = resume(value)
             except StopIteration as stop:
                 return stop.value
             finally:
                 self.costs.cpu_s += clock() - cpu_s
-                spent_s[0] += perf_counter() - began
+                spent_s[0] += _own_time() - began
             try:
-                resume, value = work.send, (yield value)
+                resume, value = work.send, (yield wrap(value, True) if wrap else value)
             except BaseException as error:
                 resume, value = work.throw, error
 
@@ -97,23 +130,26 @@ def _cpu_clock() -> Callable[[], float]:
     return time.process_time if is_main else time.thread_time
 
 
-def _generator(meter: Meter, work: Any, end: Callable[[float], None]) -> Any:
+def _generator(meter: Meter, work: Any, end: Callable[[float], None], wrap: Wrap) -> Any:
     spent_s = [0.0]
     try:
-        return (yield from meter.steps(work, spent_s))
+        return (yield from meter.steps(work, spent_s, wrap))
     finally:
         end(spent_s[0])
 
 
-async def _coroutine(meter: Meter, work: Any, end: Callable[[float], None]) -> Any:
+async def _coroutine(meter: Meter, work: Any, end: Callable[[float], None], wrap: Wrap) -> Any:
     began = perf_counter()
     try:
-        return await meter.steps(work, [0.0])
+        result = await meter.steps(work, [0.0])
+        return result if type(result) in _FOLLOWERS else wrap(result, False)
     finally:
         end(perf_counter() - began)
 
 
-async def _async_generator(meter: Meter, work: Any, end: Callable[[float], None]) -> Any:
+async def _async_generator(
+    meter: Meter, work: Any, end: Callable[[float], None], wrap: Wrap
+) -> Any:
     began = perf_counter()
     try:
         while True:
@@ -121,7 +157,7 @@ async def _async_generator(meter: Meter, work: Any, end: Callable[[float], None]
                 item = await meter.steps(work.__anext__(), [0.0])
             except StopAsyncIteration:
                 return
-            yield item
+            yield wrap(item, True)
     finally:
         await work.aclose()
         end(perf_counter() - began)

@@ -83,3 +83,10 @@ def describe_timeout(who: str, pid: int, timeout_s: float | None, stack: str) ->
     where = f"It was at (most recent call last):\n{stack}" if stack else "It gave no stack."
     limit = "" if timeout_s is None else f" of {timeout_s:g} s"
     return f"{who} (pid {pid}) ran for its timeout_s{limit}, and was stopped. {where}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size_s in (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)):
+        if seconds >= size_s * (2 if size_s > 1 else 1):
+            return f"{seconds / size_s:.3g} {unit}"
+    return f"{seconds * 1e6:.0f} us"

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tidegate.engine.protocol import Engine
+    from tidegate.engine.protocol import Engine, Submit
+    from tidegate.engine.specs import MethodSpec, TaskSpec
 
 engine: Engine | None = None
 
 profiler: Any = None
-"""`debugging.profiling`, in the processes of a program that is being profiled."""
+"""`observe.profiling`, in the processes of a program that is being profiled."""
 
 join: Callable[[], object] | None = None
 """Set in a helper process that has a cluster to join, but does so only if its code needs one."""
@@ -23,6 +24,10 @@ join_for_parent: Callable[[str, str], object]
 def is_inline() -> bool:
     """Say whether calls run in their caller's process, so that none of its state is to be sent."""
     return engine is not None and engine.name == "inline"
+
+
+def profiled(submit: Submit, spec: TaskSpec | MethodSpec) -> Submit:
+    return submit if profiler is None else profiler.submitting(submit, spec, engine)
 
 
 def connected() -> Engine | None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         Context,
         GroupRecord,
         MapNews,
+        ProfileRecord,
         Section,
         Snapshot,
         TrainingRecord,
@@ -136,6 +137,9 @@ class Engine(Protocol):
 
     def tell_of_maps(self, news: MapNews) -> None:
         """Keep it for snapshots. The engine gives each failed item its id."""
+
+    def tell_of_profile(self, news: ProfileRecord) -> None:
+        """Add it to its job's profile."""
 
     def tell_driver(self, kind: str, line: str) -> None:
         """Have the job's driver print a line. Repeats of one `kind` are summed up."""

@@ -23,6 +23,7 @@ Section = Literal[
     "maps",
     "timeline",
     "slowest",
+    "profiles",
     "usage",
 ]
 """`usage` fills in the nodes' stores and the actors' memory, which means asking each node."""
@@ -203,6 +204,8 @@ class DemandRecord(Struct, frozen=True):
     bundles: list[dict[str, float]]
     count: int
     feasible: bool
+    lacks_memory: bool = False
+    """All else that it needs is free."""
 
 
 EventKind = Literal["kill", "death", "scaling", "warning", "exit", "failure"]
@@ -300,6 +303,8 @@ class Costs(Struct):
 
     name: str
     calls: int = 0
+    submitted: int = 0
+    """The calls that were made one by one, and not by a map."""
     queued_s: float = 0.0
     pickle_arguments_s: float = 0.0
     unpickle_arguments_s: float = 0.0
@@ -311,7 +316,8 @@ class Costs(Struct):
     result_bytes: int = 0
     slowest_s: float = 0.0
     peak_memory_bytes: int = 0
-    """These two are the most of any call."""
+    cpus: float = 0.0
+    """These three are the most of any call. The memory is that of its whole worker."""
 
     def add(self, more: Costs) -> None:
         for name in self.__struct_fields__[1:]:
@@ -319,7 +325,34 @@ class Costs(Struct):
             setattr(self, name, max(own, other) if name in HIGHEST else own + other)
 
 
-HIGHEST = "slowest_s", "peak_memory_bytes"
+HIGHEST = "slowest_s", "peak_memory_bytes", "cpus"
+MAX_PROFILES, MAX_PROFILED, OTHERS = 20, 500, "others"
+"""Functions and lines beyond so many are summed under that name."""
+
+
+class ProfileRecord(Struct):
+    """Where the time of one profiled program went, since its `init`."""
+
+    job_id: str = ""
+    costs: dict[str, Costs] = {}
+    wall_s: float = 0.0
+    capacity_s: float = 0.0
+    """`wall_s` times the cluster's CPUs."""
+    memory_wait_s: float = 0.0
+    """How long work has waited for nothing but memory."""
+    driver_s: dict[str, float] = {}
+    """By line, the time that the driver spent outside tidegate."""
+
+    def add(self, more: ProfileRecord) -> None:
+        self.wall_s += more.wall_s
+        self.capacity_s += more.capacity_s
+        self.memory_wait_s += more.memory_wait_s
+        for name, costs in more.costs.items():
+            name = name if name in self.costs or len(self.costs) < MAX_PROFILED else OTHERS
+            self.costs.setdefault(name, Costs(name)).add(costs)
+        for line, spent_s in more.driver_s.items():
+            line = line if line in self.driver_s or len(self.driver_s) < MAX_PROFILED else OTHERS
+            self.driver_s[line] = self.driver_s.get(line, 0.0) + spent_s
 
 
 def mark_if_lost(record: TrainingRecord, live_jobs: set[str]) -> TrainingRecord:
@@ -372,6 +405,8 @@ class Snapshot(Struct):
     timeline: list[SpanRecord] = []
     slowest: list[TaskRecord] = []
     """These two cover all ended tasks and calls, also those that `history` has forgotten."""
+    profiles: list[ProfileRecord] = []
+    """Of the last programs that ran under `tidegate run --profile`."""
 
 
 class Context(Struct, frozen=True):

@@ -16,7 +16,7 @@ OF_WORK: tuple[Section, ...] = "tasks", "history", "failures", "slowest", "actor
 LAST_SECTIONS: tuple[Section, ...] = (
     *OF_WORK,
     *("nodes", "clients", "groups", "demand", "events", "training", "maps", "usage"),
-    "timeline",
+    *("timeline", "profiles"),
 )
 LAST_LIMIT = 2000
 """What is kept of a cluster that ends, for the dashboard and for reports."""

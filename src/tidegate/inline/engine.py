@@ -437,6 +437,9 @@ class InlineEngine:
     def tell_of_maps(self, news: records.MapNews) -> None:
         pass
 
+    def tell_of_profile(self, news: records.ProfileRecord) -> None:
+        pass
+
     def show_bars(self, lines: list[str]) -> None:
         pass
 

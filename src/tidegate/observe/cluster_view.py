@@ -24,6 +24,7 @@ from tidegate.engine.selection import (
     Selection,
     narrowed,
 )
+from tidegate.observe.causes import judge
 from tidegate.observe.failures import FailureGroup, grouped
 
 _EVERY_S, _AT_LEAST_EVERY_S = 1.0, 10.0
@@ -35,7 +36,7 @@ _MAX_ROWS, _MAX_ACTORS = 200, 2000
 _MAX_ACTORS_SHOWN = 50
 """Of each of: those that failed, the living, and those that ended in good order."""
 _SECTIONS: list[Section] = [
-    *("timeline", "clients", "tasks", "groups", "demand"),
+    *("timeline", "profiles", "clients", "tasks", "groups", "demand"),
     *("events", "history", "training", "maps", "logs", "slowest"),
 ]
 _WORK: list[Section] = [section for section in OF_WORK if section != "logs"]
@@ -249,6 +250,7 @@ class ClusterView:
             "failures": self._groups,
             "memory": {a.actor_id: list(self._memory.get(a.actor_id, ())) for a in shown},
             "store": list(self._store),
+            "verdicts": {each.job_id: judge(each) for each in taken.profiles},
             "why": why,
             "why_at": self._waited[0].taken_at,
         }

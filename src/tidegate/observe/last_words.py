@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 def at_exit(tell: Callable[[str], object]) -> None:
     """Have `tell` called with that text, if there is one, after the exit handlers still to come."""
-    pid, said = os.getpid(), []
+    pid, said = os.getpid(), list[str]()
 
     def write(text: str) -> int:
         # No hook sees SystemExit. The interpreter writes its text once the last frame has gone.
@@ -33,5 +33,5 @@ def at_exit(tell: Callable[[str], object]) -> None:
             tell(f"SystemExit: {said[0]}")
 
     with contextlib.suppress(AttributeError):  # There is no standard error.
-        original, sys.stderr.write = sys.stderr.write, write  # type: ignore[method-assign,assignment]
+        original, sys.stderr.write = sys.stderr.write, write  # type: ignore[method-assign]
     atexit.register(end)

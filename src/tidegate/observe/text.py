@@ -13,13 +13,20 @@ from msgspec.structs import replace
 from tidegate._sizes import format_size
 from tidegate.api.context import summed
 from tidegate.api.summary import aligned
-from tidegate.debugging.wording import amount, amounts, counted
+from tidegate.debugging.wording import amount, amounts, counted, duration
 
 if TYPE_CHECKING:
-    from tidegate.engine.records import EventRecord, LogRecord, MapRecord, NodeRecord, Snapshot
+    from tidegate.engine.records import (
+        EventRecord,
+        LogRecord,
+        MapRecord,
+        NodeRecord,
+        ProfileRecord,
+        Snapshot,
+    )
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
-_ROWS_IN_STATUS = 10
+_ROWS_IN_STATUS, _ROWS_IN_PROFILE = 10, 20
 _SHOWN_APART = {
     *("cancelled", "failed", "error_type", "error", "traceback"),
     *("death_cause", "restart_cause", "output", "is_output_cut"),
@@ -69,13 +76,6 @@ def state_of(work: Any) -> str:
     if work.state == "DEAD" and not work.failed:
         return "DEAD (ended)"
     return "CANCELLED" if getattr(work, "cancelled", False) else str(work.state)
-
-
-def duration(seconds: float) -> str:
-    for unit, size_s in (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)):
-        if seconds >= size_s * (2 if size_s > 1 else 1):
-            return f"{seconds / size_s:.3g} {unit}"
-    return f"{seconds * 1e6:.0f} us"
 
 
 def _items(record: MapRecord) -> str:
@@ -175,6 +175,23 @@ COLUMNS: dict[str, _Columns] = {
         "RATE": lambda each: rate(each.per_s),
         "TIME LEFT": lambda each: None if each.left_s is None else duration(each.left_s),
     },
+    "costs": {
+        "FUNCTION": lambda each: each.name,
+        "CALLS": lambda each: f"{each.calls:,}",
+        "QUEUED": lambda each: duration(each.queued_s / (each.calls or 1)),
+        "RUNNING": lambda each: duration(each.run_s),
+        "CPU": lambda each: duration(each.cpu_s),
+        "SLOWEST": lambda each: duration(each.slowest_s),
+        "IN": lambda each: _size(each.argument_bytes),
+        "PICKLE IN": lambda c: (
+            f"{duration(c.pickle_arguments_s)} + {duration(c.unpickle_arguments_s)}"
+        ),
+        "OUT": lambda each: _size(each.result_bytes),
+        "PICKLE OUT": lambda c: (
+            f"{duration(c.pickle_results_s)} + {duration(c.unpickle_results_s)}"
+        ),
+        "PEAK": lambda each: _size(each.peak_memory_bytes or None),
+    },
     "training": {
         "TRAINING": lambda job: job.library,
         "STATE": lambda job: job.state,
@@ -231,6 +248,19 @@ def status(address: str, taken: Snapshot) -> Iterator[str]:
     if failed or total["actors_failed"]:
         kind = "tasks" if failed else "actors"
         yield from ["", f"`tidegate list {kind} --state FAILED` says what has failed."]
+
+
+def profile(found: ProfileRecord) -> Iterator[str]:
+    from tidegate.observe.causes import judge
+
+    rows = sorted(found.costs.values(), key=lambda each: -each.run_s)
+    verdict = judge(found)
+    if rows:
+        yield from table("costs", rows[:_ROWS_IN_PROFILE])
+        if len(rows) > _ROWS_IN_PROFILE:
+            yield f"... and {len(rows) - _ROWS_IN_PROFILE:,} more, which --report shows"
+        yield "QUEUED is a call's mean. PICKLE is pickling + unpickling, summed over the calls."
+    yield from ["", verdict.busy, plain(verdict.sentence)]
 
 
 def _without_repeats(events: Sequence[EventRecord]) -> Iterator[EventRecord]:

@@ -14,6 +14,7 @@ import ray
 from tidegate.debugging import screen, user_tools
 from tidegate.debugging.incidents import Incidents
 from tidegate.engine.metrics import Series, Table
+from tidegate.engine.records import MAX_PROFILES, ProfileRecord
 from tidegate.on_ray import metrics
 from tidegate.on_ray.kv import KeyValueStore
 
@@ -41,7 +42,11 @@ class LogRecord(msgspec.Struct, array_like=True, tag=True):
     pickled: bytes
 
 
-Letter = Incident | Bars | Metrics | LogRecord
+class Profile(msgspec.Struct, array_like=True, tag=True):
+    news: ProfileRecord
+
+
+Letter = Incident | Bars | Metrics | LogRecord | Profile
 _decode = msgspec.msgpack.Decoder(Letter).decode
 
 
@@ -68,6 +73,7 @@ class Mailbox:
     def __init__(self, job_id: str, shows_bars: bool) -> None:
         self._shows_bars, self._metrics, self._has_new_metrics = shows_bars, Table(), False
         self._kv, self._job_id, self._incidents = KeyValueStore(), job_id, Incidents()
+        self._profile, self._profile_key = ProfileRecord(job_id), f"{time.time():.6f}-{job_id}"
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tidegate-mail", daemon=True)
         self._thread.start()
@@ -87,6 +93,7 @@ class Mailbox:
 
     def _read(self) -> None:
         keys = self._kv.keys("mail", f"{self._job_id}/") if ray.is_initialized() else []
+        is_profiled = False
         for key, value in sorted(self._kv.read("mail", keys).items()):
             self._kv.delete("mail", key)
             letter = _decode(value)
@@ -100,9 +107,16 @@ class Mailbox:
             elif isinstance(letter, Metrics):
                 self._metrics.add(letter.changes)
                 self._has_new_metrics = True
+            elif isinstance(letter, Profile):
+                self._profile.add(letter.news)
+                is_profiled = True
             elif self._incidents.is_news(letter.kind, letter.line, time.monotonic()):
                 _show(letter.line)
                 user_tools.show_past_capture(letter.kind, letter.line)
+        if is_profiled:
+            self._kv.put("profile", self._profile_key, msgspec.msgpack.encode(self._profile))
+            for old in self._kv.keys("profile")[:-MAX_PROFILES]:
+                self._kv.delete("profile", old)
         if self._has_new_metrics:
             metrics.publish(self._kv, self._job_id, self._metrics)
             self._has_new_metrics = False

@@ -21,11 +21,12 @@ Topic = Literal[
     "map",
     "items",
     "failed_items",
+    "profile",
 ]
 """Why a task or actor was stopped, by its id; each `Kill`, by its time; each node's `Usage`; the
 progress of each training job; how each program ended; the `Drop` of a running generator, by its
 task's id; letters to drivers, by job and time; what each job has recorded in its metrics;
-and the three of `introspection/maps.py`."""
+each job's profile; and the three of `introspection/maps.py`."""
 
 _NAMESPACE = b"tidegate/2"
 """Has the version of the values' formats, since a Ray cluster can outlive an upgrade."""

@@ -12,6 +12,7 @@ import ray.cloudpickle
 from tidegate._os import orphans
 from tidegate._version import __version__
 from tidegate.debugging import log_settings
+from tidegate.engine import current
 from tidegate.on_ray import flushing
 from tidegate.on_ray.buffers import private_views
 from tidegate.on_ray.errors import carried
@@ -96,7 +97,7 @@ class Result:
             what = f"the result of {self._name}()"
             failure = value_error(what, "result", self._value, error, dumps)
             raise carried(failure, self._name, False) from None
-        return _load, (pickle.PickleBuffer(data), buffers)
+        return _reduced(data, buffers)
 
 
 def as_result(value: Any, name: str) -> Any:
@@ -114,7 +115,7 @@ class _Value:
     def __reduce__(self) -> tuple[Any, ...]:
         buffers: list[pickle.PickleBuffer] = []
         data = dumps(self._value, buffers.append, self._make)
-        return _load, (pickle.PickleBuffer(data), buffers)
+        return _reduced(data, buffers)
 
 
 def as_value(value: Any) -> Any:
@@ -124,6 +125,12 @@ def as_value(value: Any) -> Any:
 
 def as_argument(value: Any) -> Any:
     return value if type(value) in _FOR_RAY else _Value(value, _ArgumentPickler)
+
+
+def _reduced(data: bytes, buffers: list[pickle.PickleBuffer]) -> tuple[Any, ...]:
+    if current.profiler:
+        current.profiler.note_pickled(len(data) + sum(len(each.raw()) for each in buffers))
+    return _load, (pickle.PickleBuffer(data), buffers)
 
 
 def _load(data: Any, buffers: list[Any]) -> Any:

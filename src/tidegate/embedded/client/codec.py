@@ -16,6 +16,7 @@ from tidegate.embedded.client.refs import Ref, restore
 from tidegate.embedded.client.tensors import reduce_storage
 from tidegate.embedded.forking.libraries import Needs
 from tidegate.embedded.wire import INLINE_BYTES
+from tidegate.engine import current
 from tidegate.serialization.pickler import Pickler, reduce_for_session
 from tidegate.usercode import arguments
 
@@ -83,6 +84,9 @@ def dump(value: Any, make: type[ValuePickler] = ValuePickler) -> tuple[bytes | P
     pickler = make(chunks, 5, buffers.append)
     refs = pickler.refs = []
     pickler.dump(value)
+    if current.profiler:
+        sizes = (memoryview(part).nbytes for part in (*chunks, *buffers))
+        current.profiler.note_pickled(sum(sizes))
     if not buffers and len(chunks) == 1 and len(chunks[0]) <= INLINE_BYTES:
         return chunks[0], refs
     parts = _lay_out(chunks, [buffer.raw() for buffer in buffers])

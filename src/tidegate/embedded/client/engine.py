@@ -40,6 +40,7 @@ from tidegate.engine.records import (
     Explanation,
     GroupRecord,
     MapNews,
+    ProfileRecord,
     Section,
     Snapshot,
     TrainingRecord,
@@ -251,6 +252,9 @@ class EmbeddedEngine:
         replace, ids = msgspec.structs.replace, self.head.ids
         news.failures = [replace(each, task_id=self._hex(next(ids))) for each in news.failures]
         self.head.send(wire.Maps(news))
+
+    def tell_of_profile(self, news: ProfileRecord) -> None:
+        self.head.send(wire.Profile(news))
 
     def tell_driver(self, kind: str, line: str) -> None:
         self.head.tell_driver(kind, line)

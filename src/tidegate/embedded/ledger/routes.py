@@ -61,6 +61,7 @@ def message_routes(parts: Parts) -> dict[type, Routes]:
         wire.ReadMetrics: parts.metrics.on_read,
         wire.Training: parts.journal.on_training,
         wire.Maps: parts.journal.on_maps,
+        wire.Profile: parts.journal.on_profile,
         wire.Inspect: parts.questions.on_inspect,
         wire.AwaitEnd: parts.questions.on_await_end,
         wire.Leaving: parts.clients.on_leaving,

@@ -7,7 +7,14 @@ from msgspec import Meta, Struct, field
 
 from tidegate.embedded.wire.base import Failure, Message, Request
 from tidegate.engine.metrics import Series
-from tidegate.engine.records import MapNews, ReferenceRecord, Section, StoreRecord, TrainingRecord
+from tidegate.engine.records import (
+    MapNews,
+    ProfileRecord,
+    ReferenceRecord,
+    Section,
+    StoreRecord,
+    TrainingRecord,
+)
 from tidegate.engine.selection import EVERYTHING, Selection
 
 MARK_WRITES, MARK_BEGINS, MARK_FAILED, MARK_BARE = 1, 2, 3, 4
@@ -74,6 +81,10 @@ class Training(Message):
 
 class Maps(Message):
     news: MapNews
+
+
+class Profile(Message):
+    news: ProfileRecord
 
 
 class Incident(Message):

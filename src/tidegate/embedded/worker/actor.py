@@ -33,6 +33,7 @@ from tidegate.embedded.worker.concurrency_groups import AsyncLane, ThreadLane
 from tidegate.embedded.worker.generators import Producer
 from tidegate.embedded.worker.host import Host, Packed, hand_over
 from tidegate.embedded.worker.unrolling import Unfinished
+from tidegate.engine import current
 from tidegate.engine.specs import STREAMING, SYSTEM_GROUP
 from tidegate.exceptions import AsyncioActorExit
 from tidegate.serialization.error_text import shortened
@@ -266,7 +267,10 @@ class ActorHost(Host):
             if name == "__ray_terminate__":
                 self.exit_actor()
             return name == "__ray_ready__" or args[0](self._instance, *args[1:], **kwargs)
-        return instances.method_of(self._instance, name)(*args, **kwargs)
+        method = instances.method_of(self._instance, name)
+        if current.profiler:
+            method, args = current.profiler.around(method, args)
+        return method(*args, **kwargs)
 
     def _run(self, job: _Job) -> None:
         if not self._begin(job):

@@ -26,6 +26,7 @@ from tidegate.embedded.worker import recursion, setup_hook
 from tidegate.embedded.worker.host import Host, Packed, hand_over
 from tidegate.embedded.worker.leftovers import Leftovers
 from tidegate.embedded.worker.unrolling import Unfinished
+from tidegate.engine import current
 from tidegate.engine.specs import STREAMING
 from tidegate.usercode.calls import Call
 from tidegate.usercode.function_names import full_name
@@ -222,6 +223,8 @@ class TaskHost(Host):
         call, is_recursive = self._functions[code]
         function, self._recursive = call.enter(), call if is_recursive else None
         args, kwargs = self.engine.loader.unpack_arguments(run.args, run.deps, run.values)
+        if current.profiler:
+            function, args = current.profiler.around(function, args)
         if spec.timeout_s is None:
             result = function(*args, **kwargs)
         else:

@@ -36,7 +36,7 @@ function show(data) {
   byId("program").hidden = Object.keys(data.programs).length < 2;
   options("program", [["", "any program"], ...Object.entries(data.programs)], byId("program").value);
   byId("why").parentElement.hidden = data.has_ended && !data.why.length;
-  byId("maps").parentElement.hidden = !data.snapshot.maps.length;
+  for (const id of ["maps", "profiles"]) byId(id).parentElement.hidden = !data.snapshot[id].length;
   const logs = byId("logs"), wasAtTheEnd = logs.scrollTop + logs.clientHeight >= logs.scrollHeight - 8;
   const widths = Object.keys(views).map((id) => byId(id).clientWidth);
   Object.entries(views).forEach(([id, view], place) => draw(id, view(data, widths[place])));

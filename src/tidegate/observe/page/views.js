@@ -72,6 +72,20 @@ const views = {
     return all.length ? all : "Nothing has failed.";
   },
 
+  profiles: ({ snapshot: { profiles }, verdicts, programs }) => profiles.map(({ job_id: job, costs }) => {
+    const column = (show) => (title, field) => [title, (row) => show(row[field]), (row) => row[field]];
+    const [time, bytes] = [column(duration), column(size)], queuedS = (row) => row.queued_s / (row.calls || 1);
+    return keyed(job, el("div",
+      el("p", el("b", verdicts[job].sentence)), el("p.dim", profiles.length > 1 && `${programs[job] ?? "An earlier program"}: `, verdicts[job].busy),
+      sortable("costs", [
+        ["function", (row) => row.name], column(count)("calls", "calls"), ["queued, each", (row) => duration(queuedS(row)), queuedS],
+        time("running", "run_s"), time("CPU", "cpu_s"), time("slowest call", "slowest_s"),
+        bytes("bytes in", "argument_bytes"), time("pickle in caller", "pickle_arguments_s"), time("unpickle in worker", "unpickle_arguments_s"),
+        bytes("bytes out", "result_bytes"), time("pickle in worker", "pickle_results_s"), time("unpickle in caller", "unpickle_results_s"),
+        column((value) => size(value || null))("peak memory", "peak_memory_bytes"),
+      ], Object.values(costs).toSorted((a, b) => b.run_s - a.run_s), (row, node) => keyed(row.name, node))));
+  }),
+
   maps: ({ snapshot: { maps }, has_ended: hasEnded }) => {
     const state = (map) => (hasEnded && map.state === "RUNNING" ? "stopped" : map.state.toLowerCase());
     const done = (map) => count(map.done) + (map.total === null ? "" : ` of ${count(map.total)}`);

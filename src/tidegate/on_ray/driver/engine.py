@@ -24,6 +24,7 @@ from tidegate.engine.records import (
     Context,
     Explanation,
     MapNews,
+    ProfileRecord,
     Section,
     Snapshot,
     TrainingRecord,
@@ -223,6 +224,9 @@ class RayEngine:
 
     def tell_of_maps(self, news: MapNews) -> None:
         maps.publish(news, self._context.read().worker_id)
+
+    def tell_of_profile(self, news: ProfileRecord) -> None:
+        driver_messages.post(driver_messages.Profile(news), news.job_id)
 
     def tell_driver(self, kind: str, line: str) -> None:
         driver_messages.post(driver_messages.Incident(kind, line))

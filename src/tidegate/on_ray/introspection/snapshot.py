@@ -84,6 +84,12 @@ def _kind_of_failure(task: records.TaskRecord) -> tuple[str, str | None]:
     return task.name, task.error_type
 
 
+def _lacks_only_memory(shape: dict[str, float]) -> bool:
+    nodes = ray_state.available_resources_per_node().values() if "memory" in shape else ()
+    lacking = ({name for name, need in shape.items() if free.get(name, 0) < need} for free in nodes)
+    return {"memory"} in lacking
+
+
 class _Sections:
     """Has a method for each section, and fetches each table once."""
 
@@ -267,7 +273,9 @@ class _Sections:
             queued = load.num_ready_requests_queued + load.num_infeasible_requests_queued
             if count := queued + load.backlog_size:
                 shape = requested(load.shape)
-                yield records.DemandRecord("task", [shape], count, fits(shape))
+                yield records.DemandRecord(
+                    "task", [shape], count, fits(shape), _lacks_only_memory(shape)
+                )
         for group in self.groups():
             if group.state in ("PENDING", "RESCHEDULING"):
                 yield records.DemandRecord("group", group.bundles, 1, all(map(fits, group.bundles)))
@@ -296,6 +304,10 @@ class _Sections:
         found = maps.read()
         jobs = {job.job_id.hex() for job in self._jobs if not job.is_dead} if found else ()
         return running_first(found, lambda record: record.job_id in jobs)
+
+    def profiles(self) -> Iterator[records.ProfileRecord]:
+        for _, note in sorted(KeyValueStore().read("profile").items(), reverse=True):
+            yield msgspec.msgpack.decode(note, type=records.ProfileRecord)
 
     def training(self) -> Iterator[records.TrainingRecord]:
         jobs = {client.job_id for client in self.clients()}

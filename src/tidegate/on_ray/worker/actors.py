@@ -13,6 +13,7 @@ from typing import Any
 import ray
 
 from tidegate.checkpointing.ordering import TooEarly
+from tidegate.engine import current
 from tidegate.engine.specs import ActorSpec
 from tidegate.on_ray.errors import Retryable, carried
 from tidegate.on_ray.payloads import Payload, as_result
@@ -51,7 +52,10 @@ class _Actor:
             if method == "__ray_terminate__":
                 ray.actor.exit_actor()
             return method == "__ray_ready__" or args[0](self.instance, *args[1:], **kwargs)
-        return instances.method_of(self.instance, method)(*args, **kwargs)
+        target = instances.method_of(self.instance, method)
+        if current.profiler:
+            target, args = current.profiler.around(target, args)
+        return target(*args, **kwargs)
 
     def run(self, method: str, name: str, args: Any, kwargs: Any) -> Any:
         if not self._guard and not kwargs:  # The usual call, without the cost of a `with`.

@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 
+from tidegate.engine import current
 from tidegate.engine.records import BATCH_FUNCTION
 from tidegate.engine.specs import RetryOn, TaskSpec
 from tidegate.on_ray.errors import Retryable, carried
@@ -51,6 +52,8 @@ class _Function:
             names.note(self._payload.name, call.enter())
             self._call = call
         target = self._call.enter()
+        if current.profiler:
+            target, args = current.profiler.around(target, args)
         if self._spec.timeout_s is not None:
             return limits.stopwatch().run(self._spec.timeout_s, target, args, kwargs)
         return target(*args, **kwargs)

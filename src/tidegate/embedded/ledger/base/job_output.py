@@ -13,9 +13,11 @@ from tidegate.embedded.ledger.base.task_log import TaskLog
 from tidegate.embedded.ledger.model import Client
 from tidegate.engine.records import (
     MAX_MAPS,
+    MAX_PROFILES,
     MAX_TRAINING_JOBS,
     LogRecord,
     MapRecord,
+    ProfileRecord,
     TrainingRecord,
     mark_if_lost,
 )
@@ -33,6 +35,7 @@ class Journal:
         """With its time, job, node and actor."""
         self._lines = self._characters = 0
         self._training: dict[str, TrainingRecord] = {}
+        self.profiles: dict[str, ProfileRecord] = {}
         self._maps: dict[str, tuple[MapRecord, Client]] = {}
         """With who told of each, in the order of their last news."""
 
@@ -90,6 +93,12 @@ class Journal:
     def maps(self) -> list[MapRecord]:
         records = (record for record, _ in self._maps.values())
         return running_first(records, lambda record: self._maps[record.map_id][1].connected)
+
+    def on_profile(self, _: Client, message: wire.Profile) -> None:
+        job_id = message.news.job_id
+        self.profiles.setdefault(job_id, ProfileRecord(job_id)).add(message.news)
+        if len(self.profiles) > MAX_PROFILES:
+            del self.profiles[next(iter(self.profiles))]
 
     def on_training(self, _: Client, news: wire.Training) -> None:
         self._training[news.record.run_id] = news.record

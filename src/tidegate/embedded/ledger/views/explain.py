@@ -109,7 +109,8 @@ class Explainer:
         if left_out := len(work[_MAX_SUBJECTS:]) + len(groups[_MAX_SUBJECTS:]):
             yield f"{left_out:,} other kinds of work wait too."
         lacking: dict[str, list[Work]] = {}
-        for each in itertools.chain(self._tasks.unfinished.values(), self._actors.living.values()):
+        everything: list[Work] = [*self._tasks.unfinished.values(), *self._actors.living.values()]
+        for each in everything:
             if each.missing:
                 lacking.setdefault(function_of(each), []).append(each)
         for alike in itertools.islice(lacking.values(), _MAX_SUBJECTS):

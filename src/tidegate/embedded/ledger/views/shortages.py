@@ -29,6 +29,13 @@ def _is_tight(node: Node, sched_class: SchedulingClass) -> bool:
     return is_limited or would_crowd_out_children(sched_class, node)
 
 
+def lacks_only_memory(work: Work, sched_class: SchedulingClass, pool: ResourcePool) -> bool:
+    node, resources = pool.node, pool.resources
+    if resources.fits(work.demand):
+        return _is_tight(node, sched_class) or lacks_room(work, node) or is_one_too_many(work, node)
+    return resources.fits(tuple(each for each in work.demand if each[0] != "memory"))
+
+
 class Shortages:
     def __init__(
         self, ids: Ids, nodes: Nodes, groups: Groups, placer: Placer, planner: Planner

@@ -26,6 +26,7 @@ from tidegate.embedded.ledger.scheduling.placement import Placer
 from tidegate.embedded.ledger.scheduling.queues import Queues
 from tidegate.embedded.ledger.states import NodeState
 from tidegate.embedded.ledger.views.holders import Holders
+from tidegate.embedded.ledger.views.shortages import lacks_only_memory
 from tidegate.embedded.ledger.views.surveys import Survey
 from tidegate.embedded.ledger.views.work_records import WorkRecords
 from tidegate.embedded.ledger.work.actors import Actors
@@ -91,6 +92,7 @@ class Snapshots:
             "logs": lambda: inspect.selection.of(self._journal.logs()),
             "slowest": work.slowest,
             "timeline": work.timeline,
+            "profiles": lambda: reversed(self._journal.profiles.values()),
             "maps": self._journal.maps,
             "training": lambda: self._journal.training(self._clients.drivers),
         }
@@ -152,6 +154,7 @@ class Snapshots:
                         [to_amounts(work.demand)],
                         count,
                         any(pool.resources.could_fit(work.demand) for pool in pools),
+                        any(lacks_only_memory(work, sched_class, pool) for pool in pools),
                     )
         for waiting in self._queues.general.waiting_groups.values():
             for group, count in _tally(waiting.queue, attrgetter("spec.bundles")):

@@ -1,0 +1,143 @@
+"""Names the main reason why a profiled program took as long as it did."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from tidegate._sizes import format_size
+from tidegate.debugging.wording import duration
+from tidegate.engine.records import Costs, ProfileRecord
+
+Cause = Literal[
+    "busy workers",
+    "large argument",
+    "large result",
+    "short calls",
+    "straggler",
+    "busy driver",
+    "memory",
+    "too few calls",
+]
+
+_BUSY, _WORTH_NAMING = 0.75, 0.15
+"""Shares of the workers' time, and of the run's."""
+_LARGE_BYTES, _SHORT_S, _STRAGGLES_BY = 100_000, 0.001, 5
+_MOST_FOR_A_CALL_S, _MOST_FOR_AN_ITEM_S = 0.003, 0.00001
+"""What sending one can be blamed for."""
+
+
+class Verdict(Struct):
+    busy: str
+    cause: Cause
+    sentence: str
+
+
+def judge(profile: ProfileRecord) -> Verdict:
+    """Each cause claims the seconds by which it has lengthened the run. The largest claim wins."""
+    called = [each for each in profile.costs.values() if each.calls]
+    wall_s = max(profile.wall_s, 1e-6)
+    cpus = max(profile.capacity_s / wall_s, 1.0)
+    work_s = sum(map(_work_s, called)) / cpus
+    share = min(1.0, work_s / wall_s)
+    busy = (
+        f"In {duration(wall_s)} on {cpus:.3g} CPUs, workers ran your code {share:.0%} of the time."
+    )
+    if share >= _BUSY:
+        most = max(called, key=_work_s)
+        remedy = "Make it faster, or add CPUs."
+        if most.cpu_s < most.run_s / 2:
+            remedy = "It mostly waits, so let more of it run at once, as by a num_cpus below 1."
+        return Verdict(
+            busy, "busy workers", f"The workers were busy, most of all with {most.name}. {remedy}"
+        )
+    lost_s, cause, sentence = max(_claims(profile, called, cpus, wall_s - work_s))
+    if lost_s < _WORTH_NAMING * wall_s:
+        cause, sentence = (
+            "too few calls",
+            "Too few calls ran at once. Submit more of them before you get their results, or "
+            "use more actors. In a short run, the workers' start is a large part of the time.",
+        )
+    return Verdict(busy, cause, sentence)
+
+
+def _work_s(each: Costs) -> float:
+    return max(each.run_s * max(each.cpus, 1), each.cpu_s)
+
+
+_Claim = tuple[float, Cause, str]
+
+
+def _claims(
+    profile: ProfileRecord, called: list[Costs], cpus: float, idle_s: float
+) -> list[_Claim]:
+    claims: list[_Claim] = [
+        (
+            min(profile.memory_wait_s, idle_s),
+            "memory",
+            f"Work waited for memory for {duration(profile.memory_wait_s)}, while CPUs were free. "
+            "Have each call hold less or declare a smaller memory=, or add memory.",
+        ),
+        *_transfers(called, cpus),
+        *_stragglers(called, cpus),
+    ]
+    # A driver's own time, or the cost of small calls, counts only where nothing else explains it.
+    idle_s -= max(claims)[0]
+    if own_s := sum(profile.driver_s.values()):
+        line = max(profile.driver_s, key=profile.driver_s.__getitem__)
+        text = (
+            f"The driver was busy: it spent {duration(own_s)} in its own code, most of all at "
+            f"{line}. Move that work into tasks, or submit calls before it."
+        )
+        claims.append((min(own_s, idle_s), "busy driver", text))
+    for each in called:
+        if (mean_s := each.run_s / each.calls) < _SHORT_S:
+            items = max(0, each.calls - each.submitted)
+            most_s = each.submitted * _MOST_FOR_A_CALL_S + items * _MOST_FOR_AN_ITEM_S
+            remedy = (
+                ", or use imap, which batches them" if each.submitted else ", as by batch_size="
+            )
+            text = (
+                f"Calls of {each.name} are too short: each ran for {duration(mean_s)}, less than "
+                f"it costs to send. Give each call more work{remedy}."
+            )
+            claims.append((min(most_s, idle_s - own_s), "short calls", text))
+    return claims
+
+
+def _transfers(called: list[Costs], cpus: float) -> Iterator[_Claim]:
+    """A caller pickles one after the other, and workers do so side by side."""
+    for each in called:
+        if (size := each.argument_bytes // max(each.calls, each.submitted)) >= _LARGE_BYTES:
+            cost_s = each.pickle_arguments_s + each.unpickle_arguments_s / cpus
+            yield (
+                cost_s,
+                "large argument",
+                f"Each call of {each.name} was sent {format_size(size)} of arguments, which took "
+                f"{duration(cost_s)} in all. put() a large argument once, and pass its reference.",
+            )
+        if (size := each.result_bytes // each.calls) >= _LARGE_BYTES:
+            cost_s = each.unpickle_results_s + each.pickle_results_s / cpus
+            yield (
+                cost_s,
+                "large result",
+                f"Each call of {each.name} returned {format_size(size)}, which took "
+                f"{duration(cost_s)} in all. Return less, or NumPy arrays, which are not copied.",
+            )
+
+
+def _stragglers(called: list[Costs], cpus: float) -> Iterator[_Claim]:
+    calls, run_s = sum(each.calls for each in called), sum(each.run_s for each in called)
+    if calls > 1:
+        worst = max(called, key=lambda each: each.slowest_s)
+        usual_s = max(0.0, run_s - worst.slowest_s) / (calls - 1)
+        if worst.slowest_s > _STRAGGLES_BY * usual_s:
+            yield (
+                worst.slowest_s - sum(map(_work_s, called)) / cpus,
+                "straggler",
+                f"One call of {worst.name} was a straggler: it ran for "
+                f"{duration(worst.slowest_s)}, and the others for {duration(usual_s)} on average. "
+                "Split it, or start it first.",
+            )
