@@ -301,7 +301,7 @@ def test_page_and_metrics_follow_a_map(tab, tmp_path, flag, engine):
                 tab.goto(server.url)
                 cells = tab.locator("#maps td")
                 expect(cells).to_contain_text(
-                    ["parse", "imap", "running", "296 of 300", "0", "0", "3"]
+                    ["parse", "296 of 300", "running", "imap", "0", "0", "3"]
                 )
                 expect(tab.locator("#totals")).to_contain_text("296 tasks done")
                 expect(tab.locator("#failures")).to_contain_text("parse failed 3 times")
@@ -314,7 +314,7 @@ def test_page_and_metrics_follow_a_map(tab, tmp_path, flag, engine):
             finally:
                 go_on.set()
             program.communicate()
-            expect(cells).to_contain_text(["finished", "297 of 300"])
+            expect(cells).to_contain_text(["297 of 300", "finished"])
 
 
 def test_page_shows_a_training_on_several_workers_and_why_it_failed(page):

@@ -18,7 +18,7 @@ _TIMEOUT_S = 60.0
 
 class FlameGraph:
     def __init__(self, path: Path) -> None:
-        places = os.pathsep.join((sysconfig.get_path("scripts"), os.environ.get("PATH", "")))
+        places = os.pathsep.join((sysconfig.get_path("scripts"), *os.get_exec_path()))
         if (tool := shutil.which("py-spy", path=places)) is None:
             raise click.ClickException("--flame-graph needs py-spy. Install tidegate[profile].")
         self._tool, self._path = tool, path

@@ -320,6 +320,7 @@ class Costs(Struct):
     """These three are the most of any call. The memory is that of its whole worker."""
 
     def add(self, more: Costs) -> None:
+        """Add the costs of further calls."""
         for name in self.__struct_fields__[1:]:
             own, other = getattr(self, name), getattr(more, name)
             setattr(self, name, max(own, other) if name in HIGHEST else own + other)
@@ -344,6 +345,7 @@ class ProfileRecord(Struct):
     """By line, the time that the driver spent outside tidegate."""
 
     def add(self, more: ProfileRecord) -> None:
+        """Add what has been measured since."""
         self.wall_s += more.wall_s
         self.capacity_s += more.capacity_s
         self.memory_wait_s += more.memory_wait_s

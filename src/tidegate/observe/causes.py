@@ -115,16 +115,16 @@ def _transfers(called: list[Costs], cpus: float) -> Iterator[_Claim]:
             yield (
                 cost_s,
                 "large argument",
-                f"Each call of {each.name} was sent {format_size(size)} of arguments, which took "
-                f"{duration(cost_s)} in all. put() a large argument once, and pass its reference.",
+                f"Each call of {each.name} was sent {format_size(size)} of arguments, and pickling "
+                "them took the time. put() a large argument once, and pass its reference.",
             )
         if (size := each.result_bytes // each.calls) >= _LARGE_BYTES:
             cost_s = each.unpickle_results_s + each.pickle_results_s / cpus
             yield (
                 cost_s,
                 "large result",
-                f"Each call of {each.name} returned {format_size(size)}, which took "
-                f"{duration(cost_s)} in all. Return less, or NumPy arrays, which are not copied.",
+                f"Each call of {each.name} returned {format_size(size)}, and pickling that took "
+                "the time. Return less, or NumPy arrays, which are read in place.",
             )
 
 

@@ -65,7 +65,7 @@ class Outcome(msgspec.Struct):
         """`error` is its last traceback, or the text that it gave to `sys.exit`."""
         if error is not None:
             told = of_exception(error.encode(errors="backslashreplace").decode())
-            self.error = f"It has failed: {told.summary}" + f"\n{told.traceback}" * ("\n" in error)
+            self.error = told.summary + f"\n{told.traceback}" * ("\n" in error)
         return self
 
 

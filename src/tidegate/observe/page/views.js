@@ -90,8 +90,9 @@ const views = {
     const state = (map) => (hasEnded && map.state === "RUNNING" ? "stopped" : map.state.toLowerCase());
     const done = (map) => count(map.done) + (map.total === null ? "" : ` of ${count(map.total)}`);
     return sortable("maps", [
-      ["name", (map) => map.name], ["kind", (map) => map.kind + (map.count > 1 ? `, ${count(map.count)} times` : "")], ["state", state],
+      ["name", (map) => map.name],
       ["items done", (map) => (map.total ? meter(done(map), (map.done + map.failed) / map.total) : done(map)), (map) => map.done],
+      ["state", state], ["kind", (map) => map.kind + (map.count > 1 ? `, ${count(map.count)} times` : "")],
       ...["reused", "retried"].map((part) => [part, (map) => count(map[part]), (map) => map[part]]),
       ["failed", (map) => el(map.failed ? "span.bad" : "span", count(map.failed)), (map) => map.failed],
       ["rate", (map) => rate(map.per_s), (map) => map.per_s],
