@@ -106,6 +106,7 @@ def test_progress_of_a_map_counts_all_of_its_items(folder):
     command("submit", "script.py")
     row = eventually(lambda: (found := jobs()["script.1"])["time_left_s"] and found)
     assert (row["progress"]["total"], row["progress"]["unit"]) == (10_000, "items")
+    assert "/10,000 items of sleep, " in command("jobs")
     command("cancel", "script")
 
 
