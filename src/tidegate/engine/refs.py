@@ -29,7 +29,7 @@ class _FindsById(type):
         if any(isinstance(base, _FindsById) for base in bases):
             cls.__class__ = _MakesAsUsual
 
-    def __call__(cls, id_bytes: bytes) -> Any:
+    def __call__(cls, id_bytes: bytes = b"") -> Any:
         if not isinstance(id_bytes, bytes):
             raise TypeError(
                 f"ObjectRef() takes what a reference's binary() gave, not {id_bytes!r}."
@@ -58,7 +58,7 @@ class ObjectRef(Generic[T_co], metaclass=_FindsById):
 
     __slots__ = ("__weakref__",)
 
-    def __init__(self, id_bytes: bytes) -> None:
+    def __init__(self, id_bytes: bytes = b"") -> None:
         raise NotImplementedError
 
     def hex(self) -> str:
