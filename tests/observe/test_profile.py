@@ -159,5 +159,15 @@ def test_flame_graph_has_the_workers_functions(tmp_path):
     assert "spin (" in graph.read_text()
 
 
+def test_error_of_an_unsendable_result_is_as_without_a_profile(tmp_path):
+    body = """
+        try:
+            tg.get(tg.remote(lambda: {"lock": __import__("threading").Lock()}).remote())
+        except TypeError as error:
+            print(error)
+    """
+    assert "result['lock'] is a _thread.lock" in profiled(tmp_path, body).stdout
+
+
 def test_inline_engine_is_refused():
     assert "has none" in command("run", "--profile", "--engine", "inline", "-c", "1", status=2)

@@ -172,6 +172,11 @@ class _Result:
         return _loaded, (_Now(), self._value, self._name)
 
 
+def unwrapped(result: Any) -> Any:
+    """For an error that names the part of it which cannot be sent."""
+    return result._value if type(result) is _Result else result
+
+
 class _Now:
     def __reduce__(self) -> tuple[Any, ...]:
         return perf_counter, ()

@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tidegate.engine import current
+
 _MAX_DEPTH, _MAX_PARTS = 12, 10_000
 _Dumps = Callable[[Any], object]
 
@@ -32,6 +34,7 @@ def find_unsendable(
 
 def value_error(what: str, label: str, value: Any, cause: Exception, dumps: _Dumps) -> TypeError:
     """Return the error for `value`, which `what` describes and `label` names."""
+    value = current.profiler.unwrapped(value) if current.profiler else value
     path, part = find_unsendable(value, label, dumps) or (label, value)
     kind = f"{type(part).__module__}.{type(part).__qualname__}".removeprefix("builtins.")
     return TypeError(
