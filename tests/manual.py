@@ -18,6 +18,8 @@ def blocks(language):
 
 
 BLOCKS, SHELL = blocks("python"), blocks("sh")
+ON_RAY = [name for name, block in BLOCKS.items() if 'engine="ray"' in block]
+"""The blocks that need a Ray cluster."""
 _SHOWN = re.compile(r"(?s)```python\n((?:(?!```).)*)```\n\n```text\n(.*?)```")
 OUTPUT = dict(pair for page in PAGES for pair in _SHOWN.findall(page.read_text()))
 """By a block's code, what the manual says that it prints."""

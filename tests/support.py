@@ -130,7 +130,7 @@ def needs_module(name):
 
 
 def embedded_only(engine, difference):
-    """Skip on Ray. Each such difference has a row in the table of docs/ray.md."""
+    """Skip on Ray. Each such difference has a row in the table of docs/clusters.md."""
     import pytest
 
     if engine != "embedded":

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.manual import BLOCKS, OUTPUT, PAGES, ROOT, SHELL
+from tests.manual import BLOCKS, ON_RAY, OUTPUT, PAGES, ROOT, SHELL
 from tests.support import needs_namespace, run_script, write_script
 
 
-@pytest.mark.parametrize("name", [name for name in BLOCKS if not name.startswith("ray-")])
+@pytest.mark.parametrize("name", [name for name in BLOCKS if name not in ON_RAY])
 def test_block_runs_without_complaint(tmp_path, name):
     if "train" in BLOCKS[name]:
         needs_namespace()
@@ -56,7 +56,7 @@ def run_in_shell(name, folder):
 
 
 def test_no_shell_block_is_left_out():
-    assert list(SHELL) == ["README-0", "migration-0", "ray-0", "training-0"]
+    assert list(SHELL) == ["README-0", "clusters-0", "migration-0", "training-0"]
 
 
 def test_make_targets_that_the_manual_names_exist():

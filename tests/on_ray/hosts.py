@@ -21,7 +21,7 @@ BRIDGE = "tidegate0"
 HEAD = "10.77.0.1:6379"
 _ON_FIRST, _ON_OTHERS = (  # Hosts start as the manual says.
     shlex.split(line, comments=True)[1:]
-    for line in SHELL["ray-0"].splitlines()
+    for line in SHELL["clusters-0"].splitlines()
     if line.startswith("ray start")
 )
 _APART = ["unshare", "--net", "--pid", "--uts", "--mount-proc", "--fork", "--kill-child"]

@@ -7,7 +7,7 @@ import venv
 
 import pytest
 
-from tests.manual import BLOCKS
+from tests.manual import BLOCKS, ON_RAY
 from tests.on_ray.hosts import HEAD, Network, finish
 from tests.support import write_script
 from tests.train.helpers import make_table, write_files
@@ -39,7 +39,7 @@ def test_demo_gives_the_serial_answer(network):
 
 def test_manuals_blocks_run(network, tmp_path):
     unset = {"TIDEGATE_ENGINE": "", "TIDEGATE_ADDRESS": ""}
-    (block,) = (text for name, text in BLOCKS.items() if name.startswith("ray-"))
+    (block,) = (BLOCKS[name] for name in ON_RAY)
     assert "3 nodes" in network.run(tmp_path, block, **unset)
 
 
