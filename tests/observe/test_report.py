@@ -211,6 +211,7 @@ def test_restarts_and_the_commonest_failure_are_shown_and_totals_do_not_break(ta
         import tidegate as tg
         tg.init(num_cpus=1)
         sum(tg.imap(abs, range(1_234_567)))
+        tg.get(tg.remote(name="slowest")(__import__("time").sleep).remote(0.3))
         fail = tg.remote(lambda: 1 / 0)
         tg.wait(refs := [fail.options(name="common").remote() for _ in range(9)], num_returns=9)
         tg.wait(refs := [fail.options(name=f"rare{n}").remote() for n in range(60)], num_returns=60)
@@ -229,8 +230,9 @@ def test_restarts_and_the_commonest_failure_are_shown_and_totals_do_not_break(ta
     failures = report_of(tab, tmp_path, source).locator("#failures")
     expect(failures).to_contain_text("common failed 9 times")
     expect(failures.locator(".failure", has_text="Hog was restarted")).to_contain_text("max_memory")
-    number = tab.locator("#totals b", has_text="1,234,568")
+    number = tab.locator("#totals b", has_text="1,234,569")
     assert (
         number.bounding_box()["height"] == tab.locator("#totals b").first.bounding_box()["height"]
     )
+    expect(tab.locator("#timeline .legend")).to_contain_text("slowest")
     assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")

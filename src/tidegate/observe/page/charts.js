@@ -1,4 +1,5 @@
-const colour = (index) => `var(--c${index % 6})`;
+const COLOURS = 6;
+const colour = (index) => `var(--c${index % COLOURS})`;
 const scale = (from, to, start, end) => (value) => start + ((value - from) / (to - from || 1)) * (end - start);
 
 function legend(entries) {

@@ -145,15 +145,17 @@ const views = {
     const apart = [...slowest.filter((task) => !alone.has(task.task_id)), ...tasks].filter((task) => task.started_at && tookS(task, data) !== null);
     const all = [...timeline, ...apart.map((task) => ({ ...task, failed: hasFailed(task), ended_at: task.started_at + tookS(task, data), count: 1, is_apart: true }))];
     if (!all.length) return "No task has run yet.";
-    const names = [...new Set(all.map((span) => span.name))].filter(Boolean).sort();
-    const paint = (name) => (name ? colour(names.indexOf(name)) : "var(--dim)");
+    const longest = new Set(all.toSorted((a, b) => (b.ended_at - b.started_at) - (a.ended_at - a.started_at)).map((span) => span.name).filter(Boolean));
+    const names = [...longest].slice(0, COLOURS).sort(); // Each has a colour of its own, and the others share grey.
+    const paint = (name) => (names.includes(name) ? colour(names.indexOf(name)) : "var(--dim)");
     const spans = all.map((span) => ({
       id: span.task_id, lane: span.pid ? `pid ${span.pid}` : "several", start: span.started_at, end: span.ended_at,
       paint: span.failed ? "var(--bad)" : paint(span.name), kind: span.count > 1 ? "many" : span.is_apart ? "slow" : "one",
       title: `${span.name || "several names"}: ${span.count > 1 ? `${count(span.count)} tasks in ` : ""}${duration(span.ended_at - span.started_at)}${span.failed ? ", failed" : ""}`,
     }));
     const failed = all.some((span) => span.failed) ? [["failed", "var(--bad)"]] : [];
-    return [legend([...names.slice(0, 12).map((name) => [name, paint(name)]), ...failed]), lanes(spans, width, clock)];
+    const others = longest.size > names.length ? [["others", paint("")]] : [];
+    return [legend([...names.map((name) => [name, paint(name)]), ...others, ...failed]), lanes(spans, width, clock)];
   },
 
   events: ({ snapshot: { events, cut } }) => (events.length ? [events.slice(0, MAX_ROWS).map((event) =>
@@ -188,7 +190,7 @@ function ending({ snapshot, has_ended: hasEnded }, outcome) {
   const end = !outcome?.error && !(outcome && last?.kind === "exit") && last;
   return [
     outcome && el(outcome.is_failure ? "p.bad" : "p", outcome.text),
-    outcome?.error && el("div.bad", withDetails(outcome.error)),
+    outcome?.error && el("div.bad", withDetails(`It has failed: ${outcome.error}`)),
     end && keyed(end.at, el(end.kind === "failure" ? "div.bad" : "div", withDetails(end.message))),
     hasEnded && el("p.dim", `This is how the cluster stood at the end, at ${clock(snapshot.taken_at)}.`),
   ].filter(Boolean);
