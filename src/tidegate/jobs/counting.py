@@ -19,6 +19,8 @@ from tidegate.jobs.calls import Call
 from tidegate.jobs.messages import Style
 from tidegate.observe.maps import short_form
 
+_SHOWN_OF_A_CHUNK = 10
+
 
 def count_results(call: Call, results: Sequence[Any]) -> None:
     tally = call.work.tally
@@ -41,23 +43,36 @@ def count_failure(call: Call) -> None:
     work, error = call.work, call.error
     if error is None or call.is_dropped or type(error) in (CancelledError, RaySystemError):
         return
-    work.tally.timed_out += type(error) is TaskTimeoutError
-    work.tally.killed += type(error) is not TaskTimeoutError and is_death(error)
+    count, shown = _described(call)
+    work.tally.timed_out += count * (type(error) is TaskTimeoutError)
+    work.tally.killed += count * (type(error) is not TaskTimeoutError and is_death(error))
     attempts = call.retries + (call.input is not ...)
-    work.tally.fail(work.name, call.index * work.chunk_size, shown_input(call), attempts, error)
+    work.tally.fail(work.name, call.index * work.chunk_size, shown, attempts, error, count)
 
 
 def shown_input(call: Call) -> str:
     """Return a short form of the input, or nothing if that would take much."""
+    return _described(call)[1]
+
+
+def _described(call: Call) -> tuple[int, str]:
+    """Return how many items a call has, and their short form. A chunk's fail together."""
+    style = call.work.style
     with contextlib.suppress(Exception):
-        if (item := packing.small_input(call.input)) is ...:
-            return ""
-        if Style.MANY in call.work.style:
-            return "; ".join(_as_arguments(*each[1:]) for each in item[:3]) + "; ..." * (
-                len(item) > 3
-            )
-        return _as_arguments(*item) if Style.KEYWORDS in call.work.style else short_form(item)
-    return ""
+        if (given := packing.small_input(call.input)) is not ...:
+            items = given if call.work.is_chunked else [given]
+            shown = "; ".join(_shown(each, style) for each in items[:_SHOWN_OF_A_CHUNK])
+            if len(items) > 1:
+                more = "; ..." * (len(items) > _SHOWN_OF_A_CHUNK)
+                shown = f"one of {len(items):,} that failed together: {shown}{more}"
+            return len(items), shown
+    return call.work.chunk_size, ""
+
+
+def _shown(item: Any, style: Style) -> str:
+    if Style.MANY in style:
+        return _as_arguments(*item[1:])
+    return _as_arguments(*item) if Style.KEYWORDS in style else short_form(item)
 
 
 def _as_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> str:

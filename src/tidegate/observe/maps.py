@@ -65,18 +65,21 @@ class Tally:
         """Return `step`, which in a profiled program adds its time to that field of `Costs`."""
         return step if self.meter is None else self.meter.timed(field, step)
 
-    def fail(self, name: str, index: int, item: str, attempts: int, error: BaseException) -> None:
-        """`item` is the input's short form."""
+    def fail(
+        self, name: str, index: int, item: str, attempts: int, error: BaseException, count: int
+    ) -> None:
+        """`item` is the short form of the `count` inputs from `index` on, which share a record."""
         if self.watch.ended_at is None:
             _failures.append((self.watch.engine, _failure(name, index, item, attempts, error)))
-            self.failed += 1
+            self.failed += count
 
     def record(self, job_id: str = "") -> MapRecord:
         watch, done, failed = self.watch, self.done, self.failed
         now, ended, (batches, is_busy) = watch.ended_at or time.time(), done + failed, watch.load()
         total = None if self.total is None else max(self.total, ended)
         state: Any = "RUNNING" if is_busy and ended != total else "STOPPED"
-        if state != "RUNNING" and (ended == total or (total is None and not watch.is_cut)):
+        is_cut = watch.is_cut or (failed and watch.kind == "joblib")  # It reads no further.
+        if state != "RUNNING" and (ended == total or (total is None and not is_cut)):
             state, total = "FINISHED", ended
         samples = self._samples  # Reused items take no time, and say nothing of the rest.
         if state == "RUNNING" or samples[-1][1] != ended - self.reused:
@@ -201,7 +204,7 @@ def flush(is_due: bool = False) -> None:
                 told, record = tally.told, tally.record(job_id)
                 news.done += record.done - (told.done if told else 0)
                 news.failed += record.failed - (told.failed if told else 0)
-                if told is None and has_ended and not _is_old(tally) and not watch.is_cut:
+                if told is None and has_ended and not _is_old(tally) and record.state == "FINISHED":
                     record = _summed(record)
                 if record != told:
                     changed[record.map_id] = tally.told = record
@@ -227,7 +230,6 @@ def _summed(new: MapRecord) -> MapRecord:
         new = _short[key] = replace(
             old,
             **sums,
-            state=new.state if old.state == "FINISHED" else old.state,
             total=(old.total or 0) + (new.total or 0),
             count=old.count + 1,
             updated_at=new.updated_at,

@@ -129,6 +129,23 @@ def test_pool_counts_items_whatever_its_chunks():
     assert [row.done for row in rows("applied")] == [1]
 
 
+def test_all_items_of_a_chunk_or_a_batch_that_fails_are_counted():
+    numbers = [*range(1, 22), 0, 23]
+    with Pool(2) as pool:
+        with pytest.raises(ZeroDivisionError):
+            pool.map(named("chunked"), numbers, chunksize=10)
+        eventually(lambda: [row.state for row in rows("chunked")] == ["FINISHED"])
+    assert [(row.done, row.failed, row.total) for row in rows("chunked")] == [(20, 3, 23)]
+    assert [(task.item_index, task.item) for task in failures("chunked")] == [
+        (20, "one of 3 that failed together: 21; 0; 23")
+    ]
+    register_ray()
+    with joblib.parallel_config("tidegate", n_jobs=2), pytest.raises(ZeroDivisionError):
+        joblib.Parallel(batch_size=5)(joblib.delayed(named("fives"))(n) for n in range(1000))
+    (row,), (record,) = rows("fives"), failures("fives")
+    assert row.state == "STOPPED" and record.item.startswith(f"one of {row.failed} that failed")
+
+
 def test_executor_counts_what_is_submitted_and_mapped():
     invert = named("executed")
     with Executor(2) as executor:
