@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
@@ -11,7 +12,7 @@ from playwright.sync_api import expect
 from tests.support import command, needs_ray, write_script
 
 START = """
-import asyncio, time
+import asyncio, concurrent.futures, time
 import tidegate as tg
 
 def spin(seconds):
@@ -22,17 +23,24 @@ def spin(seconds):
 tg.init(num_cpus=2, memory="1GiB")
 """
 
-PLANTED = {
+BY_COMPUTING = {
     "put() a large argument once": """
         table = {number: str(number) for number in range(200_000)}
         look_up = tg.remote(lambda table, key: table[key])
         tg.get([look_up.remote(table, key) for key in range(20)])
     """,
+    "Return less": """
+        task = tg.remote(lambda: ["a word"] * 1_000_000)
+        for _ in range(30):
+            tg.get(task.remote())
+    """,
     "Calls of abs are too short": """
         task = tg.remote(abs)
-        for number in range(5000):
+        for number in range(2500):
             tg.get(task.remote(number))
     """,
+}
+BY_WAITING = {
     "One call of sleep was a straggler": "list(tg.imap(time.sleep, [0.001] * 50 + [3]))",
     "The driver was busy: it spent": """
         task = tg.remote(abs)
@@ -48,6 +56,19 @@ PLANTED = {
         child = tg.remote(time.sleep)
         tg.get(tg.remote(lambda: [tg.get(child.remote(0.1)) for _ in range(10)]).remote())
     """,
+    "Too few calls": """
+        # A driver that waits in a library is not busy.
+        async def one_by_one(task):
+            for _ in range(4):
+                await task.remote(0.2)
+        asyncio.run(one_by_one(tg.remote(time.sleep)))
+        with concurrent.futures.ThreadPoolExecutor(1) as threads:
+            threads.submit(lambda: list(tg.imap(time.sleep, [0.2] * 4, max_workers=1))).result()
+    """,
+    "The workers were busy": """
+        task = tg.remote(num_cpus=0.5)(time.sleep)
+        tg.get([task.remote(0.3) for _ in range(40)])
+    """,
 }
 
 
@@ -59,11 +80,22 @@ def profiled(tmp_path, body, *options):
     return done
 
 
-@pytest.mark.parametrize(("cause", "body"), PLANTED.items(), ids=[w.split()[-1] for w in PLANTED])
-def test_planted_cause_is_the_one_named(tmp_path, cause, body):
-    said = profiled(tmp_path, body).stderr
+def check_verdict(folder, cause, body):
+    folder.mkdir()
+    said = profiled(folder, body).stderr
     assert cause in said.splitlines()[-1], said
     assert ("(time.sleep(0.5))" in said) == ("driver" in cause)
+
+
+@pytest.mark.parametrize("planted", [BY_COMPUTING, BY_WAITING], ids=["computing", "waiting"])
+def test_planted_cause_is_the_one_named(tmp_path, planted):
+    folders = (tmp_path / str(number) for number in range(len(planted)))
+    with ThreadPoolExecutor(len(planted) if planted is BY_WAITING else 1) as threads:
+        list(threads.map(check_verdict, folders, planted, planted.values()))
+
+
+def test_program_that_makes_no_call_is_given_no_cause(tmp_path):
+    assert profiled(tmp_path, "").stderr.endswith("No call was measured.\n")
 
 
 EVERY_KIND = """
@@ -155,7 +187,7 @@ def test_figures_of_tasks_methods_and_maps(tab, tmp_path, engine):
 
 def test_flame_graph_has_the_workers_functions(tmp_path):
     graph = tmp_path / "flames.svg"
-    profiled(tmp_path, "tg.get(tg.remote(spin).remote(2))", "--flame-graph", graph)
+    profiled(tmp_path, "tg.get(tg.remote(spin).remote(1))", "--flame-graph", graph)
     assert "spin (" in graph.read_text()
 
 

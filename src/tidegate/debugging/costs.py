@@ -85,7 +85,7 @@ class Meter:
         whether it was yielded.
         """
         clock = _cpu_clock()
-        began, cpu_s, result = _own_time(), clock(), None
+        cpu_s, began, result = clock(), _own_time(), None  # The CPU's clock is the slow one.
 
         def end(run_s: float) -> None:
             costs = self.costs
@@ -97,10 +97,11 @@ class Meter:
         try:
             result = call()
         finally:
+            run_s = _own_time() - began
             self.costs.cpu_s += clock() - cpu_s
             follow = _FOLLOWERS.get(type(result))
             if follow is None:
-                end(_own_time() - began)
+                end(run_s)
         return wrap(result, False) if follow is None else follow(self, result, end, wrap)
 
     @types.coroutine

@@ -20,10 +20,12 @@ Cause = Literal[
     "busy driver",
     "memory",
     "too few calls",
+    "too little to tell",
 ]
 
 _BUSY, _WORTH_NAMING = 0.75, 0.15
 """Shares of the workers' time, and of the run's."""
+_LEAST_RUN_S = 0.5
 _LARGE_BYTES, _SHORT_S, _STRAGGLES_BY = 100_000, 0.001, 5
 _MOST_FOR_A_CALL_S, _MOST_FOR_AN_ITEM_S = 0.003, 0.00001
 """What sending one can be blamed for."""
@@ -49,16 +51,27 @@ def judge(profile: ProfileRecord) -> Verdict:
         most = max(called, key=_work_s)
         remedy = "Make it faster, or add CPUs."
         if most.cpu_s < most.run_s / 2:
-            remedy = "It mostly waits, so let more of it run at once, as by a num_cpus below 1."
+            remedy = (
+                "It mostly waits, so let more of it run at once: by a num_cpus below 1, a larger "
+                "pool, or if it is async, max_concurrency."
+            )
         return Verdict(
             busy, "busy workers", f"The workers were busy, most of all with {most.name}. {remedy}"
         )
+    if not called:
+        return Verdict(busy, "too little to tell", "No call was measured.")
     lost_s, cause, sentence = max(_claims(profile, called, cpus, wall_s - work_s))
-    if lost_s < _WORTH_NAMING * wall_s:
+    if lost_s < _WORTH_NAMING * wall_s and wall_s < _LEAST_RUN_S:
+        cause, sentence = (
+            "too little to tell",
+            "No cause stands out. In so short a run, the workers' start is much of the time.",
+        )
+    elif lost_s < _WORTH_NAMING * wall_s:
         cause, sentence = (
             "too few calls",
-            "Too few calls ran at once. Submit more of them before you get their results, or "
-            "use more actors. In a short run, the workers' start is a large part of the time.",
+            "Too few calls ran at once, unless the time went to what is not measured: workers' "
+            "starts, constructors and calls that were killed. Submit more calls before you get "
+            "their results, or raise what limits them: actors, max_workers or rate_limit.",
         )
     return Verdict(busy, cause, sentence)
 
@@ -100,8 +113,8 @@ def _claims(
                 ", or use imap, which batches them" if each.submitted else ", as by batch_size="
             )
             text = (
-                f"Calls of {each.name} are too short: each ran for {duration(mean_s)}, less than "
-                f"it costs to send. Give each call more work{remedy}."
+                f"Calls of {each.name} are too short: each ran for {duration(max(mean_s, 1e-6))}, "
+                f"less than it costs to send. Give each call more work{remedy}."
             )
             claims.append((min(most_s, idle_s - own_s), "short calls", text))
     return claims

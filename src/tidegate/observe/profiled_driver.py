@@ -22,6 +22,7 @@ _LOOK_EVERY_S = 0.25
 _REST_PER_LOOK = 30
 _PATIENCE_S, _POLL_S = 3.0, 0.05
 """For the workers' last figures."""
+_WAITING_MODULES = "threading", "asyncio.base_events", "asyncio.runners", "joblib.parallel"
 
 
 class Driver:
@@ -40,7 +41,7 @@ class Driver:
         with self._lock:
             if self._has_ended or current.engine is not self._engine:
                 return False
-            self._add_time(_own_line(sys._current_frames().get(self._thread)))
+            self._add_time(_busy_line(self._thread))
         if time.monotonic() >= self._look_at:
             self._send()
         return True
@@ -88,6 +89,21 @@ class Driver:
             if is_whole or time.monotonic() > deadline:
                 return found or ProfileRecord()
             time.sleep(_POLL_S)
+
+
+def _busy_line(thread: int) -> str | None:
+    """A thread that waits for others, as for futures, is as busy as they are."""
+    frames = sys._current_frames()
+    if not _waits_for_others(frame := frames.get(thread)):
+        return _own_line(frame)
+    working = (each for each in frames.values() if not _waits_for_others(each))
+    return next(filter(None, map(_own_line, working)), None)
+
+
+def _waits_for_others(frame: FrameType | None) -> bool:
+    if frame is not None and frame.f_globals.get("__name__") == "selectors":
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") in _WAITING_MODULES
 
 
 def _own_line(frame: FrameType | None) -> str | None:
