@@ -28,6 +28,8 @@ _NOT_OWN = bytes(top for top in range(256) if top & 0x20 or not top & 0xC0)
 
 _BufferView = ctypes.c_void_p * 16  # Room for a Py_buffer, which begins with the address.
 _mapped: set[int] = set()
+_leased: set[_Mapping] = set()
+"""Or the collector would unmap one with the cycle that its window is in, though it is reused."""
 
 
 def address_of(piece: Any) -> int:
@@ -174,6 +176,7 @@ class _Lease:
 
     def __init__(self, file: MappedFile, part: tuple[int, int], mapping: _Mapping) -> None:
         self.part, self.mapping = part, mapping
+        _leased.add(mapping)
         self._faults_when_clean, self._file = _faults(), file
 
     def is_clean(self) -> bool:
@@ -186,6 +189,7 @@ class _Lease:
     def __del__(self) -> None:
         file, self._file = self._file, None
         try:
+            _leased.discard(self.mapping)
             if file is not None:
                 file.take_back(self)
         except (AttributeError, NameError, TypeError):  # The interpreter is half gone.
