@@ -94,8 +94,10 @@ class Driver:
 def _busy_line(thread: int) -> str | None:
     """A thread that waits for others, as for futures, is as busy as they are."""
     frames = sys._current_frames()
-    if not _waits_for_others(frame := frames.get(thread)):
-        return _own_line(frame)
+    del frames[threading.get_ident()]  # A cycle would keep every thread's variables.
+    line = _own_line(frames.get(thread))
+    if line is None or not _waits_for_others(frames[thread]):
+        return line
     working = (each for each in frames.values() if not _waits_for_others(each))
     return next(filter(None, map(_own_line, working)), None)
 
