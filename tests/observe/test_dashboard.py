@@ -232,29 +232,6 @@ def test_page_and_status_agree_on_two_programs_and_let_the_user_choose(page, tmp
     expect(page.locator("#record .error")).to_contain_text("'no number'")
 
 
-def test_page_shows_a_ray_program_to_its_end_and_outlives_it(tab, tmp_path):
-    needs_ray()
-    source = """
-        import tidegate as tg
-        tg.init(num_cpus=1, engine="ray")
-        print(tg.get_runtime_context().gcs_address, flush=True)
-        reader = tg.remote(type("Reader", (), {"read": lambda _, text: int(text)})).remote()
-        tg.get(reader.read.remote(input()))
-    """
-    with start_script(tmp_path, source) as program:
-        address = program.stdout.readline().strip()
-        with serving("--engine", "ray", "--address", address) as server:
-            tab.goto(server.url)
-            expect(tab.locator("#clients")).to_contain_text("script.py")
-            program.communicate("no number\n")
-            expect(tab.locator("#ending")).to_contain_text("has failed: ValueError")
-            expect(tab.locator("#link")).to_have_text("ended")
-            expect(tab.locator("#problem")).to_be_hidden()  # So the last snapshot has come.
-            tab.locator("#failures").get_by_text("Reader.read").click()
-            expect(tab.locator("#record .error")).to_contain_text("int(text)")
-            assert server.poll() is None
-
-
 def test_page_tells_of_a_new_program_while_a_record_is_open(page, tmp_path):
     first = tg.init(num_cpus=1)["address"]
     tg.get(tg.remote(name="kept")(abs).remote(1))
@@ -272,7 +249,7 @@ def test_page_tells_of_a_new_program_while_a_record_is_open(page, tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["embedded", "ray"])
-def test_page_and_metrics_follow_a_map(tab, tmp_path, flag, engine):
+def test_page_and_metrics_follow_a_map_and_outlive_its_program(tab, tmp_path, flag, engine):
     if engine == "ray":
         needs_ray()
     go_on = flag()
@@ -293,12 +270,15 @@ def test_page_and_metrics_follow_a_map(tab, tmp_path, flag, engine):
         print(tg.get_runtime_context().gcs_address, flush=True)
         texts = [f"<b>{{n}}" if n % 100 == 7 else str(n) for n in range(300)]
         list(tg.imap(parse, texts, return_exceptions=True))
+        reader = tg.remote(type("Reader", (), {{"read": lambda _, text: int(text)}})).remote()
+        tg.get(reader.read.remote(input()))
     """
     with start_script(tmp_path, source) as program:
         address = program.stdout.readline().strip()
         with serving("--engine", engine, "--address", address) as server:
             try:
                 tab.goto(server.url)
+                expect(tab.locator("#clients")).to_contain_text("script.py")
                 cells = tab.locator("#maps td")
                 expect(cells).to_contain_text(
                     ["parse", "296 of 300", "running", "imap", "0", "0", "3"]
@@ -313,8 +293,16 @@ def test_page_and_metrics_follow_a_map(tab, tmp_path, flag, engine):
                 expect(tab.locator("#record .error")).to_contain_text("return int(text)")
             finally:
                 go_on.set()
-            program.communicate()
+            program.communicate("no number\n")
             expect(cells).to_contain_text(["297 of 300", "finished"])
+            expect(tab.locator("#ending")).to_contain_text("has failed: ValueError")
+            expect(tab.locator("#link")).to_have_text("ended")
+            expect(tab.locator("#problem")).to_be_hidden()  # So the last snapshot has come.
+            tab.keyboard.press("Escape")
+            tab.locator("#failures").get_by_text("Reader.read").click()
+            expect(tab.locator("#record h2")).to_have_text("Reader.read")
+            expect(tab.locator("#record .error")).to_contain_text("int(text)")
+            assert server.poll() is None
 
 
 def test_page_shows_a_training_on_several_workers_and_why_it_failed(page):

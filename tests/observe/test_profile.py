@@ -105,14 +105,14 @@ EVERY_KIND = """
         def __init__(self, size):
             self.data = bytes(size)
         def __getstate__(self):
-            return time.sleep(0.05) or vars(self)
+            return time.sleep(0.02) or vars(self)
         def __setstate__(self, state):
-            time.sleep(0.1)
+            time.sleep(0.04)
             vars(self).update(state)
 
     def work(given, factor=2):
         held = b"x" * (100 << 20)
-        spin(0.1), time.sleep(0.2)
+        spin(0.05), time.sleep(0.1)
         return Slow(factor * len(given.data))
 
     @tg.remote
@@ -133,13 +133,12 @@ EVERY_KIND = """
         return work(given)
 
     task, actor, given = tg.remote(work), Actor.remote(), Slow(1_000_000)
-    results = [
-        *tg.get([task.remote(given, factor=2) for _ in range(2)]),
-        *tg.get([actor.method.remote(given) for _ in range(2)]),
-        *tg.imap(mapped, [given] * 2),
-    ]
+    saved = Actor.options(checkpoint_dir=__file__ + ".state").remote()
     with Pool(1) as pool:
-        results += pool.map(pooled, [given] * 2)
+        refs = [task.remote(given, factor=2) for _ in range(2)]
+        refs += [actor.method.remote(given) for _ in range(2)]
+        pooling = pool.map_async(pooled, [given] * 2)
+        results = [*tg.get(refs), *tg.imap(mapped, [given] * 2), *pooling.get()]
     assert [len(each.data) for each in results] == [2_000_000] * 8
 
     pair = tg.remote(name="pair", num_returns=2)(divmod).remote(7, 2)
@@ -148,11 +147,10 @@ EVERY_KIND = """
     assert tg.get(refs) == [3, 1, "a", 1, 2, 3]
     kept = tg.remote(name="kept", cache=__file__ + ".cache")(abs)
     assert [tg.get(kept.remote(-1)) for _ in range(2)] == [1, 1]
-    saved = Actor.options(checkpoint_dir=__file__ + ".state").remote()
     assert tg.get(saved.later.options(name="saved").remote(5)) == 5
     tg.wait([tg.remote(name="fails")(divmod).remote(1, 0)])
     heavy = tg.remote(name="heavy", memory=tg.cluster_resources()["memory"] * 0.6)(time.sleep)
-    refs = [heavy.remote(1) for _ in range(2)]
+    refs = [heavy.remote(0.5) for _ in range(2)]
     while not tg.state.snapshot("profiles").profiles[0].memory_wait_s:
         refs.append(heavy.remote(0.5))
         tg.get(refs.pop(0))
@@ -171,15 +169,15 @@ def test_figures_of_tasks_methods_and_maps(tab, tmp_path, engine):
     for name in ("work", "Actor.method", "mapped", "pooled"):
         own = costs[name]
         assert own["calls"] == 2, name
-        assert 0.2 <= own["cpu_s"] < own["run_s"] - 0.3 and own["slowest_s"] >= 0.3, name
+        assert 0.1 <= own["cpu_s"] < own["run_s"] - 0.15 and own["slowest_s"] >= 0.15, name
         assert own["argument_bytes"] == pytest.approx(2e6, rel=0.05), name
         assert own["result_bytes"] == pytest.approx(4e6, rel=0.05), name
         for what in ("arguments", "results"):
-            assert own[f"pickle_{what}_s"] >= 0.1 and own[f"unpickle_{what}_s"] >= 0.2, name
+            assert own[f"pickle_{what}_s"] >= 0.04 and own[f"unpickle_{what}_s"] >= 0.08, name
         assert own["peak_memory_bytes"] >= 100 << 20, name
         expect(tab.locator("#profiles tr", has_text=name).last).to_contain_text("MiB")
         assert f"\n{name} " in said
-    assert costs["heavy"]["queued_s"] >= 1 and costs["Actor.later"]["run_s"] >= 0.1
+    assert costs["heavy"]["queued_s"] >= 0.5 and costs["Actor.later"]["run_s"] >= 0.1
     for name in ("pair", "stream", "Actor.count", "kept", "saved", "fails"):
         assert costs[name]["calls"] == 1, name
     expect(tab.locator("#profiles")).to_contain_text("workers ran your code")
