@@ -41,6 +41,8 @@ at_end: list[Callable[[str | None], object]] = []
 """Each is called before a shutdown, with the traceback if an exception is the cause."""
 before_shutdown: set[Callable[[], object]] = set()
 """Each stops a thread that uses the engine."""
+before_cancel_all: set[Callable[[], object]] = set()
+"""Each cancels calls that the engine has not been sent yet."""
 
 
 class Connection:
@@ -321,6 +323,7 @@ def _after_fork() -> None:
     _lock = RLock()
     at_end.clear()
     before_shutdown.clear()
+    before_cancel_all.clear()
     inherited, current.engine = current.engine, None
     if inherited is not None:
         inherited.disown()

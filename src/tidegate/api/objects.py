@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 
 from tidegate import _doubts
 from tidegate.api import checks
-from tidegate.api.lifecycle import engine
+from tidegate.api.lifecycle import before_cancel_all, engine
 from tidegate.engine import current
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
 from tidegate.exceptions import ENDED_SESSION, RayError, RaySystemError
@@ -125,6 +125,8 @@ def cancel_all(*, force: bool = False) -> None:
         raise RuntimeError("cancel_all() is for a driver. In a task or an actor, use cancel().")
     checks.flag(force, "force")
     if now is not None:
+        for cancel_unsent in list(before_cancel_all):
+            cancel_unsent()
         now.cancel_all(force)
 
 

@@ -17,17 +17,16 @@ from tidegate.api.actors import kill
 from tidegate.api.remote import remote
 from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef
-from tidegate.engine.specs import to_amounts
 from tidegate.exceptions import RayActorError, RayError, TidegateWarning, WorkerCrashedError
 from tidegate.jobs import packing, processes
 from tidegate.jobs.backends import Lanes, Outcome, capacity
 from tidegate.jobs.calls import Batch
 from tidegate.jobs.journal import MAX_CALLS
 from tidegate.jobs.messages import Order, Reply, for_the_engine, managers_authkey
+from tidegate.jobs.shares import LOOK_EVERY_S, Share
 from tidegate.jobs.submitting import name_of
 
 POOL_OPTIONS = tuple(name for name in opts.ACTOR if name in opts.TASK and name != "name")
-_LOOK_EVERY_S = 0.25
 
 _PoolProcess: Any = remote(num_cpus=0)(processes.PoolProcess)
 _InstanceProcess: Any = remote(num_cpus=0)(processes.InstanceProcess)
@@ -49,7 +48,8 @@ class _Process:
         self.actor, self.calls_left = actor, calls_left
         self.ready_ref: ObjectRef[bytes | None] = actor.ready.remote()
         self.ready: Future[bytes | None] = self.ready_ref.future()
-        self.is_busy = self.has_journal = False
+        self.batch: Batch | None = None
+        self.has_journal = self.has_given_way = False
         self.idle_since, self.setup_s = time.monotonic(), 0.0
 
     def end(self, at_once: bool = False) -> None:
@@ -76,7 +76,7 @@ class _OwnProcesses(Lanes):
         process.ready.add_done_callback(lambda _: self.post(bool))
 
     def _idle(self) -> _Process | None:
-        return next((p for p in self._processes if not p.is_busy and p.ready.done()), None)
+        return next((p for p in self._processes if not p.batch and p.ready.done()), None)
 
     def room(self) -> int:
         process = self._idle()
@@ -89,28 +89,30 @@ class _OwnProcesses(Lanes):
         again = {} if batch.is_single else {"max_task_retries": 0}
         run = process.actor.run.options(name=order.name, **again)
         self._end_with(run.remote(for_the_engine(order), *refs), batch)
-        process.is_busy = True
+        process.batch = batch
         self._processes.remove(process)
         self._processes.append(process)  # So that they take turns.
 
     def finish(self, batch: Batch, outcome: Outcome) -> None:
         process = batch.lane
-        process.is_busy, process.idle_since = False, time.monotonic()
+        process.batch, process.idle_since = None, time.monotonic()
         if isinstance(outcome, Reply):
             process.calls_left -= len(outcome.records)
             process.has_journal = outcome.node_without_journals is None
             beside_calls_s = process.idle_since - batch.sent_at - outcome.duration_s
             process.setup_s = process.setup_s or beside_calls_s
-        if process.calls_left <= 0 or self._has_died(outcome):
+        if process.calls_left <= 0 or process.has_given_way or self._has_died(outcome):
             self._processes.remove(process)
             process.end()
-            self._add_process()
+            if not process.has_given_way:
+                self._add_process()
 
     def _has_died(self, outcome: Outcome) -> bool:
         return isinstance(outcome, RayActorError)
 
     def is_blameless(self, batch: Batch, error: BaseException) -> bool:
-        return isinstance(error, RayActorError) and batch.lane.has_journal  # It had not begun.
+        had_not_begun = batch.lane.has_journal or batch.lane.has_given_way
+        return isinstance(error, RayActorError) and had_not_begun
 
     def interrupt(self, batch: Batch, force: bool) -> None:
         kill(batch.lane.actor)
@@ -169,10 +171,11 @@ class InstanceLanes(_OwnProcesses):
     """Each instance holds its GPU share and memory for as long as it lives, and no CPU.
 
     A map asks for one as it begins, so each stage of a chain has one before any has two. More are
-    added while they fit. So that nothing deadlocks, an idle one ends if other work needs its room.
+    added while they fit. So that nothing deadlocks, one that is idle or waits for an input ends
+    if other work needs its room.
     """
 
-    engine_retries, tick_s = False, _LOOK_EVERY_S
+    engine_retries, needs_signal, tick_s = False, True, LOOK_EVERY_S
 
     def __init__(
         self, engine: Engine, options: opts.Options, name: str, max_workers: int | None
@@ -186,9 +189,9 @@ class InstanceLanes(_OwnProcesses):
             env["env_vars"] = {"OMP_NUM_THREADS": str(threads)} | env.get("env_vars", {})
             own["runtime_env"] = env
         self._class = _InstanceProcess.options(**own)
-        self._demand = self._class._spec.needs.demand
+        self._share = Share(engine, self._class._spec.needs)
         self.width = max_workers or max(1, capacity(engine, spec.needs.demand)[0])
-        self._look_at, self._has_warned = 0.0, False
+        self._has_warned = False
 
     def _new_actor(self) -> Any:
         return self._class.remote(*self._arguments)
@@ -197,52 +200,53 @@ class InstanceLanes(_OwnProcesses):
         self._add_process()
 
     def room(self) -> int:
-        room = super().room()
-        if not self._processes:
+        room, count = super().room(), len(self._processes)
+        if not count and self._share.may_take():
             self._add_process()
-        elif not room and len(self._processes) < self.width and self._may_look():
-            are_placed = all(process.ready.done() for process in self._processes)
-            free = capacity(self._engine, self._demand)[1] if are_placed else 0
-            for _ in range(min(free, self.width - len(self._processes))):
+        elif not room and count < self.width and all(p.ready.done() for p in self._processes):
+            busy_with = [each.batch for each in self._processes if each.batch]
+            for _ in range(min(self._share.more_that_fit(busy_with), self.width - count)):
                 self._add_process()
         return room
 
-    def _may_look(self) -> bool:
-        if is_due := time.monotonic() >= self._look_at:
-            self._look_at = time.monotonic() + _LOOK_EVERY_S
-        return is_due
-
     def flush(self) -> None:
         """An instance is kept for at least as long as it took to make."""
-        idle, now = self._idle(), time.monotonic()
-        if idle is None or now < idle.idle_since + max(_LOOK_EVERY_S, idle.setup_s):
+        now = time.monotonic()
+        due = [
+            each
+            for each in self._processes
+            if each.ready.done()
+            and not each.has_given_way  # On Ray, its call fails only once it has its inputs.
+            and now >= each.idle_since + max(LOOK_EVERY_S, each.setup_s)
+            and (not each.batch or self._share.all_wait([each.batch]))
+        ]
+        if not (due and self._share.is_in_the_way()):
             return
-        if self._may_look() and self._is_in_the_way():
-            unplaced = [process for process in self._processes if not process.ready.done()]
-            for process in unplaced or [idle]:
+        unplaced = [process for process in self._processes if not process.ready.done()]
+        for process in unplaced or [each for each in due if each.batch] or due[:1]:
+            process.has_given_way = True
+            if process.batch:
+                kill(process.actor)
+            else:
                 self._processes.remove(process)
                 process.end()
-            self._look_at += 2 * _LOOK_EVERY_S + self._engine.snapshot_lag_s
-            if not self._processes and idle.setup_s and not self._has_warned:
-                self._has_warned = True
-                warnings.warn(
-                    f"Other work needs the GPU or memory that {self._arguments[0]} holds, so they "
-                    "take turns, and it is built again for each. Give both shares that fit "
-                    "together, such as num_gpus=0.5.",
-                    TidegateWarning,
-                    stacklevel=1,
-                )
+        self._share.note_giving_way(p.batch for p in due if p.batch and p.has_given_way)
+        is_gone = all(process.has_given_way for process in self._processes)
+        if is_gone and due[0].setup_s and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"Other work needs the GPU or memory that {self._arguments[0]} holds, so they "
+                "take turns, and it is built again for each. Give both shares that fit "
+                "together, such as num_gpus=0.5.",
+                TidegateWarning,
+                stacklevel=1,
+            )
 
-    def _is_in_the_way(self) -> bool:
-        held, seen = to_amounts(self._demand).keys(), self._engine.snapshot(["nodes", "demand"])
-        free = [node.available for node in seen.nodes if node.state == "ALIVE"]
-        return any(
-            all(room.get(name, 0) < bundle[name] for room in free)
-            for waiting in seen.demand
-            if waiting.feasible and waiting.kind != "request"
-            for bundle in waiting.bundles
-            for name in held & bundle.keys()
-        )
+    def interrupt(self, batch: Batch, force: bool) -> None:
+        if force:
+            kill(batch.lane.actor)
+        elif batch.ref is not None:
+            self._engine.cancel(batch.ref, False, True)
 
     def _has_died(self, outcome: Outcome) -> bool:
         return isinstance(outcome, BaseException) and not hasattr(outcome, "traceback_str")
@@ -251,5 +255,5 @@ class InstanceLanes(_OwnProcesses):
         return as_a_tasks(error, batch.work.name)
 
     def close(self, at_once: bool) -> None:
-        """Only one that was interrupted has been killed. The others get to drop their instances."""
+        """Only one that ignored its interrupt has been killed. The others drop their instances."""
         super().close(False)

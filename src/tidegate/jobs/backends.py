@@ -48,6 +48,8 @@ class Lanes:
     retry_on: RetryOn = False
     engine_retries = True
     """Whether the engine runs a batch of one call again when its worker dies."""
+    needs_signal = False
+    """The engine does not interrupt a running batch, so its process gets a signal too."""
     learns_memory = False
     """Each reply should have its worker's peak."""
     tick_s: float | None = None

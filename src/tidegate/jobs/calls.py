@@ -167,6 +167,8 @@ class Span(Call):
 class Batch:
     ref: ObjectRef[Any] | None = None
     lane: Any = None
+    is_cancelled = False
+    """Its calls have been failed, however it ends."""
 
     def __init__(self, ticket: Ticket, calls: list[Call], sent_at: float) -> None:
         self.ticket, self.work, self.sent_at = ticket, calls[0].work, sent_at

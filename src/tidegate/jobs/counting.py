@@ -11,6 +11,7 @@ from tidegate.exceptions import (
     OutOfMemoryError,
     RayActorError,
     RaySystemError,
+    TaskCancelledError,
     TaskTimeoutError,
     WorkerCrashedError,
 )
@@ -41,7 +42,8 @@ def count_answer(call: Call) -> None:
 
 def count_failure(call: Call) -> None:
     work, error = call.work, call.error
-    if error is None or call.is_dropped or type(error) in (CancelledError, RaySystemError):
+    is_cut = type(error) in (CancelledError, TaskCancelledError, RaySystemError)
+    if error is None or call.is_dropped or is_cut:
         return
     count, shown = _described(call)
     work.tally.timed_out += count * (type(error) is TaskTimeoutError)

@@ -34,8 +34,8 @@ class FarJournals:
     def seal(self, run: str, *args: Any) -> dict[int, Progress]:
         return self._runs[run].seal(*args)
 
-    def kill(self, run: str, tickets: Sequence[Ticket]) -> None:
-        self._runs[run].kill(tickets)
+    def interrupt(self, run: str, tickets: Sequence[Ticket], force: bool) -> None:
+        self._runs[run].interrupt(tickets, force)
 
     def close(self, run: str) -> None:
         self._runs.pop(run).close()
@@ -107,10 +107,10 @@ class AllJournals:
                 self._give_up(node_id)
         return found, is_complete
 
-    def kill(self, tickets: Sequence[Ticket]) -> None:
-        self._own.kill(tickets)
+    def interrupt(self, tickets: Sequence[Ticket], force: bool) -> None:
+        self._own.interrupt(tickets, force)
         for actor, _ in self._started().values():
-            actor.kill.remote(self._run, tickets)
+            actor.interrupt.remote(self._run, tickets, force)
 
     def close(self, is_connected: bool) -> None:
         self._own.close()

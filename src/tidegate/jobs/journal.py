@@ -24,6 +24,8 @@ from tidegate.limits.guard import signal_tree
 
 MAX_CALLS = 8000
 SLOT_BYTES = MIB
+INTERRUPT = signal.SIGRTMIN + 10
+"""Not SIGINT, which Ray's workers block so that a terminal's Ctrl-C does not reach them."""
 
 SERIAL, ATTEMPTS, BEGAN_NS, PID, SEALED, ENDS = range(6)
 """A slot's 64-bit words. The owner writes only `SEALED`, where it puts the batch's serial. From
@@ -34,6 +36,10 @@ MAX_NUMBER = 1 << 63
 
 _HEADER = struct.Struct(f"{SEALED}Q")
 _WORD = struct.Struct("Q")
+SLACK_S = 0.02
+"""Calls under a `rate_limit` that are late by this much make up for it. Their spacing has room."""
+_TURN, _TURN_AT = struct.Struct("d"), RECORDS_AT - 8
+"""In the first slot, past its ends: when the next call under a `rate_limit` may start."""
 _SETTLE_S = 0.0005
 """Python has no memory fence. A core sees another's write in a thousandth of this time."""
 
@@ -87,14 +93,14 @@ class Journals:
         time.sleep(_SETTLE_S)
         return {each.serial: self._progress(each, headers[each], ends[each]) for each in ends}
 
-    def kill(self, tickets: Sequence[Ticket]) -> None:
-        """Kill these batches' workers. Ray's own `cancel` cannot, while their GIL is held."""
+    def interrupt(self, tickets: Sequence[Ticket], force: bool) -> None:
+        """Signal these batches' workers. Ray's `cancel` cannot kill one whose GIL is held."""
         for ticket in tickets:
             pid = self._header(ticket)[PID]
             with contextlib.suppress(OSError):
                 files = procfs.open_files(pid).values() if pid else ()
                 if any(self._address.name in each for each in files):  # It is still that process.
-                    signal_tree(pid, signal.SIGKILL)
+                    signal_tree(pid, signal.SIGKILL) if force else os.kill(pid, INTERRUPT)
 
     def _header(self, ticket: Ticket) -> tuple[int, ...]:
         return _header_of(self._fd, ticket)
@@ -125,6 +131,11 @@ def _header_of(fd: int, ticket: Ticket) -> tuple[int, ...]:
     return header if header[SERIAL] == ticket.serial else (0,) * len(header)
 
 
+def turn_after(turn_at: float, interval_s: float) -> float:
+    """Return when the next call may start, as one takes its turn."""
+    return max(turn_at, time.monotonic() - SLACK_S) + interval_s
+
+
 class Writer:
     """A worker's way into the `Journals` of its host."""
 
@@ -153,6 +164,16 @@ class Writer:
         header = _HEADER.pack(ticket.serial, attempt, time.monotonic_ns(), os.getpid())
         os.pwrite(fd, header, start)
         return attempt
+
+    def wait_for_a_turn(self, interval_s: float) -> None:
+        """The runner spaces calls out, but those that then waited for a CPU come all at once."""
+        fcntl.lockf(self._fd, fcntl.LOCK_EX, _TURN.size, _TURN_AT)
+        try:
+            (next_at,) = _TURN.unpack(os.pread(self._fd, _TURN.size, _TURN_AT).ljust(8, b"\0"))
+            os.pwrite(self._fd, _TURN.pack(turn_after(next_at, interval_s)), _TURN_AT)
+        finally:
+            fcntl.lockf(self._fd, fcntl.LOCK_UN, _TURN.size, _TURN_AT)
+        time.sleep(max(0, next_at - time.monotonic()))
 
     def map(self, ticket: Ticket) -> mmap.mmap:
         start = ticket.slot * SLOT_BYTES

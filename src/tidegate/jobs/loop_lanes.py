@@ -25,6 +25,7 @@ from tidegate.jobs.calls import Batch
 from tidegate.jobs.counting import is_death
 from tidegate.jobs.loop_process import GRACE_S, LoopProcess
 from tidegate.jobs.messages import Order, Reply, for_the_engine
+from tidegate.jobs.shares import LOOK_EVERY_S, Share
 
 DEFAULT_CONCURRENCY = 100
 _CALLS_A_PROCESS = 128
@@ -35,7 +36,8 @@ _LoopProcess: Any = remote(num_cpus=0)(LoopProcess)
 class _Process:
     def __init__(self, actor: Any) -> None:
         self.actor = actor
-        self.has_begun = self.is_ready = self.is_asked = False
+        self.has_begun = self.is_ready = self.is_asked = self.has_given_way = False
+        self.used_at = time.monotonic()
         self.open: dict[int, Batch] = {}
         """By serial."""
         self.unsent: list[tuple[list[ObjectRef[Any]], Order]] = []
@@ -43,7 +45,10 @@ class _Process:
 
 
 class LoopLanes(Lanes):
-    """When a process dies, its calls run again half as many at once, until one is alone."""
+    """When a process dies, its calls run again half as many at once, until one is alone.
+
+    One that holds a resource, and has nothing that it can run, ends if other work needs its room.
+    """
 
     def __init__(
         self, engine: Engine, options: opts.Options, width: int, max_workers: int | None
@@ -55,7 +60,9 @@ class LoopLanes(Lanes):
         self.max_retries, self._timeout_s = spec.max_retries, spec.timeout_s
         self._engine, self.width, self._name = engine, width, options.get("name")
         self._class = _LoopProcess.options(**for_actors(options), max_concurrency=2 * width + 3)
-        fitting = max(1, capacity(engine, self._class._spec.needs.demand)[0])
+        needs = self._class._spec.needs
+        self._share, self.tick_s = Share(engine, needs), LOOK_EVERY_S if needs.demand else None
+        fitting = max(1, capacity(engine, needs.demand)[0])
         self._count = min(max_workers or fitting, fitting, -(-width // _CALLS_A_PROCESS))
         self._processes: list[_Process] = []
         self._open, self._most = 0, width
@@ -71,7 +78,7 @@ class LoopLanes(Lanes):
         return found
 
     def room(self) -> int:
-        if self._open >= self.width:
+        if self._open >= self.width or not self._share.may_take():
             return 0
         return int(len(self._processes) < self._count or self._with_room() is not None)
 
@@ -83,6 +90,15 @@ class LoopLanes(Lanes):
         batch.lane, process.open[order.ticket.serial] = process, batch
         process.unsent.append((refs, order))
         self._open += 1
+
+    def _give_way(self, process: _Process) -> None:
+        if time.monotonic() < process.used_at + LOOK_EVERY_S:
+            return
+        if self._share.all_wait(process.open.values()) and self._share.is_in_the_way():
+            self._share.note_giving_way(process.open.values())
+            self._processes.remove(process)
+            process.has_given_way = True
+            _end(process, at_once=bool(process.open))
 
     def flush(self) -> None:
         for process in self._processes[:]:
@@ -97,6 +113,8 @@ class LoopLanes(Lanes):
                 process.has_begun = True
                 note = functools.partial(self._note_ready, process)
                 self._after(process.actor.ready.remote(), note)
+            if self.tick_s:
+                self._give_way(process)
 
     def _send(self, process: _Process, orders: list[Order], refs: list[ObjectRef[Any]]) -> None:
         serials = [order.ticket.serial for order in orders]
@@ -133,6 +151,8 @@ class LoopLanes(Lanes):
         if not is_death(error):
             return False
         process = batch.lane
+        if process.has_given_way:
+            return True
         if not process.open_at_death:
             process.open_at_death = len(process.open)
             self._processes.remove(process)
@@ -154,14 +174,14 @@ class LoopLanes(Lanes):
 
     def finish(self, batch: Batch, outcome: Outcome) -> None:
         del batch.lane.open[batch.ticket.serial]
-        self._open -= 1
+        self._open, batch.lane.used_at = self._open - 1, time.monotonic()
         if isinstance(outcome, Reply) or batch.lane.open_at_death <= 1:
             self._suspects.discard(batch.first_index)
         if not self._suspects:
             self._most = self.width
 
     def interrupt(self, batch: Batch, force: bool) -> None:
-        if force:
+        if force and not batch.lane.has_given_way:
             kill(batch.lane.actor)
         elif batch.ref is not None:
             self._engine.cancel(batch.ref, False, True)
@@ -169,8 +189,13 @@ class LoopLanes(Lanes):
     def close(self, at_once: bool) -> None:
         processes, self._processes = self._processes, []
         for process in processes:
-            with contextlib.suppress(RayError):
-                if process.is_ready:  # It ends after this, as its last handle goes.
-                    process.actor.close.remote()
-                else:
-                    kill(process.actor)
+            _end(process, at_once=False)
+
+
+def _end(process: _Process, at_once: bool) -> None:
+    actor, process.actor = process.actor, None  # A traceback may keep the process for long.
+    with contextlib.suppress(RayError):
+        if process.is_ready and not at_once:  # It ends after this, as its last handle goes.
+            actor.close.remote()
+        else:
+            kill(actor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Generator, Iterable, Sized
+from collections.abc import Awaitable, Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, overload
 
 from tidegate.api import checks
@@ -174,7 +174,7 @@ def imap(
     if _is_built(work):
         style |= messages.Style.BUILT
         options.setdefault("max_calls", 0)  # Or on a GPU, it would be built for each batch.
-    total = len(inputs) if isinstance(inputs, Sized) else None
+    total = submitting.count_of(inputs)
     if not isinstance(inputs, Iterable) and not hasattr(inputs, "__getitem__"):
         raise TypeError(f"imap takes an iterable of inputs, not {inputs!r}.")
     now = engine()

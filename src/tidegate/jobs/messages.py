@@ -114,6 +114,8 @@ class Order(NamedTuple):
     logging: tuple[int, bytes] | None
     sent_at: float | None
     """Only in a profiled program. The reply then has `costs`."""
+    interval_s: float
+    """Between calls, under a `rate_limit`."""
 
 
 def for_the_engine(order: Order) -> Order | bytes:

@@ -9,12 +9,11 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from tidegate import _backoff
+from tidegate.jobs.journal import SLACK_S, turn_after
 
 if TYPE_CHECKING:
     from tidegate.jobs.calls import Call
 
-_SLACK_S = 0.02
-"""Calls that are late by this much make up for it. Their spacing leaves room for that."""
 _PERIODS_S = {"s": 1.0, "min": 60.0, "h": 3600.0}
 
 
@@ -26,14 +25,14 @@ def interval_s(rate_limit: Any) -> float:
             f'rate_limit must be a number above 0 and a unit, as in "100/s", "500/min" or '
             f'"1000/h", not {rate_limit!r}.'
         )
-    return (_PERIODS_S[found[2]] + _SLACK_S) / float(found[1])
+    return (_PERIODS_S[found[2]] + SLACK_S) / float(found[1])
 
 
 class Pacing:
     """Only a runner's thread uses it."""
 
     def __init__(self, interval_s: float = 0.0, backoff_s: float = 0.0) -> None:
-        self._interval_s, self._backoff_s = interval_s, backoff_s
+        self.interval_s, self._backoff_s = interval_s, backoff_s
         self._next_at = -math.inf
         self._paused: list[tuple[float, int, Call]] = []
 
@@ -42,10 +41,9 @@ class Pacing:
         return bool(self._paused)
 
     def take_turn(self) -> bool:
-        now = time.monotonic()
-        if now < self._next_at:
+        if time.monotonic() < self._next_at:
             return False
-        self._next_at = max(self._next_at, now - _SLACK_S) + self._interval_s
+        self._next_at = turn_after(self._next_at, self.interval_s)
         return True
 
     def pause(self, call: Call, least_s: float) -> None:
@@ -63,5 +61,5 @@ class Pacing:
     def wait_s(self, most_s: float) -> float:
         """Return how soon something may start that cannot now."""
         now = time.monotonic()
-        turn_s = self._next_at - now if self._next_at > now - _SLACK_S else most_s
+        turn_s = self._next_at - now if self._next_at > now - SLACK_S else most_s
         return max(0.001, min(most_s, turn_s, *(at - now for at, *_ in self._paused[:1])))

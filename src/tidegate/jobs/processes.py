@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import signal
 from typing import Any
 
 from tidegate.api.lifecycle import engine
 from tidegate.engine import current
+from tidegate.exceptions import TaskCancelledError
+from tidegate.jobs.journal import INTERRUPT
 from tidegate.jobs.messages import Order, Reply, Shipment
 from tidegate.jobs.worker import Run, adopt, forget_runs, run_batch
 from tidegate.usercode import applying
@@ -56,7 +59,7 @@ class InstanceProcess:
     """Has the instance of a map's class, which its first batch builds."""
 
     def __init__(self, name: str, timeout_s: float | None) -> None:
-        self._name, self._timeout_s = name, timeout_s
+        self._name, self._timeout_s, self._is_running = name, timeout_s, False
 
     def __repr__(self) -> str:
         return self._name
@@ -65,9 +68,22 @@ class InstanceProcess:
         pass
 
     def run(self, *arguments: Any) -> tuple[Any, ...]:
-        if self._timeout_s is None:
-            return run_batch(*arguments)
-        return engine().run_timed(self._name, self._timeout_s, run_batch, arguments)
+        """No engine interrupts an actor's call, so the runner signals us."""
+        signal.signal(INTERRUPT, self._interrupt)
+        try:
+            self._is_running = True
+            if self._timeout_s is None:
+                return run_batch(*arguments)
+            return engine().run_timed(self._name, self._timeout_s, run_batch, arguments)
+        except KeyboardInterrupt:
+            raise TaskCancelledError(f"{self._name} was interrupted.") from None
+        finally:
+            self._is_running = False
+
+    def _interrupt(self, *_: object) -> None:
+        if self._is_running:
+            self._is_running = False
+            raise KeyboardInterrupt
 
     def __ray_shutdown__(self) -> None:
         forget_runs()

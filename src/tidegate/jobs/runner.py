@@ -28,7 +28,7 @@ from tidegate.api import lifecycle
 from tidegate.debugging import log_settings
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
-from tidegate.exceptions import ENDED_SESSION, RayError, RaySystemError
+from tidegate.exceptions import ENDED_SESSION, RayError, RaySystemError, TaskCancelledError
 from tidegate.jobs import packing
 from tidegate.jobs.backends import Lanes, Outcome
 from tidegate.jobs.batching import next_calls
@@ -100,6 +100,7 @@ class Runner:
             self._journals.close(is_connected=False)
             raise
         lifecycle.before_shutdown.add(self._stop)
+        lifecycle.before_cancel_all.add(self._cancel_all)
         watch.open(self._load)
         self._thread.start()
 
@@ -224,6 +225,9 @@ class Runner:
         if refs := list({batch.ref: None for batch in list(self._batches.values()) if batch.ref}):
             self.engine.wait(refs, 1, timeout_s, False)
 
+    def _cancel_all(self) -> None:
+        self._ask(self._fail_all)
+
     def _stop(self) -> None:
         """The session is about to end, and we must not use it as it does."""
         self._events.put(functools.partial(self._fail, RaySystemError(ENDED_SESSION)))
@@ -272,6 +276,7 @@ class Runner:
 
     def _end(self) -> None:
         lifecycle.before_shutdown.discard(self._stop)
+        lifecycle.before_cancel_all.discard(self._cancel_all)
         self._watch.close(is_cut=self._failure is not None)
         try:
             is_connected = current.engine is self.engine
@@ -287,11 +292,12 @@ class Runner:
     def _fail(self, error: BaseException) -> None:
         self._failure, self.has_room = error, True
         batches, self._batches = self._batches, {}
-        for call in [
-            *self._outcomes.again,
-            *(self._pacing.take_due(is_all=True) if self._pacing else ()),
-            *(c for batch in batches.values() for c in batch.calls),
-        ]:
+        self._outcomes.again += (call for batch in batches.values() for call in batch.calls)
+        self._fail_waiting(error)
+
+    def _fail_waiting(self, error: BaseException) -> None:
+        again, self._outcomes.again = self._outcomes.again, []
+        for call in again + (self._pacing.take_due(is_all=True) if self._pacing else []):
             self._outcomes.fail(call, copy.copy(error))
         self._pass_on()
         self._fail_queued(error)
@@ -376,6 +382,7 @@ class Runner:
             managers_authkey(),
             work.logging,
             time.time() if meter else None,
+            self._pacing.interval_s if self._pacing else 0.0,
         )
         try:
             self.lanes.start(batch, order, refs)
@@ -395,7 +402,9 @@ class Runner:
             return
         if type(outcome) is RaySystemError:
             raise outcome
-        if isinstance(outcome, Reply):
+        if batch.is_cancelled:
+            pass
+        elif isinstance(outcome, Reply):
             batch.work.tally.timed("unpickle_results_s", self._take_reply)(batch, outcome)
         else:
             self._take_failure(batch, outcome)
@@ -476,7 +485,7 @@ class Runner:
         if now >= self._kill_at:
             self._kill_at = now + _KILL_AFTER_S
             if self._has_forced:
-                self._journals.kill([each.ticket for each in self._batches.values()])
+                self._journals.interrupt([each.ticket for each in self._batches.values()], True)
             else:
                 self._has_forced = True
                 self._interrupt(self._batches.values(), force=True)
@@ -517,6 +526,8 @@ class Runner:
     def _interrupt(self, batches: Iterable[Batch], force: bool) -> None:
         for batch in batches:
             self.lanes.interrupt(batch, force)
+            if self.lanes.needs_signal and not force:
+                self._journals.interrupt([batch.ticket], force)
 
     def _withdraw(self) -> None:
         self._is_closed = self._is_withdrawn = True
@@ -524,7 +535,20 @@ class Runner:
         self._dispatch()
         self._pass_on()
 
+    def _fail_all(self) -> None:
+        """As `_fail`, but we go on. The batches that run are the engine's to cancel."""
+        self._seal(self._unsealed())
+        for batch in self._batches.values():
+            self._outcomes.again += batch.calls
+            batch.calls, batch.is_sealed, batch.is_cancelled = [], True, True
+        self._fail_waiting(TaskCancelledError("The call was cancelled by cancel_all()."))
+        if self.lanes.needs_signal:
+            self._interrupt(self._batches.values(), force=False)
+
     def _abort(self) -> None:
         self._withdraw()
+        for batch in self._batches.values():
+            for call in batch.calls:
+                call.is_dropped = True  # So that its end is not taken for a crash.
         self._kill_at = min(self._kill_at, time.monotonic() + _KILL_AFTER_S)
         self._interrupt(self._batches.values(), force=False)

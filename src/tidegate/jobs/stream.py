@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 from tidegate._sizes import MIB
-from tidegate.exceptions import RaySystemError
+from tidegate.exceptions import RaySystemError, TaskCancelledError
 from tidegate.jobs.backends import Lanes
 from tidegate.jobs.calls import Call, Work
 from tidegate.jobs.reading import Reader
@@ -81,7 +81,7 @@ class Stream:
                     yield from call.results
                 elif runner.setup_error is not None:
                     raise runner.setup_error
-                elif type(call.error) is RaySystemError:
+                elif type(call.error) in (RaySystemError, TaskCancelledError):
                     raise call.error
                 elif return_exceptions:
                     yield naming_its_item(call)

@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import TYPE_CHECKING, Any
 
 from tidegate.api import options as opts
@@ -35,6 +35,13 @@ _OF_POOLS = {
     "processes": "Give max_workers.",
     "retry_backoff_s": "tidegate.imap and tasks take it.",
 }
+
+
+def count_of(inputs: object) -> int | None:
+    try:
+        return len(inputs) if isinstance(inputs, Sized) else None
+    except OverflowError:  # A range that is as good as endless.
+        return None
 
 
 def name_of(function: Any) -> str:

@@ -253,6 +253,8 @@ def _run_batch(order: Order, run: Run) -> Reply:
     writer, inputs, began = run.writer, order.inputs, time.monotonic()
     is_list = order.style & Style.LISTS.value
     attempts = writer.begin(order.ticket, 1 if is_list else len(inputs)) if writer else 0
+    if order.interval_s and writer and attempts:
+        writer.wait_for_a_turn(order.interval_s)
     watcher, batch = run.watcher, _Batch(order, run, function)
     if is_list:
         try:

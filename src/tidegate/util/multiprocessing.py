@@ -16,7 +16,7 @@ from tidegate import _doubts
 from tidegate._locks import RLock
 from tidegate._sizes import MIB
 from tidegate.api import checks, lifecycle
-from tidegate.exceptions import RayActorError, RayTaskError
+from tidegate.exceptions import RayActorError, RayTaskError, TaskCancelledError
 from tidegate.jobs import actor_lanes, backends, submitting
 from tidegate.jobs.calls import Call, Work
 from tidegate.jobs.gathering import Outcome
@@ -84,7 +84,7 @@ class _Jobs:
                     self._take(result, count - 1, 1, ([], work))
             else:
                 reader = Reader(self._submitter, work, inputs, owner=result)
-                while not reader.is_over and not self._is_terminated:
+                while not reader.is_over and result in self._open:
                     room = self._wait_for_room(work) if is_lazy else _MAX_READ_AT_ONCE
                     reader.read(self.runner, room, lambda call: self._deliver([call]))
                 count = reader.count
@@ -113,6 +113,9 @@ class _Jobs:
     def _deliver(self, calls: list[Call]) -> None:
         for call in calls:
             error = call.error
+            if type(error) is TaskCancelledError and isinstance(call.owner, IMapIterator):
+                call.owner.end(error)  # Or its thread would read on.
+                self.forget(call.owner)
             if isinstance(error, RayTaskError) and isinstance(error.cause, Exception):
                 error.cause.__cause__, error = error, error.cause
             self._take(call.owner, call.index, call.count, (call.results, error))
@@ -295,7 +298,7 @@ class Pool(multiprocessing.pool.ThreadPool):
         self, func: Any, iterable: Iterable[Any], chunksize: int | None, is_ordered: bool
     ) -> IMapIterator:
         jobs, style = self._jobs, Style.OWN_COPY
-        count = len(iterable) if type(iterable) in (list, tuple, range) else None  # type: ignore[arg-type]
+        count = submitting.count_of(iterable) if type(iterable) in (list, tuple, range) else None
         if chunksize is not None and checks.count(chunksize, "chunksize", 1) > 1:
             iterable, style = _chunks(iterable, chunksize), style | Style.CHUNKS
         jobs.open(result := IMapIterator(self, jobs.runner.wait, is_ordered, Style.CHUNKS in style))

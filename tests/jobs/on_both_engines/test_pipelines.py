@@ -3,13 +3,21 @@ import itertools
 import os
 import threading
 import time
+import warnings
 
 import numpy as np
 import pytest
 
 import tidegate as tg
 from tests.support import eventually
-from tidegate.exceptions import TaskTimeoutError, TidegateWarning, WorkerCrashedError
+from tidegate.exceptions import (
+    TaskCancelledError,
+    TaskTimeoutError,
+    TidegateWarning,
+    WorkerCrashedError,
+)
+from tidegate.util import Executor, placement_group, remove_placement_group
+from tidegate.util.multiprocessing import Pool
 
 pytestmark = pytest.mark.one_session
 
@@ -212,3 +220,105 @@ def test_instance_that_holds_memory_loses_only_the_item_that_hangs_or_crashes(tm
     assert "in __call__" in str(late)
     assert results == [item for item in range(60) if item != 20]
     assert sorted(map(int, (tmp_path / "ran").read_text().split())) == results
+
+
+def test_an_instance_with_a_gpu_is_interrupted_when_its_map_is_closed(flag):
+    started, interrupted = flag(), flag()
+
+    class Model:
+        def __call__(self, seconds):
+            try:
+                started.set()
+                time.sleep(seconds)
+            except KeyboardInterrupt:
+                interrupted.set()
+                raise
+
+    results = tg.imap(Model, [0, 600], num_gpus=1, max_workers=1)
+    next(results)
+    started.wait(2)
+    results.close()
+    interrupted.wait()
+
+
+def test_an_async_stage_gives_its_cpus_to_the_stage_before_it():
+    async def same(item):
+        return item
+
+    inputs = itertools.chain.from_iterable(tg.imap(abs, [n], max_workers=1) for n in range(2))
+    assert list(tg.imap(same, inputs, num_cpus=2)) == [0, 1]
+
+
+def test_instances_fill_their_group_and_take_turns_in_it(flag):
+    class Model:
+        def __call__(self, met):
+            if met is not None:
+                met.set()
+                met.wait(2)
+
+    group = placement_group([{"CPU": 1, "GPU": 1}] * 2)
+    run = functools.partial(tg.imap, Model, num_gpus=1, placement_group=group)
+    assert list(run([flag()] * 2)) == [None, None]
+    in_one = functools.partial(run, placement_group_bundle_index=0)
+    with warnings.catch_warnings(action="ignore", category=TidegateWarning):
+        assert list(in_one(in_one([None]))) == [None]
+    remove_placement_group(group)
+
+
+@pytest.mark.parametrize("kind", ["function", "instance", "lists", "executor", "pool"])
+def test_cancel_all_ends_a_map_and_none_of_its_waiting_calls_starts(kind, flag):
+    started, released = flag(), flag()
+
+    def held(item):
+        if item is not None:
+            started.set()
+            released.wait()
+
+    class Model:
+        def __call__(self, item):
+            held(item)
+
+    def in_a_pool(pool):
+        with pool:
+            try:
+                return list(pool.map(held, range(50)))
+            finally:
+                released.set()
+                assert list(pool.map(held, [None])) == [None]
+
+    each = functools.partial(tg.imap, inputs=range(50), max_workers=1, return_exceptions=True)
+    run = {
+        "function": lambda: list(each(held)),
+        "instance": lambda: list(each(Model, num_gpus=1)),
+        "lists": lambda: list(each(held, batch_size=4)),
+        "executor": lambda: in_a_pool(Executor(1)),
+        "pool": lambda: in_a_pool(Pool(1)),
+    }[kind]
+    canceller = threading.Thread(target=lambda: (started.wait(), tg.cancel_all()))
+    canceller.start()
+    with pytest.raises(TaskCancelledError):
+        run()
+    canceller.join()
+    assert len(started.lines()) == 1
+
+
+def test_cancel_all_ends_a_pools_endless_imap(flag):
+    started, released = flag(), flag()
+    with Pool(1) as pool:
+        results = pool.imap(lambda _: (started.set(), released.wait()), itertools.count())
+        started.wait()
+        tg.cancel_all()
+        released.set()
+        with pytest.raises(TaskCancelledError):
+            next(results)
+        assert next(results, None) is None
+
+
+def test_a_cancelled_input_fails_only_its_item():
+    tg.cancel(ref := tg.remote(lambda: time.sleep(600)).remote())
+    error, one = tg.imap(abs, [ref, -1], return_exceptions=True)
+    assert (isinstance(error, TaskCancelledError), one) == (True, 1)
+
+
+def test_a_range_may_be_too_long_to_count():
+    assert list(itertools.islice(tg.imap(abs, range(0, -(10**30), -5)), 3)) == [0, 5, 10]

@@ -161,6 +161,23 @@ def test_a_rate_holds_for_retries_too(tmp_path, is_async):
     assert all(at > began + (count - 1) / 40 for count, at in enumerate(starts))
 
 
+def test_a_kept_error_holds_no_process_of_its_map():
+    async def failing(item):
+        await asyncio.sleep(600 * item)
+        raise KeyError
+
+    with pytest.raises(KeyError) as kept:
+        list(tg.imap(failing, range(9), num_gpus=2))
+    eventually(lambda: tg.available_resources().get("GPU") == 2)
+    assert kept.value.item_index == 0
+
+
+def test_calls_that_have_waited_together_keep_to_the_rate():
+    opens = tg.remote(lambda: time.sleep(0.6) or time.monotonic()).remote()
+    starts = tg.imap(lambda _: time.monotonic(), [opens] * 2, rate_limit="4/s")
+    assert max(starts) > tg.get(opens) + 0.2
+
+
 def test_kept_results_cost_none_of_the_rate(tmp_path):
     assert list(tg.imap(abs, range(-3, 0), cache=tmp_path)) == [3, 2, 1]
     assert list(tg.imap(abs, range(-3, 1), cache=tmp_path, rate_limit="1/h")) == [3, 2, 1, 0]
