@@ -105,6 +105,10 @@ def test_a_torn_save_falls_back_to_the_one_before_and_says_so(run, tmp_path):
     os.truncate(log, log.stat().st_size - 5)
     again = run(ONE)
     assert again.stdout == "[2]\n" and "goes on from an earlier save" in again.stderr
+    for log in tmp_path.glob("kept/*/*.log"):
+        os.truncate(log, 0)
+    again = run(ONE)
+    assert again.stdout == "[1]\n" and "starts anew" in again.stderr
 
 
 def test_a_killed_program_says_what_it_lost_and_a_full_disk_undoes_the_call(run, tmp_path):

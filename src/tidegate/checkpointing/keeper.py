@@ -84,7 +84,8 @@ class Keeper:
         if state is not None:
             self.instance = self.values.load_state(state)
         if log.has_passed_over:
-            self._tell("goes on from an earlier save, since its last was cut short or damaged.")
+            how = "starts anew" if state is None else "goes on from an earlier save"
+            self._tell(f"{how}, since its last save was cut short or damaged.")
         if lost_count:
             calls = "call" if lost_count == 1 else "calls"
             self._tell(

@@ -99,6 +99,8 @@ class Log:
         if (had_state and state is None) or (state is not None and self.owner is None):
             raise ValueError(f"No save in {self.folder} can be read. To start anew, delete it.")
         if state is None:
+            paths = (os.path.join(self.folder, name) for name in _FILE_NAMES)
+            self.has_passed_over = self.owner is None and any(map(os.path.exists, paths))
             return None
         self.has_passed_over = any(not 0 < of < state.generation for of, _ in flaws)
         return bytes(state.body)

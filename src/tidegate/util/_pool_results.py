@@ -63,7 +63,7 @@ class AsyncResult(multiprocessing.pool.AsyncResult[Any]):
 
     def take(self, place: int, count: int, outcome: Outcome) -> bool:
         """Return whether that was the last. A map that has failed waits for its other calls."""
-        values, error = outcome
+        (values, error), place = outcome, place if self._is_map else 0
         with self._lock:
             if self._left <= 0:
                 return False

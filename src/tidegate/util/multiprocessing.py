@@ -72,7 +72,7 @@ class _Jobs:
         except Exception as error:
             self._take(result, 0, 1, ([], error))
         else:
-            call.index, call.owner = 0, result
+            call.owner = result
             self.runner.add(call)
 
     def feed(self, result: _Result, work: Work | Exception, inputs: Iterable[Any]) -> None:
