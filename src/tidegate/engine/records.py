@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
 Section = Literal[
     "nodes",
@@ -289,21 +289,25 @@ class MapRecord(Struct, frozen=True):
 MAX_MAPS = 200
 
 
+_Summand = Annotated[int, Meta(ge=0, le=1 << 56)]
+"""The head adds these up, and must be able to send the sum."""
+
+
 class MapNews(Struct):
     """What has changed in one process's maps."""
 
     maps: list[MapRecord] = []
     failures: list[TaskRecord] = []
-    done: int = 0
-    failed: int = 0
+    done: _Summand = 0
+    failed: _Summand = 0
 
 
 class Costs(Struct):
     """The sums over the calls of one function, method or map, in a profiled program."""
 
     name: str
-    calls: int = 0
-    submitted: int = 0
+    calls: _Summand = 0
+    submitted: _Summand = 0
     """The calls that were made one by one, and not by a map."""
     queued_s: float = 0.0
     pickle_arguments_s: float = 0.0
@@ -312,8 +316,8 @@ class Costs(Struct):
     cpu_s: float = 0.0
     pickle_results_s: float = 0.0
     unpickle_results_s: float = 0.0
-    argument_bytes: int = 0
-    result_bytes: int = 0
+    argument_bytes: _Summand = 0
+    result_bytes: _Summand = 0
     slowest_s: float = 0.0
     peak_memory_bytes: int = 0
     cpus: float = 0.0
