@@ -241,6 +241,27 @@ def test_an_instance_with_a_gpu_is_interrupted_when_its_map_is_closed(flag):
     interrupted.wait()
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_process_gives_its_share_to_the_task_that_makes_its_input(is_async, flag):
+    class Plain:
+        def __call__(self, item):
+            return item
+
+    class Async:
+        async def __call__(self, item):
+            return item
+
+    taken = flag()
+    made = tg.remote(num_gpus=2)(lambda lines: len(lines)).remote(
+        tg.remote(lambda: taken.wait()).remote()
+    )
+    results = tg.imap(Async if is_async else Plain, [0, made], num_gpus=1)
+    assert next(results) == 0
+    with warnings.catch_warnings(action="ignore", category=TidegateWarning):
+        taken.set()
+        assert list(results) == [1]
+
+
 def test_an_async_stage_gives_its_cpus_to_the_stage_before_it():
     async def same(item):
         return item
