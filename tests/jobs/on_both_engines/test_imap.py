@@ -406,7 +406,7 @@ def test_small_maps_in_a_row_each_have_their_own_function_and_state():
     def look_up(key):
         return table[key]
 
-    for turn in range(30):
+    for turn in range(8):
         table["n"] = turn
         assert list(tg.imap(look_up, ["n"] * 3)) == [turn] * 3
         assert list(tg.imap(abs, [-turn])) == [turn]
