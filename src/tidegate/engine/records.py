@@ -289,7 +289,7 @@ class MapRecord(Struct, frozen=True):
 MAX_MAPS = 200
 
 
-_Summand = Annotated[int, Meta(ge=0, le=1 << 56)]
+_Summand = Annotated[int, Meta(ge=-(1 << 56), le=1 << 56)]
 """The head adds these up, and must be able to send the sum."""
 
 

@@ -335,9 +335,11 @@ def test_cancel_all_ends_a_pools_endless_imap(flag):
         assert next(results, None) is None
 
 
-def test_a_cancelled_input_fails_only_its_item():
-    tg.cancel(ref := tg.remote(lambda: time.sleep(600)).remote())
+def test_a_cancelled_input_fails_only_its_item(flag):
+    go = flag()
+    tg.cancel(ref := tg.remote(lambda _: 0).remote(tg.remote(lambda: go.wait()).remote()))
     error, one = tg.imap(abs, [ref, -1], return_exceptions=True)
+    go.set()
     assert (isinstance(error, TaskCancelledError), one) == (True, 1)
 
 
