@@ -40,7 +40,8 @@ class Echo:
 
 
 def each_of(values):
-    yield from values
+    for value in values:  # noqa: UP028 - Ray sends to its generators.
+        yield value
 
 
 def send_each(values, queue):

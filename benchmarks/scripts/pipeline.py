@@ -29,12 +29,11 @@ class Embed:
         options.intra_op_num_threads = 1
         self.model = onnxruntime.InferenceSession(f"{FOLDER}/{FILES[0]}", options)
         self.tokenizer = tokenizers.Tokenizer.from_file(f"{FOLDER}/{FILES[1]}")
-        self.tokenizer.enable_truncation(TOKENS)
-        self.tokenizer.enable_padding(length=TOKENS)
 
     def __call__(self, texts):
-        coded = [self.tokenizer.encode(text) for text in texts]
-        ids, mask = np.array([c.ids for c in coded]), np.array([c.attention_mask for c in coded])
+        coded = ([*self.tokenizer.encode(text).ids, *[0] * TOKENS] for text in texts)
+        ids = np.array([each[:TOKENS] for each in coded])
+        mask = (ids != 0).astype(ids.dtype)
         given = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
         states = self.model.run(None, given)[0]
         return (states * mask[:, :, None]).sum(axis=1) / mask.sum(axis=1, keepdims=True)
