@@ -75,11 +75,14 @@ class PlainPickler(list[bytes]):
     def _renew(self) -> None:
         pickler = OnlyPlain(self, 5)
         self._dump, self._forget = pickler.dump, pickler.clear_memo
+        self.clear()
 
     def dumps(self, value: Any) -> Packed | None:
         """Return None if it has other types in it."""
         if type(value) not in _PLAIN:
             return None
+        if self:  # An interrupt has left an earlier value here.
+            self._renew()
         try:
             self._dump(value)
             if len(self[0]) < _MAX_PLAIN_BYTES and len(self) == 1:
@@ -88,7 +91,6 @@ class PlainPickler(list[bytes]):
             pickled: Packed | None = _bare(b"".join(self))
         except (TypeError, RecursionError):
             pickled = None
-        self.clear()
         self._renew()  # Its memo has grown, and would be slow to clear.
         return pickled
 
