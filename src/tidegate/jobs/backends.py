@@ -117,12 +117,12 @@ def capacity(engine: Engine, demand: Demand) -> tuple[int, int, int]:
     """Return how many of a demand the cluster holds, how many more fit now, and its nodes."""
     needs = to_amounts(demand or to_demand({"CPU": 1}))
     nodes = [node for node in engine.snapshot(["nodes"]).nodes if node.state == "ALIVE"]
+    totals = [fitting(needs, node.total) for node in nodes]
+    return sum(totals), sum(fitting(needs, n.available) for n in nodes), sum(map(bool, totals))
 
-    def fitting(amounts: dict[str, float]) -> int:
-        return int(min(amounts.get(name, 0) / need for name, need in needs.items()) + 1e-6)
 
-    totals = [fitting(node.total) for node in nodes]
-    return sum(totals), sum(fitting(node.available) for node in nodes), sum(map(bool, totals))
+def fitting(needs: dict[str, float], room: dict[str, float]) -> int:
+    return int(min(room.get(name, 0) / need for name, need in needs.items()) + 1e-6)
 
 
 def default_processes(engine: Engine) -> int:

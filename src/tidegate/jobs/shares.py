@@ -9,7 +9,7 @@ from typing import Any
 from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef
 from tidegate.engine.specs import Needs, to_amounts
-from tidegate.jobs.backends import capacity
+from tidegate.jobs.backends import capacity, fitting
 from tidegate.jobs.calls import Batch
 
 LOOK_EVERY_S = 0.25
@@ -49,14 +49,14 @@ class Share:
             return 0
         if (place := self._group) is None:
             return capacity(self._engine, self._demand)[1]
-        fitting = (
-            int(min(bundle.get(name, 0) / need for name, need in self._amounts.items()) + 1e-6)
+        counts = (
+            fitting(self._amounts, bundle)
             for group in self._engine.snapshot(["groups"]).groups
             if group.group_id == place.group_id
             for index, bundle in enumerate(group.bundles)
             if place.bundle_index in (-1, index)
         )
-        return sum(fitting) - len(busy_with)  # What is free inside a group is not to be seen.
+        return sum(counts) - len(busy_with)  # What is free inside a group is not to be seen.
 
     def is_in_the_way(self) -> bool:
         if not self._may_look("others"):
