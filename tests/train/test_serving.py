@@ -195,3 +195,15 @@ def test_contributions_are_the_librarys_own(library):
         else:
             own = model.predict(xgboost.DMatrix(x, enable_categorical=True), pred_contribs=True)
         np.testing.assert_allclose(shares, own.reshape(shape), atol=1e-6)
+
+
+@both
+@pytest.mark.parametrize("how", [{}, {"margin": True}, {"contributions": True}])
+def test_few_rows_in_the_caller_give_what_they_give_among_many_in_tasks(library, how):
+    rng = np.random.default_rng(1)
+    frame = pd.DataFrame({"plan": rng.choice(["a", "b", "c"], 1500), "age": rng.random(1500)})
+    label = (frame["plan"] == "b") + frame["age"]
+    model = train.fit({}, train.Dataset(frame, label), 5, library=library).model
+    many, few = (train.predict(model, rows, **how) for rows in (frame, frame[:9][["age", "plan"]]))
+    np.testing.assert_array_equal(few, many[:9])
+    assert few.dtype == many.dtype

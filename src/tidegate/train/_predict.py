@@ -1,4 +1,4 @@
-"""Prediction in tasks."""
+"""Prediction: in tasks, or for a few rows in the caller."""
 
 from __future__ import annotations
 
@@ -12,6 +12,9 @@ from tidegate.train._data.layout import Layout
 from tidegate.train._dataset import Dataset
 from tidegate.train._elastic.attempt import Hook, library
 from tidegate.train._schema import Shard
+
+_FEW_ROWS = 1000
+"""To send the model to a task takes longer than to predict for so many."""
 
 
 def library_of(model: Any, what: str = "The model") -> str:
@@ -60,8 +63,18 @@ def predict_with(
     name = library_of(model)
     backend = library(name)
     dataset = data if isinstance(data, Dataset) else Dataset(data)
-    layout = discover(dataset, workers, backend.schema_of(model), to_predict=True)
+    is_here = hook is None and not options and _has_few_rows(dataset)
+    layout = discover(dataset, 0 if is_here else workers, backend.schema_of(model), to_predict=True)
+    if is_here:
+        predict = backend.predictor(model, **how)
+        return np.concatenate([predict(block) for block in layout.pieces(0, layout.rows, [])])
     shared = tidegate.put(backend.dump(model, is_final=True)), tidegate.put(layout)
     task, shards = _predict.options(**options), enumerate(layout.shards(workers))
     jobs = [task.remote(name, *shared, shard, index, hook, **how) for index, shard in shards]
     return np.concatenate(gather(jobs))
+
+
+def _has_few_rows(dataset: Dataset) -> bool:
+    shapes = [getattr(source, "shape", None) for source in dataset._sources]
+    counts = [shape[0] if shape else None for shape in shapes]
+    return all(type(count) is int for count in counts) and sum(counts) <= _FEW_ROWS  # type: ignore[arg-type]

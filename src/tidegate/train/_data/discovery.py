@@ -56,7 +56,10 @@ def discover(
     version: int = VERSION,
     to_predict: bool = False,
 ) -> Layout:
-    """Return the dataset's layout. With `schema`, it must have that schema's features."""
+    """Return the dataset's layout. With `schema`, it must have that schema's features.
+
+    With no `tasks`, this process reads it.
+    """
     roles = {r: v for r, v in dataset._roles.items() if r == "margin" or not to_predict}
     named = {role: names for role, value in roles.items() if (names := _names(value))}
     unused = [n for role, v in dataset._roles.items() if role not in roles for n in _names(v)]
@@ -73,8 +76,11 @@ def discover(
         dataset._dayfirst,
         to_predict,
     )
-    jobs = [_inspect.remote(run, request) for run in spread(parts_of(dataset), tasks)]
-    everything = [finding for findings in gather(jobs) for finding in findings]
+    if tasks:
+        jobs = [_inspect.remote(run, request) for run in spread(parts_of(dataset), tasks)]
+        everything = [finding for findings in gather(jobs) for finding in findings]
+    else:
+        everything = inspect(parts_of(dataset, is_for_tasks=False), request)
     findings = [finding for finding in everything if finding.rows or finding.problems]
     if not findings:
         raise ValueError(f"There are no rows in {', '.join(f.part.name for f in everything[:3])}.")

@@ -53,7 +53,8 @@ class Part:
     name: str
     file: files.File | None = None
     format: str | None = None
-    ref: Any = None
+    data: Any = None
+    """If it is no file: a table or a matrix, or a reference to one."""
     keys: dict[str, Any] = field(default_factory=dict)
     """What the `key=value` folders in its path say."""
     on_request: list[str] = field(default_factory=list)
@@ -194,7 +195,8 @@ class Part:
                         yield Batch(pa.Table.from_batches([batch]))
 
     def _data(self) -> Any:
-        return as_table_or_matrix(tidegate.get(self.ref))
+        is_stored = isinstance(self.data, tidegate.ObjectRef)
+        return as_table_or_matrix(tidegate.get(self.data) if is_stored else self.data)
 
     @contextlib.contextmanager
     def _parquet(self) -> Iterator[Any]:
@@ -245,7 +247,7 @@ def _unordered(table: Any) -> Any:
     return table.cast(pa.schema(zip(table.column_names, kinds, strict=True)))
 
 
-def parts_of(dataset: Dataset) -> list[Part]:
+def parts_of(dataset: Dataset, is_for_tasks: bool = True) -> list[Part]:
     parts, folders = [], []
     for index, source in enumerate(dataset._sources):
         if isinstance(source, str):
@@ -253,9 +255,10 @@ def parts_of(dataset: Dataset) -> list[Part]:
             parts += [Part(file.path, file, dataset._format) for file in found]
             folders.append(folder.split("/"))
         else:
-            is_ref = isinstance(source, tidegate.ObjectRef)
-            ref = source if is_ref else tidegate.put(as_table_or_matrix(source))
-            parts.append(Part(f"Source {index} of the dataset", ref=ref))
+            if not isinstance(source, tidegate.ObjectRef):
+                source = as_table_or_matrix(source)
+                source = tidegate.put(source) if is_for_tasks else source
+            parts.append(Part(f"Source {index} of the dataset", data=source))
     depth = len(
         [*itertools.takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))]
     )
