@@ -42,11 +42,25 @@ class Outcomes:
         self._max_retries, self._retry_on, self._store = max_retries, retry_on, store
         self.finished: list[Call] = []
         self.again: list[Call] = []
-        """The runner empties both."""
+        """The runner empties this."""
+        self._unloaded: list[tuple[Span, list[Any]]] = []
         self._warned: set[str] = set()
 
-    def take_plain(self, span: Span, records: list[Any]) -> bool:
-        """Take all at once. Return False if one of them cannot be loaded."""
+    def take_plain(self, span: Span, records: list[Any]) -> None:
+        """They are loaded later, so that their worker need not wait for its next batch."""
+        done = span if len(records) == span.count else span.split_off(len(records))
+        done.batch = None
+        self._unloaded.append((done, records))
+        self.again += [span] * (done is not span)
+
+    def take_finished(self) -> list[Call]:
+        unloaded, self._unloaded = self._unloaded, []
+        for span, records in unloaded:
+            span.work.tally.timed("unpickle_results_s", self._load_plain)(span, records)
+        finished, self.finished = self.finished, []
+        return finished
+
+    def _load_plain(self, span: Span, records: list[Any]) -> None:
         kinds, size_bytes = set(map(type, records)), SMALL_RESULT_BYTES * len(records)
         if bytes in kinds:
             size_bytes += sum(map(operator.length_hint, records))
@@ -55,16 +69,14 @@ class Outcomes:
                 gc.disable()  # It would walk the new objects again and again, and free none.
                 records = [loads(each) if type(each) is bytes else each for each in records]
             except Exception:
-                return False
+                self.take_records(span.one_by_one(), records)
+                return
             finally:
                 if collects:
                     gc.enable()
-        done = span if len(records) == span.count else span.split_off(len(records))
-        done.result, done.result_bytes, done.batch = records, size_bytes, None
-        count_results(done, records)
-        self.finished.append(done)
-        self.again += [span] * (done is not span)
-        return True
+        span.result, span.result_bytes = records, size_bytes
+        count_results(span, records)
+        self.finished.append(span)
 
     def take_records(
         self,

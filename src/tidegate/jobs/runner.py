@@ -268,9 +268,7 @@ class Runner:
                 self._events.get()()
 
     def _pass_on(self) -> None:
-        outcomes = self._outcomes
-        finished, outcomes.finished = outcomes.finished, []
-        wanted = [call for call in finished if not call.is_dropped]
+        wanted = [call for call in self._outcomes.take_finished() if not call.is_dropped]
         if wanted and not self._is_aborted:
             self._deliver(wanted)
 
@@ -440,7 +438,8 @@ class Runner:
         if batch.is_single:
             outcomes.note_attempts(calls[0], reply.attempts)
         span = calls[0] if calls else None
-        if type(span) is Span and reply.are_plain and outcomes.take_plain(span, records):
+        if type(span) is Span and reply.are_plain:
+            outcomes.take_plain(span, records)
             return
         if type(span) is Span and len(records) < span.count:
             outcomes.again.append(span)
