@@ -78,8 +78,10 @@ class Reading(Hasher):
         """What cannot be read, or is each process's own: a connection, a lock."""
         self.shared: list[Any] = []
         self.can_change = self.has_instances = self.is_outdated = False
-        self._depth_in_library = 0
+        self._depth_in_library, self._last_in_bulk = 0, 0
         self.digest = self._digest(value)
+        self.is_plain = self._last_in_bulk == id(value)
+        """It is a long container, with nothing but Python's own types in it."""
         self._seen.clear()
         self._quick: bytes | None = None
         self._value: Callable[[], Any] = type(None)
@@ -150,6 +152,7 @@ class Reading(Hasher):
         except (TypeError, ValueError):
             return None
         self.work += 1 + sink.size_bytes // 256
+        self._last_in_bulk = id(value)
         return b"#" + sink.hash.digest()
 
     def _stand_in(self, definition: Any) -> Any:

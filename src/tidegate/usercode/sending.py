@@ -28,6 +28,7 @@ from tidegate.usercode import (
     bytecode,
     definitions,
     functions,
+    inheritance,
     opaque,
     places,
     shared_memory,
@@ -318,6 +319,8 @@ class _Parcel:
 
     def _pickled(self, members: list[Place]) -> _Pickle:
         values = [self._value_of(place) for place in members]
+        if len(members) == 1 and values[0] is members[0].value:
+            values = [inheritance.to_send(members[0])]
         streams = [each for place in members for each in place.found("generators")]
         try:
             packed, packer = self._pack((values, streams), members)

@@ -22,6 +22,7 @@ from tidegate._os import meminfo
 from tidegate._sizes import MIB, format_size
 from tidegate.embedded.forking import hazards, libraries, seeds
 from tidegate.serialization import modules, serializers
+from tidegate.usercode import inheritance
 
 _MAX_HEAP_BYTES = 512 * MIB
 _kept: list[object] = []
@@ -59,7 +60,7 @@ def forget_the_driver(own_fds: frozenset[int], users: Mapping[str, object]) -> N
     _close_files(own_fds)
     _reset_signals()
     _reset_exit_handlers()
-    _kept.append(users)
+    inheritance.in_this_copy.update(users)
     modules.of_the_driver.update(_imported(users))
     for name in users:
         del sys.modules[name]

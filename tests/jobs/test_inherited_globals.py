@@ -1,0 +1,84 @@
+"""A map that starts the engine finds large globals in its workers. They must act as sent ones."""
+
+import pytest
+
+from tests.support import run_script
+
+PRELUDE = """
+        import os, random, tidegate
+        from tidegate.util import Executor
+
+        table = {number: [number % 7] for number in range(100_000)}
+
+        def look_up(key):
+            return table[key][0], id(table)
+"""
+MAPS = ["tidegate.imap", "Executor().map"]
+
+
+def run(tmp_path, source):
+    return run_script(tmp_path, PRELUDE + source, cwd=tmp_path).stdout.splitlines()
+
+
+@pytest.mark.parametrize("mapper", MAPS)
+def test_workers_have_the_drivers_own_value_and_see_later_changes(tmp_path, mapper):
+    source = f"""
+        print(set({mapper}(look_up, [8] * 50)) == {{(1, id(table))}})
+        for table[8][0] in (5, 1):
+            print({{value for value, _ in {mapper}(look_up, [8] * 50)}})
+    """
+    assert run(tmp_path, source) == ["True", "{5}", "{1}"]
+
+
+def test_change_after_init_or_after_the_map_began_is_treated_as_ever(tmp_path):
+    for first_use in ("tidegate.init()", "early = tidegate.imap(look_up, [8])"):
+        source = f"""
+        early = [(1, 0)]
+        {first_use}
+        table[8][0] = 5
+        print([value for value, _ in (*tidegate.imap(look_up, [8]), *early)])
+        """
+        assert run(tmp_path, source) == ["[5, 1]"]
+
+
+def test_worker_that_replaces_a_dead_one_has_the_value_unchanged(tmp_path):
+    source = """
+        def spoil_and_die_once(key):
+            if not os.path.exists("died"):
+                open("died", "w").close()
+                table.clear()
+                os._exit(1)
+            return look_up(key)[0]
+
+        print(list(tidegate.imap(spoil_and_die_once, [8, 9], max_workers=1)))
+    """
+    assert run(tmp_path, source) == ["[1, 2]"]
+
+
+def test_workers_that_are_new_interpreters_are_sent_the_value(tmp_path):
+    fresh = "runtime_env={'env_vars': {'PYTHONHASHSEED': '1'}}"
+    for first in ("", "list(tidegate.imap(look_up, [8]))"):
+        source = f"""
+        {first}
+        print(next(tidegate.imap(look_up, [8], {fresh}))[0])
+        print(tidegate.get(tidegate.remote({fresh})(look_up).remote(9))[0])
+        """
+        assert run(tmp_path, source) == ["1", "2"]
+
+
+def test_value_with_code_or_a_generator_in_it_or_with_two_names_is_still_sent(tmp_path):
+    source = """
+        class Point:
+            pass
+
+        points = [Point() for _ in range(5000)] + list(range(100_000))
+        draws = [random.Random(1), *range(200_000)]
+        holder = {"table": table}
+
+        def inspect(_):
+            is_one = holder["table"] is table
+            return type(points[0]) is Point, is_one, draws[0].random() != random.Random(1).random()
+
+        print(next(tidegate.imap(inspect, [0])))
+    """
+    assert run(tmp_path, source) == ["(True, True, True)"]
