@@ -80,3 +80,15 @@ def test_replies_have_a_bound_past_which_a_call_still_counts():
     for number in range(50):
         kept.save([((1, number), bytes(history.MAX_REPLIES_BYTES // 10))])
     assert list(kept.replies) == [(1, number) for number in range(41, 50)] and kept.counts((1, 0))
+
+
+def test_a_damaged_save_is_told_of_though_later_calls_changed_nothing(tmp_path):
+    with opened(tmp_path) as writer:
+        writer.read()
+        writer.start_file(OWNER)
+        for number, state in enumerate([b"first", b"second", b"second"]):
+            writer.save([((1, number), b"")], [state])
+    path = tmp_path / "0.log"
+    path.write_bytes(path.read_bytes().replace(b"second", b"XXXXXX"))
+    with opened(tmp_path) as reader:
+        assert reader.read() == b"first" and reader.has_passed_over

@@ -135,3 +135,113 @@ def test_a_run_counts_as_progress_for_a_submitted_job(run, tmp_path):
     for number, marks in enumerate([["kept"], ["kept", "resumed"]]):
         run(ONE, TIDEGATE_PROGRESS_FILE=str(tmp_path / f"run{number}"))
         assert sorted(path.suffix[1:] for path in tmp_path.glob(f"run{number}.*")) == marks
+
+
+def test_the_order_of_keywords_does_not_swap_handles(run):
+    program = f"""{PROGRAM}
+@tg.remote(checkpoint_dir="kept")
+class Pipe:
+    def __init__(self, source, sink):
+        self.ends, self.count = (source, sink), 0
+
+    def ask(self):
+        self.count += 1
+        return self.count, tg.get([end.add.remote(0) for end in self.ends])
+
+a, b = Counter.remote(1), Counter.remote(2)
+"""
+    assert (
+        run(f"{program}say(Pipe.remote(source=a, sink=b).ask.remote())").stdout == "[(1, [1, 2])]\n"
+    )
+    assert (
+        run(f"{program}say(Pipe.remote(sink=b, source=a).ask.remote())").stdout == "[(2, [1, 2])]\n"
+    )
+
+
+def test_a_name_in_another_namespace_does_not_get_the_state(run):
+    def counted(namespace, /, **options):
+        return run(f"""{PROGRAM}
+tg.init(num_cpus=1, namespace={namespace!r})
+say(Counter.options(name="total", **{options}).remote(0).add.remote())
+""").stdout
+
+    assert [counted("test"), counted("test")] == ["[1]\n", "[2]\n"]
+    assert "in the namespace 'test'" in counted("live")
+    assert [counted("live", namespace="live"), counted("test")] == ["[1]\n", "[3]\n"]
+
+
+@pytest.mark.parametrize(
+    "engine", ["embedded", "inline", pytest.param("ray", marks=pytest.mark.slow)]
+)
+def test_a_name_without_a_namespace_has_one_state_in_all_runs(run, engine):
+    if engine == "ray":
+        needs_ray()
+    program = (
+        f"{PROGRAM}\ntg.init(num_cpus=1)\nsay(Counter.options(name='a').remote(0).add.remote())"
+    )
+    assert [run(program, TIDEGATE_ENGINE=engine).stdout for _ in range(2)] == ["[1]\n", "[2]\n"]
+
+
+def test_an_edit_to_code_that_an_argument_uses_is_refused(run):
+    program = f"""{PROGRAM}
+RATE = 1
+counter = Counter.remote(0, lambda: RATE)
+say(counter.add.remote(), counter.__ray_call__.remote(lambda self: self.peer()))
+"""
+    assert [run(program).stdout for _ in range(2)] == ["[1, 1]\n", "[2, 1]\n"]
+    assert "has the state of other code" in run(program.replace("RATE = 1", "RATE = 5")).stdout
+
+
+REPLIES = """
+import asyncio
+import tidegate as tg
+
+class Plain:
+    def __init__(self):
+        self.seen = []
+
+    def steps(self):
+        for number in range(2):
+            self.seen.append(number)
+            yield self.seen
+        raise KeyError("at the end")
+
+class Async(Plain):
+    async def steps(self):
+        for item in super().steps():
+            yield item
+
+    async def follow(self):
+        while not self.seen:
+            await asyncio.sleep(0.01)
+        self.seen.append("later")
+
+    async def lead(self):
+        self.seen.append("first")
+        return self.seen
+
+def start(cls):
+    return tg.remote(cls).options(checkpoint_dir="kept").remote()
+
+tg.init(num_cpus=1)
+for cls in Plain, Async:
+    actor = start(cls)
+    for item in actor.steps.remote():
+        try:
+            print(tg.get(item))
+        except KeyError as error:
+            print(error.cause)
+actor = start(Async)
+actor.follow.remote()
+print(tg.get(actor.lead.remote()))
+"""
+
+
+@pytest.mark.parametrize(
+    "engine", ["embedded", "inline", pytest.param("ray", marks=pytest.mark.slow)]
+)
+def test_items_and_replies_that_wait_for_a_save_are_as_they_were_given(run, engine):
+    if engine == "ray":
+        needs_ray()
+    expected = "[0]\n[0, 1]\n'at the end'\n" * 2 + "['first']\n"
+    assert run(REPLIES, TIDEGATE_ENGINE=engine).stdout == expected

@@ -36,6 +36,10 @@ Pause = Future[Exception | None]
 """It is done when no call is running. Its result is why the save then failed."""
 
 
+def _differ(before: str | bytes, now: str | bytes) -> bool:
+    return bool(before and now) and before != now
+
+
 class Keeper:
     def __init__(self, plan: Plan, name: str, args: Any, kwargs: Any) -> None:
         """If this finds no `instance`, make one, and then call `start` in either case."""
@@ -61,7 +65,8 @@ class Keeper:
         self._lines: dict[int, Line] | None = {} if may_reorder else None
         self._log = Log(plan.folder, _RESTART_PATIENCE_S if is_restart else _LOCK_PATIENCE_S)
         try:
-            self._restore(Owner(plan.code, digest_of_arguments(args, kwargs), plan.run, plan.actor))
+            digests = plan.code, digest_of_arguments(args, kwargs)
+            self._restore(Owner(*digests, plan.run, plan.actor, plan.given_code, plan.namespace))
         except BaseException:
             self.let_go()
             raise
@@ -95,7 +100,14 @@ class Keeper:
     def _check_claim(self, before: Owner, owner: Owner) -> None:
         if before.run == owner.run and not self._plan.is_named:
             whose = "another actor of this run. Give each that a worker starts its own name="
-        elif before.code != owner.code:
+        elif _differ(before.namespace, owner.namespace):
+            whose = (
+                f"an actor in the namespace {before.namespace!r}. For a state of its own, give "
+                "this one namespace= among its options"
+            )
+        elif before.code != owner.code or (
+            before.arguments == owner.arguments and _differ(before.given_code, owner.given_code)
+        ):
             whose = (
                 "other code: the class, or something that it uses, has changed. To keep a state "
                 "over changes, give the class a `checkpoint_version` from the start"

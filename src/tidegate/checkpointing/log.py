@@ -39,6 +39,10 @@ class Owner(msgspec.Struct, frozen=True):
     run: str
     actor: bytes
     """It stays the same over restarts, but not in another run."""
+    given_code: bytes = b""
+    """A digest of the code that the arguments reach. It is compared only where both have one."""
+    namespace: str = ""
+    """The same goes for this: the one that a named actor's program chose."""
 
 
 class Head(msgspec.Struct):
@@ -126,7 +130,9 @@ class Log:
                 body = view[start:end]
                 if mark == _MARK and data[start - 8 : start] == _checksum(at, frame, [body]):
                     yield _Record(generation := of, number, kind, body)
-                    at, flaw = end, None if kind == _SAVE else flaw
+                    at = end
+                    if kind == _SAVE and size > _NUMBER.size + _NUMBER.unpack_from(body)[0]:
+                        flaw = None  # Only a save with a state makes up for what is lost.
                     continue
             flaw = flaw is None and end > len(data) and _MARK.startswith(data[at : at + 4])
             at = data.find(_MARK, at + 1)

@@ -31,6 +31,8 @@ saved_by_time: weakref.WeakKeyDictionary[ActorClient, Engine] = weakref.WeakKeyD
 
 _MAX_ACTORS = 10_000
 _LAST_SAVE_S = 2.0
+_ANONYMOUS = re.compile(r"[0-9a-f-]{16,}")
+"""The namespace that an engine makes up for one run."""
 _created: dict[Engine, Counter[str]] = {}
 _numbers: dict[tuple[int, str], tuple[int, Iterator[int]]] = {}
 
@@ -51,6 +53,8 @@ class Plan(NamedTuple):
     """Those that the state names, and does not hold."""
     packages: frozenset[str]
     is_in_order: bool
+    given_code: bytes
+    namespace: str
 
 
 def make(
@@ -64,7 +68,8 @@ def make(
         digest = xxh3_64_digest(ascii((cls.__qualname__, version)).encode())
     given = _fingerprint()
     arguments = _digest_of_arguments(given, args, kwargs)
-    given.finish()
+    given_code = given.finish(with_versions=False)
+    is_chosen = spec.name and not _ANONYMOUS.fullmatch(context.namespace)
     if spec.name:
         name = _folder_name(spec.name, ascii((spec.name, spec.namespace)).encode())
     else:
@@ -87,6 +92,8 @@ def make(
         classes=given.lone_classes | found.lone_classes,
         packages=frozenset((*found.packages, *found.library_names, *used)),
         is_in_order=not (spec.out_of_order or spec.concurrency_groups),
+        given_code=given_code if version is None else b"",
+        namespace=spec.namespace or (context.namespace if is_chosen else ""),
     )
 
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent import futures
 from types import GeneratorType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tidegate._os import files
 from tidegate.checkpointing.keeper import Keeper, Pause
@@ -21,16 +21,39 @@ from tidegate.usercode import instances
 _LOOK_EVERY_S = 1.0
 
 
+class _Failed(NamedTuple):
+    """The last of a generator's items, if it raised after giving some."""
+
+    reply: bytes
+
+
 class _Call:
     def __init__(self, keeper: Keeper, method: str, stamp: Stamp, args: Any, kwargs: Any) -> None:
         self._keeper, self._method, self._args, self._kwargs = keeper, method, args, kwargs
         self._key, self._retries, self._retry_on = stamp[:2], stamp[2], stamp[3]
         self._result: Any = None
         self._error: BaseException | None = None
+        self._is_stream = False
 
     def run(self) -> Any:
         line = self._keeper.line_of(self._key[0])
-        return self._run() if line is None else line.run(self._key[1], self._run)
+        if line is None:
+            return self._run()
+        return line.run(self._key[1], lambda: self._keeper.values.copy(self._run()))
+
+    def stream(self) -> Iterator[Any]:
+        self._is_stream = True
+        yield from map(self._checked, self.run())
+
+    async def stream_async(self) -> AsyncIterator[Any]:
+        self._is_stream = True
+        for item in await self.run_async():
+            yield self._checked(item)
+
+    def _checked(self, item: Any) -> Any:
+        if type(item) is _Failed:
+            self._keeper.values.replay(item.reply, self._method)
+        return item
 
     def _run(self) -> Any:
         keeper = self._keeper
@@ -40,8 +63,7 @@ class _Call:
             self._wait(pause)
         while True:
             try:
-                result = self._invoke()
-                self._result = list(result) if type(result) is GeneratorType else result
+                self._take(self._invoke())
             except BaseException as error:
                 if self._runs_again(error):
                     continue
@@ -58,10 +80,11 @@ class _Call:
             try:
                 result = self._invoke()
                 if inspect.isasyncgen(result):
-                    result = [item async for item in result]
-                elif inspect.iscoroutine(result):
-                    result = await result
-                self._result = list(result) if type(result) is GeneratorType else result
+                    self._result = []
+                    async for item in result:
+                        self._result.append(keeper.values.copy(item))
+                else:
+                    self._take(await result if inspect.iscoroutine(result) else result)
             except BaseException as error:
                 if self._runs_again(error):
                     continue
@@ -73,6 +96,14 @@ class _Call:
         if self._method == "__ray_call__":
             return args[0](instance, *args[1:], **self._kwargs)
         return instances.method_of(instance, self._method)(*args, **self._kwargs)
+
+    def _take(self, result: Any) -> None:
+        if type(result) is not GeneratorType:
+            self._result = result
+            return
+        self._result = []
+        for item in result:
+            self._result.append(self._keeper.values.copy(item))
 
     def _runs_again(self, error: BaseException) -> bool:
         if isinstance(error, SystemExit | KeyboardInterrupt) and not instances.is_exit(error):
@@ -86,11 +117,18 @@ class _Call:
 
     def _leave(self) -> Pause | None:
         values, error = self._keeper.values, self._error
+        is_ordinary = isinstance(error, Exception) and not instances.is_exit(error)
+        if error is not None and is_ordinary and self._is_stream and self._result:
+            self._result.append(_Failed(values.pack_error(error, self._method)))
+            error = self._error = None
         if error is None:
             reply = values.pack_reply(self._result)
         else:
             reply = values.pack_error(error, self._method) if isinstance(error, Exception) else b""
-        return self._keeper.leave(self._key, self._method, reply)
+        pause = self._keeper.leave(self._key, self._method, reply)
+        if pause is not None and not self._is_stream:
+            self._result = values.copy(self._result)
+        return pause
 
     def _outcome(self, failure: Exception | None) -> Any:
         try:
@@ -121,15 +159,6 @@ def _die(error: BaseException) -> NoReturn:
     print(f"A call raised {error!r}, which ends its actor's process.", file=sys.stderr, flush=True)
     files.flush_all(finish=True)
     os._exit(1)
-
-
-def _stream(call: _Call) -> Iterator[Any]:
-    yield from call.run()
-
-
-async def _stream_async(call: _Call) -> AsyncIterator[Any]:
-    for item in await call.run_async():
-        yield item
 
 
 def stand_in(plan: Plan, cls: type) -> type:
@@ -167,7 +196,8 @@ def stand_in(plan: Plan, cls: type) -> type:
             keeper.instance = None
 
     def passing_on(name: str, yields: bool) -> Callable[..., Any]:
-        run: Any = ((_Call.run, _stream), (_Call.run_async, _stream_async))[plan.is_async][yields]
+        ways = (_Call.run, _Call.stream), (_Call.run_async, _Call.stream_async)
+        run: Any = ways[plan.is_async][yields]
 
         def method(_: Any, /, *args: Any, **kwargs: Any) -> Any:
             if (stamp := kwargs.pop(STAMP_KEYWORD, None)) is None:  # As by `repr`.

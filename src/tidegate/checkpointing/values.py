@@ -20,7 +20,9 @@ _GENERATORS = {
 }
 """Libraries' own random generators are part of the state of a class that has these names."""
 _VALUE, _ERROR = b"v", b"e"
-_GIVEN, _HANDLE = "given ", "handle "
+_GIVEN, _HANDLE = "argument ", "handle "
+_GIVEN_AS_WRITTEN = "given "
+"""Only read: its places go by the order in which the keywords were written."""
 
 
 class _Gone:
@@ -41,12 +43,16 @@ class Values(attachments.NamingPacker):
         self._plan, self._name = plan, name
         self._generators = [m for m, (names, *_) in _GENERATORS.items() if names <= plan.packages]
         self._for_replies = attachments.NamingPacker(pickler.Pickler, self.names)
-        attached = getattr(self._for_replies.pack((args, kwargs)), "attached", ())
-        self._given = [each for each in attached if isinstance(each, ObjectRef | ActorReference)]
+        self._given = self._references_in((args, sorted(kwargs.items())))
         """Each run gives the constructor its references anew, so their places stand for them."""
+        self._given_as_written = self._references_in((args, kwargs)) if self._given else []
         self._texts: dict[Any, str] = {
             each: f"{_GIVEN}{at}" for at, each in reversed(list(enumerate(self._given)))
         }
+
+    def _references_in(self, value: Any) -> list[Any]:
+        attached = getattr(self._for_replies.pack(value), "attached", ())
+        return [each for each in attached if isinstance(each, ObjectRef | ActorReference)]
 
     def attachment_for(self, obj: Any) -> Any:
         found = super().attachment_for(obj)
@@ -61,6 +67,8 @@ class Values(attachments.NamingPacker):
     def _resolve(self, text: str) -> Any:
         if text.startswith(_GIVEN):
             return self._given[int(text.removeprefix(_GIVEN))]
+        if text.startswith(_GIVEN_AS_WRITTEN):
+            return self._given_as_written[int(text.removeprefix(_GIVEN_AS_WRITTEN))]
         if text.startswith(_HANDLE):
             _, pickled, run = text.split(" ", 2)
             return pickle.loads(bytes.fromhex(pickled)) if run == self._plan.run else _Gone()
@@ -88,6 +96,18 @@ class Values(attachments.NamingPacker):
             __import__(name)
             getattr(sys.modules[name], _GENERATORS[name][2])(state)
         return instance
+
+    def copy(self, value: Any) -> Any:
+        """For what is sent later, since it may be a part of the state, which goes on changing."""
+        if type(value) in attachments.ATOMS:
+            return value
+        try:
+            return attachments.unpack(
+                self._for_replies.pack(value),
+                lambda each: self._resolve(each) if isinstance(each, str) else each,
+            )
+        except Exception:  # The engine or the caller will say why.
+            return value
 
     def pack_reply(self, result: Any) -> bytes:
         """One with references is not kept, since they could then never be freed."""
