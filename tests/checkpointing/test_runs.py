@@ -245,3 +245,38 @@ def test_items_and_replies_that_wait_for_a_save_are_as_they_were_given(run, engi
         needs_ray()
     expected = "[0]\n[0, 1]\n'at the end'\n" * 2 + "['first']\n"
     assert run(REPLIES, TIDEGATE_ENGINE=engine).stdout == expected
+
+
+def test_all_calls_fail_if_one_can_be_neither_saved_nor_undone(run):
+    program = """
+import asyncio, threading
+import tidegate as tg
+
+@tg.remote(checkpoint_dir="kept")
+class Brittle:
+    def __init__(self):
+        self.kept = None
+
+    def __setstate__(self, state):
+        raise RuntimeError("no way back")
+
+    async def follow(self):
+        while self.kept is None:
+            await asyncio.sleep(0.01)
+        self.kept = threading.Lock()
+
+    async def keep(self, value):
+        self.kept = value
+
+def say(call):
+    try:
+        tg.get(call, timeout=10)
+    except tg.exceptions.RayError as error:
+        print("no way back" in str(error))
+
+actor = Brittle.remote()
+for call in actor.follow.remote(), actor.keep.remote(1):
+    say(call)
+say(actor.keep.remote(2))
+"""
+    assert run(program).stdout == "True\n" * 3

@@ -56,6 +56,8 @@ class Keeper:
         self._running: list[str] = []
         self._is_alone = False
         """A call is running, or waits to, that must not have others beside it."""
+        self._ruin: str | None = None
+        """Why the instance has changes that could be neither saved nor undone."""
         self._replies: Replies = []
         self._replies_bytes = self._dropped = 0
         self._pause: Pause | None = None
@@ -169,6 +171,8 @@ class Keeper:
         A death counts against all calls that were running, so each has its last try alone.
         """
         with self._lock:
+            if self._ruin is not None:
+                raise ActorUnavailableError(self._ruin)
             deaths = self._log.history.attempts.get(key, 0)
             if 0 <= retries < deaths:
                 raise ActorUnavailableError(
@@ -258,8 +262,15 @@ class Keeper:
         for key, _ in self._replies:
             self._log.history.attempts.pop(key, None)
         self._replies = []
-        if not self._has_ended.is_set() and (state := self._log.reread()) is not None:
-            self.instance = self.values.load_state(state)
+        try:
+            if not self._has_ended.is_set() and (state := self._log.reread()) is not None:
+                self.instance = self.values.load_state(state)
+        except Exception as cause:
+            self._ruin = (
+                f"{self._name} takes no more calls. It {text} ({error}), and its last save could "
+                f"not be loaded: {cause!r}"
+            )
+            return ActorUnavailableError(self._ruin)
         return type(error)(f"{self._name} {text}, so this call is undone: {error}")
 
     def _tell(self, text: str) -> None:
