@@ -20,9 +20,7 @@ _GENERATORS = {
 }
 """Libraries' own random generators are part of the state of a class that has these names."""
 _VALUE, _ERROR = b"v", b"e"
-_GIVEN, _HANDLE = "argument ", "handle "
-_GIVEN_AS_WRITTEN = "given "
-"""Only read: its places go by the order in which the keywords were written."""
+_GIVEN, _HANDLE = "given ", "handle "
 
 
 class _Gone:
@@ -43,16 +41,12 @@ class Values(attachments.NamingPacker):
         self._plan, self._name = plan, name
         self._generators = [m for m, (names, *_) in _GENERATORS.items() if names <= plan.packages]
         self._for_replies = attachments.NamingPacker(pickler.Pickler, self.names)
-        self._given = self._references_in((args, sorted(kwargs.items())))
+        attached = getattr(self._for_replies.pack((args, sorted(kwargs.items()))), "attached", ())
+        self._given = [each for each in attached if isinstance(each, ObjectRef | ActorReference)]
         """Each run gives the constructor its references anew, so their places stand for them."""
-        self._given_as_written = self._references_in((args, kwargs)) if self._given else []
         self._texts: dict[Any, str] = {
             each: f"{_GIVEN}{at}" for at, each in reversed(list(enumerate(self._given)))
         }
-
-    def _references_in(self, value: Any) -> list[Any]:
-        attached = getattr(self._for_replies.pack(value), "attached", ())
-        return [each for each in attached if isinstance(each, ObjectRef | ActorReference)]
 
     def attachment_for(self, obj: Any) -> Any:
         found = super().attachment_for(obj)
@@ -67,8 +61,6 @@ class Values(attachments.NamingPacker):
     def _resolve(self, text: str) -> Any:
         if text.startswith(_GIVEN):
             return self._given[int(text.removeprefix(_GIVEN))]
-        if text.startswith(_GIVEN_AS_WRITTEN):
-            return self._given_as_written[int(text.removeprefix(_GIVEN_AS_WRITTEN))]
         if text.startswith(_HANDLE):
             _, pickled, run = text.split(" ", 2)
             return pickle.loads(bytes.fromhex(pickled)) if run == self._plan.run else _Gone()
