@@ -205,11 +205,8 @@ def test_item_that_cannot_be_loaded_does_not_block_those_behind_it(get):
     assert get(queue) == "b"
 
 
-@pytest.mark.parametrize("earlier", [0, 40])
-def test_queue_lets_go_of_an_item_that_was_taken(earlier):
+def test_queue_lets_go_of_an_item_that_was_taken():
     queue = Queue()
-    queue.put_nowait_batch(range(earlier))
-    assert [queue.get() for _ in range(earlier)] == list(range(earlier))
     queue.put(tg.remote(type("Sent", (), {"pid": lambda self: os.getpid()})).remote())
     pid = tg.get(queue.get().pid.remote())
     eventually(lambda: (gc.collect(), not is_running(pid))[1])

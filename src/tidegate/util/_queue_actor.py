@@ -56,8 +56,7 @@ class QueueActor:
             return True
         return bool(await self._wait(self._putters, ticket, timeout_s, [item]))
 
-    async def get(self, ticket: bytes, timeout_s: float | None, *confirmed: bytes) -> Taken | None:
-        self.confirm(*confirmed)
+    async def get(self, ticket: bytes, timeout_s: float | None) -> Taken | None:
         return self.get_all(ticket, 1) or await self._wait(self._getters, ticket, timeout_s, [])
 
     def put_all(self, ticket: bytes, items: list[Any]) -> bool:
@@ -74,9 +73,8 @@ class QueueActor:
         self._serve_waiters()
         return taken
 
-    def confirm(self, *tickets: bytes) -> None:
-        for ticket in tickets:
-            self._unconfirmed.pop(ticket, None)
+    def confirm(self, ticket: bytes) -> None:
+        self._unconfirmed.pop(ticket, None)
 
     def withdraw(self, ticket: bytes, received: Taken | None = None) -> None:
         """Undo a call. A `get` that may have been confirmed brings back what it `received`."""

@@ -6,19 +6,16 @@ import _thread
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tidegate.api.objects import get, wait
-from tidegate.debugging import reporter
 from tidegate.engine.refs import ObjectRef
 from tidegate.exceptions import GetTimeoutError, RayError
 from tidegate.util._queue_actor import Taken
 
 _WITHDRAW_TIMEOUT_S = 1.0
 """How long a caller that gives up waits for the actor to know, in case its process then ends."""
-_STEADY_FROM_GETS = 16
-"""A caller that has made so many will likely make another, which can confirm the last."""
 
 
 class _Call:
@@ -29,7 +26,8 @@ class _Call:
         self._withdrawal: ObjectRef[None] | None = None
 
     def confirm(self) -> None:
-        _confirm(self.actor, self.ticket)
+        with contextlib.suppress(RayError):  # The queue is gone, and the answer is still good.
+            self.actor.confirm.options(num_returns=0).remote(self.ticket)
 
     def withdraw(self) -> ObjectRef[None]:
         """Two threads may both send it. The actor heeds the first."""
@@ -60,8 +58,6 @@ class Calls:
         self._given_up: set[_Call] = set()
         """The actor may not know of these yet, and no later call may overtake that news."""
         self._has_sender = False
-        self._gets = 0
-        self._unconfirmed: list[tuple[Any, bytes]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Calls, ()
@@ -70,10 +66,10 @@ class Calls:
         self.catch_up()
         call, ref = _Call(actor), None
         try:
-            ref = self._send(call, method, args)
+            ref = getattr(actor, method).remote(call.ticket, *args)
             call.answer = get(ref)
             if type(call.answer) is Taken:
-                self._confirm_soon(call)
+                call.confirm()
             return call.answer
         except BaseException as error:
             if isinstance(error, Exception) and ref is not None and _has_failed(ref):
@@ -89,14 +85,14 @@ class Calls:
         call, answer, arrived = _Call(actor), _Answer(), None
         answer.on_cancel = lambda: self._give_up(call)
         try:
-            arrived = self._send(call, method, args).as_future()
+            arrived = getattr(actor, method).remote(call.ticket, *args).as_future()
             arrived.add_done_callback(answer.wake)
             await answer
             if call.is_given_up:  # `Task.uncancel` has come too late for the call.
                 raise asyncio.CancelledError
             call.answer = arrived.result()
             if type(call.answer) is Taken:
-                self._confirm_soon(call)
+                call.confirm()
             return call.answer
         except BaseException as error:
             if arrived is not None and arrived.done() and arrived.exception() is error:
@@ -106,30 +102,6 @@ class Calls:
                 if isinstance(error, asyncio.CancelledError):
                     await self._catch_up_async([call], _WITHDRAW_TIMEOUT_S)
             raise
-
-    def _send(self, call: _Call, method: str, args: tuple[Any, ...]) -> ObjectRef[Any]:
-        if method == "get":
-            args += tuple(ticket for _, ticket in self._take_unconfirmed())
-        return getattr(call.actor, method).remote(call.ticket, *args)  # type: ignore[no-any-return]
-
-    def _confirm_soon(self, call: _Call) -> None:
-        """A call of its own would double the cost of a small item."""
-        self._gets += 1
-        if self._gets < _STEADY_FROM_GETS:
-            _confirm(call.actor, call.ticket)
-        else:
-            self._unconfirmed.append((call.actor, call.ticket))
-            reporter.keep_calling(self._confirm_the_rest)
-
-    def _confirm_the_rest(self) -> bool:
-        for actor, ticket in self._take_unconfirmed():
-            _confirm(actor, ticket)
-        return False
-
-    def _take_unconfirmed(self) -> Iterator[tuple[Any, bytes]]:
-        with contextlib.suppress(IndexError):  # Another thread has taken the last.
-            while self._unconfirmed:
-                yield self._unconfirmed.pop()
 
     def catch_up(self, timeout_s: float | None = None) -> None:
         """Wait until the actor knows of every call that was given up."""
@@ -161,11 +133,6 @@ class Calls:
         for call in list(self._given_up):
             with contextlib.suppress(RayError):
                 call.withdraw()
-
-
-def _confirm(actor: Any, ticket: bytes) -> None:
-    with contextlib.suppress(RayError):  # The queue is gone, and the answer is still good.
-        actor.confirm.options(num_returns=0).remote(ticket)
 
 
 def _has_failed(ref: ObjectRef[Any]) -> bool:
