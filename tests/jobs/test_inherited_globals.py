@@ -1,4 +1,4 @@
-"""A map that starts the engine finds large globals in its workers. They must act as sent ones."""
+"""Workers that are copies of the driver have its large globals. Those must act as sent ones."""
 
 import pytest
 
@@ -7,13 +7,14 @@ from tests.support import run_script
 PRELUDE = """
         import os, random, tidegate
         from tidegate.util import Executor
+        from tidegate.util.multiprocessing import Pool
 
         table = {number: [number % 7] for number in range(100_000)}
 
         def look_up(key):
             return table[key][0], id(table)
 """
-MAPS = ["tidegate.imap", "Executor().map"]
+MAPS = ["tidegate.imap", "Executor().map", "Pool().map"]
 
 
 def run(tmp_path, source):
@@ -53,6 +54,31 @@ def test_worker_that_replaces_a_dead_one_has_the_value_unchanged(tmp_path):
         print(list(tidegate.imap(spoil_and_die_once, [8, 9], max_workers=1)))
     """
     assert run(tmp_path, source) == ["[1, 2]"]
+
+
+def test_value_that_a_hook_of_forks_has_changed_is_not_used(tmp_path):
+    source = """
+        os.register_at_fork(after_in_child=lambda: table[8].insert(0, "spoilt"))
+        print(next(tidegate.imap(look_up, [8]))[0])
+    """
+    assert run(tmp_path, source) == ["1"]
+
+
+def test_value_that_comes_back_is_clean_and_two_that_were_one_are_two(tmp_path):
+    source = """
+        twin = table
+
+        @tidegate.remote
+        def spoil():
+            table[8][0] += 10
+            return table[8][0], twin[8][0]
+
+        tidegate.init(num_cpus=1)
+        twin = {key: value[:] for key, value in table.items()}
+        for table[8][0] in (1, 2, 1):
+            print(tidegate.get(spoil.remote()))
+    """
+    assert run(tmp_path, source) == ["(11, 1)", "(12, 1)", "(11, 1)"]
 
 
 def test_workers_that_are_new_interpreters_are_sent_the_value(tmp_path):

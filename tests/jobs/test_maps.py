@@ -143,3 +143,8 @@ def test_error_that_is_kept_does_not_keep_the_results_beside_it(embedded):
     del each
     eventually(lambda: gc.collect() >= 0 and not any(row() for row in rows))
     assert len(errors) == 10
+
+
+def test_name_is_that_of_the_map_too(embedded, capfd):
+    assert list(tg.imap(abs, [-1], name="mine", progress=True)) == [1]
+    assert "mine: 1 done" in capfd.readouterr().err

@@ -140,7 +140,6 @@ def imap(
     """
     # Before `init`, so that workers which are forked from this process have these modules.
     from tidegate.jobs import calls, messages, pacing, resting, runner, stream, submitting
-    from tidegate.usercode import inheritance
 
     for name, value in (
         ("ordered", ordered),
@@ -178,14 +177,10 @@ def imap(
     total = submitting.count_of(inputs)
     if not isinstance(inputs, Iterable) and not hasattr(inputs, "__getitem__"):
         raise TypeError(f"imap takes an iterable of inputs, not {inputs!r}.")
+    now = engine()
     if seed is not None:
-        style |= messages.Style.SEEDED
-    with inheritance.if_the_engine_starts(options):
-        now = engine()
-        submitter = submitting.Submitter(now, "imap", options)
-        sent = submitter.work(work, style | messages.Style.LISTS if batch_size else style)
-    if seed is not None:
-        inputs = _seeded(inputs, seed)
+        inputs, style = _seeded(inputs, seed), style | messages.Style.SEEDED
+    submitter = submitting.Submitter(now, "imap", options)
     lanes = functools.cache(
         lambda: _lanes(now, work, options, max_workers, max_concurrency, is_async, rate_limit)
     )
@@ -193,6 +188,9 @@ def imap(
     key = resting.key_for(now, options, max_workers, progress) if is_plain else None
     if not resting.has(key):
         lanes()  # So that the engine refuses bad options here.
+    style |= messages.Style.LISTS if batch_size else 0
+    tally = submitter.watch.tally(options["name"]) if options.get("name") else None
+    sent = submitter.work(work, style, tally=tally)
     sent.lists = calls.Lists(batch_size) if batch_size else None
     if pace is not None:
         sent.send_one_by_one()

@@ -22,7 +22,15 @@ from tidegate._locks import RLock
 from tidegate.engine import current
 from tidegate.engine.refs import ObjectRef
 from tidegate.serialization import attachments, by_value, modules, script
-from tidegate.usercode import bytecode, definitions, generators, opaque, places, process
+from tidegate.usercode import (
+    bytecode,
+    definitions,
+    generators,
+    inheritance,
+    opaque,
+    places,
+    process,
+)
 from tidegate.usercode import states as st
 from tidegate.usercode.definitions import ABSENT
 from tidegate.usercode.places import BASES, NAMES, ROOT, SHAPE, SUBCLASSES, Place, Places
@@ -279,6 +287,8 @@ class Loaded:
         packed = group.values
         if packed is None or type(packed) is str:
             return [ABSENT if packed is None else Unavailable(packed)] * len(group.items)
+        if group.original and (inherited := inheritance.find(group.original)) is not None:
+            return [inherited]
         try:
             values, streams = _unpack(packed)
         except (_Reloaded, MemoryError):

@@ -19,6 +19,7 @@ from tidegate import _libraries
 from tidegate._locks import RLock
 from tidegate._sizes import KIB
 from tidegate.engine.protocol import Engine
+from tidegate.engine.refs import ObjectRef
 from tidegate.exceptions import RayError
 from tidegate.serialization import attachments, by_value, modules, pickler
 from tidegate.serialization.attachments import Packed, Parcel
@@ -307,7 +308,9 @@ class _Parcel:
             for each in made.met:
                 self._note(each)
         self._kept.append(made)
-        return st.Group(items, made.values, rank)
+        is_large = isinstance(made.values, ObjectRef) and len(members) == 1
+        original = inheritance.original_of(members[0]) if is_large else None
+        return st.Group(items, made.values, rank, original)
 
     def _note(self, definition: Any) -> None:
         self._met.append(definition)
@@ -319,8 +322,6 @@ class _Parcel:
 
     def _pickled(self, members: list[Place]) -> _Pickle:
         values = [self._value_of(place) for place in members]
-        if len(members) == 1 and values[0] is members[0].value:
-            values = [inheritance.to_send(members[0])]
         streams = [each for place in members for each in place.found("generators")]
         try:
             packed, packer = self._pack((values, streams), members)

@@ -29,6 +29,15 @@ class Item(NamedTuple):
     can_change: bool
 
 
+class Original(NamedTuple):
+    """A large global in its caller, of which a forked worker may have a copy."""
+
+    module: str
+    name: str
+    value_id: int
+    digest: bytes
+
+
 class Group(NamedTuple):
     """Places that share an object, and so are pickled together."""
 
@@ -37,6 +46,7 @@ class Group(NamedTuple):
     """Text says why they cannot be sent. None stands for a name that is not bound."""
     rank: int
     """Loading a value may run the user's code. So what has the lower rank is loaded first."""
+    original: Original | None = None
 
 
 class State(NamedTuple):

@@ -28,7 +28,6 @@ from tidegate.jobs.gathering import Gathering
 from tidegate.jobs.messages import Style
 from tidegate.jobs.reading import Reader
 from tidegate.jobs.runner import Runner
-from tidegate.usercode import inheritance
 
 __all__ = ["Executor"]
 
@@ -126,10 +125,8 @@ class Executor(concurrent.futures.Executor):
             return super().map(_Mapped(fn), *iterables, **options)
         timeout_s = options.get("timeout")
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        with inheritance.if_the_engine_starts(self._options):
-            session = self._current_session()
-            work = session.work_for_map(fn, len(iterables))
-        return _results(session.runner, session.start_map(work, iterables), deadline)
+        session = self._current_session()
+        return _results(session.runner, session.start_map(fn, iterables), deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """With `cancel_futures`, calls that have begun still finish."""
@@ -199,13 +196,11 @@ class _Session:
         if self._actors is not None and self._actors.initializer_has_failed:
             raise _broken_by_initializer()
 
-    def work_for_map(self, fn: Any, arguments: int) -> Work:
-        self._check()
-        return self._submitter.work(fn, Style.FRESH if arguments == 1 else Style.FRESH | Style.STAR)
-
-    def start_map(self, work: Work, iterables: tuple[Iterable[Any], ...]) -> Gathering:
+    def start_map(self, fn: Any, iterables: tuple[Iterable[Any], ...]) -> Gathering:
         """Read all inputs, as the standard executor does, but make no future for each."""
+        self._check()
         gathering, is_single = Gathering(self.runner.wait), len(iterables) == 1
+        work = self._submitter.work(fn, Style.FRESH if is_single else Style.FRESH | Style.STAR)
         inputs = iterables[0] if is_single else zip(*iterables, strict=False)
         prepare = submitting.by_value if is_single else lambda a: tuple(map(submitting.by_value, a))
         reader = Reader(self._submitter, work, inputs, prepare, gathering)

@@ -14,7 +14,6 @@ from tidegate.embedded import wire
 from tidegate.embedded.forking import forkserver, hazards, inherited, libraries, seeds
 from tidegate.embedded.forking.launch import FROM_A_TERMINAL
 from tidegate.engine.specs import InitSpec, RuntimeEnv
-from tidegate.usercode import inheritance
 
 
 class WarmStarter:
@@ -62,7 +61,6 @@ class WarmStarter:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
             return None
-        inheritance.note_copy(users)
         return pid
 
     def describe(self) -> wire.WarmStart:
