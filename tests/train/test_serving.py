@@ -207,3 +207,10 @@ def test_few_rows_in_the_caller_give_what_they_give_among_many_in_tasks(library,
     many, few = (train.predict(model, rows, **how) for rows in (frame, frame[:9][["age", "plan"]]))
     np.testing.assert_array_equal(few, many[:9])
     assert few.dtype == many.dtype
+
+
+@pytest.mark.parametrize("rows", [9, 1500])
+def test_linear_model_predicts_as_by_itself(rows):
+    x = np.random.default_rng(2).random((rows, 3))
+    model = xgboost.train({"booster": "gblinear", "nthread": 1}, xgboost.DMatrix(x, x[:, 0]), 3)
+    np.testing.assert_allclose(train.predict(model, x), model.predict(xgboost.DMatrix(x)), 1e-6)

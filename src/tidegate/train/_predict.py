@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,8 @@ def predict_with(
     layout = discover(dataset, 0 if is_here else workers, backend.schema_of(model), to_predict=True)
     if is_here:
         predict = backend.predictor(model, **how)
-        return np.concatenate([predict(block) for block in layout.pieces(0, layout.rows, [])])
+        with ThreadPoolExecutor(1) as thread:  # OpenMP's threads end with it, so a fork stays safe.
+            return np.concatenate(list(thread.map(predict, layout.pieces(0, layout.rows, []))))
     shared = tidegate.put(backend.dump(model, is_final=True)), tidegate.put(layout)
     task, shards = _predict.options(**options), enumerate(layout.shards(workers))
     jobs = [task.remote(name, *shared, shard, index, hook, **how) for index, shard in shards]

@@ -122,7 +122,7 @@ def predictor(
             matrix, output_margin=margin, **keywords | {"validate_features": False}
         )
 
-    if keywords:
+    if keywords or '"gblinear"' in model.save_config():
         return through_a_matrix
     kind = "margin" if margin else "value"
     return lambda block: model.inplace_predict(
