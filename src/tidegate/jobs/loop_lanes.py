@@ -103,9 +103,7 @@ class LoopLanes(Lanes):
     def flush(self) -> None:
         for process in self._processes[:]:
             # First, or a call that blocks the loop would keep others' results from being asked for.
-            if process.open and not process.is_asked:
-                process.is_asked = True
-                self._after(process.actor.ended.remote(), functools.partial(self._take, process))
+            self._ask(process)
             unsent, process.unsent = process.unsent, []
             for refs, together in itertools.groupby(unsent, lambda each: each[0]):
                 self._send(process, [order for _, order in together], refs)
@@ -115,6 +113,12 @@ class LoopLanes(Lanes):
                 self._after(process.actor.ready.remote(), note)
             if self.tick_s:
                 self._give_way(process)
+
+    def _ask(self, process: _Process) -> None:
+        """For a dead process, the error of this ends the calls whose replies it had not sent."""
+        if process.open and not process.is_asked and process.actor is not None:
+            process.is_asked = True
+            self._after(process.actor.ended.remote(), functools.partial(self._take, process))
 
     def _send(self, process: _Process, orders: list[Order], refs: list[ObjectRef[Any]]) -> None:
         serials = [order.ticket.serial for order in orders]
@@ -139,6 +143,8 @@ class LoopLanes(Lanes):
         for serial, *parts in ended or ():
             if serial in process.open:
                 self.end(process.open[serial], Reply(*parts))
+        if process.open_at_death and error is None:
+            self._ask(process)
 
     def _fail(
         self, process: _Process, serials: list[int], _: object, error: BaseException | None
@@ -156,6 +162,7 @@ class LoopLanes(Lanes):
         if not process.open_at_death:
             process.open_at_death = len(process.open)
             self._processes.remove(process)
+            self._ask(process)
             if len(process.open) > 1:
                 self._most = min(self._most, (len(process.open) + 1) // 2)
                 self._suspects.update(each.first_index for each in process.open.values())

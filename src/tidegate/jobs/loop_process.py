@@ -14,7 +14,7 @@ from tidegate.debugging import log_settings
 from tidegate.engine import current
 from tidegate.jobs import worker
 from tidegate.jobs.messages import Order, Reply
-from tidegate.serialization.attachments import Packed
+from tidegate.serialization.attachments import Packed, Parcel
 from tidegate.usercode import process
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ class LoopProcess:
         self._began: dict[int, float] = {}
         """For the calls that are running, the oldest first."""
         self._is_armed = False
+        self._timed_from = 0.0
+        """When the call began for which the timer is set."""
         self._watched: OverlappingCalls | None = None
 
     async def ready(self) -> None:
@@ -98,6 +100,7 @@ class LoopProcess:
             record_of = meter.timed("pickle_results_s", record_of)
         if not self._is_armed:
             self._arm()
+        self._follow_the_oldest()
         try:
             value = load(sent)
             if watched is not None:
@@ -114,6 +117,7 @@ class LoopProcess:
             record, pause_s = run.error_record(error, order.name), _backoff.retry_after_s(error)
         finally:
             del self._began[serial]
+            self._follow_the_oldest()
         duration_s = time.monotonic() - began
         is_late = self._timeout_s is not None and (limit.expired() or duration_s > self._timeout_s)
         peak_bytes = worker.peak_bytes(order)
@@ -124,7 +128,10 @@ class LoopProcess:
 
     def _record_of(self, result: Any, name: str, read: bytes) -> Packed:
         plain = self._run.plain.dumps(result) if self._watched is None else None
-        return plain or self._run.result_record(result, name, read)
+        record = plain or self._run.result_record(result, name, read)
+        if type(record) is Parcel:  # Other calls run before it is sent, and may change the result.
+            record.buffers = list(map(bytes, record.buffers))
+        return record
 
     def _arm(self) -> None:
         """Have a timer in C end this process, if its oldest call cannot be stopped in time."""
@@ -134,6 +141,17 @@ class LoopProcess:
         if not self._began:
             faulthandler.cancel_dump_traceback_later()
             return
-        left_s = next(iter(self._began.values())) + self._timeout_s - time.monotonic()
-        faulthandler.dump_traceback_later(max(left_s + GRACE_S, 0.001), file=2, exit=True)
+        self._set_timer(self._timeout_s)
         asyncio.get_running_loop().call_later(_REARM_EVERY_S, self._arm)
+
+    def _follow_the_oldest(self) -> None:
+        """A call that blocks the loop puts `_arm` off, and must not get an earlier call's time."""
+        if self._timeout_s is None or not self._is_armed:
+            return
+        if next(iter(self._began.values()), 0.0) > self._timed_from + _REARM_EVERY_S:
+            self._set_timer(self._timeout_s)
+
+    def _set_timer(self, timeout_s: float) -> None:
+        self._timed_from = next(iter(self._began.values()))
+        left_s = self._timed_from + timeout_s - time.monotonic()
+        faulthandler.dump_traceback_later(max(left_s + GRACE_S, 0.001), file=2, exit=True)

@@ -8,6 +8,7 @@ import time
 import types
 import urllib.error
 
+import numpy as np
 import pytest
 
 import tidegate as tg
@@ -217,3 +218,39 @@ def test_a_header_may_be_a_date_and_belong_to_a_response():
 def test_bad_options_are_refused_at_once(options, text):
     with pytest.raises(ValueError, match=text):
         tg.imap(abs, [1], **options)
+
+
+def test_an_async_result_is_as_it_was_when_its_call_returned():
+    class Decoder:
+        def __init__(self):
+            self.frame = np.zeros(20_000)
+
+        async def __call__(self, item):
+            self.frame[:] = item
+            return self.frame
+
+    frames = list(tg.imap(Decoder, range(10)))
+    assert [frame[0] for frame in frames] == list(range(10))
+    assert frames[0].flags.writeable
+
+
+def test_a_death_while_the_caller_loads_a_result_leaves_no_call_waiting():
+    class SlowToLoad:
+        def __reduce__(self):
+            return time.sleep, (1,)
+
+    async def ending(item):
+        await asyncio.sleep(0.1 + 0.2 * item)
+        return SlowToLoad() if item == 0 else os._exit(1) if item == 2 else item
+
+    *results, error = tg.imap(ending, [0, tg.put(1), 2], max_retries=0, return_exceptions=True)
+    assert results == [None, 1]
+    assert isinstance(error, WorkerCrashedError)
+
+
+def test_a_call_that_blocks_its_loop_has_its_own_time_and_not_the_last_calls():
+    async def slow(item):
+        await asyncio.sleep(2.3) if item == 0 else time.sleep(2.2)
+        return item
+
+    assert list(tg.imap(slow, range(2), timeout_s=3, max_concurrency=1, max_retries=0)) == [0, 1]
