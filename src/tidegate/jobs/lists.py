@@ -16,10 +16,19 @@ class NotOneEachError(ValueError):
     """No item is to blame for this, so it ends the map."""
 
 
+def _has_rows(returned: Any) -> bool:
+    has_no_rows = isinstance(returned, str | bytes | Mapping | Set) or hasattr(returned, "columns")
+    return isinstance(returned, Iterable) and not has_no_rows
+
+
+def made_now(returned: Any) -> Any:
+    """Making lazy results is part of the call: it takes the call's time, and may read files."""
+    return list(returned) if _has_rows(returned) and not hasattr(returned, "shape") else returned
+
+
 def one_each(returned: Any, count: int, name: str) -> list[Any]:
     """In the worker: take apart what the function has returned for so many items."""
-    has_no_rows = isinstance(returned, str | bytes | Mapping | Set) or hasattr(returned, "columns")
-    if has_no_rows or not isinstance(returned, Iterable):
+    if not _has_rows(returned):
         raise NotOneEachError(
             f"With batch_size, {name}() must return a list or an array with a result for each "
             f"item, in their order. It returned a {type(returned).__name__}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_128_intdigest
 
 from tidegate import _import_hooks
-from tidegate.usercode import generators
+from tidegate.usercode import bytecode, generators
 from tidegate.usercode.places import Places
 
 _SEEDERS: dict[str, Callable[[Any, int], object]] = {
@@ -29,11 +30,19 @@ class Seeded(NamedTuple):
     item: Any
 
 
+class _AllPlaces(Places):
+    """What is found must not depend on the user's modules that this worker has imported so far."""
+
+    def follow_unloaded(self, name: str, statement: bytecode.Import) -> None:
+        with contextlib.suppress(Exception):  # A call that imports it will meet that itself.
+            __import__(name, fromlist=statement.names or ("__name__",))
+
+
 class Seeder:
     """For one function in a worker: the libraries' generators, and those that it reaches."""
 
     def __init__(self, function: Any) -> None:
-        found = Places()
+        found = _AllPlaces()
         found.add_root(function)
         places = sorted(found.places.values(), key=lambda place: place.name)
         self._generators = [each for place in places for each in place.found("generators")]

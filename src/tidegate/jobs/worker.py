@@ -8,7 +8,7 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tidegate import _backoff
@@ -173,8 +173,7 @@ def _adapted(function: Any, style: Style) -> Callable[[Any], Any]:
         return function(*call[0], **call[1])
 
     def listed(items: Any) -> Any:
-        returned = function(items)
-        return list(returned) if isinstance(returned, Iterator) else returned  # Inside its time.
+        return lists.made_now(function(items))
 
     one = star if Style.STAR in style else keywords if Style.KEYWORDS in style else function
     one = listed if Style.LISTS in style else one

@@ -102,6 +102,24 @@ def test_lists_are_kept_item_by_item(tmp_path):
     assert list(run(["a"])) == [["aa"]]
 
 
+def test_what_a_lazy_list_of_results_reads_counts_for_the_cache(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+
+    class Counted:  # As a progress bar wraps a generator.
+        def __init__(self, rows):
+            self.rows = rows
+
+        def __iter__(self):
+            yield from self.rows
+
+    def read(numbers):
+        return Counted((folder / f"{number}.txt").read_text() for number in numbers)
+
+    for text in ("first", "edited"):
+        (folder / "0.txt").write_text(text)
+        assert list(tg.imap(read, [0], batch_size=2, cache=tmp_path / "cache")) == [text]
+
+
 def test_max_workers_bounds_the_calls_that_run_at_once():
     def interval(_):
         began = time.monotonic()
@@ -150,6 +168,22 @@ def test_a_seed_gives_the_same_numbers_on_any_workers_and_after_a_crash(tmp_path
     assert len({number for numbers in first for number in numbers}) == 600
     assert list(tg.imap(draw, [tg.put(0), *range(1, 200)], seed=7, max_workers=1)) == first
     assert not set(tg.imap(draw, range(200), seed=8)) & set(first)
+
+
+def test_a_seed_covers_a_module_that_the_call_is_the_first_to_import(tmp_path):
+    (tmp_path / "late_dice.py").write_text("import random\ndice = random.Random()\n")
+
+    def draw(_):
+        from late_dice import dice
+
+        return dice.random()
+
+    options = {
+        "seed": 1,
+        "max_workers": 1,
+        "runtime_env": {"env_vars": {"PYTHONPATH": str(tmp_path)}},
+    }
+    assert list(tg.imap(draw, range(3), **options)) == list(tg.imap(draw, range(3), **options))
 
 
 def test_a_seeded_map_resumes_and_leaves_later_calls_random(tmp_path):
