@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 GRACE_S = 1.0
 _REARM_EVERY_S = 0.25
+_NO_CALL = -1
 
 
 class LoopProcess:
@@ -43,7 +44,7 @@ class LoopProcess:
     async def run(self, sent: Order | bytes, serials: list[int], *values: Any) -> None:
         """Run a call for each input, all at once. `ended` gives their replies."""
         order: Order = pickle.loads(sent) if isinstance(sent, bytes) else sent
-        run = self._run
+        run, is_first = self._run, self._run.function is None
         arguments = run.arguments = dict(zip(order.ref_ids, values, strict=True))
         try:
             self._load(order)
@@ -55,7 +56,11 @@ class LoopProcess:
         finally:
             self._has_loaded.set()
         call = functools.partial(self._call, order, arguments, asyncio.current_task())
-        await asyncio.gather(*map(call, serials, order.inputs))
+        calls = asyncio.gather(*map(call, serials, order.inputs))
+        if is_first and self._watched is not None:  # The constructor's tasks start before these.
+            self._watched.enter(_NO_CALL, None)
+            asyncio.get_running_loop().call_soon(self._watched.leave, _NO_CALL)
+        await calls
 
     async def ended(self) -> list[tuple[Any, ...]]:
         """Wait for a call to end. Return the serial and the reply's parts of each that has."""

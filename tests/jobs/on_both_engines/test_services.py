@@ -254,3 +254,22 @@ def test_a_call_that_blocks_its_loop_has_its_own_time_and_not_the_last_calls():
         return item
 
     assert list(tg.imap(slow, range(2), timeout_s=3, max_concurrency=1, max_retries=0)) == [0, 1]
+
+
+def test_what_a_constructors_task_reads_counts_for_the_cache(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+
+    class Service:
+        def __init__(self):
+            self.loading = asyncio.create_task(self.load(0))
+
+        async def load(self, number):
+            self.text = (folder / f"{number}.txt").read_text()
+
+        async def __call__(self, item):
+            await self.loading
+            return self.text
+
+    for text in ("first", "edited"):
+        (folder / "0.txt").write_text(text)
+        assert list(tg.imap(Service, range(4), cache=tmp_path / "cache")) == [text] * 4
