@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn
 
+from tidegate import _loops
 from tidegate.engine.protocol import Submit
 from tidegate.engine.specs import STREAMING, ActorSpec, MethodSpec, Needs, Placement, RetryOn
 from tidegate.exceptions import (
@@ -337,7 +338,7 @@ def _group_of(call: Call) -> str | None:
 def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
     with asyncio.Runner(loop_factory=lambda: loop) as runner:  # Which cancels what is left.
         asyncio.set_event_loop(runner.get_loop())
-        loop.run_forever()
+        _loops.run_through_exits(loop)
     asyncio.set_event_loop(None)
 
 

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
+from tidegate import _loops
 from tidegate.embedded.forking.birth import enter_thread
 
 T = TypeVar("T")
@@ -59,7 +60,7 @@ class AsyncLane(Generic[T]):
         def run_loop() -> None:
             enter_thread()
             asyncio.set_event_loop(self.loop)
-            self.loop.run_forever()
+            _loops.run_through_exits(self.loop)
 
         threading.Thread(target=run_loop, name=name, daemon=True).start()
 
