@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Sized
 from typing import TYPE_CHECKING, Any
 
 from tidegate.api import options as opts
+from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.engine.records import MapKind
 from tidegate.engine.refs import ObjectRef
@@ -81,6 +83,18 @@ def check_function(function: Any, what: str, may_be_async: bool = False) -> None
         )
 
 
+def _refuse_during_import(function: Any, name: str) -> None:
+    """Each worker that got the function would import its module, and start the map again."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    module = sys.modules.get(str(getattr(function, "__module__", None)))
+    if getattr(getattr(module, "__spec__", None), "_initializing", False):
+        raise RuntimeError(
+            f"A worker that imports {function.__module__} starts a map of its {name}() once more. "
+            'Move that map into a function, or under `if __name__ == "__main__":`.'
+        )
+
+
 class Submitter:
     """Any thread may use it."""
 
@@ -109,6 +123,8 @@ class Submitter:
     ) -> Work:
         """Pickle a function as it is now. If that is as last time, their calls share batches."""
         name = name or name_of(function)
+        if not self._engine.is_driver and not current.is_inline():
+            _refuse_during_import(function, name)
         last = self._works.get((name, style), type(None))()
         if Style.OWN_COPY in style and not is_stateless(function):
             last = None
