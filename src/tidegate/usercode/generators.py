@@ -53,6 +53,8 @@ def give_own_stream(generator: Any, seed: int | None = None) -> None:
     else:  # Made anew in place, since `spawn` goes by its seed and not by its state.
         bits = getattr(generator, "_bit_generator", generator)
         type(bits).__init__(bits, seed)
+        if hasattr(generator, "set_state"):  # A RandomState keeps every second normal for later.
+            generator.set_state(generator.get_state(legacy=False) | {"has_gauss": 0, "gauss": 0.0})
 
 
 class Source(NamedTuple):

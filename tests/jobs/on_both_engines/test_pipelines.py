@@ -170,6 +170,15 @@ def test_a_seed_gives_the_same_numbers_on_any_workers_and_after_a_crash(tmp_path
     assert not set(tg.imap(draw, range(200), seed=8)) & set(first)
 
 
+def test_a_seed_leaves_no_normal_of_an_earlier_item():
+    held = np.random.RandomState(0)
+    seconds = [
+        list(tg.imap(lambda count: held.randn(count), [first, 1], seed=1, max_workers=1))[1]
+        for first in (1, 2)
+    ]
+    assert seconds[0] == seconds[1]
+
+
 def test_a_seed_covers_a_module_that_the_call_is_the_first_to_import(tmp_path):
     (tmp_path / "late_dice.py").write_text("import random\ndice = random.Random()\n")
 
