@@ -120,6 +120,8 @@ def _outline(owner: Any, name: str, held: list[Any]) -> list[Any]:
         outline.append(kind if kind in (int, float) else id(each))
         if kind is Memoized:
             outline.append(each.cache_info().misses)
+        elif kind.__name__ in ("Task", "Future") and hasattr(kind, "done"):
+            outline.append(each.done())
         elif issubclass(kind, dict | list | set):
             outline.append(len(each))
             if len(waiting) < 1000 and len(each) < 100 and issubclass(kind, dict):

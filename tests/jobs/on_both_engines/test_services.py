@@ -206,6 +206,14 @@ def test_a_header_may_be_a_date_and_belong_to_a_response():
     assert 900 < retry_after_s(error) <= 1000
 
 
+def test_a_header_that_asks_for_ages_gets_a_day_and_a_notice(capsys, monkeypatch):
+    monkeypatch.setattr("tidegate._backoff._longest_told_s", 60)
+    error = OSError()
+    error.headers = {"Retry-After": "1800000000000"}
+    assert retry_after_s(error) == retry_after_s(error) == 86_400
+    assert capsys.readouterr().err.count("waits 1,440 min") == 1
+
+
 @pytest.mark.parametrize(
     ("options", "text"),
     [
@@ -256,7 +264,8 @@ def test_a_call_that_blocks_its_loop_has_its_own_time_and_not_the_last_calls():
     assert list(tg.imap(slow, range(2), timeout_s=3, max_concurrency=1, max_retries=0)) == [0, 1]
 
 
-def test_what_a_constructors_task_reads_counts_for_the_cache(tmp_path):
+@pytest.mark.parametrize("is_attribute", [True, False])
+def test_what_a_constructors_task_reads_counts_for_the_cache(tmp_path, is_attribute):
     (folder := tmp_path / "in").mkdir()
 
     class Service:
@@ -264,12 +273,17 @@ def test_what_a_constructors_task_reads_counts_for_the_cache(tmp_path):
             self.loading = asyncio.create_task(self.load(0))
 
         async def load(self, number):
-            self.text = (folder / f"{number}.txt").read_text()
+            text = (folder / f"{number}.txt").read_text()
+            if is_attribute:
+                self.text = text
+            return text
 
         async def __call__(self, item):
-            await self.loading
-            return self.text
+            return await self.loading
 
     for text in ("first", "edited"):
         (folder / "0.txt").write_text(text)
-        assert list(tg.imap(Service, range(4), cache=tmp_path / "cache")) == [text] * 4
+        assert (
+            list(tg.imap(Service, range(4), max_concurrency=2, cache=tmp_path / "cache"))
+            == [text] * 4
+        )
