@@ -4,6 +4,9 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -123,6 +126,40 @@ def test_a_job_whose_supervisor_is_killed_is_lost_and_leaves_nothing(folder):
     psutil.Process(records.find("script").job().pid).send_signal(signal.SIGKILL)
     assert "script is LOST" in command("wait", "script", status=1)
     eventually(lambda: not marked_processes())
+
+
+def test_a_job_ends_with_its_own_status_after_a_pause_and_with_sigchld_ignored(folder):
+    program = "import os, time\nprint(1, file=open('started', 'w'))\n"
+    program += "while not os.path.exists('go'): time.sleep(0.01)\ntime.sleep(0.3); exit(3)"
+    subprocess.run(
+        [sys.executable, "-m", "tidegate", "submit", "-c", program],
+        preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN),
+        check=True,
+    )
+    Flag(folder / "started").wait()
+    group = records.find("job").job().pid
+    os.killpg(group, signal.SIGSTOP)
+    time.sleep(0.3)  # Longer than any of the supervisor's waits.
+    os.killpg(group, signal.SIGCONT)
+    (folder / "go").touch()
+    assert "job is FAILED" in command("wait", "job", status=3)
+
+
+def test_a_followed_log_keeps_characters_that_are_written_in_two_parts():
+    job = records.Job(
+        version=1, name="job", arguments=[], submitted_at=time.time(), host="", engine="embedded"
+    )
+    made = records.create(job, 1)
+    following = [sys.executable, "-m", "tidegate", "logs", "job", "--follow"]
+    with open(made.log, "ab", 0) as log, subprocess.Popen(following, stdout=subprocess.PIPE) as run:
+        try:
+            for part, line in [(b"1\ncaf\xc3", "1"), (b"\xa9\r", "café"), (b"\n2\r3\n", "2")]:
+                log.write(part)
+                assert run.stdout.readline().decode() == f"{line}\n"
+                time.sleep(0.05)  # It reads on to the end.
+        finally:
+            made.save(records.State(version=1, name="FINISHED"))
+        assert run.stdout.read() == b"3\n"
 
 
 def test_the_first_format_is_read_and_a_later_or_damaged_one_is_named(folder):

@@ -14,7 +14,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import click
 import msgspec
@@ -27,6 +27,8 @@ from tidegate.observe.text import mishaps, plain, rate
 
 _COLUMNS = ("NAME", "STATE", "PROGRESS", "LEFT", "EXIT", "SUBMITTED", "ARGUMENTS")
 _TIMED_OUT = 124
+_PIECE_BYTES = 1 << 16
+_LINE_END = re.compile(rb"\r\n?|\n")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 """Ray colours the name of each worker that prints, also in a file."""
 
@@ -178,7 +180,7 @@ def cancel(names: tuple[str, ...]) -> None:
 
 def print_log(name: str, as_json: bool, follow: bool, tail: int | None) -> None:
     folder = records.find(name)
-    with open(folder.log, encoding="utf-8", errors="replace") as log:
+    with open(folder.log, "rb") as log:
         lines = _lines(folder, log, follow)
         past = iter(lambda: next(lines), None)
         try:
@@ -189,16 +191,20 @@ def print_log(name: str, as_json: bool, follow: bool, tail: int | None) -> None:
             sys.exit(0)
 
 
-def _lines(folder: records.Folder, log: Any, follow: bool) -> Iterator[str | None]:
-    """Yield None whenever the end has been reached."""
-    begun = ""
+def _lines(folder: records.Folder, log: BinaryIO, follow: bool) -> Iterator[str | None]:
+    """Yield None whenever the end has been reached. A write may end anywhere, even in a CRLF."""
+    begun, was_return = bytearray(), False
     while True:
         is_last = not follow or states.current(folder).has_ended
         os.close(os.open(folder.log, os.O_RDONLY))  # NFS looks for new data when a file is opened.
-        for piece in iter(log.readline, ""):
-            line, begun = (begun + piece, "") if piece[-1] == "\n" else ("", begun + piece)
-            yield from [line[:-1]] if line else []
-        yield from [begun] if is_last and begun else []
+        while piece := log.read(_PIECE_BYTES):
+            *whole, rest = _LINE_END.split(piece.removeprefix(b"\n") if was_return else piece)
+            was_return = piece.endswith(b"\r")
+            for line in whole:
+                yield (begun + line).decode(errors="replace")
+                begun.clear()
+            begun += rest
+        yield from [begun.decode(errors="replace")] if is_last and begun else []
         yield None
         if is_last:
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import signal
 from typing import Any
 
 import click
@@ -60,3 +61,5 @@ class _Commands(click.Group):
 @click.version_option(__version__)
 def main() -> None:
     """Run, manage and look into tidegate clusters."""
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # Each child would seem to exit with 0.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -107,7 +107,8 @@ class Supervisor:
         cause: _Cause | None = None
         kill_at = math.inf
         while (status := program.process.poll()) is None:
-            got = signal.sigtimedwait(children.FORWARDED, _POLL_S)
+            time.sleep(_POLL_S)  # `sigtimedwait` makes a signal up if SIGSTOP outlasts its timeout.
+            got = signal.sigtimedwait(children.FORWARDED, 0)
             if got and got.si_signo in (signal.SIGUSR1, signal.SIGUSR2):
                 program.process.send_signal(got.si_signo)
             elif cause is None and (cause := "signal" if got else self._cause_to_stop()):
