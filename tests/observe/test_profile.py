@@ -98,6 +98,29 @@ def test_program_that_makes_no_call_is_given_no_cause(tmp_path):
     assert profiled(tmp_path, "").stderr.endswith("No call was measured.\n")
 
 
+def test_killed_calls_are_named_and_each_of_their_runs_is_counted(tmp_path):
+    body = """
+        def item(number):
+            if number == 200:
+                with open(__file__ + ".runs", "a") as runs:
+                    runs.write("x")
+                held = b"x" * 200_000_000
+                time.sleep(60)
+
+        def waits():
+            list(tg.imap(item, range(400), max_memory="100MB"))
+
+        tg.wait([tg.remote(waits).remote()])
+        while not (found := [f for f in tg.state.snapshot("failures").failures if f.item]):
+            time.sleep(0.05)
+        assert found[0].attempts == len(open(__file__ + ".runs").read())
+    """
+    page = tmp_path / "run.html"
+    said = profiled(tmp_path, body, "--report", page).stderr
+    sentence = "Calls of item (OutOfMemoryError) timed out or were killed"
+    assert sentence in said and sentence in page.read_text()
+
+
 EVERY_KIND = """
     from tidegate.util.multiprocessing import Pool
 

@@ -48,7 +48,8 @@ def count_failure(call: Call) -> None:
     count, shown = _described(call)
     work.tally.timed_out += count * (type(error) is TaskTimeoutError)
     work.tally.killed += count * (type(error) is not TaskTimeoutError and is_death(error))
-    attempts = call.retries + (call.input is not ...)
+    # A first kill for memory uses no retry.
+    attempts = max(call.retries, call.is_alone) + (call.input is not ...)
     work.tally.fail(work.name, call.index * work.chunk_size, shown, attempts, error, count)
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 from tidegate._sizes import format_size
 from tidegate.debugging.wording import duration
-from tidegate.engine.records import Costs, ProfileRecord
+from tidegate.engine.records import Costs, ProfileRecord, TaskRecord
 
 Cause = Literal[
     "busy workers",
@@ -19,6 +19,7 @@ Cause = Literal[
     "straggler",
     "busy driver",
     "memory",
+    "killed calls",
     "too few calls",
     "too little to tell",
 ]
@@ -29,6 +30,13 @@ _LEAST_RUN_S = 0.5
 _LARGE_BYTES, _SHORT_S, _STRAGGLES_BY = 100_000, 0.001, 5
 _MOST_FOR_A_CALL_S, _MOST_FOR_AN_ITEM_S = 0.003, 0.00001
 """What sending one can be blamed for."""
+_DEATHS = frozenset(
+    [
+        *("TaskTimeoutError", "OutOfMemoryError", "WorkerCrashedError", "NodeDiedError"),
+        *("ActorDiedError", "ActorUnavailableError"),
+    ]
+)
+_MAX_NAMED = 3
 
 
 class Verdict(Struct):
@@ -37,7 +45,7 @@ class Verdict(Struct):
     sentence: str
 
 
-def judge(profile: ProfileRecord) -> Verdict:
+def judge(profile: ProfileRecord, failures: Sequence[TaskRecord] = ()) -> Verdict:
     """Each cause claims the seconds by which it has lengthened the run. The largest claim wins."""
     called = [each for each in profile.costs.values() if each.calls]
     wall_s = max(profile.wall_s, 1e-6)
@@ -58,9 +66,13 @@ def judge(profile: ProfileRecord) -> Verdict:
         return Verdict(
             busy, "busy workers", f"The workers were busy, most of all with {most.name}. {remedy}"
         )
+    killed = _killed_calls(profile, failures)
     if not called:
-        return Verdict(busy, "too little to tell", "No call was measured.")
+        cause: Cause = "killed calls" if killed else "too little to tell"
+        return Verdict(busy, cause, killed or "No call was measured.")
     lost_s, cause, sentence = max(_claims(profile, called, cpus, wall_s - work_s))
+    if lost_s < _WORTH_NAMING * wall_s and killed:
+        return Verdict(busy, "killed calls", f"{killed} No other cause stands out.")
     if lost_s < _WORTH_NAMING * wall_s and wall_s < _LEAST_RUN_S:
         cause, sentence = (
             "too little to tell",
@@ -73,7 +85,24 @@ def judge(profile: ProfileRecord) -> Verdict:
             "starts, constructors and calls that were killed. Submit more calls before you get "
             "their results, or raise what limits them: actors, max_workers or rate_limit.",
         )
-    return Verdict(busy, cause, sentence)
+    return Verdict(busy, cause, f"{sentence} {killed}".rstrip())
+
+
+def _killed_calls(profile: ProfileRecord, failures: Sequence[TaskRecord]) -> str:
+    """Name them, unless their records show that they were short. An item's record has no time."""
+    killed = [
+        each
+        for each in failures
+        if each.job_id == profile.job_id and each.error_type in _DEATHS
+        if each.attempts and not (each.cancelled or each.is_batch)
+        if not (each.traceback or "").startswith("Traceback")  # It only waited for such a call.
+    ]
+    most_s = sum(each.attempts * (each.duration_s or profile.wall_s) for each in killed)
+    if most_s <= _WORTH_NAMING * profile.wall_s:
+        return ""
+    names = list(dict.fromkeys(f"{each.name} ({each.error_type})" for each in killed))
+    listed = ", ".join(names[:_MAX_NAMED]) + " and others" * (len(names) > _MAX_NAMED)
+    return f"Calls of {listed} timed out or were killed, and their time is not measured."
 
 
 def _work_s(each: Costs) -> float:

@@ -225,7 +225,7 @@ class ClusterView:
             whole = replace(whole, tasks=[*whole.tasks, *lost], totals=totals)
         brief = narrowed(replace(whole, actors=[]), BRIEF, _MAX_ROWS)
         brief.actors, brief.failures = list(BRIEF.of(whole.actors)), []
-        self._whole, self._groups = whole, groups or grouped(whole)
+        self._whole, self._groups, self._failures = whole, groups or grouped(whole), whole.failures
         is_cut_short = whole.totals.get("tasks") or whole.totals.get("tasks_cancelled")
         self._show(brief, why if is_cut_short or not has_ended else [], has_ended)
 
@@ -250,7 +250,7 @@ class ClusterView:
             "failures": self._groups,
             "memory": {a.actor_id: list(self._memory.get(a.actor_id, ())) for a in shown},
             "store": list(self._store),
-            "verdicts": {each.job_id: judge(each) for each in taken.profiles},
+            "verdicts": {each.job_id: judge(each, self._failures) for each in taken.profiles},
             "why": why,
             "why_at": self._waited[0].taken_at,
         }

@@ -16,6 +16,7 @@ from tidegate.debugging import reporter
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
 from tidegate.engine.records import ProfileRecord
+from tidegate.engine.selection import MAX_KINDS
 from tidegate.observe import profiling
 
 _LOOK_EVERY_S = 0.25
@@ -75,7 +76,9 @@ class Driver:
         lifecycle.before_looking.remove(self._send)
         lifecycle.at_end.remove(self._end)
         with contextlib.suppress(Exception):
-            print("\n".join(text.profile(self._await_figures())), file=sys.stderr, flush=True)
+            found = self._await_figures()
+            failures = self._engine.snapshot(["failures"], MAX_KINDS).failures
+            print("\n".join(text.profile(found, failures)), file=sys.stderr, flush=True)
         profiling.disable()
 
     def _await_figures(self) -> ProfileRecord:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         NodeRecord,
         ProfileRecord,
         Snapshot,
+        TaskRecord,
     )
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
@@ -250,11 +251,11 @@ def status(address: str, taken: Snapshot) -> Iterator[str]:
         yield from ["", f"`tidegate list {kind} --state FAILED` says what has failed."]
 
 
-def profile(found: ProfileRecord) -> Iterator[str]:
+def profile(found: ProfileRecord, failures: Sequence[TaskRecord] = ()) -> Iterator[str]:
     from tidegate.observe.causes import judge
 
     rows = sorted(found.costs.values(), key=lambda each: -each.run_s)
-    verdict = judge(found)
+    verdict = judge(found, failures)
     if rows:
         yield from table("costs", rows[:_ROWS_IN_PROFILE])
         if len(rows) > _ROWS_IN_PROFILE:
