@@ -9,10 +9,10 @@ PRELUDE = """
         from tidegate.util import Executor
         from tidegate.util.multiprocessing import Pool
 
-        table = {number: [number % 7] for number in range(100_000)}
+        table = {number: number % 7 for number in range(100_000)}
 
         def look_up(key):
-            return table[key][0], id(table)
+            return table[key], id(table)
 """
 MAPS = ["tidegate.imap", "Executor().map", "Pool().map"]
 
@@ -25,7 +25,7 @@ def run(tmp_path, source):
 def test_workers_have_the_drivers_own_value_and_see_later_changes(tmp_path, mapper):
     source = f"""
         print(set({mapper}(look_up, [8] * 50)) == {{(1, id(table))}})
-        for table[8][0] in (5, 1):
+        for table[8] in (5, 1):
             print({{value for value, _ in {mapper}(look_up, [8] * 50)}})
     """
     assert run(tmp_path, source) == ["True", "{5}", "{1}"]
@@ -36,7 +36,7 @@ def test_change_after_init_or_after_the_map_began_is_treated_as_ever(tmp_path):
         source = f"""
         early = [(1, 0)]
         {first_use}
-        table[8][0] = 5
+        table[8] = 5
         print([value for value, _ in (*tidegate.imap(look_up, [8]), *early)])
         """
         assert run(tmp_path, source) == ["[5, 1]"]
@@ -58,7 +58,7 @@ def test_worker_that_replaces_a_dead_one_has_the_value_unchanged(tmp_path):
 
 def test_value_that_a_hook_of_forks_has_changed_is_not_used(tmp_path):
     source = """
-        os.register_at_fork(after_in_child=lambda: table[8].insert(0, "spoilt"))
+        os.register_at_fork(after_in_child=lambda: table.update({8: "spoilt"}))
         print(next(tidegate.imap(look_up, [8]))[0])
     """
     assert run(tmp_path, source) == ["1"]
@@ -70,12 +70,12 @@ def test_value_that_comes_back_is_clean_and_two_that_were_one_are_two(tmp_path):
 
         @tidegate.remote
         def spoil():
-            table[8][0] += 10
-            return table[8][0], twin[8][0]
+            table[8] += 10
+            return table[8], twin[8]
 
         tidegate.init(num_cpus=1)
-        twin = {key: value[:] for key, value in table.items()}
-        for table[8][0] in (1, 2, 1):
+        twin = dict(table)
+        for table[8] in (1, 2, 1):
             print(tidegate.get(spoil.remote()))
     """
     assert run(tmp_path, source) == ["(11, 1)", "(12, 1)", "(11, 1)"]
@@ -108,3 +108,19 @@ def test_value_with_code_or_a_generator_in_it_or_with_two_names_is_still_sent(tm
         print(next(tidegate.imap(inspect, [0])))
     """
     assert run(tmp_path, source) == ["(True, True, True)"]
+
+
+@pytest.mark.parametrize(("before", "after"), [("one", "many"), ("many", "one")])
+def test_rows_are_one_object_if_they_are_so_in_the_caller(tmp_path, before, after):
+    source = f"""
+        one, many = lambda: [[0] * 5] * 100_000, lambda: [[0] * 5 for _ in range(100_000)]
+        rows = {before}()
+
+        def are_one(_):
+            return rows[0] is rows[1]
+
+        tidegate.init()
+        rows[:] = {after}()
+        print(next(tidegate.imap(are_one, [0])), are_one(0))
+    """
+    assert run(tmp_path, source) == [f"{after == 'one'} {after == 'one'}"]

@@ -5,10 +5,12 @@ They are sent all the same. A worker reads its own, and unpickles the caller's o
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 from tidegate import _libraries
 from tidegate.usercode import definitions
+from tidegate.usercode.content import ATOMS
 from tidegate.usercode.places import Place
 from tidegate.usercode.readings import Reading
 from tidegate.usercode.states import Original
@@ -29,5 +31,12 @@ def find(original: Original) -> Any:
     """Return this process's copy of that very object, if it is still equal, or else None."""
     module = in_this_copy.get(original.module)
     value = module and _libraries.attributes_of(module).get(original.name)
-    is_same = id(value) == original.value_id and Reading(value).digest == original.digest
-    return value if is_same else None
+    if id(value) != original.value_id or not _is_flat(value):
+        return None
+    return value if Reading(value).digest == original.digest else None
+
+
+def _is_flat(value: Any) -> bool:
+    """A digest does not show which equal parts are one object. Of atoms, nobody can tell."""
+    parts = chain(value, value.values()) if type(value) is dict else value
+    return type(value) in (dict, list, set, tuple, frozenset) and ATOMS.issuperset(map(type, parts))
