@@ -181,3 +181,13 @@ def test_progress_without_a_terminal_is_a_line_now_and_then(capfd, monkeypatch):
     list(tg.imap(time.sleep, [0.05] * 30, progress=True))
     line = r"^sleep: \d+/30 done, [\d.]+/s, [\d.]+ m?s left$"
     assert re.search(line, capfd.readouterr().err, re.MULTILINE)
+
+
+def test_pool_that_ends_before_its_processes_are_ready_has_no_failure(engine):
+    eventually(lambda: not tg.state.snapshot("tasks").totals["tasks"])
+    _, failed = totals()
+    for _ in range(3):
+        Pool(2).terminate()
+    assert list(tg.imap(abs, [-1])) == [1]
+    eventually(lambda: not tg.state.snapshot("tasks").totals["tasks"])
+    assert totals()[1] == failed

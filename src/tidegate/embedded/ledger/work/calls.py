@@ -23,7 +23,6 @@ class ActorUse(Struct, gc=False):
     last_call: str | None = None
     last_call_at: float | None = None
     peak_bytes: int = 0
-    runs_batches: bool = False
 
 
 class Calls:
@@ -67,7 +66,7 @@ class Calls:
         self.note_memory(worker, run.peak_bytes)
 
     def on_unanswered(self, caller: JobClient, call: wire.CallUnanswered) -> None:
-        if call.actor in self.uses and self.uses[call.actor].runs_batches:
+        if call.name.partition(".")[0] in BATCH_ACTORS:  # A map counts its items itself.
             return
         run = self._log.failure(call.id)
         if run is not None and run.attempts >= call.attempt:  # Its actor's end was told first.
@@ -80,8 +79,6 @@ class Calls:
     def cut_off(self, worker: Worker, reason: KillReason) -> None:
         """Fail the calls that an actor was running. Their callers say whether that is final."""
         self.note_memory(worker, reason.used_bytes)
-        if worker.actor_name in BATCH_ACTORS:
-            self._use(worker.actor_id).runs_batches = True
         death = worker.actor_death
         failure = death if death and death.kind == wire.ACTOR_ENDED else reason.failure
         if failure.kind == "WorkerCrashedError":  # Name it as its callers will.
