@@ -1,6 +1,5 @@
 """Maps on the embedded engine: a memory budget, nodes, Ctrl-C, and what is shown."""
 
-import asyncio
 import gc
 import os
 import pty
@@ -149,17 +148,6 @@ def test_error_that_is_kept_does_not_keep_the_results_beside_it(embedded):
 def test_name_is_that_of_the_map_too(embedded, capfd):
     assert list(tg.imap(abs, [-1], name="mine", progress=True)) == [1]
     assert "mine: 1 done" in capfd.readouterr().err
-
-
-def test_exit_in_a_child_task_fails_only_its_item(embedded):
-    async def leave():
-        sys.exit(2)
-
-    async def work(item):
-        return await asyncio.create_task(leave()) if item == 1 else item
-
-    first, error, last = tg.imap(work, range(3), max_retries=0, return_exceptions=True)
-    assert (first, error.item_index, last) == (0, 1, 2)
 
 
 def test_map_that_each_import_starts_is_refused_and_does_not_multiply(tmp_path):

@@ -9,7 +9,7 @@ import pickle
 import time
 from typing import TYPE_CHECKING, Any
 
-from tidegate import _backoff
+from tidegate import _backoff, _loops
 from tidegate.debugging import log_settings
 from tidegate.engine import current
 from tidegate.jobs import worker
@@ -83,6 +83,8 @@ class LoopProcess:
         process.apply(order.caller)
         if run.function is None:
             worker.adopt(order.authkey)
+            if current.engine is not None and current.engine.name == "ray":
+                _loops.resume_after_exits(asyncio.get_running_loop())
             run.function_for(order)
             if order.logging is not None and not current.is_inline():
                 log_settings.receive(*order.logging)

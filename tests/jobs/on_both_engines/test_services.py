@@ -4,6 +4,7 @@ import asyncio
 import email.utils
 import itertools
 import os
+import sys
 import time
 import types
 import urllib.error
@@ -287,3 +288,14 @@ def test_what_a_constructors_task_reads_counts_for_the_cache(tmp_path, is_attrib
             list(tg.imap(Service, range(4), max_concurrency=2, cache=tmp_path / "cache"))
             == [text] * 4
         )
+
+
+def test_exit_in_a_child_task_fails_only_its_item(engine):
+    async def leave():
+        sys.exit(2)
+
+    async def work(item):
+        return await asyncio.create_task(leave()) if item == 1 else item
+
+    first, error, last = tg.imap(work, range(3), max_retries=0, return_exceptions=True)
+    assert (first, error.item_index, last) == (0, 1, 2)
