@@ -7,7 +7,7 @@ from benchmarks import measure
 
 SUITES = ["core", "memory", "clusters", "training", "quality", "on_ray", "watching", "programs"]
 SUITES += ["steady", "scale", "bounds", "learning", "jobs", "maps", "width", "launch", "libraries"]
-ON_REQUEST = ["profile", "soak"]
+ON_REQUEST = ["profile", "soak", "cores"]
 
 chosen = sys.argv[1:] or SUITES
 if unknown := set(chosen) - {*SUITES, *ON_REQUEST}:
