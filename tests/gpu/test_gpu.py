@@ -129,3 +129,24 @@ def test_two_training_workers_on_one_gpu_are_refused_at_once(tmp_path):
     """
     said = run_script(tmp_path, program, status=1).stderr
     assert "gpus_per_worker=1" in said and "max_restarts" not in said
+
+
+def test_training_on_a_gpu_gives_plain_xgboosts_model(tmp_path):
+    needs_namespace()
+    program = """
+        import numpy as np, xgboost
+        from tidegate import train
+
+        x = np.random.default_rng(0).normal(size=(20_000, 8)).astype("float32")
+        y = (x[:, 0] * x[:, 1] + x[:, 2] > 0).astype("float32")
+        params = {"objective": "binary:logistic", "max_depth": 5}
+        ours = train.fit(params, train.Dataset(x, y), 20, gpus_per_worker=1).model
+        few, many = train.predict(ours, x[:50]), train.predict(ours, x)
+        plain = xgboost.train(params | {"device": "cuda"}, xgboost.QuantileDMatrix(x, y), 20)
+        expected = plain.predict(xgboost.DMatrix(x))
+        np.testing.assert_allclose(few, many[:50], atol=1e-6)
+        np.testing.assert_allclose(train.predict(plain, x), expected, atol=1e-6)
+        np.testing.assert_allclose(train.predict(plain, x[:50]), expected[:50], atol=1e-6)
+        np.testing.assert_allclose(many, expected, atol=1e-5)
+    """
+    run_script(tmp_path, program)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from typing import NamedTuple
 
 _DRIVER_FILES = "/dev/nvidiactl", "/dev/dxg"
@@ -12,6 +13,9 @@ _PROC_FOLDER = "/proc/driver/nvidia/gpus"
 _DEVICE_STEM = "/dev/nvidia"
 _WSL_FOLDER = "/usr/lib/wsl/lib"
 _SMI_TIMEOUT_S = 10
+_DRIVER_LIBRARY = "libcuda.so.1"
+_STICKY_ERRORS = frozenset({214, *range(700, 720)})
+"""After one of these, such as an illegal address or an assert, every call of the process fails."""
 
 
 class Gpu(NamedTuple):
@@ -41,6 +45,19 @@ def gpu_count() -> int:
 def gpu_model() -> str | None:
     """Return the name of our first GPU, such as "NVIDIA A100-SXM4-40GB", if there is one."""
     return next((gpu.model for gpu in _usable()), None)
+
+
+def is_cuda_broken() -> bool:
+    """Return whether a kernel has failed in a way that only a new process can recover from."""
+    if "ctypes" not in sys.modules:  # Each library for CUDA loads it.
+        return False
+    import ctypes
+
+    try:
+        driver = ctypes.CDLL(_DRIVER_LIBRARY, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return driver.cuStreamQuery(None) in _STICKY_ERRORS
 
 
 def _usable() -> list[Gpu]:

@@ -153,6 +153,7 @@ class Watcher:
 
     def _random_states(self) -> list[Any]:
         sources = [source.get_state() for source in generators.process_wide()]
+        sources.append(generators.drawn_on_gpus())
         return [*map(generators.comparable, sources), *self._retained.random_states()]
 
     def _finish(self, seen: Seen, states: list[Any], module_count: int, is_setup: bool) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from tidegate.checkpointing.plan import Plan
@@ -13,10 +13,24 @@ from tidegate.exceptions import ObjectLostError, RayError
 from tidegate.serialization import attachments, errors, pickler
 from tidegate.serialization.unsendable import value_error
 
-_GENERATORS = {
-    "random": ({"random"}, "getstate", "setstate"),
-    "numpy.random": ({"numpy", "random"}, "get_state", "set_state"),
-    "torch": ({"torch"}, "get_rng_state", "set_rng_state"),
+
+def _gpu_states(cuda: Any) -> list[Any]:
+    return cuda.get_rng_state_all() if cuda.is_initialized() else []
+
+
+def _set_gpu_states(cuda: Any, states: list[Any]) -> None:
+    if states and cuda.is_available():
+        cuda.init()
+        cuda.set_rng_state_all(states[: cuda.device_count()])
+    else:  # `torch.manual_seed` also holds for a GPU that is first used later.
+        cuda.manual_seed_all(sys.modules["torch"].initial_seed())
+
+
+_GENERATORS: dict[str, tuple[set[str], Callable[[Any], Any], Callable[[Any, Any], object]]] = {
+    "random": ({"random"}, lambda m: m.getstate(), lambda m, to: m.setstate(to)),
+    "numpy.random": ({"numpy", "random"}, lambda m: m.get_state(), lambda m, to: m.set_state(to)),
+    "torch": ({"torch"}, lambda m: m.get_rng_state(), lambda m, to: m.set_rng_state(to)),
+    "torch.cuda": ({"torch"}, _gpu_states, _set_gpu_states),
 }
 """Libraries' own random generators are part of the state of a class that has these names."""
 _VALUE, _ERROR = b"v", b"e"
@@ -70,7 +84,7 @@ class Values(attachments.NamingPacker):
 
     def pack_state(self, instance: Any) -> Sequence[Any]:
         states = {
-            name: getattr(sys.modules[name], _GENERATORS[name][1])()
+            name: _GENERATORS[name][1](sys.modules[name])
             for name in self._generators
             if name in sys.modules
         }
@@ -86,7 +100,7 @@ class Values(attachments.NamingPacker):
         instance, states = attachments.unpack(attachments.unflatten(flat), self._resolve)
         for name, state in states.items():
             __import__(name)
-            getattr(sys.modules[name], _GENERATORS[name][2])(state)
+            _GENERATORS[name][2](sys.modules[name], state)
         return instance
 
     def copy(self, value: Any) -> Any:

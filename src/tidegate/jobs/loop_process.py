@@ -121,7 +121,7 @@ class LoopProcess:
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError) and parent.cancelling():
                 raise
-            record, pause_s = run.error_record(error, order.name), _backoff.retry_after_s(error)
+            record, pause_s = run.failure_record(error, order.name), _backoff.retry_after_s(error)
         finally:
             del self._began[serial]
             self._follow_the_oldest()

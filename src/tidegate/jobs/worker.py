@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import gc
+import os
 import pickle
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tidegate import _backoff
 from tidegate._bounded import cached
-from tidegate._os import meminfo
+from tidegate._os import gpus, meminfo
 from tidegate.debugging import log_settings
 from tidegate.engine import current
 from tidegate.engine.protocol import Engine
@@ -94,6 +96,15 @@ class Run:
             error, name, lambda part: b"".join(attachments.flatten(packer.pack(part)))
         )
         return ERROR + packed
+
+    def failure_record(self, error: BaseException, name: str) -> bytes:
+        """For a call's error. One that would fail each later call here too becomes a crash."""
+        if gpus.is_cuda_broken() and not current.is_inline():
+            traceback.print_exception(error)
+            print(f"(tidegate) {name}() has broken CUDA, so its worker ends.", file=sys.stderr)
+            sys.stderr.flush()
+            os._exit(1)
+        return self.error_record(error, name)
 
     def _enter(self) -> None:
         for state in self.states:
@@ -339,7 +350,7 @@ class _Batch:
                 raise
             except BaseException as error:
                 self.are_plain, self.retry_after_s = False, _backoff.retry_after_s(error)
-                add(record := run.error_record(error, self._order.name))
+                add(record := run.failure_record(error, self._order.name))
             if type(record) is not bytes or (end := end + len(record)) > room:
                 return
             write(record)
@@ -356,13 +367,13 @@ class _Batch:
             raise
         except BaseException as error:
             self.retry_after_s = _backoff.retry_after_s(error)
-            self.records.append(run.error_record(error, name))
+            self.records.append(run.failure_record(error, name))
             return
         for result in lists.one_each(returned, len(inputs), name):
             try:
                 self.records.append(self._record_of(result))
             except Exception as error:
-                self.records.append(run.error_record(error, name))
+                self.records.append(run.failure_record(error, name))
 
     def _record_of(self, result: Any) -> bytes | Parcel:
         watcher = self._run.watcher

@@ -75,6 +75,12 @@ def process_wide() -> list[Source]:
     return found
 
 
+def drawn_on_gpus() -> int:
+    """Return a count that a draw by PyTorch changes, and that the start of CUDA does not."""
+    found = getattr(sys.modules.get("torch.cuda"), "default_generators", ())
+    return sum(generator.get_offset() for generator in found)
+
+
 def state_of(generator: Any) -> Any:
     """Return what changes with each draw."""
     if hasattr(generator, "getstate"):

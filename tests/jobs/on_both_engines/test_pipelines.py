@@ -1,6 +1,9 @@
+import ctypes
 import functools
 import itertools
 import os
+import shutil
+import subprocess
 import threading
 import time
 import warnings
@@ -76,6 +79,35 @@ def test_lists_that_run_out_of_memory_stay_halved(tmp_path):
 
     assert list(tg.imap(fitting, range(2000), batch_size=32, max_workers=1)) == list(range(2000))
     assert 1 <= len((tmp_path / "failures").read_text().split()) <= 4
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in needs a C compiler")
+def test_item_that_leaves_cuda_unusable_fails_alone(tmp_path):
+    library = tmp_path / "driver.so"
+    stand_in = """
+        static int error;
+        void assert_on_device(void) { error = 710; }
+        int cuStreamQuery(void *stream) { return error; }
+    """
+    build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", library]
+    subprocess.run(build, input=stand_in, text=True, check=True)
+
+    class Model:
+        def __init__(self):
+            self.driver = ctypes.CDLL(library)
+
+        def __call__(self, number):
+            if number == 2:
+                self.driver.assert_on_device()
+            if number == 4 or self.driver.cuStreamQuery(None):
+                raise RuntimeError
+            return number
+
+    found = tg.imap(Model, range(6), max_workers=1, max_retries=0, return_exceptions=True)
+    zero, one, crash, three, error, five = found
+    assert (zero, one, three, five) == (0, 1, 3, 5)
+    assert isinstance(crash, WorkerCrashedError)
+    assert isinstance(error, RuntimeError)
 
 
 @pytest.mark.parametrize(
