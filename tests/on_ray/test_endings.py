@@ -61,3 +61,12 @@ next(left_by_its_reader.remote())
     printed = run_script(tmp_path, ACTOR + source, cwd=tmp_path).stderr
     # The sixth is the one that `pester` may be waiting for.
     assert re.findall(r"dropped (.) tasks or actor calls", printed) in (["5"], ["6"])
+
+
+def test_finished_tasks_with_large_results_are_not_called_dropped(tmp_path):
+    needs_ray()
+    source = """
+large = tidegate.remote(lambda *after: bytes(1 << 20))
+tidegate.get(held := large.remote(large.remote()))
+"""
+    assert "dropped" not in run_script(tmp_path, ACTOR + source).stderr

@@ -41,6 +41,12 @@ def finish_calls(generators: Notifier) -> str | None:
     return None
 
 
+def _own_pending_count() -> int:
+    """Count the unfinished tasks, calls and constructors that this thread has submitted."""
+    core = ray._private.worker.global_worker.core_worker
+    return len(core.get_pending_children_task_ids(core.get_current_task_id()))
+
+
 class _Counter:
     def __init__(self) -> None:
         context = ray.get_runtime_context()
@@ -71,6 +77,9 @@ class _Counter:
         total = sum(max(0, calls.get(name, 0), own.get(name, 0)) for name in calls | own)
         pending = max(0, pending - len(unborn))  # Their constructors.
         total = min(total, pending)
+        # Ray's count has finished tasks too, which it keeps to rebuild their large results.
+        running = sum(w.num_running_tasks for w in workers if w.actor_id.hex() not in actors)
+        pending = min(pending, max(_own_pending_count() - len(unborn), total + running))
         # With no process, an actor waits for one or for resources. Ray does not say which.
         is_early = time.monotonic() < self._began + _WORKER_START_S
         is_starting = any(is_early or actors[name]["Pid"] for name in unborn & own.keys())
