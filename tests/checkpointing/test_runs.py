@@ -193,7 +193,7 @@ say(counter.add.remote(), counter.__ray_call__.remote(lambda self: self.peer()))
 
 
 REPLIES = """
-import asyncio
+import asyncio, time
 import tidegate as tg
 
 class Plain:
@@ -220,6 +220,15 @@ class Async(Plain):
         self.seen.append("first")
         return self.seen
 
+    async def add(self, number):
+        self.seen.append(number)
+        return SlowToSend(), self.seen
+
+class SlowToSend:
+    def __reduce__(self):
+        time.sleep(0.05)
+        return int, ()
+
 def start(cls):
     return tg.remote(cls).options(checkpoint_dir="kept").remote()
 
@@ -234,16 +243,18 @@ for cls in Plain, Async:
 actor = start(Async)
 actor.follow.remote()
 print(tg.get(actor.lead.remote()))
+actor = start(Async)
+print(sorted(len(seen) for _, seen in tg.get([actor.add.remote(n) for n in range(4)])))
 """
 
 
 @pytest.mark.parametrize(
     "engine", ["embedded", "inline", pytest.param("ray", marks=pytest.mark.slow)]
 )
-def test_items_and_replies_that_wait_for_a_save_are_as_they_were_given(run, engine):
+def test_items_and_replies_show_nothing_of_later_calls(run, engine):
     if engine == "ray":
         needs_ray()
-    expected = "[0]\n[0, 1]\n'at the end'\n" * 2 + "['first']\n"
+    expected = "[0]\n[0, 1]\n'at the end'\n" * 2 + "['first']\n[1, 2, 3, 4]\n"
     assert run(REPLIES, TIDEGATE_ENGINE=engine).stdout == expected
 
 

@@ -52,6 +52,8 @@ class Keeper:
             )
         self.values = Values(plan, name, args, kwargs)
         self.instance: Any = None
+        self.may_overlap = not plan.is_in_order
+        """Another call may then change the state before the engine has pickled a reply."""
         self._lock, self._has_ended = threading.Lock(), threading.Event()
         self._running: list[str] = []
         self._is_alone = False

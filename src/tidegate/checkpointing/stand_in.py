@@ -122,13 +122,12 @@ class _Call:
             self._result.append(_Failed(values.pack_error(error, self._method)))
             error = self._error = None
         if error is None:
+            if self._keeper.may_overlap and not self._is_stream:
+                self._result = values.copy(self._result)
             reply = values.pack_reply(self._result)
         else:
             reply = values.pack_error(error, self._method) if isinstance(error, Exception) else b""
-        pause = self._keeper.leave(self._key, self._method, reply)
-        if pause is not None and not self._is_stream:
-            self._result = values.copy(self._result)
-        return pause
+        return self._keeper.leave(self._key, self._method, reply)
 
     def _outcome(self, failure: Exception | None) -> Any:
         try:
