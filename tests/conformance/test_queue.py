@@ -1,4 +1,7 @@
-"""`util.queue.Queue`, above all with callers that give up."""
+"""`util.queue.Queue`, above all with callers that give up.
+
+Tasks get a queue as an argument. Ray would keep one that a function captures for all later tests.
+"""
 
 import asyncio
 import contextlib
@@ -100,8 +103,8 @@ def test_loop_that_never_runs_the_cancelled_get_again_loses_nothing(arrives):
         queue.put("a")
     task.cancel()
     loop.close()
-    put_and_get = tg.remote(lambda: (arrives == "after the loop" and queue.put("a")) or queue.get())
-    assert tg.get(put_and_get.remote(), timeout=60) == "a"
+    put_and_get = tg.remote(lambda q: (arrives == "after the loop" and q.put("a")) or q.get())
+    assert tg.get(put_and_get.remote(queue), timeout=60) == "a"
     del task
     gc.collect()
     assert drain(queue) == []
@@ -122,7 +125,7 @@ def test_gets_cancelled_at_random_moments_see_every_item_once_and_in_order():
 
     queue = Queue(2)
     queue.size()
-    producer = tg.remote(lambda: [queue.put(number) for number in range(300)]).remote()
+    producer = tg.remote(lambda q: [q.put(number) for number in range(300)]).remote(queue)
     got, cancelled = asyncio.run(main(queue, random.Random(1)))
     assert (got, cancelled > 50) == (list(range(300)), True)
     tg.get(producer)
@@ -178,7 +181,7 @@ def test_ctrl_c_as_the_item_arrives_loses_nothing():
 
 def test_task_that_is_cancelled_in_get_takes_nothing():
     queue = Queue()
-    taker = tg.remote(lambda: queue.get()).remote()
+    taker = tg.remote(lambda q: q.get()).remote(queue)
     eventually(lambda: waiting(queue))
     tg.cancel(taker)
     with pytest.raises(tg.exceptions.TaskCancelledError):
