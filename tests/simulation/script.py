@@ -25,6 +25,8 @@ class Script:
         self.ledger, self.now, self.validating = Ledger("00", config, 0.0), 0.0, validating
         self.parts, self.heard = self.ledger.parts, defaultdict(list)
         self.ids = itertools.count(1 << 40, 2)
+        self.has_slow_workers = False
+        """If so, it is for the test to say when each attaches."""
         self.wait(0)
         self.node, self.driver = self.parts.nodes.head.number, self.join()
 
@@ -55,7 +57,7 @@ class Script:
         handle, store = self.ledger.handle, wire.Descriptor(1, 0, 0)
         if isinstance(message, wire.LaunchNode):
             handle(message.node, [wire.Attach(message.node, 1, store)], self.now)
-        elif isinstance(message, wire.Spawn):
+        elif isinstance(message, wire.Spawn) and not self.has_slow_workers:
             handle(message.worker, [wire.Attach(message.worker, 12, None)], self.now)
         elif isinstance(message, wire.TakeBack):
             worker = self.parts.workers.all[message.worker]

@@ -256,3 +256,20 @@ def test_an_event_costs_the_same_however_many_priorities_wait():
         return calls_made_by(lambda: script.finish(script.running()[0].id))
 
     assert cost(1000) <= cost(10)
+
+
+@pytest.mark.parametrize("pause_s", [0, 100], ids=["at once", "after spares are let go"])
+def test_a_worker_that_starts_late_does_not_displace_one_that_has_worked(pause_s):
+    script = Script(CPU=1, camera=1)
+    plain, filming = script.define(), script.define(needs(camera=1))
+    first = script.submit(plain)
+    warm = script.parts.tasks.unfinished[first].worker
+    script.has_slow_workers = True
+    second = script.submit(filming)
+    [(_, late)] = script.take(wire.Spawn)
+    script.finish(first)
+    script.finish(second)
+    script.wait(0.1)
+    script.say(late.worker, wire.Attach(late.worker, 12, None))
+    script.wait(pause_s)
+    assert script.parts.tasks.unfinished[script.submit(plain)].worker is warm

@@ -445,7 +445,8 @@ class WorkerPool(Record):
     """How many of its workers have yet to attach."""
     failed_starts: int = 0
     """How many in a row have died before they attached."""
-    idle: dict[int, Worker] = {}
+    idle: OrderedDict[int, Worker] = field(default_factory=OrderedDict)
+    """The next to work is the last. Those that have never worked, and so are cold, come first."""
     unassigned: OrderedDict[Lease, None] = field(default_factory=OrderedDict)
 
 
@@ -516,6 +517,11 @@ class Worker(JobClient, kw_only=True):
     """For how long, since it last finished one, it has had tasks and started none."""
     stuck: wire.Stuck | None = None
     """The `get` that has held it up for a while."""
+
+    @property
+    def is_unused(self) -> bool:
+        """It has never been given a task."""
+        return self.next_ticket == 1
 
 
 # Work

@@ -77,6 +77,8 @@ class WorkerPools:
         else:
             worker.state, worker.idle_since = _IDLE, self._clock.now
             pool.idle[worker.number] = worker
+            if worker.is_unused:
+                pool.idle.move_to_end(worker.number, last=False)
             if pool.size > node.cpus or len(node.worker_pools) > 1 or pool.kind.for_actor:
                 self._clock.after(_SPARE_ACTOR_LIFE_S, self._shrink)
         return None
@@ -156,7 +158,7 @@ class WorkerPools:
         """Keep as many idle task workers on a node as it has CPUs; let older ones go."""
         for node in self._nodes.schedulable:
             idle = [worker for pool in node.worker_pools.values() for worker in pool.idle.values()]
-            idle.sort(key=lambda worker: (worker.worker_pool.kind.for_actor, -worker.idle_since))
+            idle.sort(key=lambda w: (w.worker_pool.kind.for_actor, w.is_unused, -w.idle_since))
             for rank, worker in enumerate(idle):
                 if rank < node.cpus and not worker.worker_pool.kind.for_actor:
                     continue

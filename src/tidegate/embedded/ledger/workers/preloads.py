@@ -32,7 +32,7 @@ class Preloads:
         if len(preload.modules) > count and not isinstance(client, Worker):
             # Each worker that was started on a guess would import them for itself.
             for worker in list(self._workers.all.values()):
-                if worker.scope is client.scope and worker.next_ticket == 1 and not worker.lease:
+                if worker.scope is client.scope and worker.is_unused and not worker.lease:
                     self._workers.retire(worker)
 
     def on_not_preloaded(self, _: Node, news: wire.NotPreloaded) -> None:
