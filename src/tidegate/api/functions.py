@@ -40,10 +40,9 @@ an actor. It may raise."""
 def cached_variant(
     cache: dict[object, Variant], options: dict[str, Any], make: Callable[[], Variant]
 ) -> Variant:
-    """Reuse what `.options()` gave before, if the values are plain and so cannot have changed."""
-    if all(value is None or type(value) in (int, float, str, bool) for value in options.values()):
-        return cached(cache, repr(options), make, _MAX_VARIANTS)
-    return make()
+    """Reuse what `.options()` gave before for the same values."""
+    key = opts.key_of(options)
+    return make() if key is None else cached(cache, key, make, _MAX_VARIANTS)
 
 
 def note_arguments(code: Code, args: tuple[Any, ...]) -> None:

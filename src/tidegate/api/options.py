@@ -124,6 +124,12 @@ def check_names(options: Options, known: tuple[str, ...], what: str) -> None:
             raise ValueError(f"{name!r} is not an option of {what}. {belongs}{advice}")
 
 
+def key_of(options: Options) -> str | None:
+    """Return what is equal for equal options, if their values are plain and so cannot change."""
+    are_plain = all(v is None or type(v) in (bool, int, float, str) for v in options.values())
+    return repr(options) if are_plain else None
+
+
 def task_spec(name: str, is_generator: bool, options: Options) -> tuple[TaskSpec, RetryOn]:
     needs = _needs(options, default_cpus=1)
     # As in Ray, a process that has used a GPU exits, since little else gives its memory back.

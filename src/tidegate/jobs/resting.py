@@ -20,9 +20,9 @@ _resting: dict[object, tuple[Runner, float]] = {}
 
 def key_for(engine: Engine, options: opts.Options, *others: object) -> object:
     """Return what is equal for maps that can share a runner, or None."""
-    are_plain = all(type(value) in (bool, int, float, str) for value in options.values())
-    is_shareable = are_plain and "cache" not in options and engine.is_driver
-    return (engine, repr(options), *others) if is_shareable and engine.name == "embedded" else None
+    key = opts.key_of(options)
+    is_shareable = key is not None and "cache" not in options and engine.is_driver
+    return (engine, key, *others) if is_shareable and engine.name == "embedded" else None
 
 
 def has(key: object) -> bool:
