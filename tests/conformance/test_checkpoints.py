@@ -160,6 +160,22 @@ def test_handles_in_a_state_work_after_a_restart(tmp_path):
     assert tg.get([each.read.remote() for each in handles]) == [["a"], ["b"]]
 
 
+def test_an_actor_ends_once_no_saved_state_has_its_handle(tmp_path):
+    def replace(tally, make):
+        tally.seen = [make()]
+
+    def in_its_state(tally):
+        return tg.get(tally.seen[-1].read.remote())
+
+    tally = start(tmp_path)
+    tg.get(tally.add.remote(tg.remote(Tally).options(name="held").remote("a")))
+    with pytest.raises(TypeError, match="undone"):
+        tg.get(tally.__ray_call__.remote(replace, lambda: threading.Lock()))
+    assert tg.get(tally.__ray_call__.remote(in_its_state)) == ["a"]
+    tg.get(tally.__ray_call__.remote(replace, list))
+    eventually(lambda: "held" not in tg.util.list_named_actors())
+
+
 class Overlapping:
     def __init__(self):
         self.begun, self.ended = [], []

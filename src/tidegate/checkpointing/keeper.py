@@ -126,7 +126,7 @@ class Keeper:
         )
 
     def start(self) -> None:
-        self._log.save([(_START, b"")], self.values.pack_state(self.instance))
+        self._write([(_START, b"")])
         if self._plan.every_s or self._log.lock.turn is not None:
             threading.Thread(target=self._tick, name="tidegate-checkpoint", daemon=True).start()
 
@@ -246,7 +246,7 @@ class Keeper:
     def _save(self) -> Exception | None:
         """Return the error for the calls that wait for this. Those then do not count."""
         try:
-            self._log.save(self._replies, self.values.pack_state(self.instance))
+            self._write(self._replies)
         except (OSError, TypeError, MemoryError) as error:
             return self._undo(error)
         else:
@@ -255,6 +255,10 @@ class Keeper:
             return None
         finally:
             self._saved_at = time.monotonic()
+
+    def _write(self, replies: Replies) -> None:
+        self._log.save(replies, self.values.pack_state(self.instance))
+        self.values.note_saved()
 
     def _undo(self, error: Exception) -> Exception | None:
         text = f"could not be saved in {self._plan.folder}"

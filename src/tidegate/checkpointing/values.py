@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -49,6 +50,14 @@ class _Gone:
         )
 
 
+class _UnpinningPickler(pickler.Pickler):
+    """Or an actor would live on for good, if its handle had once been in a state."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduce = getattr(type(obj), "reduce_unpinned", super().reducer_override)
+        return reduce(obj)
+
+
 class Values(attachments.NamingPacker):
     def __init__(self, plan: Plan, name: str, args: Any, kwargs: Any) -> None:
         super().__init__(pickler.Pickler, {cls: name for name, cls in plan.classes.items()})
@@ -58,19 +67,27 @@ class Values(attachments.NamingPacker):
         attached = getattr(self._for_replies.pack((args, sorted(kwargs.items()))), "attached", ())
         self._given = [each for each in attached if isinstance(each, ObjectRef | ActorReference)]
         """Each run gives the constructor its references anew, so their places stand for them."""
-        self._texts: dict[Any, str] = {
+        self._given_texts = {
             each: f"{_GIVEN}{at}" for at, each in reversed(list(enumerate(self._given)))
         }
+        self._texts: dict[Any, str] = {}
+        """Of the other handles in the state that was packed last."""
+        self._saved_texts: dict[Any, str] = {}
+        """Those of the last save keep their actors alive, since a call may be undone."""
 
     def attachment_for(self, obj: Any) -> Any:
         found = super().attachment_for(obj)
         if found is not obj:
             return found
-        if obj not in self._texts:
-            if isinstance(obj, ObjectRef):
-                raise TypeError("a reference does not outlive its program: keep its value")
-            self._texts[obj] = f"{_HANDLE}{pickler.dumps(obj).hex()} {self._plan.run}"
-        return self._texts[obj]
+        if obj in self._given_texts:
+            return self._given_texts[obj]
+        if isinstance(obj, ObjectRef):
+            raise TypeError("a reference does not outlive its program: keep its value")
+        return self._texts.setdefault(obj, self._saved_texts.get(obj) or self._text_of(obj))
+
+    def _text_of(self, handle: ActorReference) -> str:
+        _UnpinningPickler(file := io.BytesIO()).dump(handle)
+        return f"{_HANDLE}{file.getvalue().hex()} {self._plan.run}"
 
     def _resolve(self, text: str) -> Any:
         if text.startswith(_GIVEN):
@@ -88,6 +105,7 @@ class Values(attachments.NamingPacker):
             for name in self._generators
             if name in sys.modules
         }
+        self._texts = {}
         try:
             return attachments.flatten(self.pack((instance, states)))
         except MemoryError:
@@ -95,6 +113,9 @@ class Values(attachments.NamingPacker):
         except Exception as error:
             what = f"the state of {self._name}"
             raise value_error(what, "self", instance, error, self.pack) from None
+
+    def note_saved(self) -> None:
+        self._saved_texts = self._texts
 
     def load_state(self, flat: bytes) -> Any:
         instance, states = attachments.unpack(attachments.unflatten(flat), self._resolve)

@@ -71,7 +71,11 @@ class Code:
 
 
 class ActorClient(Protocol):
-    """The engine's half of an actor handle. It can be pickled, and keeps the actor alive."""
+    """The engine's half of an actor handle. It can be pickled, and keeps the actor alive.
+
+    A pickle made by hand pins the actor for good, unless the pickler prefers the `reduce_unpinned`
+    that this or one of its parts may have.
+    """
 
     @property
     def actor_id(self) -> str: ...

@@ -106,8 +106,12 @@ class Ref(ObjectRef[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickled by hand, so we cannot follow it: keep the object as long as this process lives.
-        self.table.pass_nested([self])
+        reduced = self.reduce_unpinned()
         self.table.kept_for_good.add(self)
+        return reduced
+
+    def reduce_unpinned(self) -> tuple[Any, ...]:
+        self.table.pass_nested([self])
         return restore, (self.table.cluster, self.key, self.table.way_in, self.known_task())
 
     def known_task(self) -> int:

@@ -19,6 +19,7 @@ from tidegate.on_ray.session import Session
 from tidegate.on_ray.streams import RayStream
 from tidegate.on_ray.worker import actors
 from tidegate.serialization.unsendable import UnsendableArguments
+from tidegate.usercode.functions import Loads
 
 
 def call(session: Session, remote: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -110,3 +111,7 @@ class RayActorClient:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_by_hand, (ray.cloudpickle.dumps(self),)  # As for a reference.
+
+    def reduce_unpinned(self) -> tuple[Any, ...]:
+        inner = Loads(pickle.loads, pickle.dumps(self.inner))  # Only Ray's own pickler pins.
+        return RayActorClient(self.session, inner).__reduce__()
