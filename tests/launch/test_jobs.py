@@ -184,6 +184,8 @@ def test_the_first_format_is_read_and_a_later_or_damaged_one_is_named(folder):
         (["submit", "missing.py"], "There is no script"),
         (["submit", "--sbatch=-N2 --array=1-9", "-c", ""], "cannot have --array"),
         (["submit", "--hosts=a", "--priority=1", "-c", ""], "on this machine"),
+        (["submit", "--hosts=a", "--python=/caf\udce9", "-c", ""], "--python has bytes"),
+        (["submit", "--sbatch=-D/caf\udce9", "-c", ""], "--sbatch has bytes"),
         (["wait", "nothing"], "There is no job 'nothing'"),
     ],
 )

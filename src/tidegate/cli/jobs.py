@@ -53,6 +53,9 @@ def submit(
         raise click.UsageError("Give either --hosts or --sbatch.")
     if python is not None and is_local:
         raise click.UsageError("--python is for other hosts. Give --hosts or --sbatch too.")
+    for option, text in ("--python", python), ("--sbatch", sbatch):
+        if text is not None and text.encode(errors="replace").decode() != text:
+            raise click.UsageError(f"{option} has bytes that are not UTF-8. Rename what it names.")
     if priority is not None and not is_local:
         raise click.UsageError(
             "--priority orders the jobs on this machine. For Slurm, put --nice in --sbatch."
