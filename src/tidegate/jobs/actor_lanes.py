@@ -32,7 +32,12 @@ _PoolProcess: Any = remote(num_cpus=0)(processes.PoolProcess)
 _InstanceProcess: Any = remote(num_cpus=0)(processes.InstanceProcess)
 
 
-def for_actors(options: opts.Options) -> dict[str, Any]:
+def for_actors(engine: Engine, options: opts.Options) -> dict[str, Any]:
+    if options.get("priority") and engine.name == "ray":
+        raise ValueError(
+            "This work runs in actors, which Ray starts in its own order, so it cannot have a "
+            "priority. Leave that out, or reserve room with a placement group."
+        )
     return {name: value for name, value in options.items() if name in POOL_OPTIONS}
 
 
@@ -183,7 +188,8 @@ class InstanceLanes(_OwnProcesses):
         spec, retry_on = opts.task_spec(name, False, options)
         super().__init__(engine, spec.max_calls)
         self.max_retries, self.retry_on = spec.max_retries, retry_on
-        self._arguments, own = (name, spec.timeout_s), for_actors({**options, "num_cpus": 0})
+        self._arguments = name, spec.timeout_s
+        own = for_actors(engine, {**options, "num_cpus": 0})
         if (threads := int(options.get("num_cpus", 1))) > 1 and "OMP_NUM_THREADS" not in os.environ:
             env = dict(options.get("runtime_env", {}))
             env["env_vars"] = {"OMP_NUM_THREADS": str(threads)} | env.get("env_vars", {})

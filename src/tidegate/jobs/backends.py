@@ -54,6 +54,8 @@ class Lanes:
     """Each reply should have its worker's peak."""
     tick_s: float | None = None
     """`flush` is called at least so often."""
+    closes_instances = False
+    """A map that is read to its end must then `await_closing`."""
 
     def __init__(self) -> None:
         self.post: Callable[[Callable[[], object]], object]
@@ -94,6 +96,9 @@ class Lanes:
 
     def close(self, at_once: bool) -> None:
         raise NotImplementedError
+
+    def await_closing(self) -> None:
+        """After `close`, on the reader's thread: wait for each `aclose`, and raise its error."""
 
     def _after(
         self, ref: ObjectRef[Any], step: Callable[[Any, BaseException | None], object]

@@ -59,7 +59,8 @@ class LoopLanes(Lanes):
         spec, self.retry_on = opts.task_spec("run", False, options)
         self.max_retries, self._timeout_s = spec.max_retries, spec.timeout_s
         self._engine, self.width, self._name = engine, width, options.get("name")
-        self._class = _LoopProcess.options(**for_actors(options), max_concurrency=2 * width + 3)
+        own = for_actors(engine, options)
+        self._class = _LoopProcess.options(**own, max_concurrency=2 * width + 3)
         needs = self._class._spec.needs
         self._share, self.tick_s = Share(engine, needs), LOOK_EVERY_S if needs.demand else None
         fitting = max(1, capacity(engine, needs.demand)[0])
@@ -67,6 +68,7 @@ class LoopLanes(Lanes):
         self._processes: list[_Process] = []
         self._open, self._most = 0, width
         self._suspects: set[int] = set()
+        self._closing: list[ObjectRef[None]] = []
 
     def _with_room(self) -> _Process | None:
         """Until it has loaded the function it gets one call, or many would start in a burst."""
@@ -98,7 +100,7 @@ class LoopLanes(Lanes):
             self._share.note_giving_way(process.open.values())
             self._processes.remove(process)
             process.has_given_way = True
-            _end(process, at_once=bool(process.open))
+            self._end(process, at_once=bool(process.open))
 
     def flush(self) -> None:
         for process in self._processes[:]:
@@ -139,6 +141,7 @@ class LoopLanes(Lanes):
 
     def _take(self, process: _Process, ended: Any, error: BaseException | None) -> None:
         process.is_asked = False
+        process.is_ready |= bool(ended)  # These can overtake the word that it is.
         self._fail(process, list(process.open) if error else [], None, error)
         for serial, *parts in ended or ():
             if serial in process.open:
@@ -196,13 +199,21 @@ class LoopLanes(Lanes):
     def close(self, at_once: bool) -> None:
         processes, self._processes = self._processes, []
         for process in processes:
-            _end(process, at_once=False)
+            self._end(process, at_once=False)
 
+    def _end(self, process: _Process, at_once: bool) -> None:
+        actor, process.actor = process.actor, None  # A traceback may keep the process for long.
+        with contextlib.suppress(RayError):
+            if process.is_ready and not at_once:  # It ends after this, as its last handle goes.
+                closed = actor.close.options(name="aclose").remote()
+                self._closing += [closed] * self.closes_instances
+            else:
+                kill(actor)
 
-def _end(process: _Process, at_once: bool) -> None:
-    actor, process.actor = process.actor, None  # A traceback may keep the process for long.
-    with contextlib.suppress(RayError):
-        if process.is_ready and not at_once:  # It ends after this, as its last handle goes.
-            actor.close.remote()
-        else:
-            kill(actor)
+    def await_closing(self) -> None:
+        if closing := self._closing:
+            self._engine.wait(closing, len(closing), None, False)  # For all, though one may fail.
+            try:
+                self._engine.get(closing, None)
+            except RayActorError as error:
+                raise as_a_tasks(error, "aclose") from None

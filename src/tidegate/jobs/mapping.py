@@ -221,7 +221,9 @@ def _lanes(
     if is_async:
         from tidegate.jobs.loop_lanes import DEFAULT_CONCURRENCY, LoopLanes
 
-        return LoopLanes(now, options, max_concurrency or DEFAULT_CONCURRENCY, max_workers)
+        lanes = LoopLanes(now, options, max_concurrency or DEFAULT_CONCURRENCY, max_workers)
+        lanes.closes_instances = hasattr(_called(work), "aclose")
+        return lanes
     stage = submitting.name_of(work) if _is_built(work) else None
     if stage and (options.get("num_gpus") or options.get("memory")) and now.name != "inline":
         from tidegate.jobs.actor_lanes import InstanceLanes
@@ -230,8 +232,12 @@ def _lanes(
     return backends.TaskLanes(now, options, max_workers, stage=stage, queues=not rate_limit)
 
 
+def _called(work: Any) -> Any:
+    return work.func if isinstance(work, functools.partial) else work
+
+
 def _is_async(work: Any) -> bool:
-    called = work.func if isinstance(work, functools.partial) else work
+    called = _called(work)
     kind = called if isinstance(called, type) else type(called)
     return inspect.iscoroutinefunction(called) or inspect.iscoroutinefunction(kind.__call__)
 
@@ -271,5 +277,5 @@ def _seeded(inputs: Iterable[Any], seed: int) -> Iterable[Any]:
 
 def _is_built(work: Any) -> bool:
     """A class whose instances cannot be called, such as `int`, is a function like any other."""
-    cls = work.func if isinstance(work, functools.partial) else work
+    cls = _called(work)
     return isinstance(cls, type) and any("__call__" in vars(base) for base in cls.__mro__)

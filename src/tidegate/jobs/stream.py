@@ -103,6 +103,9 @@ class Stream:
                 self._report.end(caching.reasons.commonest_change() if caching else None)
             if caching is not None:
                 caching.reasons.close()
+        if runner.lanes.closes_instances:
+            runner.wait(runner.ended)
+            runner.lanes.await_closing()
 
     def _advance(self, runner: Runner) -> None:
         """Read inputs while there is room. With nothing to hand out or to read, wait."""

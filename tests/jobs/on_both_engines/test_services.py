@@ -46,12 +46,38 @@ def test_async_calls_overlap_in_one_process_up_to_their_bound(tmp_path):
             return -item, at_once, os.getpid()
 
         async def aclose(self):
+            await asyncio.sleep(0.1)
             (tmp_path / "closed").touch()
 
     results, counts, pids = zip(*tg.imap(Service, range(100), max_concurrency=20), strict=True)
     assert list(results) == [-item for item in range(100)]
     assert (max(counts), len(set(pids))) == (20, 1)
-    eventually((tmp_path / "closed").exists)
+    assert (tmp_path / "closed").exists()
+
+
+def test_the_error_of_aclose_comes_after_the_last_result():
+    class Unflushed:
+        async def __call__(self, item):
+            return item
+
+        async def aclose(self):
+            raise OSError("The disk is full.")
+
+    results = tg.imap(Unflushed, ["only"])
+    assert next(results) == "only"
+    with pytest.raises(OSError, match="The disk is full"):
+        next(results)
+
+
+def test_priority_for_async_work_is_honoured_or_refused_at_once(engine):
+    async def same(item):
+        return item
+
+    if engine == "ray":
+        with pytest.raises(ValueError, match="cannot have a priority"):
+            tg.imap(same, [1], priority=5, return_exceptions=True)
+    else:
+        assert list(tg.imap(same, [1], priority=5)) == [1]
 
 
 def test_an_async_error_or_timeout_is_its_items_alone():
