@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import decimal
 import logging
 import multiprocessing
 import os
+import random
 import sqlite3
 import threading
 import traceback
 import warnings
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import tidegate as tg
@@ -134,11 +137,83 @@ def test_an_actor_keeps_to_one_thread_and_restarts_afresh(inline):
         tg.get(table.add.remote())
 
 
-def test_a_kept_result_is_found_again(inline, tmp_path, flag):
-    ran = flag()
-    noted = tg.remote(cache=tmp_path / "cache")(lambda x: (ran.set(), x)[1])
-    assert [tg.get(noted.remote(x)) for x in (1, 1, 2)] == [1, 1, 2]
-    assert len(ran.lines()) == 2
+@pytest.mark.parametrize("is_a_map", [False, True])
+def test_a_mock_and_a_cache_do_not_reach_each_other(tmp_path, is_a_map):
+    def host(_):
+        return os.uname().nodename
+
+    def ask(engine, item):
+        with tg.init(engine=engine, num_cpus=1):
+            if is_a_map:
+                return list(tg.imap(host, [item], cache=tmp_path))[0]  # noqa: RUF015
+            return tg.get(tg.remote(cache=tmp_path)(host).remote(item))
+
+    real = ask("embedded", "kept")
+    with mock.patch("os.uname") as uname, pytest.warns(TidegateWarning, match="cache has no"):
+        uname.return_value.nodename = "fake"
+        assert [ask("inline", "kept"), ask("inline", "new")] == ["fake", "fake"]
+    assert ask("embedded", "new") == real
+
+
+def arithmetic(divisor):
+    return str(decimal.Decimal(1) / divisor), np.geterr()["divide"], str(np.array([1 / divisor]))
+
+
+async def async_arithmetic(divisor):
+    return arithmetic(divisor)
+
+
+class Arithmetic:
+    def of(self, divisor):
+        return arithmetic(divisor)
+
+
+def test_calls_have_the_settings_of_their_callers_thread(inline):
+    def each_way():
+        actors = [tg.remote(Arithmetic).options(max_concurrency=n).remote() for n in (1, 2)]
+        refs = [tg.remote(arithmetic).remote(3), *(actor.of.remote(3) for actor in actors)]
+        return {*tg.get(refs), *tg.imap(arithmetic, [3]), *tg.imap(async_arithmetic, [3])}
+
+    with decimal.localcontext(prec=3), np.errstate(divide="raise"), np.printoptions(precision=2):
+        assert each_way() == {arithmetic(3)} == {("0.333", "raise", "[0.33]")}
+    assert each_way() == {arithmetic(3)}
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_map_builds_its_class_once_for_each_worker(inline, workers):
+    class Counting:
+        count = 0
+
+        def __call__(self, _):
+            threading.Event().wait(0.003)  # So that there are many batches.
+            self.count += 1
+            return self.count
+
+    assert 1 <= list(tg.imap(Counting, range(150), max_workers=workers)).count(1) <= workers
+
+
+def test_async_work_that_holds_every_cpu_gives_way_to_the_next_stage(inline):
+    async def fetch(item):
+        return item
+
+    assert list(tg.imap(abs, tg.imap(fetch, range(300), num_cpus=2))) == list(range(300))
+
+
+def test_a_restored_actor_leaves_the_drivers_generator_alone(inline, tmp_path):
+    class Dice:
+        def roll(self):
+            return random.random()
+
+        def ping(self):
+            pass
+
+    dice = tg.remote(checkpoint_dir=tmp_path)(Dice).remote()
+    tg.get(dice.roll.remote())
+    random.random()
+    before = random.getstate()
+    tg.kill(dice, no_restart=False)
+    tg.get(dice.ping.remote())
+    assert random.getstate() == before
 
 
 def test_each_limit_that_is_not_enforced_is_warned_about_once(inline):

@@ -120,7 +120,7 @@ class RemoteFunction(Generic[Returned]):
             spec = spec if retries is None else msgspec.structs.replace(spec, max_retries=retries)
 
         def bind() -> Binding:
-            if self._cache is not None:
+            if self._cache is not None and current.can_cache(now):
                 from tidegate.api import cached_tasks
 
                 return cached_tasks.bind(now, code, spec, retry_on, self._cache)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from tidegate.checkpointing.plan import Plan
+from tidegate.engine import current
 from tidegate.engine.refs import ActorReference, ObjectRef
 from tidegate.exceptions import ObjectLostError, RayError
 from tidegate.serialization import attachments, errors, pickler
@@ -119,7 +120,8 @@ class Values(attachments.NamingPacker):
 
     def load_state(self, flat: bytes) -> Any:
         instance, states = attachments.unpack(attachments.unflatten(flat), self._resolve)
-        for name, state in states.items():
+        are_the_drivers = current.is_inline()
+        for name, state in () if are_the_drivers else states.items():
             __import__(name)
             _GENERATORS[name][2](sys.modules[name], state)
         return instance

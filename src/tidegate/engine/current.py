@@ -26,6 +26,13 @@ def is_inline() -> bool:
     return engine is not None and engine.name == "inline"
 
 
+def can_cache(now: Any) -> bool:
+    """An inline call sees its caller's state as it changes, and its mocks, so no key fits it."""
+    if now.name == "inline":
+        now.warn_once(cache=True)
+    return bool(now.name != "inline")
+
+
 def profiled(submit: Submit, spec: TaskSpec | MethodSpec) -> Submit:
     return submit if profiler is None else profiler.submitting(submit, spec, engine)
 

@@ -25,7 +25,7 @@ from tidegate.inline.refs import reduce_by_id
 from tidegate.inline.resources import Lease, Node
 from tidegate.inline.session import new_id, running
 from tidegate.inline.values import Copy, Failure, Shared
-from tidegate.usercode import instances
+from tidegate.usercode import instances, settings
 from tidegate.usercode.function_names import full_name
 
 _EXITED = "it called exit_actor()"
@@ -72,6 +72,7 @@ class Actor:
             f"Actor {spec.class_name}", needs.demand, needs.placement or Placement()
         )
         self.lease.priority = needs.priority or 0
+        self._settings = settings.of_this_thread()
         self._instance: Any = None
         self._arguments: Any = None
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -169,16 +170,16 @@ class Actor:
             return self._launch_on_thread(call)
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
-            self.session.spawn(functools.partial(_run_loop, self._loop))
+            self.session.spawn(functools.partial(_run_loop, self._loop), self._settings)
         asyncio.run_coroutine_threadsafe(self._run_async(call), self._loop)
 
     def _launch_on_thread(self, call: Call) -> None:
         """A plain actor keeps to one thread, as an SQLite connection in it demands."""
         if self._widths != {None: 1} or _group_of(call) is not None:
-            return self.session.spawn(functools.partial(self._run, call))
+            return self.session.spawn(functools.partial(self._run, call), self._settings)
         if _method_of(call) == "__init__":
             self._next = deque[Call]()
-            self.session.spawn(functools.partial(self._serve, self._next))
+            self.session.spawn(functools.partial(self._serve, self._next), self._settings)
         self._next.append(call)
         self.session.lock.notify_all()
 

@@ -34,10 +34,7 @@ from tidegate.inline.values import Copy
 from tidegate.serialization.pickler import Pickler
 from tidegate.usercode.function_names import full_name
 
-_NOTHING_IS_SENT = SimpleNamespace(
-    is_stale=lambda: False, followed=SimpleNamespace(has_shared_memory=True)
-)
-"""Code shares all of its caller's memory. So `cache=` makes its key anew for each call."""
+_NOTHING_IS_SENT = SimpleNamespace(is_stale=lambda: False)
 _REMOVED = "The placement group was removed."
 
 
@@ -77,13 +74,13 @@ class InlineEngine:
         self._named: dict[tuple[str, str], Actor] = {}
         self._detached: list[Client] = []
         self._metrics, self._warned = metrics.Table(), set[str]()
-        self._warn_once(
+        self.warn_once(
             memory=node.memory_bytes,
             object_store_memory=node.object_store_bytes,
             runtime_env=spec.runtime_env.as_dict(),
         )
 
-    def _warn_once(self, **options: object) -> None:
+    def warn_once(self, **options: object) -> None:
         for name in [name for name, value in options.items() if value and name not in self._warned]:
             self._warned.add(name)
             text = (
@@ -168,7 +165,7 @@ class InlineEngine:
 
     def _check_needs(self, needs: specs.Needs) -> None:
         placement = needs.placement or specs.Placement()
-        self._warn_once(
+        self.warn_once(
             max_memory=needs.max_memory_bytes,
             runtime_env=needs.runtime_env.as_dict(),
             label_selector=placement.labels,
@@ -186,7 +183,7 @@ class InlineEngine:
 
     def bind(self, code: Code, spec: specs.TaskSpec, retry_on: specs.RetryOn) -> Submit:
         self._check_needs(spec.needs)
-        self._warn_once(timeout_s=spec.timeout_s)
+        self.warn_once(timeout_s=spec.timeout_s)
         code.export, code.engine = _NOTHING_IS_SENT, self
 
         def submit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -312,7 +309,7 @@ class InlineEngine:
         return None
 
     def request_resources(self, bundles: object, selectors: object) -> None:
-        self._warn_once(request_resources=True)
+        self.warn_once(request_resources=True)
 
     def drain_node(self, node_id: str, deadline_s: float | None) -> None:
         raise ValueError("The inline engine has one node, which cannot be drained.")
@@ -359,6 +356,8 @@ class InlineEngine:
                 total, free = amounts
                 record = records.NodeRecord(self._id, "ALIVE", total, free, self._labels, True)
                 taken.nodes = [replace(record, pid=os.getpid())]
+            if "demand" in sections:
+                taken.demand = node.demand()
             if "groups" in sections:
                 taken.groups = [each.record(self._id, self._id) for each in node.groups.values()]
             if "tasks" in sections:

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 
 from tidegate.debugging import user_tools
-from tidegate.engine.records import GroupRecord
+from tidegate.engine.records import DemandRecord, GroupRecord
 from tidegate.engine.specs import UNIT, Demand, GroupSpec, Placement, to_amounts
 from tidegate.inline.refs import Ref
 from tidegate.inline.session import Session, new_id
@@ -93,6 +93,14 @@ class Node:
                     on_grant()
             if not line and self._waiting.get(key) is line:
                 del self._waiting[key]
+
+    def demand(self) -> list[DemandRecord]:
+        """A lease does not know what it is for, so each counts as a task's."""
+        return [
+            DemandRecord("task", [to_amounts(demand)], count, demand not in self._too_large)
+            for (_, demand, _), line in self._waiting.items()
+            if (count := sum(lease.on_grant is not None for lease in line))
+        ]
 
     def _take(self, lease: Lease) -> bool:
         pools, index = [self.free], lease.placement.bundle_index

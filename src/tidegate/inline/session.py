@@ -15,8 +15,14 @@ from os import urandom  # By name, so that a test's patch of it does not reach o
 from typing import Any
 
 from tidegate.exceptions import ENDED_SESSION, RaySystemError
+from tidegate.usercode import settings
 
 _JOIN_TIMEOUT_S = 1.0
+
+LastStep = Callable[[], object]
+"""It is taken once its thread counts as idle, so that the work which it lets start goes there."""
+Work = Callable[[], LastStep | None]
+Inbox = queue.SimpleQueue[Work | None]
 
 running: contextvars.ContextVar[Any] = contextvars.ContextVar("running", default=None)
 """The `Call` whose code this is."""
@@ -66,7 +72,8 @@ class Session:
         self.has_ended = False
         self.pickled: dict[str, Any] = {}
         """References and handles that were pickled by hand. They live as long as the session."""
-        self._idle: list[queue.SimpleQueue[Callable[[], object] | None]] = []
+        self._idle: dict[bool, list[Inbox]] = {False: [], True: []}
+        """By whether they are for tasks."""
         self._threads: list[threading.Thread] = []
         self._waiters: dict[int, bool] = {}
         """The threads that are in `wait`, and whether each is interrupted."""
@@ -120,33 +127,43 @@ class Session:
                 raise
             self._due.popleft()
 
-    def spawn(self, work: Callable[[], object]) -> None:
-        """Threads are used again, as workers are, so that a map builds its class once in each."""
+    def spawn(self, work: Work, given: dict[str, Any] | None = None, is_task: bool = False) -> None:
+        """Tasks reuse threads of their own, so that a map builds its class once in each.
+
+        `given` has the settings of the thread that `work` is for.
+        """
+
+        def begin() -> LastStep | None:
+            settings.set_for_this_thread(given or {})
+            return work()
+
         with self.lock:
-            if self._idle:
-                return self._idle.pop().put(work)
-            inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-            inbox.put(work)
-            thread = threading.Thread(target=self._serve, args=(inbox,), name="tidegate-inline")
-            thread.daemon = True
+            if idle := self._idle[is_task]:
+                return idle.pop().put(begin)
+            inbox: Inbox = queue.SimpleQueue()
+            inbox.put(begin)
+            thread = threading.Thread(target=self._serve, args=(inbox, idle), daemon=True)
+            thread.name = "tidegate-inline"
             self._threads.append(thread)
             thread.start()
 
-    def _serve(self, inbox: queue.SimpleQueue[Callable[[], object] | None]) -> None:
+    def _serve(self, inbox: Inbox, idle: list[Inbox]) -> None:
         while work := inbox.get():
-            contextvars.Context().run(work)
-            del work
+            last_step = contextvars.Context().run(work)
             with self.lock:
                 if self.has_ended:
                     return
-                self._idle.append(inbox)
+                idle.append(inbox)
+                if last_step is not None:
+                    last_step()
+            del work, last_step
 
     def end(self) -> None:
         """A call that is stuck in C, as in a long sleep, ends when that returns."""
         with self.lock:
             self.has_ended = True
             self.pickled.clear()
-            for inbox in self._idle:
+            for inbox in self._idle[False] + self._idle[True]:
                 inbox.put(None)
             self.lock.notify_all()
         deadline = time.monotonic() + _JOIN_TIMEOUT_S

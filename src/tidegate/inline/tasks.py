@@ -11,14 +11,16 @@ from tidegate.engine.specs import Placement
 from tidegate.exceptions import WorkerCrashedError
 from tidegate.inline.calls import Call
 from tidegate.inline.resources import Node
+from tidegate.inline.session import LastStep
+from tidegate.usercode import settings
 
 
 def submit(node: Node, call: Call, function: Callable[..., Any]) -> None:
-    needs, session = call.needs, node.session
+    needs, session, given = call.needs, node.session, settings.of_this_thread()
 
     def start() -> None:
         node.assign_gpus(lease)
-        session.spawn(functools.partial(_run, call, function))
+        session.spawn(functools.partial(_run, call, function), given, is_task=True)
 
     def enqueue() -> None:
         if not call.has_ended:
@@ -32,7 +34,7 @@ def submit(node: Node, call: Call, function: Callable[..., Any]) -> None:
         call.when_inputs_come(enqueue)
 
 
-def _run(call: Call, function: Callable[..., Any]) -> None:
+def _run(call: Call, function: Callable[..., Any]) -> LastStep | None:
     while not call.has_ended:
         least_pause_s = 0.0
         try:
@@ -40,7 +42,7 @@ def _run(call: Call, function: Callable[..., Any]) -> None:
             with call.interruptible():
                 args, kwargs = call.arguments()
                 outcomes = call.outcomes_of(function(*args, **kwargs))
-            call.end(*outcomes)
+            return functools.partial(call.end, *outcomes)
         except SystemExit:
             if not call.take_retry():
                 text = f"Task {call.spec.name} called sys.exit(), which would end its worker."
@@ -56,3 +58,4 @@ def _run(call: Call, function: Callable[..., Any]) -> None:
             if call.is_cancelled:
                 with call.session.lock:
                     call.cancel(force=True, recursive=False)
+    return None

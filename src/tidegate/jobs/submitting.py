@@ -107,7 +107,7 @@ class Submitter:
         self._last: Work | None = None
         self._indexes = itertools.count()
         self.store: Store | None = None
-        if "cache" in options:
+        if "cache" in options and current.can_cache(engine):
             from tidegate.cache.results import Repeats
             from tidegate.cache.store import store_at
 

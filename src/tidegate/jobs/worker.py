@@ -199,9 +199,10 @@ def _run_of(order: Order) -> Run:
         for name, other in list(_runs.items()):
             if other.writer is None:  # Nothing will tell us of its end.
                 _runs.pop(name, None)
-        run = _runs[key] = Run()
+        run = Run()
     if run.writer is None:
         run.writer = journal.Writer.find(order.journals)
+        _runs[key] = run  # Only now, or another thread would take it for one of those.
         if run.writer is not None:
             watch = functools.partial(_forget_at_the_end, key, run.writer)
             threading.Thread(target=watch, name="tidegate-run", daemon=True).start()

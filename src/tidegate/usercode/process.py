@@ -205,7 +205,8 @@ def apply(encoded: bytes) -> None:
     global _applied, _taken
     if encoded != _applied:
         if current.is_inline():
-            return
+            pickled = pickle.loads(encoded).settings
+            return settings.set_for_this_thread({n: pickle.loads(p) for n, p in pickled.items()})
         start()
         before, _taken, _applied = _taken, pickle.loads(encoded), encoded
         _change(before, _taken, _fixed() | _kept_variables)

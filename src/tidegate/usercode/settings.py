@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import sys
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple, get_args
 
 Filter = tuple[str, str | None, tuple[str, str], Any, int]
@@ -98,6 +100,37 @@ BY_MODULE = {
     "sklearn": Setting(lambda s: s.get_config(), lambda s, value: s.set_config(**value)),
     "torch": Setting(_get_torch, _set_torch),
 }
+
+
+# On the inline engine, where a call shares all but those that each thread has for itself.
+
+
+def _set_numpy_of_thread(numpy: Any, value: Any) -> None:
+    numpy.seterr(**value[0])
+    if numpy.lib.NumpyVersion(numpy.__version__) >= "2.1.0":
+        numpy.set_printoptions(**value[1])
+
+
+_OF_THREADS: dict[str, Callable[[Any, Any], object]] = {
+    "decimal": _set_decimal,
+    "numpy": _set_numpy_of_thread,
+    "sklearn": BY_MODULE["sklearn"].set,
+    "torch": lambda torch, value: torch.set_grad_enabled(value[2]),
+}
+
+
+def of_this_thread() -> dict[str, Any]:
+    found = {}
+    for name in _OF_THREADS:
+        if isinstance(module := sys.modules.get(name), ModuleType):
+            with contextlib.suppress(AttributeError):  # It is half imported, or is the user's.
+                found[name] = BY_MODULE[name].get(module)
+    return found
+
+
+def set_for_this_thread(values: dict[str, Any]) -> None:
+    for name in values.keys() & _OF_THREADS.keys() & sys.modules.keys():
+        _OF_THREADS[name](sys.modules[name], values[name])
 
 
 # What is not as the library has it at first, and so is part of a cache's key.
