@@ -223,7 +223,8 @@ class RayEngine:
             raise translated(error) from None
 
     def tell_of_maps(self, news: MapNews) -> None:
-        maps.publish(news, self._context.read().worker_id)
+        context = self._context.read()
+        maps.publish(news, context.node_id, context.worker_id)
 
     def tell_of_profile(self, news: ProfileRecord) -> None:
         driver_messages.post(driver_messages.Profile(news), news.job_id)

@@ -13,11 +13,12 @@ from tidegate.on_ray.kv import KeyValueStore
 
 _MAX_PROCESSES = 10_000
 
-_counts: dict[str, tuple[str, int, int]] = {}
-"""By our id in this session: our key, and the items that are done and that have failed."""
+_counts: dict[tuple[str, str], tuple[str, int, int]] = {}
+"""By our node and our id, which for a driver is the same on each new Ray: our key, and the items
+that are done and that have failed."""
 
 
-def publish(news: MapNews, worker_id: str) -> None:
+def publish(news: MapNews, node_id: str, worker_id: str) -> None:
     kv, now = KeyValueStore(), f"{time.time_ns():016x}"
     if failures := news.failures[-LAST_LIMIT:]:
         named = [structs.replace(each, task_id=os.urandom(24).hex()) for each in failures]
@@ -27,11 +28,11 @@ def publish(news: MapNews, worker_id: str) -> None:
             if kept >= LAST_LIMIT:
                 kv.delete("failed_items", key)
             kept += int(key.rpartition("-")[2])
-    is_first = worker_id not in _counts
-    key, done, failed = _counts.get(worker_id, (f"{now}-{worker_id[:8]}", 0, 0))
+    is_first = (us := (node_id, worker_id)) not in _counts
+    key, done, failed = _counts.get(us, (f"{now}-{worker_id[:8]}", 0, 0))
     _counts.clear()
-    _counts[worker_id] = key, done + news.done, failed + news.failed
-    kv.put("items", key, msgpack.encode(_counts[worker_id][1:]))
+    _counts[us] = key, done + news.done, failed + news.failed
+    kv.put("items", key, msgpack.encode(_counts[us][1:]))
     for old in kv.keys("items")[:-_MAX_PROCESSES] if is_first else ():
         kv.delete("items", old)
     for record in news.maps[-MAX_MAPS:]:
