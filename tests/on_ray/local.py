@@ -16,7 +16,7 @@ def use_ray(request, **options):
     needs_ray()
     import ray
 
-    if options != _options:
+    if options != _options or request.node.get_closest_marker("new_ray"):
         _running.close()
         request.config.add_cleanup(_running.close)
         scratch = _running.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp"))

@@ -16,6 +16,8 @@ from tidegate.util.executor import Executor
 from tidegate.util.joblib import register_ray
 from tidegate.util.multiprocessing import Pool
 
+pytestmark = pytest.mark.new_ray
+
 
 def rows(name):
     return [each for each in tg.state.snapshot("maps").maps if each.name == name]
