@@ -40,7 +40,7 @@ before_looking: list[Callable[[], object]] = []
 at_end: list[Callable[[str | None], object]] = []
 """Each is called before a shutdown, with the traceback if an exception is the cause."""
 before_shutdown: set[Callable[[], object]] = set()
-"""Each stops a thread that uses the engine."""
+"""Each ends something that uses the engine, and may add another."""
 before_cancel_all: set[Callable[[], object]] = set()
 """Each cancels calls that the engine has not been sent yet."""
 
@@ -269,8 +269,10 @@ def shutdown() -> None:
                     hook(error)
                 if error is not None:
                     announcing.announce_failure(ending, error)
-                for stop in list(before_shutdown):
-                    stop()
+                while stops := list(before_shutdown):
+                    before_shutdown.difference_update(stops)
+                    for stop in stops:
+                        stop()
                 if recording := sys.modules.get("tidegate.debugging.recording"):
                     recording.flush()
                 ending.shutdown()

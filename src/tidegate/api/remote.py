@@ -11,6 +11,7 @@ from tidegate.api.actors import ActorClass
 from tidegate.api.functions import RemoteFunction
 from tidegate.engine.protocol import Code
 from tidegate.engine.refs import ObjectRef, ObjectRefGenerator
+from tidegate.usercode.function_names import name_of
 
 if TYPE_CHECKING:
     from tidegate.api import typed
@@ -45,6 +46,5 @@ def remote(target: Any = None, /, **options: Any) -> Any:
         raise TypeError(
             f"@remote goes on a function or a class, not on {target!r}. Give options by keyword."
         )
-    named = target.func if isinstance(target, functools.partial) else target
-    code = Code(target, getattr(named, "__name__", type(named).__name__))
+    code = Code(target, name_of(target))
     return ActorClass(code, options) if isinstance(target, type) else RemoteFunction(code, options)

@@ -24,7 +24,7 @@ from tidegate.jobs.calls import Batch
 from tidegate.jobs.journal import MAX_CALLS
 from tidegate.jobs.messages import Order, Reply, for_the_engine, managers_authkey
 from tidegate.jobs.shares import LOOK_EVERY_S, Share
-from tidegate.jobs.submitting import name_of
+from tidegate.usercode.function_names import name_of
 
 POOL_OPTIONS = tuple(name for name in opts.ACTOR if name in opts.TASK and name != "name")
 

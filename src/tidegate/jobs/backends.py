@@ -55,7 +55,7 @@ class Lanes:
     tick_s: float | None = None
     """`flush` is called at least so often."""
     closes_instances = False
-    """A map that is read to its end must then `await_closing`."""
+    """The map must then `await_closing` as it ends, or else the session's end does."""
 
     def __init__(self) -> None:
         self.post: Callable[[Callable[[], object]], object]

@@ -11,8 +11,10 @@ import copy
 import functools
 import itertools
 import time
+import traceback
 from typing import Any
 
+from tidegate.api import lifecycle
 from tidegate.api import options as opts
 from tidegate.api.actors import kill
 from tidegate.api.remote import remote
@@ -206,14 +208,24 @@ class LoopLanes(Lanes):
         with contextlib.suppress(RayError):
             if process.is_ready and not at_once:  # It ends after this, as its last handle goes.
                 closed = actor.close.options(name="aclose").remote()
-                self._closing += [closed] * self.closes_instances
+                if self.closes_instances:
+                    self._closing.append(closed)
+                    lifecycle.before_shutdown.add(self._await_at_shutdown)
             else:
                 kill(actor)
 
     def await_closing(self) -> None:
-        if closing := self._closing:
+        lifecycle.before_shutdown.discard(self._await_at_shutdown)
+        closing, self._closing = self._closing, []
+        if closing:
             self._engine.wait(closing, len(closing), None, False)  # For all, though one may fail.
             try:
                 self._engine.get(closing, None)
             except RayActorError as error:
                 raise as_a_tasks(error, "aclose") from None
+
+    def _await_at_shutdown(self) -> None:
+        try:
+            self.await_closing()
+        except Exception:
+            traceback.print_exc()

@@ -32,6 +32,8 @@ class LoopProcess:
         self._ended: list[tuple[Any, ...]] = []
         self._began: dict[int, float] = {}
         """For the calls that are running, the oldest first."""
+        self._running: set[Any] = set()
+        """The tasks that are in `run`."""
         self._is_armed = False
         self._timed_from = 0.0
         """When the call began for which the timer is set."""
@@ -55,12 +57,17 @@ class LoopProcess:
             return
         finally:
             self._has_loaded.set()
-        call = functools.partial(self._call, order, arguments, asyncio.current_task())
+        task = asyncio.current_task()
+        call = functools.partial(self._call, order, arguments, task)
         calls = asyncio.gather(*map(call, serials, order.inputs))
         if is_first and self._watched is not None:  # The constructor's tasks start before these.
             self._watched.enter(_NO_CALL, None)
             asyncio.get_running_loop().call_soon(self._watched.leave, _NO_CALL)
-        await calls
+        self._running.add(task)
+        try:
+            await calls
+        finally:
+            self._running.discard(task)
 
     async def ended(self) -> list[tuple[Any, ...]]:
         """Wait for a call to end. Return the serial and the reply's parts of each that has."""
@@ -75,6 +82,10 @@ class LoopProcess:
 
     async def close(self) -> None:
         self._has_ended.set()
+        if running := list(self._running):  # The session ends under a map that is still open.
+            for calls in running:
+                calls.cancel()
+            await asyncio.wait(running, timeout=GRACE_S)
         if hasattr(self._run.function, "aclose"):
             await self._run.function.aclose()
 

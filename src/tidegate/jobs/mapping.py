@@ -13,6 +13,7 @@ from tidegate.api.functions import RemoteFunction
 from tidegate.api.lifecycle import engine
 from tidegate.engine import current
 from tidegate.engine.refs import ObjectRef
+from tidegate.usercode.function_names import name_of, without_partials
 
 if TYPE_CHECKING:
     from tidegate.engine.protocol import Engine
@@ -216,15 +217,15 @@ def _lanes(
     is_async: bool,
     rate_limit: str | None,
 ) -> Lanes:
-    from tidegate.jobs import backends, submitting
+    from tidegate.jobs import backends
 
     if is_async:
         from tidegate.jobs.loop_lanes import DEFAULT_CONCURRENCY, LoopLanes
 
         lanes = LoopLanes(now, options, max_concurrency or DEFAULT_CONCURRENCY, max_workers)
-        lanes.closes_instances = hasattr(_called(work), "aclose")
+        lanes.closes_instances = hasattr(without_partials(work), "aclose")
         return lanes
-    stage = submitting.name_of(work) if _is_built(work) else None
+    stage = name_of(work) if _is_built(work) else None
     if stage and (options.get("num_gpus") or options.get("memory")) and now.name != "inline":
         from tidegate.jobs.actor_lanes import InstanceLanes
 
@@ -232,12 +233,8 @@ def _lanes(
     return backends.TaskLanes(now, options, max_workers, stage=stage, queues=not rate_limit)
 
 
-def _called(work: Any) -> Any:
-    return work.func if isinstance(work, functools.partial) else work
-
-
 def _is_async(work: Any) -> bool:
-    called = _called(work)
+    called = without_partials(work)
     kind = called if isinstance(called, type) else type(called)
     return inspect.iscoroutinefunction(called) or inspect.iscoroutinefunction(kind.__call__)
 
@@ -277,5 +274,5 @@ def _seeded(inputs: Iterable[Any], seed: int) -> Iterable[Any]:
 
 def _is_built(work: Any) -> bool:
     """A class whose instances cannot be called, such as `int`, is a function like any other."""
-    cls = _called(work)
+    cls = without_partials(work)
     return isinstance(cls, type) and any("__call__" in vars(base) for base in cls.__mro__)

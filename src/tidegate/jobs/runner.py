@@ -273,7 +273,6 @@ class Runner:
             self._deliver(wanted)
 
     def _end(self) -> None:
-        lifecycle.before_shutdown.discard(self._stop)
         lifecycle.before_cancel_all.discard(self._cancel_all)
         self._watch.close(is_cut=self._failure is not None)
         try:
@@ -283,6 +282,7 @@ class Runner:
                 if is_connected:
                     self.lanes.close(at_once=self._is_aborted)
         finally:
+            lifecycle.before_shutdown.discard(self._stop)
             self.may_start = None  # No cycle keeps the function alive.
             self.lanes.detach()
             self.ended.set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import time
 from collections import deque
@@ -9,6 +10,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 from tidegate._sizes import MIB
+from tidegate.engine import current
 from tidegate.exceptions import RaySystemError, TaskCancelledError
 from tidegate.jobs.backends import Lanes
 from tidegate.jobs.calls import Call, Work
@@ -26,6 +28,15 @@ _BATCHES_AHEAD = 3
 _BLOCKING_READ_S = 0.1
 _RESULT_TIMEOUT_S = 0.02
 """After a read that blocked, results get this long to come before we risk another."""
+
+
+def _may_wait(runner: Runner, reader_thread: int) -> bool:
+    """A finalizer can run on the engine's own thread, in a forked child, or under any lock."""
+    if threading.get_ident() != reader_thread or current.engine is not runner.engine:
+        return False
+    before = gc.get_stats()
+    gc.collect(0)  # This does nothing in a finalizer that the collector has called.
+    return gc.get_stats() != before
 
 
 class Stream:
@@ -62,7 +73,7 @@ class Stream:
         tally = self._work.tally
         tally.expect(total)
         runner = runner_for(self._deliver)
-        self._lanes, is_done = runner.lanes, False
+        self._lanes, is_done, began_on = runner.lanes, False, threading.get_ident()
         ready, read_at, caching, reader = self._ready, 0, self._work.caching, self._reader
         try:
             runner.may_start = self._may_start
@@ -103,9 +114,9 @@ class Stream:
                 self._report.end(caching.reasons.commonest_change() if caching else None)
             if caching is not None:
                 caching.reasons.close()
-        if runner.lanes.closes_instances:
-            runner.wait(runner.ended)
-            runner.lanes.await_closing()
+            if runner.lanes.closes_instances and (is_done or _may_wait(runner, began_on)):
+                runner.wait(runner.ended)
+                runner.lanes.await_closing()
 
     def _advance(self, runner: Runner) -> None:
         """Read inputs while there is room. With nothing to hand out or to read, wait."""

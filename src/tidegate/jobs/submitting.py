@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import itertools
 import sys
@@ -24,6 +23,7 @@ from tidegate.jobs.packing import SMALL_INPUT_BYTES, InputPacker
 from tidegate.observe.maps import Tally, Watch
 from tidegate.serialization.unsendable import value_error
 from tidegate.usercode import process
+from tidegate.usercode.function_names import name_of, without_partials
 
 if TYPE_CHECKING:
     from tidegate.cache.keys import Key
@@ -44,13 +44,6 @@ def count_of(inputs: object) -> int | None:
         return len(inputs) if isinstance(inputs, Sized) else None
     except OverflowError:  # A range that is as good as endless.
         return None
-
-
-def name_of(function: Any) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    name = getattr(function, "__name__", None)
-    return name if isinstance(name, str) and name else type(function).__name__
 
 
 def task_options(options: opts.Options, what: str) -> dict[str, Any]:
@@ -85,8 +78,7 @@ def check_function(function: Any, what: str, may_be_async: bool = False) -> None
 
 def _refuse_during_import(function: Any, name: str) -> None:
     """Each worker that got the function would import its module, and start the map again."""
-    while isinstance(function, functools.partial):
-        function = function.func
+    function = without_partials(function)
     module = sys.modules.get(str(getattr(function, "__module__", None)))
     if getattr(getattr(module, "__spec__", None), "_initializing", False):
         raise RuntimeError(

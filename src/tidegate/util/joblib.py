@@ -28,6 +28,7 @@ from tidegate.jobs.counting import count_answer
 from tidegate.jobs.messages import Style, ValueOf
 from tidegate.jobs.runner import Runner
 from tidegate.observe.maps import Tally
+from tidegate.usercode.function_names import name_of
 
 __all__ = ["register_ray"]
 
@@ -126,12 +127,12 @@ class _Session:
     ) -> _Job:
         """The callback submits the next batch, so it is never called from here."""
         if self._tally is None:  # A call is shown under the name of its first function.
-            self._tally = self._submitter.watch.tally(submitting.name_of(batch.items[0][0]))
+            self._tally = self._submitter.watch.tally(name_of(batch.items[0][0]))
             self._tally.expect(total)
         parts = [[item] for item in batch.items] if self._is_per_call else [batch.items]
         job = _Job(len(parts), callback)
         for place, items in enumerate(parts):
-            name = submitting.name_of(items[0][0])
+            name = name_of(items[0][0])
             if name not in self._works:
                 run = functools.partial(_call_each, (batch._backend, batch._n_jobs))
                 self._works[name] = self._submitter.work(run, Style.MANY, name, tally=self._tally)

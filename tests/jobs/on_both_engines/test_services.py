@@ -2,6 +2,7 @@
 
 import asyncio
 import email.utils
+import gc
 import itertools
 import os
 import sys
@@ -16,6 +17,7 @@ import tidegate as tg
 from tests.support import eventually
 from tidegate._backoff import retry_after_s
 from tidegate.exceptions import OutOfMemoryError, TaskTimeoutError, WorkerCrashedError
+from tidegate.limits.finishing import PATIENCE_S
 
 pytestmark = pytest.mark.one_session
 
@@ -67,6 +69,34 @@ def test_the_error_of_aclose_comes_after_the_last_result():
     assert next(results) == "only"
     with pytest.raises(OSError, match="The disk is full"):
         next(results)
+
+
+@pytest.mark.parametrize("ending", ["break", "error", "shutdown", "collector"])
+def test_a_map_that_ends_early_waits_for_aclose(tmp_path, ending):
+    class Buffered:
+        async def __call__(self, item):
+            await asyncio.sleep(600 if item > 1 else 0)
+            return 1 / (1 - item)
+
+        async def aclose(self):
+            await asyncio.sleep(PATIENCE_S + 0.5 if ending == "collector" else 0.3)
+            (tmp_path / "closed").touch()
+
+    if ending == "break":
+        for _ in tg.imap(Buffered, range(5)):
+            break
+    elif ending == "error":
+        with pytest.raises(ZeroDivisionError):
+            list(tg.imap(Buffered, range(5)))
+    else:
+        cycle = [tg.imap(Buffered, range(5))]
+        cycle.append(cycle)
+        next(cycle[0])
+        if ending == "collector":
+            del cycle
+            gc.collect()
+        tg.shutdown()
+    assert (tmp_path / "closed").exists()
 
 
 def test_priority_for_async_work_is_honoured_or_refused_at_once(engine):
