@@ -29,7 +29,7 @@ def next_calls(waiting: deque[Call], room: int, width: int) -> list[Call]:
         size_bytes += call.size_bytes
         if call.work is not work or call.refs != refs or call.is_alone or call.is_dropped:
             break
-        if size_bytes > _MAX_BATCH_BYTES:
+        if size_bytes > _MAX_BATCH_BYTES or call.definitions is not first.definitions:
             break
         if type(call) is Span:  # Among other inputs it is short, and no cause to end a batch.
             if call.count > _MAX_MIXED_IN or len(calls) + call.count > most:
@@ -57,7 +57,7 @@ def _next_of(waiting: deque[Call], span: Span, most: int, width: int) -> list[Ca
 
 
 def _follows(span: Span, call: Call) -> bool:
-    is_next = call.index == span.index + span.count and call.owner is span.owner
+    is_next = call.index == span.index + span.count and call.definitions is span.definitions
     return type(call) is Span and is_next and call.work is span.work
 
 

@@ -11,6 +11,7 @@ from tidegate.engine.refs import ObjectRef
 from tidegate.jobs.journal import MAX_CALLS, Ticket
 from tidegate.jobs.messages import Style
 from tidegate.jobs.packing import Refs, Shipped
+from tidegate.serialization.series import Definitions
 
 if TYPE_CHECKING:
     from tidegate.jobs.caching import Caching
@@ -23,6 +24,8 @@ _LEAST_BATCH_S, _LEAST_BATCH_ON_RAY_S = 0.0003, 0.005
 _GROWTH = 16
 _CHUNKED = (Style.CHUNKS | Style.MANY).value
 _MAX_PACES = 256
+
+_NO_DEFINITIONS = Definitions()
 
 _numbers = itertools.count()
 _paces: dict[bytes, tuple[int, float]] = {}
@@ -77,6 +80,7 @@ class Work:
 class Call:
     __slots__ = (
         "batch",
+        "definitions",
         "error",
         "index",
         "input",
@@ -98,6 +102,8 @@ class Call:
         self.size_bytes = size_bytes
         self.owner: Any = None
         """What the front end keeps with the call."""
+        self.definitions = _NO_DEFINITIONS
+        """Those that its input was pickled with. All calls of a batch have the same."""
         self.key: tuple[bytes, int] | None = None
         self.batch: Batch | None = None
         self.retries = self.result_bytes = 0
@@ -148,7 +154,8 @@ class Span(Call):
         """Return the first so many, and keep the rest."""
         size_bytes = self.size_bytes * count // len(self.input)
         first = Span(self.work, self.index, self.input[:count], (), size_bytes)
-        first.owner, first.is_dropped = self.owner, self.is_dropped
+        first.owner, first.definitions = self.owner, self.definitions
+        first.is_dropped = self.is_dropped
         self.input = self.input[count:]
         self.index, self.size_bytes = self.index + count, self.size_bytes - size_bytes
         return first
@@ -161,6 +168,7 @@ class Span(Call):
         calls[0].size_bytes += odd_bytes
         for call in calls:
             call.owner, call.is_dropped, call.batch = self.owner, self.is_dropped, self.batch
+            call.definitions = self.definitions
         return calls
 
 

@@ -62,7 +62,7 @@ def _described(call: Call) -> tuple[int, str]:
     """Return how many items a call has, and their short form. A chunk's fail together."""
     style = call.work.style
     with contextlib.suppress(Exception):
-        if (given := packing.small_input(call.input)) is not ...:
+        if (given := packing.small_input(call.input, call.definitions)) is not ...:
             items = given if call.work.is_chunked else [given]
             shown = "; ".join(_shown(each, style) for each in items[:_SHOWN_OF_A_CHUNK])
             if len(items) > 1:

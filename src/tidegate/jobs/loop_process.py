@@ -14,6 +14,7 @@ from tidegate.debugging import log_settings
 from tidegate.engine import current
 from tidegate.jobs import worker
 from tidegate.jobs.messages import Order, Reply
+from tidegate.serialization import series
 from tidegate.serialization.attachments import Packed, Parcel
 from tidegate.usercode import process
 
@@ -58,7 +59,8 @@ class LoopProcess:
         finally:
             self._has_loaded.set()
         task = asyncio.current_task()
-        call = functools.partial(self._call, order, arguments, task)
+        load = functools.partial(run.load_input, series.reader(order.definitions, run.load))
+        call = functools.partial(self._call, order, load, arguments, task)
         calls = asyncio.gather(*map(call, serials, order.inputs))
         if is_first and self._watched is not None:  # The constructor's tasks start before these.
             self._watched.enter(_NO_CALL, None)
@@ -97,6 +99,7 @@ class LoopProcess:
             if current.engine is not None and current.engine.name == "ray":
                 _loops.resume_after_exits(asyncio.get_running_loop())
             run.function_for(order)
+            self._results = run.new_series()
             if order.logging is not None and not current.is_inline():
                 log_settings.receive(*order.logging)
             if run.watcher is not None:
@@ -105,14 +108,20 @@ class LoopProcess:
                 self._watched = OverlappingCalls(run.watcher)
 
     async def _call(
-        self, order: Order, arguments: dict[str, Any], parent: Any, serial: int, sent: Any
+        self,
+        order: Order,
+        load: Any,
+        arguments: dict[str, Any],
+        parent: Any,
+        serial: int,
+        sent: Any,
     ) -> None:
         run, watched, read = self._run, self._watched, b""
         run.arguments = arguments
         began = self._began[serial] = time.monotonic()
         limit, pause_s, record = asyncio.timeout(self._timeout_s), 0.0, None
         function, meter = worker.metered(order, run.function)
-        load, record_of = run.load_input, self._record_of
+        record_of = self._record_of
         if meter is not None:
             load = meter.timed("unpickle_arguments_s", load)
             record_of = meter.timed("pickle_results_s", record_of)
@@ -145,8 +154,8 @@ class LoopProcess:
         )
 
     def _record_of(self, result: Any, name: str, read: bytes) -> Packed:
-        plain = self._run.plain.dumps(result) if self._watched is None else None
-        record = plain or self._run.result_record(result, name, read)
+        short = self._results.dumps(result) if self._watched is None else None
+        record = short or self._run.result_record(result, name, read)
         if type(record) is Parcel:  # Other calls run before it is sent, and may change the result.
             record.buffers = list(map(bytes, record.buffers))
         return record

@@ -16,8 +16,8 @@ from tidegate.serialization.attachments import Packed, Parcel
 from tidegate.usercode.states import Sent
 
 ERROR = b"E"
-"""Starts the record of a call that raised. Any other is a flattened parcel, which with a
-cache may follow what the call has read."""
+"""Starts the record of a call that raised. Any other is a pickle or a flattened parcel, which
+with a cache may follow what the call has read."""
 UNPACKED = frozenset({type(None), bool, int, float})
 SHORT_TEXT = 1000
 """An input of these types, or a shorter text, is sent as it is."""
@@ -103,6 +103,8 @@ class Order(NamedTuple):
     work_number: int
     style: int
     inputs: list[Any]
+    definitions: list[Packed]
+    """For the inputs that are bytes, as `series.reader` takes them."""
     ref_ids: list[str]
     pickled_outside: bytes | None
     """With a cache, what a worker needs to note what each call reads."""
@@ -146,7 +148,7 @@ class Reply(NamedTuple):
     """For the first so many inputs; the others were not begun. A number or None stands for
     itself. A result that is large or holds references is a `Parcel`, and ends its batch."""
     are_plain: bool
-    """All records are bare pickles or stand for themselves."""
+    """All records are pickles, bare or labelled, or stand for themselves."""
     duration_s: float
     attempts: int
     peak_bytes: int = 0

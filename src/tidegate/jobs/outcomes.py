@@ -26,6 +26,7 @@ from tidegate.jobs.pacing import Pacing
 from tidegate.serialization import attachments
 from tidegate.serialization.attachments import Packed, Parcel
 from tidegate.serialization.errors import earns_retry
+from tidegate.serialization.series import LABELLED, LabelReader
 
 if TYPE_CHECKING:
     from tidegate.cache.store import Store
@@ -65,9 +66,15 @@ class Outcomes:
         if bytes in kinds:
             size_bytes += sum(map(operator.length_hint, records))
             collects, loads = gc.isenabled(), pickle.loads
+            labelled = LabelReader(packing.load_result).loads
             try:
                 gc.disable()  # It would walk the new objects again and again, and free none.
-                records = [loads(each) if type(each) is bytes else each for each in records]
+                records = [
+                    (loads(each) if each[0] == _PICKLE else labelled(each))
+                    if type(each) is bytes
+                    else each
+                    for each in records
+                ]
             except Exception:
                 self.take_records(span.one_by_one(), records)
                 return
@@ -86,7 +93,7 @@ class Outcomes:
         retry_after_s: float = 0.0,
     ) -> None:
         """A result is in the cache before anybody is given it."""
-        entries, finished = [], self.finished
+        entries, finished, labelled = [], self.finished, LabelReader(packing.load_result)
         for call, record in zip(calls, records, strict=False):
             call.batch, read = None, b"" if type(record) is bytes else reads_of_last
             if type(record) is bytes and record[0] == _READS:
@@ -96,12 +103,9 @@ class Outcomes:
             try:
                 if type(record) in UNPACKED:
                     call.result, call.result_bytes, packed = record, SMALL_RESULT_BYTES, b""
-                elif type(record) is bytes and record[0] == _PICKLE:
-                    call.result, call.result_bytes, packed = (
-                        pickle.loads(record),
-                        len(record),
-                        record,
-                    )
+                elif type(record) is bytes and record[0] in (_PICKLE, LABELLED):
+                    loads = pickle.loads if record[0] == _PICKLE else labelled.loads
+                    call.result, call.result_bytes, packed = loads(record), len(record), record
                 elif type(record) is bytes and record[0] == _ERROR:
                     self._take_error(call, packing.load_error(record), retry_after_s)
                     call.result_bytes = len(record) if call.error else 0

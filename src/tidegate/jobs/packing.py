@@ -6,6 +6,7 @@ classes and functions are sent once a batch, and results name those classes and 
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,7 @@ from tidegate.jobs.messages import (
 from tidegate.serialization import attachments, by_value
 from tidegate.serialization.attachments import Packed, Parcel
 from tidegate.serialization.errors import unpack_error
+from tidegate.serialization.series import Definitions
 from tidegate.serialization.unsendable import value_error
 from tidegate.usercode import arguments
 from tidegate.usercode.sending import Followed
@@ -159,6 +161,10 @@ class InputPacker(attachments.Packer):
             return attachment
         return super().attachment_for(obj)
 
+    def is_fixed(self, definition: Any) -> bool:
+        is_brought = arguments.is_users_code(definition) and self._is_for_a_map
+        return is_brought or super().is_fixed(definition)
+
     def pack_input(self, value: Any) -> tuple[Any, Refs, int]:
         """Return what a batch carries, the references whose values it needs, and its size."""
         kind = type(value)
@@ -166,15 +172,15 @@ class InputPacker(attachments.Packer):
             return value, (), SMALL_INPUT_BYTES
         if kind is str and len(value) < SHORT_TEXT:
             return value, (), SMALL_INPUT_BYTES + len(value)
-        return _sendable(self.engine, value if kind is Parcel else self.pack(value))
+        return _sendable(self.engine, self.pack(value))
 
 
-def small_input(sent: Any) -> Any:
+def small_input(sent: Any, definitions: Definitions) -> Any:
     """Return a copy of an input for a message about it, or `...` if that would take much."""
     if type(sent) is ValueOf:
         return ...
-    if type(sent) not in (bytes, Parcel):
-        return sent
+    if type(sent) is not Parcel:
+        return pickle.loads(sent, buffers=definitions.objects) if type(sent) is bytes else sent
     return attachments.unpack(sent, lambda each: each.root if type(each) is _Brought else each)
 
 

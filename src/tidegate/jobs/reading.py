@@ -1,4 +1,4 @@
-"""Reads a map's inputs into calls. Those of Python's own types share a `Span`."""
+"""Reads a map's inputs into calls. Small ones share a `Span`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tidegate.jobs.messages import SHORT_TEXT, UNPACKED
 from tidegate.jobs.packing import SMALL_INPUT_BYTES
 from tidegate.jobs.runner import Runner
 from tidegate.jobs.submitting import Submitter
-from tidegate.serialization.attachments import PlainPickler
+from tidegate.serialization.series import Series
 
 READ_FOR_S = 0.005
 
@@ -36,7 +36,7 @@ class Reader:
         self._source: Any = inputs if self._is_in_memory else ()
         self._inputs: Iterator[Any] = iter(inputs)
         self._packer = submitter.packer()
-        self._plain = PlainPickler()
+        self._series = Series(self._packer)
         self._unsent: list[Any] = []
         self._lock = threading.Lock()
         self._runner: Runner | None = None
@@ -61,7 +61,7 @@ class Reader:
 
     def _read(self, room: int, on_answer: Callable[[Call], object]) -> None:
         add, now = self._unsent.append, time.monotonic
-        dumps = self._work.tally.timed("pickle_arguments_s", self._plain.dumps)
+        dumps = self._work.tally.timed("pickle_arguments_s", self._series.dumps)
         stop_at, size_bytes, is_shared = now() + READ_FOR_S, 0, self._work.caching is None
         if self._is_in_memory and is_shared:
             self._read_in_bulk(room)
@@ -80,11 +80,11 @@ class Reader:
             kind = type(value)
             if is_shared and (kind in UNPACKED or (kind is str and len(value) < SHORT_TEXT)):
                 add(value)
-            elif type(pickled := dumps(value) if is_shared else None) is bytes:
+            elif is_shared and (pickled := dumps(value)):
                 add(pickled)
                 size_bytes += len(pickled)
             else:
-                size_bytes += self._add_alone(pickled or value, on_answer)
+                size_bytes += self._add_alone(value, on_answer)
             if size_bytes > MIB or now() > stop_at:
                 return
 
@@ -136,7 +136,7 @@ class Reader:
         self._send(span)
 
     def _number(self, call: Call) -> None:
-        call.index, call.owner = self.count, self._owner
+        call.index, call.owner, call.definitions = self.count, self._owner, self._series.definitions
         self.count += call.count
 
     def _send(self, call: Call) -> None:

@@ -372,6 +372,7 @@ class Runner:
             work.number,
             int(work.style),
             calls[0].input if type(calls[0]) is Span else [call.input for call in calls],
+            calls[0].definitions.packed[:],
             [ref.hex() for ref in refs],
             work.caching.pickled_outside if work.caching else None,
             self._measures_memory or self.lanes.learns_memory or meter is not None,

@@ -32,7 +32,7 @@ from tidegate.jobs.messages import (
     is_stateless,
 )
 from tidegate.limits import timeouts
-from tidegate.serialization import attachments
+from tidegate.serialization import attachments, series
 from tidegate.serialization.attachments import Parcel
 from tidegate.serialization.errors import pack_error
 from tidegate.serialization.pickler import Pickler
@@ -69,7 +69,6 @@ class Run:
         self.watcher: Watcher | None = None
         self.seeder: Seeder | None = None
         self._packer: attachments.Packer | None = None
-        self.plain = attachments.PlainPickler()
 
     def load(self, packed: Any) -> Any:
         if type(packed) is Argument:
@@ -79,15 +78,24 @@ class Run:
             self._enter()
         return value
 
-    def load_input(self, sent: Any) -> Any:
+    def load_input(self, loads: series.Loads, sent: Any) -> Any:
+        if type(sent) is bytes:
+            return loads(sent)
         return self.load(sent) if type(sent) in _PACKED else sent
 
-    def result_record(self, result: Any, name: str, read: bytes) -> bytes | Parcel:
+    def _result_packer(self) -> attachments.Packer:
         if self._packer is None:  # What a cache keeps must load on either engine.
             self._packer = attachments.NamingPacker(
                 self.pickler if self.watcher is None else Pickler, self.names
             )
-        record = _result_record(result, name, self._packer)
+        return self._packer
+
+    def new_series(self) -> series.Series:
+        """For results that no cache is to keep."""
+        return series.Series(self._result_packer(), is_labelled=True)
+
+    def result_record(self, result: Any, name: str, read: bytes) -> bytes | Parcel:
+        record = _result_record(result, name, self._result_packer())
         return read + record if type(record) is bytes else record
 
     def error_record(self, error: BaseException, name: str) -> bytes:
@@ -311,7 +319,8 @@ def metered(order: Order, function: Callable[[Any], Any]) -> tuple[Any, Meter | 
 class _Batch:
     def __init__(self, order: Order, run: Run, function: Callable[[Any], Any]) -> None:
         self._order, self._run, (self._function, self.meter) = order, run, metered(order, function)
-        self._loads, self._load, self._dumps = pickle.loads, run.load, run.plain.dumps
+        self._loads, self._load = series.reader(order.definitions, run.load), run.load
+        self._dumps = run.new_series().dumps
         self._result_record = run.result_record
         if (meter := self.meter) is not None:
             self._loads = meter.timed("unpickle_arguments_s", self._loads)
@@ -342,10 +351,8 @@ class _Batch:
                     if words[sealed] == serial or (not index & 7 and now() > stop_at):
                         return
                     continue
-                record = None if is_watched else dumps(result)
-                if type(record) is not bytes:
-                    record = record or self._record_of(result)
-                    self.are_plain &= type(record) is bytes
+                if is_watched or (record := dumps(result)) is None:
+                    record = self._record_of(result)
                 add(result if type(result) in UNPACKED and not is_watched else record)
             except KeyboardInterrupt:  # The batch is cancelled.
                 raise
@@ -363,7 +370,7 @@ class _Batch:
         """If the function raises, that error is the only record."""
         name, run, self.are_plain = self._order.name, self._run, False
         try:
-            returned = self._function([self._load(x) if type(x) in _PACKED else x for x in inputs])
+            returned = self._function([self._input(each) for each in inputs])
         except KeyboardInterrupt:
             raise
         except BaseException as error:
@@ -372,9 +379,14 @@ class _Batch:
             return
         for result in lists.one_each(returned, len(inputs), name):
             try:
-                self.records.append(self._record_of(result))
+                short = None if run.watcher else self._dumps(result)
+                self.records.append(short or self._record_of(result))
             except Exception as error:
                 self.records.append(run.failure_record(error, name))
+
+    def _input(self, sent: Any) -> Any:
+        load = self._loads if type(sent) is bytes else self._load
+        return load(sent) if type(sent) in _PACKED else sent
 
     def _record_of(self, result: Any) -> bytes | Parcel:
         watcher = self._run.watcher

@@ -18,6 +18,7 @@ from tidegate.on_ray.buffers import private_views
 from tidegate.on_ray.errors import carried
 from tidegate.serialization import by_value, script
 from tidegate.serialization.lazy_annotations import tolerating_annotations
+from tidegate.serialization.ordinary import skipping_ordinary
 from tidegate.serialization.pickler import reduce_for_session
 from tidegate.serialization.unsendable import value_error
 from tidegate.usercode import arguments
@@ -38,11 +39,15 @@ _default_reducer = tolerating_annotations(ray.cloudpickle.Pickler.reducer_overri
 
 
 class CodePickler(ray.cloudpickle.Pickler):  # type: ignore[misc]
+    ordinary = frozenset[type]()
+
+    @skipping_ordinary
     def reducer_override(self, obj: Any) -> Any:
         return reduce_for_session(self, obj, _default_reducer)
 
 
 class _ArgumentPickler(CodePickler):
+    @skipping_ordinary
     def reducer_override(self, obj: Any) -> Any:
         return arguments.reduce(obj) or reduce_for_session(self, obj, _default_reducer)
 

@@ -13,18 +13,17 @@ import pickle
 import struct
 from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 
 from tidegate._sizes import KIB
 from tidegate.engine.refs import ActorReference, ObjectRef
+from tidegate.serialization.ordinary import skipping_ordinary
 
 LARGE_BYTES = 64 * KIB
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
-_PLAIN = ATOMS | {tuple, list, dict, set, frozenset}
-_MAX_PLAIN_BYTES = 2 * KIB
 _NAMED = type, FunctionType
 _HEADER = struct.Struct("<cI")
 _decode_layout = msgspec.msgpack.Decoder(tuple[list[int], list[str | None]]).decode
@@ -57,44 +56,6 @@ Packed = bytes | Parcel
 """Bytes are a small pickle with nothing attached."""
 
 
-class OnlyPlain(pickle.Pickler):
-    """Raises TypeError for all but Python's own types, which it writes with no call of ours."""
-
-    def reducer_override(self, obj: Any) -> NoReturn:
-        raise TypeError
-
-
-class PlainPickler(list[bytes]):
-    """For many small values in a row, on one thread. A pickler costs more to make than to use."""
-
-    write = list.append
-
-    def __init__(self) -> None:
-        self._renew()
-
-    def _renew(self) -> None:
-        pickler = OnlyPlain(self, 5)
-        self._dump, self._forget = pickler.dump, pickler.clear_memo
-        self.clear()
-
-    def dumps(self, value: Any) -> Packed | None:
-        """Return None if it has other types in it."""
-        if type(value) not in _PLAIN:
-            return None
-        if self:  # An interrupt has left an earlier value here.
-            self._renew()
-        try:
-            self._dump(value)
-            if len(self[0]) < _MAX_PLAIN_BYTES and len(self) == 1:
-                self._forget()
-                return self.pop()
-            pickled: Packed | None = _bare(b"".join(self))
-        except (TypeError, RecursionError):
-            pickled = None
-        self._renew()  # Its memo has grown, and would be slow to clear.
-        return pickled
-
-
 def _bare(data: bytes) -> Packed:
     return data if len(data) < LARGE_BYTES else Parcel(data, [], [])
 
@@ -102,8 +63,11 @@ def _bare(data: bytes) -> Packed:
 class Packer:
     """Attaches references, which the engine must see. A subclass may attach more."""
 
+    goes_by_class = True
+    """Whether `reduce` and `attachment_for` treat all ordinary objects of a class alike."""
+
     def __init__(self, pickler: type) -> None:
-        self._pickler = _attaching(pickler)
+        self.pickler = _attaching(pickler, self.goes_by_class)
         self.by_name: dict[int, object] = {}
         """Libraries' classes and functions that need nothing of ours. A frame has a dozen."""
 
@@ -111,7 +75,7 @@ class Packer:
         if type(value) in ATOMS:
             return _bare(pickle.dumps(value, 5))
         file, collector = io.BytesIO(), _Collector(self)
-        pickler = self._pickler(file, 5, collector.take)
+        pickler = self.pickler(file, 5, collector.take)
         pickler.collector = collector
         pickler.dump(value)
         data = file.getvalue()
@@ -125,6 +89,10 @@ class Packer:
 
     def reduce(self, obj: Any) -> Any:
         """Return how to pickle `obj`, as a `reducer_override` does, or None for the usual way."""
+
+    def is_fixed(self, definition: Any) -> bool:
+        """After `pack`: say whether it would load as the same object if it were packed again."""
+        return type(definition) is not FunctionType or id(definition) in self.by_name
 
 
 class _Collector:
@@ -151,7 +119,7 @@ class _Collector:
 
 
 @functools.cache
-def _attaching(base: Any) -> Any:
+def _attaching(base: Any, goes_by_class: bool) -> Any:
     def reducer_override(pickler: Any, obj: Any) -> Any:
         collector, kind = pickler.collector, type(obj)
         packer = collector.packer
@@ -168,7 +136,8 @@ def _attaching(base: Any) -> Any:
             packer.by_name[id(obj)] = obj
         return reduced
 
-    return type("AttachingPickler", (base,), {"reducer_override": reducer_override})
+    chosen = skipping_ordinary(reducer_override) if goes_by_class else reducer_override
+    return type("AttachingPickler", (base,), {"reducer_override": chosen, "ordinary": frozenset()})
 
 
 def size_of(packed: Packed) -> int:

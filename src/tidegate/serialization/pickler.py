@@ -24,7 +24,7 @@ Memoized: Any = type(functools.cache(int))
 stored_classes: weakref.WeakSet[type] = weakref.WeakSet()
 """The user's classes that have left this process. Any reference may lead to an object of one."""
 
-_GENERATORS = {
+GENERATORS = {
     "Random": (("random", "_inst"), ("sympy.core.random", "rng"), ("faker.generator", "random")),
     "SystemRandom": (("secrets", "_sysrand"),),
     "RandomState": (("numpy.random.mtrand", "_rand"),),
@@ -88,7 +88,7 @@ def reduce_for_session(pickler: Any, obj: Any, default: _Reducer) -> Any:
 
 def home_of_generator(obj: Any) -> tuple[str, str] | None:
     """Return the module and the name of a generator that is a library's own."""
-    for module, name in _GENERATORS.get(type(obj).__name__, ()):
+    for module, name in GENERATORS.get(type(obj).__name__, ()):
         if getattr(sys.modules.get(module), name, None) is obj:
             return module, name
     return None

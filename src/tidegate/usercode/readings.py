@@ -11,18 +11,18 @@ import enum
 import functools
 import marshal
 import os
+import pickle
 import sys
 import types
 import weakref
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 from xxhash import xxh3_128, xxh3_128_digest
 
 from tidegate import _libraries
 from tidegate.engine.refs import ActorReference, ObjectRef
-from tidegate.serialization.attachments import OnlyPlain
 from tidegate.serialization.pickler import Memoized, home_of_generator
 from tidegate.usercode import content, definitions, generators, shared_memory
 from tidegate.usercode.content import ATOMS, Hasher, Unkeyable
@@ -145,7 +145,7 @@ class Reading(Hasher):
     def _in_bulk(self, value: Any) -> bytes | None:
         """Hash what has nothing but Python's own types, ten times as fast."""
         sink = _Sink()
-        pickler = OnlyPlain(sink, 5)
+        pickler = _OnlyPlain(sink, 5)
         pickler.fast = True  # With a memo, it would show which equal strings are one object.
         try:
             pickler.dump(value)
@@ -277,6 +277,13 @@ def _marshalled(value: Any) -> bytes | None:
         return marshal.dumps(value, content.MARSHAL_VERSION)
     except ValueError:
         return None
+
+
+class _OnlyPlain(pickle.Pickler):
+    """Raises TypeError for all but Python's own types, which it writes with no call of ours."""
+
+    def reducer_override(self, obj: Any) -> NoReturn:
+        raise TypeError
 
 
 class _Sink:

@@ -380,6 +380,8 @@ class _Parcel:
 
 
 class _Packer(attachments.Packer):
+    goes_by_class = False
+
     def __init__(self, parcel: _Parcel, engine: Engine, members: list[Place]) -> None:
         super().__init__(engine.pickler)
         self._parcel, self._members = parcel, members

@@ -17,6 +17,7 @@ from tidegate.embedded.client.tensors import reduce_storage
 from tidegate.embedded.forking.libraries import Needs
 from tidegate.embedded.wire import INLINE_BYTES
 from tidegate.engine import current
+from tidegate.serialization.ordinary import skipping_ordinary
 from tidegate.serialization.pickler import Pickler, reduce_for_session
 from tidegate.usercode import arguments
 
@@ -50,8 +51,9 @@ class _Chunks(list[Any]):
 
 class ValuePickler(Pickler):
     refs: list[Ref]
+    ordinary = frozenset[type]()
 
-    def reducer_override(self, obj: Any) -> Any:
+    def _reduce(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is Ref:
             self.refs.append(obj)
@@ -67,11 +69,14 @@ class ValuePickler(Pickler):
             return reduce_storage(obj)
         return reduce_for_session(self, obj, Pickler.reducer_override)
 
+    reducer_override = skipping_ordinary(_reduce)
+
 
 class ArgumentPickler(ValuePickler):
+    @skipping_ordinary
     def reducer_override(self, obj: Any) -> Any:
         reduced = None if type(obj) is Ref else arguments.reduce(obj)
-        return reduced or ValuePickler.reducer_override(self, obj)
+        return reduced or self._reduce(obj)
 
 
 def dump(value: Any, make: type[ValuePickler] = ValuePickler) -> tuple[bytes | Parts, list[Ref]]:

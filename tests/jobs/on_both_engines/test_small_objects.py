@@ -1,0 +1,146 @@
+"""Items that share their classes in transit must arrive as if each had been pickled alone."""
+
+import collections
+import copy
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import math
+import os
+import pathlib
+import random
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import tidegate as tg
+from tidegate.util import Executor
+from tidegate.util.multiprocessing import Pool
+
+pytestmark = pytest.mark.one_session
+
+
+def mixed_values(count):
+    @dataclasses.dataclass
+    class Point:
+        x: object
+
+    class Colour(enum.Enum):
+        RED = 1
+
+    pair, rng = collections.namedtuple("Pair", "a b"), random.Random(1)
+    many = [dataclasses.make_dataclass(f"Kind{n}", ["n"]) for n in range(40)]
+    makers = [
+        lambda n: Point(Point([n])),
+        lambda n: pair(n, Colour.RED),
+        lambda n: rng.choice(many)(n),
+        lambda n: {"day": datetime.date.fromordinal(n + 1), "sum": decimal.Decimal(n)},
+        lambda n: (pathlib.PurePath(str(n)), fractions.Fraction(n, 7), np.float32(n)),
+        lambda n: [Point, math.sqrt, os.path.join, b"B" * (n % 9)],
+        lambda n: Point("long" * 20_000) if n % 40 == 0 else n,
+        lambda n: b"\x80bytes",
+    ]
+    return [rng.choice(makers)(n) for n in range(count)]
+
+
+@pytest.mark.parametrize("way", ["imap", "lists", "async", "Pool", "Executor"])
+def test_objects_come_back_equal_and_of_the_callers_own_classes(way):
+    async def same(value):
+        return value
+
+    values = mixed_values(1500)
+    if way == "Pool":
+        with Pool(2) as pool:
+            results = pool.map(copy.copy, values)
+    elif way == "Executor":
+        with Executor() as executor:
+            results = list(executor.map(copy.copy, values))
+    elif way == "lists":
+        results = list(tg.imap(copy.copy, values, batch_size=50))
+    else:
+        results = list(tg.imap(same if way == "async" else copy.copy, values))
+    assert results == values
+    assert list(map(type, results)) == list(map(type, values))
+
+
+def test_each_item_is_a_copy_of_its_own_and_keeps_what_it_shares_inside():
+    shared = []
+    item = types.SimpleNamespace(one=shared, other=shared)
+
+    def grown(item):
+        item.one.append(1)
+        return item
+
+    results = list(tg.imap(grown, [item] * 500))
+    assert all(each.one == [1] and each.one is each.other for each in results)
+    assert len({id(each.one) for each in results}) == 500
+
+
+def test_results_of_a_class_outlive_their_worker_and_a_failure_shows_its_input(tmp_path):
+    @dataclasses.dataclass
+    class Step:
+        n: int
+
+    def next_of(step):
+        with open(tmp_path / "runs", "a") as file:
+            print(step.n, file=file)
+        return os._exit(1) if step.n == 700 else Step(step.n + 1)
+
+    steps = map(Step, range(900))
+    results = list(tg.imap(next_of, steps, max_retries=0, return_exceptions=True))
+    assert "Step(n=700)" in str(results.pop(700))
+    assert results == [Step(n + 1) for n in range(900) if n != 700]
+    assert sorted(map(int, (tmp_path / "runs").read_text().split())) == list(range(900))
+
+
+def test_a_later_map_of_a_pool_sees_its_inputs_class_as_it_is_then():
+    class Priced:
+        rate = 1
+
+        def price(self):
+            return self.rate
+
+    with Pool(2) as pool:
+        for Priced.rate in (1, 2):
+            prices = pool.map(Priced.price, [Priced() for _ in range(300)])
+            assert prices == [Priced.rate] * 300
+
+
+def test_a_class_that_the_caller_lacks_fails_only_the_results_that_have_it(engine):
+    def made(n):
+        if n % 100 != 50:
+            return datetime.timedelta(n)
+        module = sys.modules.setdefault("only_in_workers", types.ModuleType("only_in_workers"))
+        if not hasattr(module, "Rare"):
+            module.__file__ = os.path.join(os.path.dirname(os.__file__), "only_in_workers.py")
+            module.Rare = type("Rare", (), {"__module__": module.__name__})
+        return module.Rare()
+
+    results = list(tg.imap(made, range(2000), return_exceptions=True))
+    failed = [n for n, each in enumerate(results) if isinstance(each, ModuleNotFoundError)]
+    assert failed == list(range(50, 2000, 100))
+    assert all(results[n] == datetime.timedelta(n) for n in range(2000) if n not in failed)
+
+
+def test_an_object_that_needs_care_gets_it_after_one_of_its_class_that_did_not(tmp_path):
+    def used(values):
+        values[1][0] = 7
+        return values[3].random()
+
+    def values():
+        mapped = np.memmap(tmp_path / "shared", "i1", "w+", shape=1)
+        return [np.zeros(1), np.asarray(mapped), random.Random(0), random.random.__self__]
+
+    for run in (lambda v: tg.get(tg.remote(used).remote(v)), lambda v: next(tg.imap(used, [v]))):
+        given = values()
+        assert run(given) != random.random()
+        assert given[1][0] == 7
+
+
+def test_an_executor_maps_long_texts_with_further_arguments():
+    with Executor() as executor:
+        assert list(executor.map(str.count, ["ab" * 50_000] * 3, "abc")) == [50_000, 50_000, 0]
