@@ -6,6 +6,8 @@
 import asyncio
 import concurrent.futures as futures
 import contextlib
+import dataclasses
+import datetime
 import functools
 import multiprocessing
 import statistics
@@ -27,6 +29,7 @@ from tidegate.util.joblib import register_ray
 from tidegate.util.queue import Queue
 
 FLOOR, ROUNDS = 1.5, 3
+SIZES = "small", "large", "objects"
 FORK = multiprocessing.get_context("fork")
 
 
@@ -56,7 +59,16 @@ class Manager(SyncManager):
 Manager.register("Echo", Echo)
 
 
+@dataclasses.dataclass
+class Reading:
+    id: int
+    day: datetime.date
+    score: float
+
+
 def inputs(size, count):
+    if size == "objects":
+        return [Reading(n, datetime.date.fromordinal(n + 1), n / 3) for n in range(count)]
     if size == "small":
         return [{"id": n, "tags": ["a", "b"], "score": n / 3} for n in range(count)]
     return [np.full(4 * MIB // 8, float(n)) for n in range(8)]
@@ -176,6 +188,7 @@ def race(ours, peers, *args):
 
 def judged(name, peer, races):
     cells = [f"{ratio:.2f} ({ours_s * 1000:,.0f} ms)" for ours_s, ratio in races]
+    cells += [""] * (len(SIZES) - len(cells))
     return name, peer, *cells, measure.verdict(name, all(ratio <= FLOOR for _, ratio in races))
 
 
@@ -183,7 +196,7 @@ def trips(pairs, words):
     for name, peer, ours, peers, count in pairs:
         if not words or any(word in name for word in words):
             races = []
-            for size in ("small", "large"):
+            for size in SIZES:
                 values = inputs(size, count)
                 for each in (ours, *peers):
                     check(*map(summary, (each(values), values)))
@@ -192,6 +205,8 @@ def trips(pairs, words):
 
 
 def summary(values):
+    if type(values[0]) is Reading:
+        return sorted(map(dataclasses.astuple, values))
     return sorted(each["id"] if type(each) is dict else float(each.sum()) for each in values)
 
 
@@ -248,7 +263,7 @@ def run(words=()):
     if measure.offline():
         with tidegate.init(num_cpus=2, engine="ray", log_to_driver=False):
             table += trips(pairs_on_ray(), words)
-    measure.show("Our time over the peer's", ["interface", "peer", "small", "large", ""], table)
+    measure.show("Our time over the peer's", ["interface", "peer", *SIZES, ""], table)
 
 
 if __name__ == "__main__":

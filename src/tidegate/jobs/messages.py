@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import io
 import pickle
 import sys
@@ -47,11 +48,18 @@ class Style(enum.IntFlag):
 
 
 def is_stateless(function: Any) -> bool:
+    if type(function) is functools.partial:
+        given = *function.args, *function.keywords.values(), *vars(function).values()
+        return all(map(_is_unpacked, given)) and is_stateless(function.func)
     if type(function) is BuiltinFunctionType:
         return isinstance(function.__self__, ModuleType)
     return isinstance(function, type) or (
         type(function) is FunctionType and not function.__closure__
     )
+
+
+def _is_unpacked(value: Any) -> bool:
+    return type(value) in UNPACKED or (type(value) is str and len(value) < SHORT_TEXT)
 
 
 def managers_authkey() -> bytes | None:
@@ -145,8 +153,8 @@ _OUR_MODULES = frozenset(
 
 class Reply(NamedTuple):
     records: list[Any]
-    """For the first so many inputs; the others were not begun. A number or None stands for
-    itself. A result that is large or holds references is a `Parcel`, and ends its batch."""
+    """For the first so many inputs; the others were not begun. A number, a short text or None
+    stands for itself. A large result, or one with references, is a `Parcel`, and ends its batch."""
     are_plain: bool
     """All records are pickles, bare or labelled, or stand for themselves."""
     duration_s: float

@@ -63,8 +63,9 @@ class Outcomes:
 
     def _load_plain(self, span: Span, records: list[Any]) -> None:
         kinds, size_bytes = set(map(type, records)), SMALL_RESULT_BYTES * len(records)
-        if bytes in kinds:
+        if not kinds <= UNPACKED:
             size_bytes += sum(map(operator.length_hint, records))
+        if bytes in kinds:
             collects, loads = gc.isenabled(), pickle.loads
             labelled = LabelReader(packing.load_result).loads
             try:
@@ -101,8 +102,9 @@ class Outcomes:
 
                 read, record = split(record)
             try:
-                if type(record) in UNPACKED:
-                    call.result, call.result_bytes, packed = record, SMALL_RESULT_BYTES, b""
+                if type(record) in UNPACKED or type(record) is str:
+                    size_bytes = SMALL_RESULT_BYTES + operator.length_hint(record)
+                    call.result, call.result_bytes, packed = record, size_bytes, b""
                 elif type(record) is bytes and record[0] in (_PICKLE, LABELLED):
                     loads = pickle.loads if record[0] == _PICKLE else labelled.loads
                     call.result, call.result_bytes, packed = loads(record), len(record), record

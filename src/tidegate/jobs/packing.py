@@ -42,8 +42,10 @@ _MAX_BROUGHT = 256
 class Shipped:
     """A shipment, and what must live for as long as calls use it."""
 
-    def __init__(self, shipment: Shipment, refs: Refs, packer: InputPacker) -> None:
-        self.shipment, self.refs, self._packer = shipment, refs, packer
+    def __init__(
+        self, shipment: Shipment, refs: Refs, packer: InputPacker, state_id: bytes | None
+    ) -> None:
+        self.shipment, self.refs, self._packer, self.state_id = shipment, refs, packer, state_id
         self.has_shared_memory = packer.has_shared_memory
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,6 +74,9 @@ class _Held:
 def ship(packer: InputPacker, function: Any, name: str, like: Shipped | None = None) -> Shipped:
     """Return `like` itself if the function still pickles as it did for that."""
     try:
+        state_id = packer.state_id_of(function)
+        if like is not None and state_id is not None and like.state_id == state_id:
+            return like
         packed = packer.pack(packer.as_work(function, name))
     except (RayError, MemoryError):
         raise
@@ -87,7 +92,7 @@ def ship(packer: InputPacker, function: Any, name: str, like: Shipped | None = N
     if like is not None and like.shipment.id == digest.digest():
         return like
     sendable, refs, _ = _sendable(packer.engine, packed)
-    return Shipped(Shipment(digest.digest(), sendable), refs, packer)
+    return Shipped(Shipment(digest.digest(), sendable), refs, packer, state_id)
 
 
 def _identity_of(attached: Any) -> bytes:
@@ -135,6 +140,12 @@ class InputPacker(attachments.Packer):
         followed = Followed(self.engine, function, name, self._has_initializer)
         self.has_shared_memory |= followed.has_shared_memory
         return self._brought.setdefault(followed, _Brought(followed, False, is_renewed=True))
+
+    def state_id_of(self, function: Any) -> bytes | None:
+        """For a top-level function of the user's, whose pickle has nothing but its state."""
+        if self._is_inline or arguments.is_made_in_a_call(function) or not is_stateless(function):
+            return None
+        return self._bring(function).sent.id if arguments.is_users_code(function) else None
 
     def reduce(self, obj: Any) -> Any:
         return None if self._is_inline else arguments.reduce(obj, self._bring, _Held)

@@ -16,7 +16,8 @@ from tidegate.jobs.messages import SHORT_TEXT, UNPACKED
 from tidegate.jobs.packing import SMALL_INPUT_BYTES
 from tidegate.jobs.runner import Runner
 from tidegate.jobs.submitting import Submitter
-from tidegate.serialization.series import Series
+from tidegate.serialization.attachments import LARGE_BYTES
+from tidegate.serialization.series import MAX_BYTES, Series
 
 READ_FOR_S = 0.005
 
@@ -29,14 +30,18 @@ class Reader:
         inputs: Iterable[Any],
         prepare: Callable[[Any], Any] | None = None,
         owner: object = None,
+        reads_all: bool = False,
     ) -> None:
-        """`prepare` is for an input that may be or hold a reference."""
+        """`prepare` is for an input that may be or hold a reference.
+
+        If the front end `reads_all` at once, more of the inputs go to the store, which can spill.
+        """
         self._submitter, self._work, self._prepare, self._owner = submitter, work, prepare, owner
         self._is_in_memory = type(inputs) in (list, tuple, range)
         self._source: Any = inputs if self._is_in_memory else ()
         self._inputs: Iterator[Any] = iter(inputs)
         self._packer = submitter.packer()
-        self._series = Series(self._packer)
+        self._series = Series(self._packer, LARGE_BYTES if reads_all else MAX_BYTES)
         self._unsent: list[Any] = []
         self._lock = threading.Lock()
         self._runner: Runner | None = None

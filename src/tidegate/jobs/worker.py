@@ -23,6 +23,7 @@ from tidegate.engine.refs import ObjectRef
 from tidegate.jobs import journal, lists
 from tidegate.jobs.messages import (
     ERROR,
+    SHORT_TEXT,
     UNPACKED,
     Argument,
     Order,
@@ -69,6 +70,7 @@ class Run:
         self.watcher: Watcher | None = None
         self.seeder: Seeder | None = None
         self._packer: attachments.Packer | None = None
+        self._series: series.Series | None = None
 
     def load(self, packed: Any) -> Any:
         if type(packed) is Argument:
@@ -92,7 +94,9 @@ class Run:
 
     def new_series(self) -> series.Series:
         """For results that no cache is to keep."""
-        return series.Series(self._result_packer(), is_labelled=True)
+        last, self._series = self._series, series.Series(self._result_packer(), is_labelled=True)
+        self._series.rests = last.rests if last else 0
+        return self._series
 
     def result_record(self, result: Any, name: str, read: bytes) -> bytes | Parcel:
         record = _result_record(result, name, self._result_packer())
@@ -337,7 +341,8 @@ class _Batch:
         now, serial, sealed = time.monotonic, self._order.ticket.serial, journal.SEALED
         largest = 0 if run.watcher else journal.MAX_NUMBER
         stop_at, end, room = now() + SLICE_S, journal.RECORDS_AT, journal.SLOT_BYTES - 1
-        is_watched, loads = run.watcher is not None, self._loads
+        is_watched, loads, dump_atom = run.watcher is not None, self._loads, pickle.dumps
+        atoms, longest = ((), 0) if is_watched else (UNPACKED, SHORT_TEXT)
         for index, value in enumerate(inputs, journal.ENDS):
             record: Any
             try:
@@ -351,9 +356,11 @@ class _Batch:
                     if words[sealed] == serial or (not index & 7 and now() > stop_at):
                         return
                     continue
-                if is_watched or (record := dumps(result)) is None:
-                    record = self._record_of(result)
-                add(result if type(result) in UNPACKED and not is_watched else record)
+                if (kind := type(result)) in atoms or (kind is str and len(result) < longest):
+                    record = dump_atom(result)
+                    add(result)
+                else:
+                    add(record := (not is_watched and dumps(result)) or self._record_of(result))
             except KeyboardInterrupt:  # The batch is cancelled.
                 raise
             except BaseException as error:

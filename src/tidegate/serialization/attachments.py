@@ -68,7 +68,7 @@ class Packer:
 
     def __init__(self, pickler: type) -> None:
         self.pickler = _attaching(pickler, self.goes_by_class)
-        self.by_name: dict[int, object] = {}
+        self.by_name: dict[int, object] = {id(operator.getitem): operator.getitem}
         """Libraries' classes and functions that need nothing of ours. A frame has a dozen."""
 
     def pack(self, value: Any) -> Packed:

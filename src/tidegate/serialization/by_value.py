@@ -10,10 +10,13 @@ All that tidegate uses of cloudpickle's private names is in this module.
 from __future__ import annotations
 
 import functools
+import pickle
 import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
+
+import cloudpickle
 
 from tidegate.serialization import script
 
@@ -123,6 +126,12 @@ def hook_loading(package: Any) -> None:
 
     module._lookup_class_or_track = track_and_note
     module._class_setstate, module._function_setstate = fill_if_new, fill_and_publish
+
+
+def known_or_loaded(token: str, pickled: bytes) -> type:
+    """Return the class with this identity. Its pickle is read only if this process lacks it."""
+    cls = Tracker.behind(cloudpickle.Pickler).find(token)
+    return pickle.loads(pickled) if cls is None or cls in _unfilled else announced(cls)
 
 
 def announced(cls: type) -> type:

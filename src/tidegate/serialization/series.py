@@ -17,11 +17,13 @@ from typing import Any, NoReturn
 
 from tidegate._sizes import KIB
 from tidegate.serialization import attachments
-from tidegate.serialization.attachments import LARGE_BYTES, Packed, Packer
+from tidegate.serialization.attachments import Packed, Packer
 from tidegate.serialization.ordinary import skipping_ordinary
 
 LABELLED = pickle.BINBYTES[0]
 """Starts a pickle that brings its definitions along, as bytes that pickle itself passes over."""
+MAX_BYTES = 256 * KIB
+"""Up to this, a few more copies of a value cost less than a trip through the store."""
 
 _MAX_DEFINITIONS = 32
 _MAX_DEFINITIONS_BYTES = 2 * KIB
@@ -41,18 +43,22 @@ class Definitions:
 class Series:
     """For one thread."""
 
-    def __init__(self, packer: Packer, is_labelled: bool = False) -> None:
+    def __init__(
+        self, packer: Packer, max_bytes: int = MAX_BYTES, is_labelled: bool = False
+    ) -> None:
         """If `is_labelled`, its pickles are for a `LabelReader`, and only text may be attached."""
-        self._packer, self._is_labelled = packer, is_labelled
+        self._packer, self._max_bytes, self._is_labelled = packer, max_bytes, is_labelled
         self.definitions = Definitions()
         self._met: dict[int, Any] = {}
         self._learned = -1
         """How many of those have been looked at. Nothing is set up for a series with no values."""
-        self._start = self._rests = 0
+        self._start = 0
+        self.rests = 0
+        """So many values are not tried, since the one before them was large."""
 
     def _open(self) -> None:
         # A write past its end raises, which stops the pickling of a large value early.
-        file = self._file = mmap.mmap(-1, LARGE_BYTES - 1, mmap.MAP_PRIVATE)
+        file = self._file = mmap.mmap(-1, self._max_bytes, mmap.MAP_PRIVATE)
         self._seek, self._tell = file.seek, file.tell
         pickler = _noting(self._packer.pickler)(file, 5)
         pickler.collector, pickler.met = _NoAttachments(self._packer), self._met
@@ -60,8 +66,8 @@ class Series:
 
     def dumps(self, value: Any) -> bytes | None:
         """Return None if it is large, needs an attachment or fails. The packer can say more."""
-        if self._rests:
-            self._rests -= 1
+        if self.rests:
+            self.rests -= 1
             return None
         if len(self._met) != self._learned:
             self._learn()
@@ -70,7 +76,7 @@ class Series:
             self._pickler.memo = self._memo
             self._dump(value)
         except Exception as error:
-            self._rests = _RESTS_AFTER_A_LARGE_VALUE * (type(error) is ValueError)
+            self.rests = _RESTS_AFTER_A_LARGE_VALUE * (type(error) is ValueError)
             return None
         return self._file[: self._tell()]
 

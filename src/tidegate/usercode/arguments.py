@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -98,7 +99,7 @@ def reduce(
     if is_users_code(obj):
         brought = (bring or _bring)(obj)
         if not is_made_in_a_call(obj):
-            return _itself, (brought,)
+            return brought.__reduce__() if bring is None else (operator.getitem, ((brought,), 0))
         code, namespace = (Loads(getattr, brought, name) for name in ("__code__", "__globals__"))
         return functions.reduce(obj, code, namespace)
     if (view := shared_memory.view_of(obj)) is None:

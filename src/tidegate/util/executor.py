@@ -203,7 +203,7 @@ class _Session:
         work = self._submitter.work(fn, Style.FRESH if is_single else Style.FRESH | Style.STAR)
         inputs = iterables[0] if is_single else zip(*iterables, strict=False)
         prepare = submitting.by_value if is_single else lambda a: tuple(map(submitting.by_value, a))
-        reader = Reader(self._submitter, work, inputs, prepare, gathering)
+        reader = Reader(self._submitter, work, inputs, prepare, gathering, reads_all=True)
 
         def refuse(call: Call) -> None:
             raise call.error or AssertionError

@@ -83,7 +83,7 @@ class _Jobs:
                 for count, _ in enumerate(inputs, 1):
                     self._take(result, count - 1, 1, ([], work))
             else:
-                reader = Reader(self._submitter, work, inputs, owner=result)
+                reader = Reader(self._submitter, work, inputs, owner=result, reads_all=not is_lazy)
                 while not reader.is_over and result in self._open:
                     room = self._wait_for_room(work) if is_lazy else _MAX_READ_AT_ONCE
                     reader.read(self.runner, room, lambda call: self._deliver([call]))

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 import tidegate as tg
+from tests.support import run_script
 from tidegate.util import Executor
 from tidegate.util.multiprocessing import Pool
 
@@ -41,7 +42,7 @@ def mixed_values(count):
         lambda n: {"day": datetime.date.fromordinal(n + 1), "sum": decimal.Decimal(n)},
         lambda n: (pathlib.PurePath(str(n)), fractions.Fraction(n, 7), np.float32(n)),
         lambda n: [Point, math.sqrt, os.path.join, b"B" * (n % 9)],
-        lambda n: Point("long" * 20_000) if n % 40 == 0 else n,
+        lambda n: Point("long" * rng.choice([20_000, 80_000])) if n % 40 == 0 else n,
         lambda n: b"\x80bytes",
     ]
     return [rng.choice(makers)(n) for n in range(count)]
@@ -144,3 +145,54 @@ def test_an_object_that_needs_care_gets_it_after_one_of_its_class_that_did_not(t
 def test_an_executor_maps_long_texts_with_further_arguments():
     with Executor() as executor:
         assert list(executor.map(str.count, ["ab" * 50_000] * 3, "abc")) == [50_000, 50_000, 0]
+
+
+def test_arrays_of_any_size_come_and_go_as_copies_that_can_be_written():
+    def doubled(array):
+        array *= 2
+        return array
+
+    arrays = [np.full(size, 1.0) for size in (10, 10_000, 30_000, 40_000, 200_000) * 12]
+    results = list(tg.imap(doubled, arrays))
+    assert [each.sum() for each in results] == [2 * each.sum() for each in arrays]
+    assert all(each.flags.writeable for each in results)
+
+
+def test_submitted_calls_see_their_function_and_its_partials_as_they_are_then(tmp_path, engine):
+    run_script(
+        tmp_path,
+        f"""
+        import functools
+        import tidegate as tg
+        from tidegate.util import Executor
+
+        def scaled(seen, x):
+            return rate * x + (seen if type(seen) is int else seen.append(x) or len(seen))
+
+        tg.init(engine={engine!r})
+        with Executor(1) as executor:
+            futures = []
+            for rate in (1, 1, 2, 2, 1):
+                futures.append(executor.submit(scaled, 0, 10))
+            assert [each.result() for each in futures] == [10, 10, 20, 20, 10]
+            for seen in (1, []):
+                assert set(executor.map(functools.partial(scaled, seen), [0] * 99)) == {{1}}
+        """,
+    )
+
+
+def test_results_bring_their_class_to_a_process_that_lacks_it_and_follow_its_changes():
+    class Priced:
+        rate = 1
+
+    make = tg.remote(lambda: Priced())
+
+    @tg.remote
+    class Reader:
+        def rate(self, refs):
+            return tg.get(refs[0]).rate
+
+    for Priced.rate in (1, 2):
+        made = [make.remote() for _ in range(6)]
+        assert {type(each) for each in tg.get(made)} == {Priced}
+        assert tg.get(Reader.remote().rate.remote(made[-1:])) == Priced.rate

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import pickle
 import struct
+import weakref
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -17,9 +18,10 @@ from tidegate.embedded.client.tensors import reduce_storage
 from tidegate.embedded.forking.libraries import Needs
 from tidegate.embedded.wire import INLINE_BYTES
 from tidegate.engine import current
+from tidegate.serialization import by_value
 from tidegate.serialization.ordinary import skipping_ordinary
 from tidegate.serialization.pickler import Pickler, reduce_for_session
-from tidegate.usercode import arguments
+from tidegate.usercode import applying, arguments
 
 PLAIN = frozenset({type(None), bool, int, float})
 NO_REFS: list[Ref] = []
@@ -27,6 +29,7 @@ _NAMED = frozenset({FunctionType, BuiltinFunctionType, type})
 
 needs = Needs()
 """The libraries behind what has been pickled, which whoever loads it will import."""
+_classes: weakref.WeakKeyDictionary[type, tuple[int, Any]] = weakref.WeakKeyDictionary()
 
 
 class Parts:
@@ -61,6 +64,8 @@ class ValuePickler(Pickler):
         if kind in _NAMED or isinstance(obj, type):
             if (name := getattr(obj, "__module__", None)) not in needs.seen:
                 needs.note_module(name)
+            if isinstance(obj, type) and (reduced := self._reduce_callers_class(obj)):
+                return reduced
         elif kind is ModuleType:
             needs.note_module(obj.__name__)
         elif kind is CodeType:
@@ -70,6 +75,23 @@ class ValuePickler(Pickler):
         return reduce_for_session(self, obj, Pickler.reducer_override)
 
     reducer_override = skipping_ordinary(_reduce)
+
+    def _reduce_callers_class(self, cls: type) -> Any:
+        """A script's class takes longer to pickle, and to load, than a short task does to run."""
+        if (edition := applying.edition_of(cls)) is None:
+            return None
+        if (known := _classes.get(cls)) is None or known[0] != edition:
+            data, refs = dump(cls, _ClassPickler)
+            token = by_value.Tracker.behind(Pickler).token_of(cls)
+            is_plain = type(data) is bytes and data[0] and not refs
+            reduced = (by_value.known_or_loaded, (token, data)) if is_plain else None
+            known = _classes[cls] = edition, reduced
+        return known[1]
+
+
+class _ClassPickler(ValuePickler):
+    def _reduce_callers_class(self, cls: type) -> None:
+        pass
 
 
 class ArgumentPickler(ValuePickler):
