@@ -94,7 +94,7 @@ def hook_loading(package: Any) -> None:
     """`package` is cloudpickle, or Ray's copy of it. Pickles name these functions as before."""
     name = package.Pickler.__module__
     module: Any = _hooked.setdefault(name, sys.modules[name])
-    track = module._lookup_class_or_track
+    track, class_arguments = module._lookup_class_or_track, module._class_getnewargs
     fill_class, fill_function = module._class_setstate, module._function_setstate
 
     @functools.wraps(track)
@@ -124,7 +124,14 @@ def hook_loading(package: Any) -> None:
         fill_function(function, state)
         script.publish(function)
 
-    module._lookup_class_or_track = track_and_note
+    def arguments_with_slots(cls: type) -> Any:
+        """Or its copy's objects would have a `__dict__`, and not load where the class is from."""
+        arguments = class_arguments(cls)
+        if "__slots__" in vars(cls) and not issubclass(cls, tuple):  # NamedTuple refuses them.
+            arguments[3]["__slots__"] = vars(cls)["__slots__"]
+        return arguments
+
+    module._lookup_class_or_track, module._class_getnewargs = track_and_note, arguments_with_slots
     module._class_setstate, module._function_setstate = fill_if_new, fill_and_publish
 
 

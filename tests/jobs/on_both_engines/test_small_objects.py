@@ -196,3 +196,24 @@ def test_results_bring_their_class_to_a_process_that_lacks_it_and_follow_its_cha
         made = [make.remote() for _ in range(6)]
         assert {type(each) for each in tg.get(made)} == {Priced}
         assert tg.get(Reader.remote().rate.remote(made[-1:])) == Priced.rate
+
+
+def test_objects_with_slots_come_back_and_refuse_other_attributes_in_a_worker_too():
+    class Base:
+        __slots__ = ()
+
+    class Slotted(Base):
+        __slots__ = ("__private", "__weakref__", "n")
+
+        def __init__(self, n):
+            self.n = self.__private = n
+
+    @dataclasses.dataclass(slots=True)
+    class Row:
+        n: int = 0
+
+    def made(n):
+        return Slotted(n), Row(n), hasattr(Slotted(n), "__dict__") or hasattr(Row(), "__dict__")
+
+    for slotted, row, has_dict in [*tg.imap(made, [3] * 50), tg.get(tg.remote(made).remote(3))]:
+        assert (type(slotted), slotted.n, row, has_dict) == (Slotted, 3, Row(3), False)
