@@ -124,3 +124,33 @@ def test_rows_are_one_object_if_they_are_so_in_the_caller(tmp_path, before, afte
         print(next(tidegate.imap(are_one, [0])), are_one(0))
     """
     assert run(tmp_path, source) == [f"{after == 'one'} {after == 'one'}"]
+
+
+def test_what_lies_deep_in_a_large_global_is_treated_as_in_a_small_one(tmp_path):
+    source = """
+        class Node:
+            def __init__(self, depth):
+                self.below = [Node(depth - 1) for _ in range(3 * bool(depth))]
+
+        tree, rows = Node(7), [[0] for _ in range(100)]
+        leaf, row = tree, rows[50]
+        while leaf.below:
+            leaf = leaf.below[-1]
+        leaf.generator, leaf.mark = random.Random(0), 1
+
+        def last(node):
+            return last(node.below[-1]) if node.below else node
+
+        def read(_):
+            found = last(tree)
+            return found is leaf, row is rows[50], found.mark, found.generator.random()
+
+        def mark_alone(_):
+            return last(tree).mark
+
+        *seen, drawn = tidegate.get(tidegate.remote(read).remote(0))
+        print(seen, drawn != random.Random(0).random())
+        task = tidegate.remote(mark_alone)
+        print([tidegate.get(task.remote(0)) for leaf.mark in (1, 2, 3)])
+    """
+    assert run(tmp_path, source) == ["[True, True, 1] True", "[1, 2, 3]"]

@@ -49,6 +49,24 @@ IN_MODULES = [
         *("$.@.table['a'] = #", "$.@Rate = #"),
     ),
     kind("@ = list(range(500))", "sum($.@)", "$.@[7] = #", "$.@.append(#)"),
+    kind(
+        "@ = [{'n': [n]} for n in range(50)]; @Picked = @[3]['n']",
+        "(repr($.@), [row['n'] is $.@Picked for row in $.@[:9]])",
+        *("$.@Picked.append(#)", "$.@[40]['n'][0] = #", "$.@Picked = $.@[# % 9]['n']"),
+    ),
+    kind(
+        """
+        class @Node:
+            __slots__ = 'rows', 'tag', 'weights', '__dict__'
+            def __init__(self, n): self.rows, self.tag, self.weights = @, -n, np.zeros(1)
+            def shown(self): return self.tag, self.weights[0], vars(self).copy(), self.rows is @
+        @ = []
+        @ += map(@Node, range(40))
+        @Last = @[-1]
+        """,
+        "([each.shown() for each in $.@], $.@Last is $.@[-1])",
+        *("$.@[5].tag = #", "$.@Last.more = [#]", "$.@[9].weights[0] = #", "$.@Last = $.@[0]"),
+    ),
     kind("@ = np.zeros(4)", "$.@.tolist()", "$.@[1] = #", "$.@ += 1", "$.@ = np.ones(2) * #"),
     kind("@ = argparse.Namespace(lr=0)", "vars($.@).copy()", "$.@.lr = #", "$.@.more = [#]"),
     kind("", "getattr($.@Holder, 'late', 0)", "$.@Holder.late = #", "drop($.@Holder, 'late')"),

@@ -145,7 +145,7 @@ class Run:
             self.function = self._prepared(self.load(work.packed), style, order.pickled_outside)
             self.states = list(self.loaded.values())
             self.work_id = work.id, style, order.pickled_outside, order.work_number
-            self.holds_much |= not is_stateless(self.function)
+            self.holds_much |= not (is_stateless(self.function) or Style.MANY in style)
             self.seeder = _seeder_for(self.function) if Style.SEEDED in style else None
         self._enter()
         if self.seeder is not None:

@@ -5,12 +5,10 @@ They are sent all the same. A worker reads its own, and unpickles the caller's o
 
 from __future__ import annotations
 
-from itertools import chain
 from typing import Any
 
 from tidegate import _libraries
 from tidegate.usercode import definitions
-from tidegate.usercode.content import ATOMS
 from tidegate.usercode.places import Place
 from tidegate.usercode.readings import Reading
 from tidegate.usercode.states import Original
@@ -22,7 +20,7 @@ in_this_copy: dict[str, object] = {}
 def original_of(place: Place) -> Original | None:
     """For a place that shares nothing with others. Only Python's own types equal their pickle."""
     owner, readings = place.space.owner, place.readings
-    if owner is None or isinstance(owner, type) or len(readings) != 1 or not readings[0].is_plain:
+    if owner is None or isinstance(owner, type) or len(readings) != 1 or not readings[0].is_flat:
         return None
     return Original(definitions.name_of(owner), place.name, id(place.value), readings[0].digest)
 
@@ -31,12 +29,6 @@ def find(original: Original) -> Any:
     """Return this process's copy of that very object, if it is still equal, or else None."""
     module = in_this_copy.get(original.module)
     value = module and _libraries.attributes_of(module).get(original.name)
-    if id(value) != original.value_id or not _is_flat(value):
+    if id(value) != original.value_id:
         return None
-    return value if Reading(value).digest == original.digest else None
-
-
-def _is_flat(value: Any) -> bool:
-    """A digest does not show which equal parts are one object. Of atoms, nobody can tell."""
-    parts = chain(value, value.values()) if type(value) is dict else value
-    return type(value) in (dict, list, set, tuple, frozenset) and ATOMS.issuperset(map(type, parts))
+    return value if Reading(value, is_to_compare=True).digest == original.digest else None

@@ -17,20 +17,20 @@ import types
 import weakref
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any, NoReturn
+from typing import Any
 
-from xxhash import xxh3_128, xxh3_128_digest
+from xxhash import xxh3_128_digest
 
 from tidegate import _libraries
 from tidegate.engine.refs import ActorReference, ObjectRef
 from tidegate.serialization.pickler import Memoized, home_of_generator
-from tidegate.usercode import content, definitions, generators, shared_memory
+from tidegate.usercode import bulk, content, definitions, generators, shared_memory
 from tidegate.usercode.content import ATOMS, Hasher, Unkeyable
 from tidegate.usercode.unavailable import Unavailable, reason_for
 
 _MUTABLE = frozenset({list, dict, set, bytearray, types.MappingProxyType})
 _CONTAINERS = frozenset({tuple, list, dict, set, frozenset})
-_BULK_FROM = 32
+_BULK_FROM_LENGTH, _BULK_FROM_WORK = 32, 1000
 _MAX_QUICK_WORK = 64
 _WRAPPERS = (
     *(types.MethodType, types.BuiltinFunctionType, staticmethod, classmethod, property),
@@ -65,7 +65,8 @@ _PER_PROCESS = (*content.WITHOUT_CONTENT, contextvars.ContextVar, weakref.ref)
 
 
 class Reading(Hasher):
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, is_to_compare: bool = False) -> None:
+        """If it `is_to_compare`, its `parts` may be incomplete."""
         super().__init__()
         self.definitions: list[Any] = []
         """The functions, classes and modules in it that a worker may have otherwise."""
@@ -78,10 +79,15 @@ class Reading(Hasher):
         """What cannot be read, or is each process's own: a connection, a lock."""
         self.shared: list[Any] = []
         self.can_change = self.has_instances = self.is_outdated = False
-        self._depth_in_library, self._last_in_bulk = 0, 0
+        self._depth_in_library = self._last_flat = 0
+        self._graph: bulk.Graph | None = None
+        self._sink, self._is_graph_free = bulk.Sink(), True
         self.digest = self._digest(value)
-        self.is_plain = self._last_in_bulk == id(value)
-        """It is a long container, with nothing but Python's own types in it."""
+        self.is_flat = self._last_flat == id(value)
+        """It is a long container of numbers and texts, and so equals any with its digest."""
+        if self._graph is not None and not is_to_compare:
+            self.parts += self._graph.parts()
+        del self._graph, self._sink
         self._seen.clear()
         self._quick: bytes | None = None
         self._value: Callable[[], Any] = type(None)
@@ -111,7 +117,7 @@ class Reading(Hasher):
         value = self._value()
         if value is None or (self._quick is not None and _marshalled(value) == self._quick):
             return False
-        now = Reading(value)
+        now = Reading(value, is_to_compare=True)
         self.is_outdated |= now.digest != self.digest or now._identities() != self._identities()
         return self.is_outdated
 
@@ -128,13 +134,13 @@ class Reading(Hasher):
         kind = type(value)
         if kind in _MUTABLE:
             self._note_mutable(value)
-        if kind in _CONTAINERS and len(value) > _BULK_FROM and id(value) not in self._seen:
-            if (found := self._in_bulk(value)) is not None:
-                self._seen[id(value)] = value, found
-                self.can_change |= kind is tuple and not ATOMS.issuperset(map(type, value))
-                return found
-        elif kind is list and id(value) in self._seen:
+        if id(value) in self._seen:
             return self._seen[id(value)][1]
+        if kind in _CONTAINERS and len(value) > _BULK_FROM_LENGTH:
+            return self._long(value)
+        is_late = self.work > _BULK_FROM_WORK and kind not in ATOMS and kind not in _CONTAINERS
+        if is_late and self._may_use_graph() and bulk.is_record(kind):
+            return self._in_graph(value)
         return self._encode(value)
 
     def _note_mutable(self, value: Any) -> None:
@@ -142,18 +148,33 @@ class Reading(Hasher):
         if not self._depth_in_library:
             self.parts.append(id(value))
 
-    def _in_bulk(self, value: Any) -> bytes | None:
-        """Hash what has nothing but Python's own types, ten times as fast."""
-        sink = _Sink()
-        pickler = _OnlyPlain(sink, 5)
-        pickler.fast = True  # With a memo, it would show which equal strings are one object.
+    def _long(self, value: Any) -> bytes:
+        if not bulk.is_flat(value) and not self._depth_in_library:
+            return self._in_graph(value) if self._may_use_graph() else self._encode(value)
+        if not bulk.write_plain(value, sink := bulk.Sink()):
+            return self._encode(value)
+        self._last_flat = id(value)
+        return self._note_written(value, sink)
+
+    def _may_use_graph(self) -> bool:
+        return self._is_graph_free and not self._depth_in_library
+
+    def _in_graph(self, value: Any) -> bytes:
+        self._seen[id(value)], self._is_graph_free = (value, b"@graph;"), False
+        self._graph = self._graph or bulk.Graph(self._sink, self.encode)
         try:
-            pickler.dump(value)
-        except (TypeError, ValueError):
-            return None
-        self.work += 1 + sink.size_bytes // 256
-        self._last_in_bulk = id(value)
-        return b"#" + sink.hash.digest()
+            self._graph.write(value)
+        except (TypeError, pickle.PicklingError):  # It has unwritten parts now, so it stays taken.
+            del self._seen[id(value)]
+            return self._encode(value)
+        self._is_graph_free = self.can_change = True
+        self.has_instances |= bool(self._graph.records)
+        return self._note_written(value, self._sink)
+
+    def _note_written(self, value: Any, sink: bulk.Sink) -> bytes:
+        self.work, sink.size_bytes = self.work + 1 + sink.size_bytes // 256, 0
+        self._seen[id(value)] = value, (found := b"#" + sink.hash.digest())
+        return found
 
     def _stand_in(self, definition: Any) -> Any:
         kind = type(definition)
@@ -277,22 +298,6 @@ def _marshalled(value: Any) -> bytes | None:
         return marshal.dumps(value, content.MARSHAL_VERSION)
     except ValueError:
         return None
-
-
-class _OnlyPlain(pickle.Pickler):
-    """Raises TypeError for all but Python's own types, which it writes with no call of ours."""
-
-    def reducer_override(self, obj: Any) -> NoReturn:
-        raise TypeError
-
-
-class _Sink:
-    def __init__(self) -> None:
-        self.hash, self.size_bytes = xxh3_128(), 0
-
-    def write(self, data: Any) -> None:
-        self.hash.update(data)
-        self.size_bytes += len(data)
 
 
 @functools.lru_cache(4096)

@@ -9,7 +9,6 @@ import sys
 import threading
 import typing
 import weakref
-from collections.abc import Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -222,13 +221,16 @@ class _Parcel:
         is_seen_by_pickler = top.value is place.value or type(top.value) not in _PICKLED_IN_C
         return is_seen_by_pickler and not place.space.is_imported
 
-    def _parts(self, place: Place) -> Iterator[int]:
-        if id(place.value) in self._tops and self._is_referred_to(place, id(place.value)):
-            return
+    def _referred_to(self, place: Place, parts: set[int]) -> set[int]:
+        return {part for part in parts & self._tops.keys() if self._is_referred_to(place, part)}
+
+    def _parts(self, place: Place) -> set[int]:
+        if place.name in (SHAPE, BASES) or self._is_referred_to(place, id(place.value)):
+            return set()
         made = (id(each) for each in place.found("definitions") if type(each) is FunctionType)
-        for part in (*place.found("parts"), *made, *place.cells):
-            if not self._is_referred_to(place, part):
-                yield part
+        parts = {*place.found("parts"), *made, *place.cells}
+        parts -= self._referred_to(place, parts)
+        return parts
 
     def _made_together(self) -> dict[tuple[int, str], list[frozenset[str]]]:
         """For each global that is made on first use along with what cannot be sent: all those."""
@@ -248,12 +250,14 @@ class _Parcel:
         holders: dict[int, Place] = {}
         self.made_together = together = self._made_together()
         for place in self._places:
-            parts = self._parts(place) if place.name not in (SHAPE, BASES) else ()
-            for part in (*parts, *map(id, together.get((id(place.space.owner), place.name), ()))):
-                one, other = groups[holders.setdefault(part, place)], groups[place]
+            parts = self._parts(place)
+            parts.update(map(id, together.get((id(place.space.owner), place.name), ())))
+            for holder in dict.fromkeys(map(holders.__getitem__, holders.keys() & parts)):
+                one, other = groups[holder], groups[place]
                 if one is not other:
                     one += other
                     groups.update(dict.fromkeys(other, one))
+            holders.update(dict.fromkeys(parts, place))
         return list({id(group): group for group in groups.values()}.values())
 
     def _version(self, place: Place) -> bytes:
@@ -267,13 +271,8 @@ class _Parcel:
                     owner = definitions.module_with(each.__globals__)
                 if isinstance(owner, type) or is_users_module(owner):
                     salt.append(self.address_of(owner))
-            for part in {
-                id(place.value),
-                *place.found("parts"),
-                *map(id, place.found("definitions")),
-            }:
-                if self._is_referred_to(place, part):
-                    salt.append(self._version(self._tops[part]))
+            parts = {id(place.value), *place.found("parts"), *map(id, place.found("definitions"))}
+            salt += (self._version(self._tops[part]) for part in self._referred_to(place, parts))
             text = repr(sorted(map(repr, salt))).encode(errors="replace")
             self._versions[place] = xxh3_128_digest(place.digest + text) if salt else place.digest
         return self._versions[place]
