@@ -84,7 +84,9 @@ class Values(attachments.NamingPacker):
             return self._given_texts[obj]
         if isinstance(obj, ObjectRef):
             raise TypeError("a reference does not outlive its program: keep its value")
-        return self._texts.setdefault(obj, self._saved_texts.get(obj) or self._text_of(obj))
+        if obj not in self._texts:
+            self._texts[obj] = self._saved_texts.get(obj) or self._text_of(obj)
+        return self._texts[obj]
 
     def _text_of(self, handle: ActorReference) -> str:
         _UnpinningPickler(file := io.BytesIO()).dump(handle)

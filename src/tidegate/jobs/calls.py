@@ -53,7 +53,8 @@ class Work:
         self.batch_size = self.least_size = 1
         self.lists: Lists | None = None
         self.is_paced = False
-        """Each call, or list, is sent by itself, and only the runner retries it."""
+        """Only the runner retries its calls, since it may have to hold them back."""
+        self.is_one_by_one = False
         self._call_s: float | None = None
         is_on_ray = tally.watch.engine.name == "ray"
         self._least_s = _LEAST_BATCH_ON_RAY_S if is_on_ray else _LEAST_BATCH_S
@@ -61,11 +62,11 @@ class Work:
             self.note_pace(known[0], known[0] * known[1])
 
     def send_one_by_one(self) -> None:
-        self.is_paced, self.batch_size, self.least_size = True, 1, 1
+        self.is_one_by_one, self.batch_size, self.least_size = True, 1, 1
 
     def note_pace(self, calls: int, duration_s: float) -> None:
         """Slow calls count at once. Fast ones must prove themselves, a few batches long."""
-        if self.is_paced:
+        if self.is_one_by_one:
             return
         call_s = max(duration_s / calls, 1e-7)
         self._call_s = max(call_s, (call_s + (self._call_s or call_s)) / 2)
@@ -186,7 +187,7 @@ class Batch:
         self.is_single = len(calls) == 1 == calls[0].count and not self.work.is_paced
         """As a task, it is then retried by the engine."""
         self.finished = 0
-        self.is_sealed = self.work.lists is not None or self.work.is_paced
+        self.is_sealed = self.work.lists is not None or self.work.is_one_by_one
 
     def take_apart(self) -> list[Call]:
         """Return its calls, each by itself from now on."""

@@ -193,7 +193,8 @@ def imap(
     tally = submitter.watch.tally(options["name"]) if options.get("name") else None
     sent = submitter.work(work, style, tally=tally)
     sent.lists = calls.Lists(batch_size) if batch_size else None
-    if pace is not None:
+    sent.is_paced = pace is not None
+    if is_async or rate_limit is not None:
         sent.send_one_by_one()
     store, watch = submitter.store, submitter.watch
 

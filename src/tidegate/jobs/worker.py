@@ -366,6 +366,8 @@ class _Batch:
             except BaseException as error:
                 self.are_plain, self.retry_after_s = False, _backoff.retry_after_s(error)
                 add(record := run.failure_record(error, self._order.name))
+                if self.retry_after_s:  # Only a reply can tell of that.
+                    return
             if type(record) is not bytes or (end := end + len(record)) > room:
                 return
             write(record)

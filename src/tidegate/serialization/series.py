@@ -75,9 +75,13 @@ class Series:
             self._seek(self._start)
             self._pickler.memo = self._memo
             self._dump(value)
-        except Exception as error:
+        except (TypeError, ValueError, RecursionError) as error:
             self.rests = _RESTS_AFTER_A_LARGE_VALUE * (type(error) is ValueError)
             return None
+        except Exception:
+            if self._tried(value) is None:
+                return None
+            raise  # It was not the value's, but a signal handler's.
         return self._file[: self._tell()]
 
     def _learn(self) -> None:
@@ -99,10 +103,14 @@ class Series:
         )  # A memo is copied ten times as fast as a dict.
         self._learned = len(self._met)
 
-    def _packed(self, definition: Any) -> Packed | None:
+    def _tried(self, value: Any) -> Packed | None:
         try:
-            packed = self._packer.pack(definition)
+            return self._packer.pack(value)
         except Exception:
+            return None
+
+    def _packed(self, definition: Any) -> Packed | None:
+        if (packed := self._tried(definition)) is None:
             return None
         sizes = map(attachments.size_of, (*self.definitions.packed, packed))
         is_short = sum(sizes) <= _MAX_DEFINITIONS_BYTES

@@ -170,16 +170,10 @@ def _own_folder() -> str | None:
 def _read_settings() -> Iterator[tuple[str, Any]]:
     from tidegate.serialization.pickler import dumps
 
-    for name, setting in settings.BY_MODULE.items():
-        if (module := sys.modules.get(name)) is None:
-            continue
-        try:
-            value = setting.get(module)
-        except (AttributeError, KeyError):  # It is half imported, or is the user's of that name.
-            continue
+    for name, module, value in settings.of_loaded(settings.BY_MODULE):
         known = _seen.get(name)
         if known is None or known[1] is not module or known[2] != value:
-            known = setting.get, module, copy.deepcopy(value), dumps(value)
+            known = settings.BY_MODULE[name].get, module, copy.deepcopy(value), dumps(value)
         yield name, known
 
 

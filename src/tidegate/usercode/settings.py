@@ -7,8 +7,7 @@ import functools
 import re
 import sys
 import warnings
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, get_args
 
 Filter = tuple[str, str | None, tuple[str, str], Any, int]
@@ -119,13 +118,18 @@ _OF_THREADS: dict[str, Callable[[Any, Any], object]] = {
 }
 
 
-def of_this_thread() -> dict[str, Any]:
-    found = {}
-    for name in _OF_THREADS:
-        if isinstance(module := sys.modules.get(name), ModuleType):
-            with contextlib.suppress(AttributeError):  # It is half imported, or is the user's.
-                found[name] = BY_MODULE[name].get(module)
+def of_loaded(names: Iterable[str]) -> list[tuple[str, Any, Any]]:
+    """Return the name, the module and the settings of each of these that is imported."""
+    found = []
+    for name in names:
+        if (module := sys.modules.get(name)) is not None:
+            with contextlib.suppress(AttributeError, KeyError):  # Half imported, or the user's.
+                found.append((name, module, BY_MODULE[name].get(module)))
     return found
+
+
+def of_this_thread() -> dict[str, Any]:
+    return {name: value for name, _, value in of_loaded(_OF_THREADS)}
 
 
 def set_for_this_thread(values: dict[str, Any]) -> None:

@@ -256,6 +256,22 @@ def test_pauses_double_and_a_header_lengthens_them(tmp_path):
         assert all(gap >= least for gap, least in zip(gaps, least_s, strict=True))
 
 
+def test_short_calls_with_pauses_are_batched_and_each_header_counts(tmp_path):
+    def refused(item):
+        if item % 500 == 499:
+            note(path := tmp_path / str(item), time.monotonic())
+            if len(times_in(path)) == 1:
+                headers = {"retry-after": "1"} if item < 1000 else {}
+                raise urllib.error.HTTPError("url", 429, "Busy", headers, None)
+        return tg.get_runtime_context().get_task_id()
+
+    tasks = list(tg.imap(refused, range(2000), retry_exceptions=True, retry_backoff_s=0.1))
+    assert len(set(tasks)) < len(tasks) == 2000
+    for item, least_s in ((499, 1), (999, 1), (1499, 0.1), (1999, 0.1)):
+        first, second = times_in(tmp_path / str(item))
+        assert second - first >= least_s
+
+
 def test_a_header_may_be_a_date_and_belong_to_a_response():
     error, later = OSError(), email.utils.formatdate(time.time() + 1000, usegmt=True)
     assert retry_after_s(error) == 0

@@ -11,6 +11,7 @@ import math
 import os
 import pathlib
 import random
+import signal
 import sys
 import types
 
@@ -217,3 +218,22 @@ def test_objects_with_slots_come_back_and_refuse_other_attributes_in_a_worker_to
 
     for slotted, row, has_dict in [*tg.imap(made, [3] * 50), tg.get(tg.remote(made).remote(3))]:
         assert (type(slotted), slotted.n, row, has_dict) == (Slotted, 3, Row(3), False)
+
+
+def test_a_signal_handlers_error_is_not_lost_while_an_input_is_pickled():
+    def ring(*_):
+        raise TimeoutError
+
+    class Unlucky:
+        def __reduce__(self):
+            if not rung:
+                rung.append(True)
+                signal.raise_signal(signal.SIGUSR1)
+            return int, ()
+
+    rung, before = [], signal.signal(signal.SIGUSR1, ring)
+    try:
+        with pytest.raises(TimeoutError):
+            list(tg.imap(abs, [Unlucky()]))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
