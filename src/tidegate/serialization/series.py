@@ -73,7 +73,6 @@ class Series:
             self._learn()
         try:
             self._seek(self._start)
-            self._pickler.memo = self._memo
             self._dump(value)
         except (TypeError, ValueError, RecursionError) as error:
             self.rests = _RESTS_AFTER_A_LARGE_VALUE * (type(error) is ValueError)
@@ -82,6 +81,8 @@ class Series:
             if self._tried(value) is None:
                 return None
             raise  # It was not the value's, but a signal handler's.
+        finally:
+            self._pickler.memo = self._memo
         return self._file[: self._tell()]
 
     def _learn(self) -> None:
@@ -97,11 +98,8 @@ class Series:
         head = _label(packed) if packed and self._is_labelled else b""
         head += _TO_THE_MEMO * len(objects)
         self._file[: len(head)] = head
-        self._start, self._memo = (
-            len(head),
-            seed.memo,
-        )  # A memo is copied ten times as fast as a dict.
-        self._learned = len(self._met)
+        self._pickler.memo = self._memo = seed.memo  # It is copied in C, unlike a dict.
+        self._start, self._learned = len(head), len(self._met)
 
     def _tried(self, value: Any) -> Packed | None:
         try:

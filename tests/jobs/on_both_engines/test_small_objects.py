@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 
 import tidegate as tg
-from tests.support import run_script
+from tests.support import eventually, run_script
 from tidegate.util import Executor
 from tidegate.util.multiprocessing import Pool
 
@@ -237,3 +237,16 @@ def test_a_signal_handlers_error_is_not_lost_while_an_input_is_pickled():
             list(tg.imap(abs, [Unlucky()]))
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_an_idle_worker_does_not_keep_its_last_result(tmp_path):
+    class Scratch:
+        def __reduce__(self):
+            return int, ()
+
+        def __del__(self):
+            (tmp_path / "freed").touch()
+
+    with Pool(1) as pool:
+        assert pool.apply(lambda: [Scratch()]) == [0]
+        eventually((tmp_path / "freed").exists)
