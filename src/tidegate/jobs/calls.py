@@ -26,6 +26,7 @@ _CHUNKED = (Style.CHUNKS | Style.MANY).value
 _MAX_PACES = 256
 
 _NO_DEFINITIONS = Definitions()
+_NO_DEFINITIONS.id = b""
 
 _numbers = itertools.count()
 _paces: dict[bytes, tuple[int, float]] = {}

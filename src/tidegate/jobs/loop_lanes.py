@@ -12,6 +12,7 @@ import functools
 import itertools
 import time
 import traceback
+import warnings
 from typing import Any
 
 from tidegate.api import lifecycle
@@ -20,7 +21,7 @@ from tidegate.api.actors import kill
 from tidegate.api.remote import remote
 from tidegate.engine.protocol import Engine
 from tidegate.engine.refs import ObjectRef
-from tidegate.exceptions import RayActorError, RayError, TaskTimeoutError
+from tidegate.exceptions import RayActorError, RayError, TaskTimeoutError, TidegateWarning
 from tidegate.jobs.actor_lanes import as_a_tasks, for_actors
 from tidegate.jobs.backends import Lanes, Outcome, capacity
 from tidegate.jobs.calls import Batch
@@ -31,6 +32,7 @@ from tidegate.jobs.shares import LOOK_EVERY_S, Share
 
 DEFAULT_CONCURRENCY = 100
 _CALLS_A_PROCESS = 128
+_KILL_BEFORE_ACLOSE_AFTER_S = 30.0
 
 _LoopProcess: Any = remote(num_cpus=0)(LoopProcess)
 
@@ -53,11 +55,18 @@ class LoopLanes(Lanes):
     """
 
     def __init__(
-        self, engine: Engine, options: opts.Options, width: int, max_workers: int | None
+        self,
+        engine: Engine,
+        options: opts.Options,
+        width: int,
+        max_workers: int | None,
+        closes: bool,
     ) -> None:
         if options.get("max_calls"):
             raise ValueError("max_calls cannot go with an async function, whose calls overlap.")
         super().__init__()
+        if closes:
+            self.closes_instances, self.kill_after_s = True, _KILL_BEFORE_ACLOSE_AFTER_S
         spec, self.retry_on = opts.task_spec("run", False, options)
         self.max_retries, self._timeout_s = spec.max_retries, spec.timeout_s
         self._engine, self.width, self._name = engine, width, options.get("name")
@@ -194,6 +203,9 @@ class LoopLanes(Lanes):
 
     def interrupt(self, batch: Batch, force: bool) -> None:
         if force and not batch.lane.has_given_way:
+            if self.closes_instances:
+                text = f"A cancelled call of {batch.work.name} has not ended, so its process is"
+                warnings.warn(f"{text} killed, and aclose() does not run.", TidegateWarning, 1)
             kill(batch.lane.actor)
         elif batch.ref is not None:
             self._engine.cancel(batch.ref, False, True)

@@ -14,7 +14,6 @@ from tidegate.debugging import log_settings
 from tidegate.engine import current
 from tidegate.jobs import worker
 from tidegate.jobs.messages import Order, Reply
-from tidegate.serialization import series
 from tidegate.serialization.attachments import Packed, Parcel
 from tidegate.usercode import process
 
@@ -59,7 +58,8 @@ class LoopProcess:
         finally:
             self._has_loaded.set()
         task = asyncio.current_task()
-        load = functools.partial(run.load_input, series.reader(order.definitions, run.load))
+        loads, self._results = run.series_for(order)
+        load = functools.partial(run.load_input, loads)
         call = functools.partial(self._call, order, load, arguments, task)
         calls = asyncio.gather(*map(call, serials, order.inputs))
         if is_first and self._watched is not None:  # The constructor's tasks start before these.
@@ -99,7 +99,6 @@ class LoopProcess:
             if current.engine is not None and current.engine.name == "ray":
                 _loops.resume_after_exits(asyncio.get_running_loop())
             run.function_for(order)
-            self._results = run.new_series()
             if order.logging is not None and not current.is_inline():
                 log_settings.receive(*order.logging)
             if run.watcher is not None:

@@ -111,6 +111,7 @@ class Order(NamedTuple):
     work_number: int
     style: int
     inputs: list[Any]
+    series_id: bytes
     definitions: list[Packed]
     """For the inputs that are bytes, as `series.reader` takes them."""
     ref_ids: list[str]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import gc
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
+from tidegate._interrupts import send_again_after
 from tidegate._sizes import MIB
 from tidegate.engine import current
 from tidegate.exceptions import RaySystemError, TaskCancelledError
@@ -37,6 +39,17 @@ def _may_wait(runner: Runner, reader_thread: int) -> bool:
     before = gc.get_stats()
     gc.collect(0)  # This does nothing in a finalizer that the collector has called.
     return gc.get_stats() != before
+
+
+def _await_closing(runner: Runner) -> None:
+    may_be_in_a_finalizer = isinstance(sys.exception(), GeneratorExit)
+    try:
+        runner.wait(runner.ended)
+        runner.lanes.await_closing()
+    except KeyboardInterrupt:
+        if not may_be_in_a_finalizer:
+            raise
+        send_again_after(sys._getframe(1))
 
 
 class Stream:
@@ -115,8 +128,7 @@ class Stream:
             if caching is not None:
                 caching.reasons.close()
             if runner.lanes.closes_instances and (is_done or _may_wait(runner, began_on)):
-                runner.wait(runner.ended)
-                runner.lanes.await_closing()
+                _await_closing(runner)
 
     def _advance(self, runner: Runner) -> None:
         """Read inputs while there is room. With nothing to hand out or to read, wait."""

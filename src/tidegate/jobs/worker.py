@@ -11,7 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tidegate import _backoff
 from tidegate._bounded import cached
@@ -53,6 +53,15 @@ _PACKED = frozenset({bytes, Parcel, Argument})
 _runs: dict[str, Run] = {}
 
 
+class _Read(NamedTuple):
+    """The definitions of a map's inputs."""
+
+    loads: series.Loads
+    length: int
+    states: list[applying.Loaded]
+    """The oldest is last, and so prevails: it is nearest to when the map began."""
+
+
 class Run:
     """What a worker keeps between the batches of one `imap`, pool or executor."""
 
@@ -70,7 +79,9 @@ class Run:
         self.watcher: Watcher | None = None
         self.seeder: Seeder | None = None
         self._packer: attachments.Packer | None = None
-        self._series: series.Series | None = None
+        self._series_id = b""
+        self._read: _Read | None = None
+        self._results: series.Series | None = None
 
     def load(self, packed: Any) -> Any:
         if type(packed) is Argument:
@@ -92,11 +103,20 @@ class Run:
             )
         return self._packer
 
-    def new_series(self) -> series.Series:
-        """For results that no cache is to keep."""
-        last, self._series = self._series, series.Series(self._result_packer(), is_labelled=True)
-        self._series.rests = last.rests if last else 0
-        return self._series
+    def series_for(self, order: Order) -> tuple[series.Loads, series.Series]:
+        """Return what loads its inputs, and what writes its results. A map's batches share them."""
+        is_same_map = order.series_id and order.series_id == self._series_id
+        if self._results is None or not is_same_map:
+            last, self._series_id, self._read = self._results, b"", None
+            self._results = series.Series(self._result_packer(), is_labelled=True)
+            self._results.rests, self._series_id = last.rests if last else 0, order.series_id
+        if self._read is None or self._read.length < len(order.definitions):
+            loads = series.reader(order.definitions, self.load)
+            brought = (each for p in order.definitions if type(p) is Parcel for each in p.attached)
+            states = [self.loaded.get(each.sent.id) for each in brought if type(each) is WithState]
+            self._read = _Read(loads, len(order.definitions), [*filter(None, reversed(states))])
+        self._enter()
+        return self._read.loads, self._results
 
     def result_record(self, result: Any, name: str, read: bytes) -> bytes | Parcel:
         record = _result_record(result, name, self._result_packer())
@@ -119,7 +139,7 @@ class Run:
         return self.error_record(error, name)
 
     def _enter(self) -> None:
-        for state in self.states:
+        for state in (*(self._read.states if self._read else ()), *self.states):
             state.enter()
 
     def _resolve(self, attachment: Any) -> Any:
@@ -141,6 +161,7 @@ class Run:
         style, work, self._packer = Style(order.style), order.work, None
         if self.work_id != (work.id, style, order.pickled_outside, order.work_number):
             self.work_id, self.function, self.states = None, None, []
+            self._read = self._results = None
             self.loaded.clear()
             self.function = self._prepared(self.load(work.packed), style, order.pickled_outside)
             self.states = list(self.loaded.values())
@@ -323,8 +344,8 @@ def metered(order: Order, function: Callable[[Any], Any]) -> tuple[Any, Meter | 
 class _Batch:
     def __init__(self, order: Order, run: Run, function: Callable[[Any], Any]) -> None:
         self._order, self._run, (self._function, self.meter) = order, run, metered(order, function)
-        self._loads, self._load = series.reader(order.definitions, run.load), run.load
-        self._dumps = run.new_series().dumps
+        self._loads, results = run.series_for(order)
+        self._load, self._dumps = run.load, results.dumps
         self._result_record = run.result_record
         if (meter := self.meter) is not None:
             self._loads = meter.timed("unpickle_arguments_s", self._loads)

@@ -14,6 +14,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable
+from types import MemberDescriptorType
 from typing import Any
 
 import cloudpickle
@@ -127,12 +128,21 @@ def hook_loading(package: Any) -> None:
     def arguments_with_slots(cls: type) -> Any:
         """Or its copy's objects would have a `__dict__`, and not load where the class is from."""
         arguments = class_arguments(cls)
-        if "__slots__" in vars(cls) and not issubclass(cls, tuple):  # NamedTuple refuses them.
+        if _was_made_with_slots(cls):
             arguments[3]["__slots__"] = vars(cls)["__slots__"]
         return arguments
 
     module._lookup_class_or_track, module._class_getnewargs = track_and_note, arguments_with_slots
     module._class_setstate, module._function_setstate = fill_if_new, fill_and_publish
+
+
+def _was_made_with_slots(cls: type) -> bool:
+    """NamedTuple, and other libraries' metaclasses, make their own and refuse any others."""
+    if "__slots__" not in vars(cls) or issubclass(cls, tuple):
+        return False
+    has_members = MemberDescriptorType in map(type, vars(cls).values())
+    is_plain = type(cls).__module__ in ("builtins", "abc", "typing", "__main__")
+    return is_plain and (has_members or not cls.__dictoffset__)
 
 
 def known_or_loaded(token: str, pickled: bytes) -> type:

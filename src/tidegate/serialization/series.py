@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import io
 import mmap
+import os
 import pickle
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -28,7 +29,7 @@ MAX_BYTES = 256 * KIB
 _MAX_DEFINITIONS = 32
 _MAX_DEFINITIONS_BYTES = 2 * KIB
 """Of all together, since each labelled pickle repeats them."""
-_RESTS_AFTER_A_LARGE_VALUE = 8
+_RESTS = 8
 _TO_THE_MEMO = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP
 
 Loads = Callable[[bytes], Any]
@@ -36,6 +37,7 @@ Loads = Callable[[bytes], Any]
 
 class Definitions:
     def __init__(self) -> None:
+        self.id = os.urandom(8)
         self.objects: list[Any] = []
         self.packed: list[Packed] = []
 
@@ -50,11 +52,12 @@ class Series:
         self._packer, self._max_bytes, self._is_labelled = packer, max_bytes, is_labelled
         self.definitions = Definitions()
         self._met: dict[int, Any] = {}
+        self._made: dict[int, Packed | None] = {}
         self._learned = -1
         """How many of those have been looked at. Nothing is set up for a series with no values."""
         self._start = 0
         self.rests = 0
-        """So many values are not tried, since the one before them was large."""
+        """So many values are not tried, since the one before them did not fit."""
 
     def _open(self) -> None:
         # A write past its end raises, which stops the pickling of a large value early.
@@ -75,7 +78,8 @@ class Series:
             self._seek(self._start)
             self._dump(value)
         except (TypeError, ValueError, RecursionError) as error:
-            self.rests = _RESTS_AFTER_A_LARGE_VALUE * (type(error) is ValueError)
+            is_full = type(error) is ValueError or len(self._met) >= _MAX_DEFINITIONS
+            self.rests = _RESTS * is_full
             return None
         except Exception:
             if self._tried(value) is None:
@@ -88,11 +92,12 @@ class Series:
     def _learn(self) -> None:
         if self._learned < 0:
             self._open()
-        objects, packed = self.definitions.objects, self.definitions.packed
-        for each in list(self._met.values())[max(self._learned, 0) :]:
-            if (made := self._packed(each)) is not None:
-                objects.append(each)
-                packed.append(made)
+        for key, each in list(self._met.items()):  # All this is safe to repeat after an interrupt.
+            if key not in self._made:
+                self._made[key] = self._packed(each)
+        known = {key: made for key, made in self._made.items() if made is not None}
+        objects = self.definitions.objects = [self._met[key] for key in known]
+        packed = self.definitions.packed = list(known.values())
         seed = pickle.Pickler(io.BytesIO())
         seed.memo = {id(each): (at, each) for at, each in enumerate(objects)}
         head = _label(packed) if packed and self._is_labelled else b""
@@ -110,7 +115,7 @@ class Series:
     def _packed(self, definition: Any) -> Packed | None:
         if (packed := self._tried(definition)) is None:
             return None
-        sizes = map(attachments.size_of, (*self.definitions.packed, packed))
+        sizes = map(attachments.size_of, (*filter(None, self._made.values()), packed))
         is_short = sum(sizes) <= _MAX_DEFINITIONS_BYTES
         is_text = not self._is_labelled or isinstance(packed, bytes) or not packed.has_references
         return packed if is_short and is_text and self._packer.is_fixed(definition) else None

@@ -477,12 +477,6 @@ def _without_hooks(bases: tuple[Any, ...]) -> Iterator[None]:
             _plain_metaclass(cls).__setattr__(cls, name, hook)
 
 
-def edition_of(cls: type) -> int | None:
-    """For a class that was made from a caller's: a number that stays until callers change it."""
-    space = _classes.get(cls)
-    return None if space is None or space.is_imported else _edition
-
-
 # What pickles call
 
 

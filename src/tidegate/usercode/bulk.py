@@ -62,14 +62,13 @@ def is_record(kind: Any) -> bool:
 
 
 class Graph(pickle.Pickler):
-    """Writes containers and records, each just once over all its `write`s."""
+    """Writes containers and records, each just once over all its `dump`s."""
 
     def __init__(self, sink: Sink, encode: Callable[[Any], bytes]) -> None:
         """`encode` gives what is written for any other object."""
         super().__init__(sink, 5)
         self._encode = encode
         self._is_written: dict[type, bool] = {}
-        self._roots: list[Any] = []
         self.records: set[type] = set()
 
     def reducer_override(self, obj: Any) -> Any:
@@ -82,21 +81,18 @@ class Graph(pickle.Pickler):
             return obj.__reduce_ex__(5)
         return NotImplemented if obj is bytes else (bytes, (self._encode(obj),))
 
-    def write(self, value: Any) -> None:
-        self.dump(value)
-        self._roots.append(value)
 
-    def parts(self) -> Iterator[int]:
-        """Return the ids of what it has written that can change. No step is taken for each."""
-        found: dict[int, Any] = {}
-        level, changing = self._roots, _MUTABLE | self.records
-        while level:
-            new = dict(zip(map(id, level), level, strict=True))
-            for key in new.keys() & found.keys():
-                del new[key]
-            found |= new
-            level = list(_of_kinds(changing | {tuple, frozenset}, gc.get_referents(*new.values())))
-        return map(id, _of_kinds(changing, found.values()))
+def parts_in(level: list[Any], records: set[type]) -> Iterator[int]:
+    """Return the ids of the containers and records in these that can change, found in bulk."""
+    found: dict[int, Any] = {}
+    changing = _MUTABLE | records
+    while level:
+        new = dict(zip(map(id, level), level, strict=True))
+        for key in new.keys() & found.keys():
+            del new[key]
+        found |= new
+        level = list(_of_kinds(changing | {tuple, frozenset}, gc.get_referents(*new.values())))
+    return map(id, _of_kinds(changing, found.values()))
 
 
 def _of_kinds(kinds: frozenset[type], values: Collection[Any]) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from tidegate import _doubts
 from tidegate.engine.protocol import Code, Engine
 from tidegate.serialization import by_value
 from tidegate.serialization.pickler import stored_classes
-from tidegate.usercode import applying, arguments, definitions, looks, process
+from tidegate.usercode import applying, arguments, class_pickles, definitions, looks, process
 from tidegate.usercode.sending import Followed
 from tidegate.usercode.states import Sent
 
@@ -150,4 +150,5 @@ def enter_worker() -> None:
 def _forget() -> None:
     process.forget()
     arguments.forget()
+    class_pickles.forget()
     stored_classes.clear()

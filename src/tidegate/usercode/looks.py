@@ -60,6 +60,8 @@ class Snapshot:
                 self._large[id(value)] = reading
                 paced += [(reading, label)] * can_change
         self._pace.follow(paced)
+        self.is_paced = bool(paced)
+        """Some of its values are too large to be read each time."""
         self._is_only_code = not (self._bindings or self._weak or self._sizes or self._small)
 
     def has_changed(self, must_look: bool = False) -> bool:

@@ -81,13 +81,14 @@ class Reading(Hasher):
         self.can_change = self.has_instances = self.is_outdated = False
         self._depth_in_library = self._last_flat = 0
         self._graph: bulk.Graph | None = None
+        self._nested: list[Any] = []
         self._sink, self._is_graph_free = bulk.Sink(), True
         self.digest = self._digest(value)
         self.is_flat = self._last_flat == id(value)
         """It is a long container of numbers and texts, and so equals any with its digest."""
-        if self._graph is not None and not is_to_compare:
-            self.parts += self._graph.parts()
-        del self._graph, self._sink
+        if self._nested and not is_to_compare:
+            self.parts += bulk.parts_in(self._nested, self._graph.records if self._graph else set())
+        del self._graph, self._sink, self._nested
         self._seen.clear()
         self._quick: bytes | None = None
         self._value: Callable[[], Any] = type(None)
@@ -149,11 +150,13 @@ class Reading(Hasher):
             self.parts.append(id(value))
 
     def _long(self, value: Any) -> bytes:
-        if not bulk.is_flat(value) and not self._depth_in_library:
-            return self._in_graph(value) if self._may_use_graph() else self._encode(value)
         if not bulk.write_plain(value, sink := bulk.Sink()):
-            return self._encode(value)
-        self._last_flat = id(value)
+            return self._in_graph(value) if self._may_use_graph() else self._encode(value)
+        if bulk.is_flat(value):
+            self._last_flat = id(value)
+        elif not self._depth_in_library:
+            self._nested.append(value)
+            self.can_change = True
         return self._note_written(value, sink)
 
     def _may_use_graph(self) -> bool:
@@ -163,11 +166,12 @@ class Reading(Hasher):
         self._seen[id(value)], self._is_graph_free = (value, b"@graph;"), False
         self._graph = self._graph or bulk.Graph(self._sink, self.encode)
         try:
-            self._graph.write(value)
+            self._graph.dump(value)
         except (TypeError, pickle.PicklingError):  # It has unwritten parts now, so it stays taken.
             del self._seen[id(value)]
             return self._encode(value)
         self._is_graph_free = self.can_change = True
+        self._nested.append(value)
         self.has_instances |= bool(self._graph.records)
         return self._note_written(value, self._sink)
 

@@ -5,6 +5,7 @@ import email.utils
 import gc
 import itertools
 import os
+import signal
 import sys
 import time
 import types
@@ -97,6 +98,33 @@ def test_a_map_that_ends_early_waits_for_aclose(tmp_path, ending):
             gc.collect()
         tg.shutdown()
     assert (tmp_path / "closed").exists()
+
+
+def test_a_slow_clean_up_does_not_cost_aclose_and_ctrl_c_ends_the_wait_for_it(tmp_path, flag):
+    caller = os.getpid()
+
+    class Buffered:
+        async def __call__(self, item):
+            if item == 0:
+                while not flag.lines():
+                    await asyncio.sleep(0.01)
+                return
+            try:
+                flag.set()
+                await asyncio.sleep(600)
+            finally:
+                await asyncio.sleep(1.5)
+
+        async def aclose(self):
+            os.kill(caller, signal.SIGINT)
+            while not (tmp_path / "interrupted").exists():
+                await asyncio.sleep(0.01)
+
+    with pytest.raises(KeyboardInterrupt):
+        for _ in tg.imap(Buffered, range(2)):
+            break
+        eventually(bool)
+    (tmp_path / "interrupted").touch()
 
 
 def test_priority_for_async_work_is_honoured_or_refused_at_once(engine):

@@ -15,6 +15,7 @@ import signal
 import sys
 import types
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -194,7 +195,7 @@ def test_results_bring_their_class_to_a_process_that_lacks_it_and_follow_its_cha
             return tg.get(refs[0]).rate
 
     for Priced.rate in (1, 2):
-        made = [make.remote() for _ in range(6)]
+        made = [make.remote() for _ in range(60)]
         assert {type(each) for each in tg.get(made)} == {Priced}
         assert tg.get(Reader.remote().rate.remote(made[-1:])) == Priced.rate
 
@@ -250,3 +251,56 @@ def test_an_idle_worker_does_not_keep_its_last_result(tmp_path):
     with Pool(1) as pool:
         assert pool.apply(lambda: [Scratch()]) == [0]
         eventually((tmp_path / "freed").exists)
+
+
+def test_a_class_that_was_sent_often_goes_out_as_its_sender_has_changed_it():
+    class Model:
+        scales = [0]  # noqa: RUF012
+
+    @tg.remote
+    class Trainer:
+        def fit(self, scale):
+            Model.scales[0] = scale
+            return Model()
+
+    @tg.remote
+    class Server:
+        def ask(self, model):
+            return model.scales
+
+    trainer = Trainer.remote()
+    for scale in (1, 2):
+        *_, last = [trainer.fit.remote(scale) for _ in range(40)]
+        assert tg.get(Server.remote().ask.remote(last)) == [scale]
+
+
+def test_a_class_that_comes_late_in_a_map_does_not_bring_later_globals(tmp_path, engine):
+    source = f"""
+        import tidegate as tg
+
+        class Common:
+            def get(self):
+                return RATE
+
+        class Rare:
+            def get(self):
+                return RATE
+
+        def items():
+            global RATE
+            yield from (Common() for _ in range(500))
+            RATE = 1
+            yield from (kind() for kind in [Rare, Common] * 500)
+
+        RATE = 0
+        tg.init(engine={engine!r})
+        print(set(tg.imap(lambda item: item.get(), items())))
+    """
+    assert run_script(tmp_path, source).stdout == "{0}\n"
+
+
+def test_a_function_may_name_a_class_whose_metaclass_makes_its_own_slots():
+    class Row(msgspec.Struct):
+        n: int
+
+    assert list(tg.imap(lambda n: isinstance(n, Row), [1])) == [False]

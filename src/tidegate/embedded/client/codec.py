@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import pickle
 import struct
-import weakref
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,10 +17,9 @@ from tidegate.embedded.client.tensors import reduce_storage
 from tidegate.embedded.forking.libraries import Needs
 from tidegate.embedded.wire import INLINE_BYTES
 from tidegate.engine import current
-from tidegate.serialization import by_value
 from tidegate.serialization.ordinary import skipping_ordinary
 from tidegate.serialization.pickler import Pickler, reduce_for_session
-from tidegate.usercode import applying, arguments
+from tidegate.usercode import arguments, class_pickles
 
 PLAIN = frozenset({type(None), bool, int, float})
 NO_REFS: list[Ref] = []
@@ -29,7 +27,6 @@ _NAMED = frozenset({FunctionType, BuiltinFunctionType, type})
 
 needs = Needs()
 """The libraries behind what has been pickled, which whoever loads it will import."""
-_classes: weakref.WeakKeyDictionary[type, tuple[int, Any]] = weakref.WeakKeyDictionary()
 
 
 class Parts:
@@ -54,7 +51,7 @@ class _Chunks(list[Any]):
 
 class ValuePickler(Pickler):
     refs: list[Ref]
-    ordinary = frozenset[type]()
+    ordinary, reuses_classes = frozenset[type](), True
 
     def _reduce(self, obj: Any) -> Any:
         kind = type(obj)
@@ -64,7 +61,8 @@ class ValuePickler(Pickler):
         if kind in _NAMED or isinstance(obj, type):
             if (name := getattr(obj, "__module__", None)) not in needs.seen:
                 needs.note_module(name)
-            if isinstance(obj, type) and (reduced := self._reduce_callers_class(obj)):
+            is_class = self.reuses_classes and isinstance(obj, type)
+            if is_class and (reduced := class_pickles.reduce(obj, _dump_class)):
                 return reduced
         elif kind is ModuleType:
             needs.note_module(obj.__name__)
@@ -76,22 +74,22 @@ class ValuePickler(Pickler):
 
     reducer_override = skipping_ordinary(_reduce)
 
-    def _reduce_callers_class(self, cls: type) -> Any:
-        """A script's class takes longer to pickle, and to load, than a short task does to run."""
-        if (edition := applying.edition_of(cls)) is None:
-            return None
-        if (known := _classes.get(cls)) is None or known[0] != edition:
-            data, refs = dump(cls, _ClassPickler)
-            token = by_value.Tracker.behind(Pickler).token_of(cls)
-            is_plain = type(data) is bytes and data[0] and not refs
-            reduced = (by_value.known_or_loaded, (token, data)) if is_plain else None
-            known = _classes[cls] = edition, reduced
-        return known[1]
-
 
 class _ClassPickler(ValuePickler):
-    def _reduce_callers_class(self, cls: type) -> None:
-        pass
+    inside: list[Any]
+    reuses_classes = False
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is FunctionType or isinstance(obj, type):
+            self.inside.append(obj)
+        return self._reduce(obj)
+
+
+def _dump_class(cls: type) -> tuple[bytes | None, list[Any]]:
+    pickler = _ClassPickler(chunks := _Chunks(), 5)
+    pickler.refs, pickler.inside = [], []
+    pickler.dump(cls)
+    return chunks[0] if len(chunks) == 1 and not pickler.refs else None, pickler.inside
 
 
 class ArgumentPickler(ValuePickler):

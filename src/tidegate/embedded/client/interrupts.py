@@ -25,15 +25,10 @@ until the next call. An interrupted `.remote()` may or may not have started its 
 
 from __future__ import annotations
 
-import _thread
-import signal
 import sys
-import threading
-import time
-from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
+from tidegate._interrupts import send_again_after
 from tidegate.engine import current
 
 _OURS = f"{__package__}.", "tidegate._os.mappings", "_weakrefset", "weakref"
@@ -58,24 +53,6 @@ def _on_unraisable(event: Any) -> None:
             frame.f_locals["self"].__del__()
         recover = getattr(current.engine, "recover_from_lost_interrupt", None)
         if event.exc_type is KeyboardInterrupt and recover and recover():
-            _thread.start_new_thread(_interrupt_after, (sys._getframe(),))
+            send_again_after(sys._getframe())  # This hook would drop it too.
             return
     _next_hook(event)
-
-
-def _interrupt_after(hook: FrameType) -> None:
-    """Wait for the main thread to leave the hook, which would drop the interrupt too."""
-    while hook in _main_stack():
-        time.sleep(0.001)
-    interrupt_main_thread()
-
-
-def _main_stack() -> Iterator[FrameType]:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def interrupt_main_thread() -> None:
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

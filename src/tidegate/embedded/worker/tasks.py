@@ -15,10 +15,10 @@ from collections.abc import Callable, Sequence
 from types import FrameType, GeneratorType
 from typing import Any
 
+from tidegate._interrupts import interrupt_main_thread
 from tidegate._os import descriptors, meminfo, processes
 from tidegate.embedded import wire
 from tidegate.embedded.client import codec
-from tidegate.embedded.client.interrupts import interrupt_main_thread
 from tidegate.embedded.client.loading import ArgumentLost
 from tidegate.embedded.client.refs import Ref
 from tidegate.embedded.transport import fileio
