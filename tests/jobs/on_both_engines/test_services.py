@@ -101,16 +101,16 @@ def test_a_map_that_ends_early_waits_for_aclose(tmp_path, ending):
 
 
 def test_a_slow_clean_up_does_not_cost_aclose_and_ctrl_c_ends_the_wait_for_it(tmp_path, flag):
-    caller = os.getpid()
+    caller, started = os.getpid(), flag()
 
     class Buffered:
         async def __call__(self, item):
             if item == 0:
-                while not flag.lines():
+                while not started.lines():
                     await asyncio.sleep(0.01)
                 return
             try:
-                flag.set()
+                started.set()
                 await asyncio.sleep(600)
             finally:
                 await asyncio.sleep(1.5)
@@ -125,6 +125,7 @@ def test_a_slow_clean_up_does_not_cost_aclose_and_ctrl_c_ends_the_wait_for_it(tm
             break
         eventually(bool)
     (tmp_path / "interrupted").touch()
+    assert started.lines()
 
 
 def test_priority_for_async_work_is_honoured_or_refused_at_once(engine):
