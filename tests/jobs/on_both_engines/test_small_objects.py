@@ -15,7 +15,6 @@ import signal
 import sys
 import types
 
-import msgspec
 import numpy as np
 import pytest
 
@@ -300,7 +299,12 @@ def test_a_class_that_comes_late_in_a_map_does_not_bring_later_globals(tmp_path,
 
 
 def test_a_function_may_name_a_class_whose_metaclass_makes_its_own_slots():
-    class Row(msgspec.Struct):
-        n: int
+    class Slotting(type):
+        def __new__(cls, name, bases, namespace):
+            assert "__slots__" not in namespace
+            return super().__new__(cls, name, bases, namespace | {"__slots__": ("n",)})
+
+    class Row(metaclass=Slotting):
+        pass
 
     assert list(tg.imap(lambda n: isinstance(n, Row), [1])) == [False]
