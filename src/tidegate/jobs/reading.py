@@ -20,6 +20,28 @@ from tidegate.serialization.attachments import LARGE_BYTES
 from tidegate.serialization.series import MAX_BYTES, Series
 
 READ_FOR_S = 0.005
+_MAX_FIELDS = 32
+
+
+def _as_they_are(values: Sequence[Any]) -> tuple[list[Any], int] | None:
+    """Copy numbers and short texts, or rows of them, with no step for each. Also give their size.
+
+    They share nothing that can change, so one pickle of them all loads as one of each would.
+    """
+    kinds: set[Any] = set(map(type, values))
+    fields, size_bytes = values, 0
+    if kinds in ({tuple}, {list}, {dict}):
+        if sum(map(len, values)) > _MAX_FIELDS * len(values):
+            return None
+        (row,) = kinds
+        values = values if row is tuple else list(map(row.copy, values))
+        parts = itertools.chain(values, map(dict.values, values) if row is dict else ())
+        fields = list(itertools.chain.from_iterable(parts))
+        kinds, size_bytes = set(map(type, fields)), SMALL_INPUT_BYTES // 2 * len(fields)
+    if not kinds - {str} <= UNPACKED:
+        return None
+    size_bytes += sum(map(len, filter(str.__instancecheck__, fields))) if str in kinds else 0
+    return (list(values), size_bytes) if size_bytes <= SHORT_TEXT * len(values) else None
 
 
 class Reader:
@@ -94,18 +116,15 @@ class Reader:
                 return
 
     def _read_in_bulk(self, room: int) -> None:
-        """Take numbers and short texts with no step for each."""
         values = self._source[self.count : self.count + room]
-        kinds = {int} if type(values) is range else set(map(type, values))
-        length = sum(map(len, values)) if kinds == {str} else 0
-        if not kinds <= UNPACKED and not (length and max(map(len, values)) < SHORT_TEXT):
+        if (plain := (values, 0) if type(values) is range else _as_they_are(values)) is None:
             self._is_in_memory = False  # Or each moment would begin with this search.
             self._inputs = itertools.islice(self._source, self.count, None)
             return
         self.is_over = len(values) < room
         if values:
             with self._lock:
-                self._add_span(list(values) if type(values) is tuple else values, length)
+                self._add_span(*plain)
 
     def _add_alone(self, value: Any, on_answer: Callable[[Call], object]) -> int:
         submitter, work, prepare = self._submitter, self._work, self._prepare

@@ -308,3 +308,16 @@ def test_a_function_may_name_a_class_whose_metaclass_makes_its_own_slots():
         pass
 
     assert list(tg.imap(lambda n: isinstance(n, Row), [1])) == [False]
+
+
+@pytest.mark.parametrize("row", [[0, "a"], {0: 0, "b": None}, [0, []]], ids=repr)
+def test_rows_are_copies_of_their_own_as_they_were_when_the_map_was_called(row):
+    def raised(row):
+        row[0] += 1
+        return row
+
+    row, expected = copy.deepcopy(row), raised(copy.deepcopy(row))
+    with Executor() as executor:
+        results = executor.map(raised, [row] * 3000)
+        row[0] = 5
+        assert list(results) == [expected] * 3000
