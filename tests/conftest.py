@@ -47,6 +47,7 @@ def leaving_nothing(monkeypatch):
     monkeypatch.setenv(MARK, uuid.uuid4().hex)
     for name in ("TIDEGATE_ADDRESS", "TIDEGATE_ENGINE", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)  # A bare `ray.init` leaves its own.
     yield
     try:
         tidegate.shutdown()

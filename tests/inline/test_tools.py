@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from tests.support import eventually, needs_module
+from tests.support import eventually, needs_module, needs_ray, start_script
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "tidegate.pytest_plugin"]
 
@@ -123,3 +123,22 @@ def test_an_endless_wait_is_announced_through_pytests_capture(tmp_path, engine, 
             eventually(lambda: notice in screen.read_text())
         finally:
             run.send_signal(signal.SIGINT)
+
+
+def test_breakpoint_works_on_the_inline_engine_after_the_ray_engine(tmp_path):
+    needs_ray()
+    source = """
+        import tidegate
+
+        tidegate.init(engine="ray", num_cpus=1)
+        tidegate.shutdown()
+        tidegate.init(engine="inline")
+
+        def work(secret):
+            breakpoint()
+            return secret
+
+        tidegate.get(tidegate.remote(work).remote(21))
+    """
+    out, _ = start_script(tmp_path, source).communicate("p f'seen {2 * secret}'\nc\n", 150)
+    assert "seen 42" in out

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import sys
 import warnings
 from collections import deque
@@ -151,6 +152,8 @@ class RayEngine:
         if self._owns_ray:
             endings.see_watchers_off(self._last_snapshot)
             ray.shutdown()
+            if os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):  # It fails with no Ray.
+                del os.environ["PYTHONBREAKPOINT"]
         if self._watch is not None:
             self._watch.close()
 
