@@ -54,8 +54,6 @@ class Lanes:
     """Each reply should have its worker's peak."""
     tick_s: float | None = None
     """`flush` is called at least so often."""
-    kill_after_s = 1.0
-    """How long a call that is dropped may take to heed its interrupt."""
     closes_instances = False
     """The map must then `await_closing` as it ends, or else the session's end does."""
 

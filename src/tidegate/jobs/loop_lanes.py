@@ -32,7 +32,6 @@ from tidegate.jobs.shares import LOOK_EVERY_S, Share
 
 DEFAULT_CONCURRENCY = 100
 _CALLS_A_PROCESS = 128
-_KILL_BEFORE_ACLOSE_AFTER_S = 30.0
 
 _LoopProcess: Any = remote(num_cpus=0)(LoopProcess)
 
@@ -65,8 +64,7 @@ class LoopLanes(Lanes):
         if options.get("max_calls"):
             raise ValueError("max_calls cannot go with an async function, whose calls overlap.")
         super().__init__()
-        if closes:
-            self.closes_instances, self.kill_after_s = True, _KILL_BEFORE_ACLOSE_AFTER_S
+        self.closes_instances = closes
         spec, self.retry_on = opts.task_spec("run", False, options)
         self.max_retries, self._timeout_s = spec.max_retries, spec.timeout_s
         self._engine, self.width, self._name = engine, width, options.get("name")
@@ -202,10 +200,10 @@ class LoopLanes(Lanes):
             self._most = self.width
 
     def interrupt(self, batch: Batch, force: bool) -> None:
-        if force and not batch.lane.has_given_way:
-            if self.closes_instances:
-                text = f"A cancelled call of {batch.work.name} has not ended, so its process is"
-                warnings.warn(f"{text} killed, and aclose() does not run.", TidegateWarning, 1)
+        if force and self.closes_instances and batch.lane.is_ready:  # A kill would cost `aclose`.
+            text = f"A cancelled call of {batch.work.name} goes on, and aclose() waits for it."
+            warnings.warn(f"{text} Ctrl-C ends the wait.", TidegateWarning, stacklevel=1)
+        elif force and not batch.lane.has_given_way:
             kill(batch.lane.actor)
         elif batch.ref is not None:
             self._engine.cancel(batch.ref, False, True)

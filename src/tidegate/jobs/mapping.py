@@ -223,11 +223,8 @@ def _lanes(
     if is_async:
         from tidegate.jobs.loop_lanes import DEFAULT_CONCURRENCY, LoopLanes
 
-        width, closes = (
-            max_concurrency or DEFAULT_CONCURRENCY,
-            hasattr(without_partials(work), "aclose"),
-        )
-        return LoopLanes(now, options, width, max_workers, closes)
+        closes = hasattr(without_partials(work), "aclose")
+        return LoopLanes(now, options, max_concurrency or DEFAULT_CONCURRENCY, max_workers, closes)
     stage = name_of(work) if _is_built(work) else None
     if stage and (options.get("num_gpus") or options.get("memory")) and now.name != "inline":
         from tidegate.jobs.actor_lanes import InstanceLanes

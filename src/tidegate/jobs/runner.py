@@ -183,7 +183,7 @@ class Runner:
         self._ask(self._withdraw)
 
     def abort(self) -> None:
-        """Close, and drop all calls. One that ignores its interrupt is killed a little later."""
+        """Close, and drop all calls. One that ignores its interrupt is killed a second later."""
         self._watch.close(is_cut=not self._is_idle())
         self._is_aborted = True
         self._events.put(self._abort)
@@ -551,5 +551,5 @@ class Runner:
         for batch in self._batches.values():
             for call in batch.calls:
                 call.is_dropped = True  # So that its end is not taken for a crash.
-        self._kill_at = min(self._kill_at, time.monotonic() + self.lanes.kill_after_s)
+        self._kill_at = min(self._kill_at, time.monotonic() + _KILL_AFTER_S)
         self._interrupt(self._batches.values(), force=False)

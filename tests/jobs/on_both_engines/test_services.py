@@ -1,6 +1,7 @@
 """Maps over services: async work, rates, and pauses before retries."""
 
 import asyncio
+import contextlib
 import email.utils
 import gc
 import itertools
@@ -10,6 +11,7 @@ import sys
 import time
 import types
 import urllib.error
+import warnings
 
 import numpy as np
 import pytest
@@ -100,6 +102,7 @@ def test_a_map_that_ends_early_waits_for_aclose(tmp_path, ending):
     assert (tmp_path / "closed").exists()
 
 
+@pytest.mark.filterwarnings("ignore:A cancelled call")
 def test_a_slow_clean_up_does_not_cost_aclose_and_ctrl_c_ends_the_wait_for_it(tmp_path, flag):
     caller, started = os.getpid(), flag()
 
@@ -126,6 +129,33 @@ def test_a_slow_clean_up_does_not_cost_aclose_and_ctrl_c_ends_the_wait_for_it(tm
         eventually(bool)
     (tmp_path / "interrupted").touch()
     assert started.lines()
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+def test_aclose_waits_for_a_call_that_ignores_its_cancel_and_says_so(flag, blocks):
+    started, delivered, warned, closed = flag(), flag(), flag(), flag()
+
+    class Stubborn:
+        async def __call__(self, item):
+            while item and not delivered.lines():
+                await asyncio.sleep(0.01)
+            if item:
+                started.set()
+            while item and not warned.lines():
+                with contextlib.suppress(asyncio.CancelledError):
+                    time.sleep(0.01) if blocks else await asyncio.sleep(0.01)
+
+        async def aclose(self):
+            closed.set()
+
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda text, *_: "aclose() waits" in str(text) and warned.set()
+        for _ in tg.imap(Stubborn, range(2)):
+            delivered.set()
+            started.wait()
+            break
+    assert warned.lines()
+    assert closed.lines() == ["set"]
 
 
 def test_priority_for_async_work_is_honoured_or_refused_at_once(engine):
