@@ -59,7 +59,7 @@ class LoopProcess:
             self._has_loaded.set()
         task = asyncio.current_task()
         loads, self._results = run.series_for(order)
-        load = functools.partial(run.load_input, loads)
+        load = functools.partial(worker.load_input, loads, run.load)
         call = functools.partial(self._call, order, load, arguments, task)
         calls = asyncio.gather(*map(call, serials, order.inputs))
         if is_first and self._watched is not None:  # The constructor's tasks start before these.

@@ -91,11 +91,6 @@ class Run:
             self._enter()
         return value
 
-    def load_input(self, loads: series.Loads, sent: Any) -> Any:
-        if type(sent) is bytes:
-            return loads(sent)
-        return self.load(sent) if type(sent) in _PACKED else sent
-
     def _result_packer(self) -> attachments.Packer:
         if self._packer is None:  # What a cache keeps must load on either engine.
             self._packer = attachments.NamingPacker(
@@ -107,15 +102,15 @@ class Run:
         """Return what loads its inputs, and what writes its results. A map's batches share them."""
         is_same_map = order.series_id and order.series_id == self._series_id
         if self._results is None or not is_same_map:
-            last, self._series_id, self._read = self._results, b"", None
+            rests, self._read = self._results.rests if self._results else 0, None
             self._results = series.Series(self._result_packer(), is_labelled=True)
-            self._results.rests, self._series_id = last.rests if last else 0, order.series_id
+            self._results.rests, self._series_id = rests, order.series_id
         if self._read is None or self._read.length < len(order.definitions):
             loads = series.reader(order.definitions, self.load)
             brought = (each for p in order.definitions if type(p) is Parcel for each in p.attached)
             states = [self.loaded.get(each.sent.id) for each in brought if type(each) is WithState]
             self._read = _Read(loads, len(order.definitions), [*filter(None, reversed(states))])
-        self._enter()
+            self._enter()  # `function_for` has entered only the earlier ones.
         return self._read.loads, self._results
 
     def result_record(self, result: Any, name: str, read: bytes) -> bytes | Parcel:
@@ -190,6 +185,12 @@ class Run:
     def _watched(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         watcher = self.watcher
         return function if watcher is None else lambda value: watcher.run(function, (value,), {})
+
+
+def load_input(loads: series.Loads, load: Callable[[Any], Any], sent: Any) -> Any:
+    if type(sent) is bytes:
+        return loads(sent)
+    return load(sent) if type(sent) in _PACKED else sent
 
 
 def _seeder_for(function: Any) -> Seeder:
@@ -400,7 +401,9 @@ class _Batch:
         """If the function raises, that error is the only record."""
         name, run, self.are_plain = self._order.name, self._run, False
         try:
-            returned = self._function([self._input(each) for each in inputs])
+            returned = self._function(
+                [load_input(self._loads, self._load, each) for each in inputs]
+            )
         except KeyboardInterrupt:
             raise
         except BaseException as error:
@@ -413,10 +416,6 @@ class _Batch:
                 self.records.append(short or self._record_of(result))
             except Exception as error:
                 self.records.append(run.failure_record(error, name))
-
-    def _input(self, sent: Any) -> Any:
-        load = self._loads if type(sent) is bytes else self._load
-        return load(sent) if type(sent) in _PACKED else sent
 
     def _record_of(self, result: Any) -> bytes | Parcel:
         watcher = self._run.watcher

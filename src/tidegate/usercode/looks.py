@@ -60,9 +60,12 @@ class Snapshot:
                 self._large[id(value)] = reading
                 paced += [(reading, label)] * can_change
         self._pace.follow(paced)
-        self.is_paced = bool(paced)
-        """Some of its values are too large to be read each time."""
         self._is_only_code = not (self._bindings or self._weak or self._sizes or self._small)
+
+    @property
+    def is_paced(self) -> bool:
+        """Some of its values are too large to be read each time."""
+        return bool(self._pace.readings)
 
     def has_changed(self, must_look: bool = False) -> bool:
         """Every call asks this. Once it is true, it stays so."""
